@@ -1,0 +1,5 @@
+//! Tests that need the private IR. They are compiled into the library's own test binary.
+
+mod files;
+mod random;
+mod tensors;

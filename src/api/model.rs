@@ -1,0 +1,63 @@
+//! A converted model, and the ways to store it.
+
+use super::Report;
+use crate::error::Error;
+use crate::ir::Module;
+use crate::tflite::{self, Image};
+use anyhow::Context;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+/// A converted model. Its weights are still in the source's files, and are computed as they are stored.
+pub struct Model {
+    image: Image,
+    report: Report,
+}
+
+impl Model {
+    pub(super) fn new(module: &Module, warnings: Vec<String>) -> anyhow::Result<Model> {
+        let image = tflite::write(module)?;
+        Ok(Model { report: Report::new(module, image.len(), warnings)?, image })
+    }
+
+    /// What the model takes, gives and needs.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Writes the file using all cores. It appears only when complete: a failure leaves an earlier file as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        self.replace(path).with_context(|| format!("cannot write {}", path.display())).map_err(Error::from_internal)
+    }
+
+    fn replace(&self, path: &Path) -> io::Result<()> {
+        let existing = fs::metadata(path).ok();
+        // A device or a pipe has no content to protect, and renaming over it would destroy it.
+        if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+            return self.image.write_in_order(&mut File::options().write(true).open(path)?);
+        }
+        // A link stays a link: the file behind it is replaced.
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let create = |path: &Path| File::options().write(true).create_new(true).open(path);
+        let partial = tempfile::Builder::new().prefix(".tf2lite-").make_in(path.parent().unwrap_or(&path), create)?;
+        self.image.write_in_parallel(partial.as_file())?;
+        if let Some(metadata) = existing {
+            partial.as_file().set_permissions(metadata.permissions())?;
+        }
+        partial.persist(&path).map(drop).map_err(|failure| failure.error)
+    }
+
+    /// Streams the file to `writer`.
+    pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
+        self.image.write_in_order(&mut writer).context("cannot write the model").map_err(Error::from_internal)
+    }
+
+    /// The whole file in memory.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.image.len() as usize);
+        self.image.write_in_order(&mut bytes).expect("writing to memory cannot fail");
+        bytes
+    }
+}

@@ -1,0 +1,29 @@
+//! What a caller can choose.
+
+/// How to convert. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The tensors that become the inputs, in order. By default, those of the signature or the graph's placeholders.
+    pub inputs: Vec<String>,
+    /// The tensors that become the outputs, in order. By default, those of the signature or the graph's only result.
+    pub outputs: Vec<String>,
+    /// Shapes that replace those of the named inputs. A size of -1 stays open.
+    pub shapes: Vec<(String, Vec<i64>)>,
+    /// The keys of the signatures to convert. By default, all.
+    pub signatures: Vec<String>,
+    /// The tags of the graph to take from a SavedModel. By default, its only graph or the one tagged `serve`.
+    pub tags: Vec<String>,
+}
+
+/// A step of the conversion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// TensorFlow's ops have become TFLite's, of any rank and dtype.
+    Legalize,
+    /// The graph is simplified.
+    Optimize,
+    /// Every op is one that the runtime's kernels take.
+    Conform,
+}

@@ -1,0 +1,23 @@
+//! `tf2lite ops`
+
+use super::say;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print a Markdown table by family, instead of one op a line
+    #[arg(long)]
+    markdown: bool,
+}
+
+pub fn run(arguments: &Arguments) -> u8 {
+    let families = tf2lite::supported_ops();
+    if arguments.markdown {
+        say("| Family | Ops |\n| --- | --- |\n");
+        families.iter().for_each(|family| say(&format!("| {} | {} |\n", family.title, family.ops.join(", "))));
+    } else {
+        let mut ops: Vec<_> = families.into_iter().flat_map(|family| family.ops).collect();
+        ops.sort_unstable();
+        say(&(ops.join("\n") + "\n"));
+    }
+    0
+}

@@ -1,0 +1,52 @@
+//! The flags that say which part of a TensorFlow model is meant.
+
+use tf2lite::Options;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to convert")]
+pub struct SourceFlags {
+    /// Tensors that become the inputs [default: the signature's, or the placeholders]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    inputs: Vec<String>,
+    /// Tensors that become the outputs [default: the signature's, or the only result]
+    #[arg(long, value_name = "C,D", value_delimiter = ',')]
+    outputs: Vec<String>,
+    /// The shape of an input; -1 leaves a size open. Repeatable
+    #[arg(long, value_name = "NAME=1,224,224,3", value_parser = parse_shape)]
+    shape: Vec<(String, Vec<i64>)>,
+    /// A signature to convert. Repeatable [default: all]
+    #[arg(long, value_name = "KEY")]
+    signature: Vec<String>,
+    /// The tags of the graph in a SavedModel [default: serve]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    tags: Vec<String>,
+}
+
+impl SourceFlags {
+    pub fn options(&self) -> Options {
+        let trimmed = |names: &[String]| {
+            names.iter().map(|name| name.trim().to_string()).filter(|name| !name.is_empty()).collect()
+        };
+        let mut options = Options::default();
+        options.inputs = trimmed(&self.inputs);
+        options.outputs = trimmed(&self.outputs);
+        options.shapes = self.shape.clone();
+        options.signatures = self.signature.clone();
+        options.tags = trimmed(&self.tags);
+        options
+    }
+}
+
+fn parse_shape(text: &str) -> Result<(String, Vec<i64>), String> {
+    let (name, sizes) = text.rsplit_once('=').ok_or("write it as NAME=1,224,224,3")?;
+    let size = |size: &str| match size.trim() {
+        "?" | "None" => Ok(-1),
+        size => size
+            .parse()
+            .ok()
+            .filter(|size| (-1..=i32::MAX.into()).contains(size))
+            .ok_or(format!("'{size}' is not a size or -1")),
+    };
+    let sizes = sizes.trim_matches(['[', ']', '(', ')']).split_terminator(',');
+    Ok((name.into(), sizes.map(size).collect::<Result<_, _>>()?))
+}

@@ -1,0 +1,59 @@
+//! What `convert` prints when it succeeds.
+
+use serde_json::{Value, json};
+use std::{path::Path, time::Duration};
+use tf2lite::{Report, Signature, TensorInfo};
+
+pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
+    let mut text = String::new();
+    for signature in &report.signatures {
+        if let Some(key) = signature.key.as_ref().filter(|_| report.signatures.len() > 1) {
+            text += &format!("signature {}\n", key.escape_debug());
+        }
+        for (role, tensors) in [("input ", &signature.inputs), ("output", &signature.outputs)] {
+            text.extend(
+                tensors
+                    .iter()
+                    .map(|tensor| format!("  {role} {}: {}\n", tensor.name.escape_debug(), tensor_type(tensor))),
+            );
+        }
+    }
+    let runtime =
+        report.min_runtime.as_ref().map_or(String::new(), |version| format!(", for runtime {version} or later"));
+    let (ops, milliseconds) = (report.ops.values().sum::<usize>(), elapsed.as_secs_f64() * 1e3);
+    let plural = if ops == 1 { "" } else { "s" };
+    text + &format!(
+        "wrote {}: {ops} op{plural}, {}{runtime}, in {milliseconds:.0} ms\n",
+        out.display(),
+        size(report.bytes)
+    )
+}
+
+fn tensor_type(tensor: &TensorInfo) -> String {
+    let size = |size: &i64| if *size < 0 { "?".into() } else { size.to_string() };
+    let sizes =
+        tensor.shape.as_ref().map_or("any shape".into(), |shape| shape.iter().map(size).collect::<Vec<_>>().join(", "));
+    format!("{} [{sizes}]", tensor.dtype)
+}
+
+fn size(bytes: u64) -> String {
+    let unit = [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)].into_iter().find(|(_, scale)| bytes as f64 >= *scale);
+    unit.map_or(format!("{bytes} bytes"), |(name, scale)| format!("{:.1} {name}", bytes as f64 / scale))
+}
+
+pub fn json(report: &Report, out: &Path, elapsed: Duration) -> Value {
+    let tensor =
+        |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape });
+    let tensors = |tensors: &[TensorInfo]| tensors.iter().map(tensor).collect::<Value>();
+    let signature =
+        |s: &Signature| json!({ "key": s.key, "inputs": tensors(&s.inputs), "outputs": tensors(&s.outputs) });
+    json!({
+        "file": out.to_string_lossy(),
+        "bytes": report.bytes,
+        "seconds": elapsed.as_secs_f64(),
+        "signatures": report.signatures.iter().map(signature).collect::<Value>(),
+        "ops": report.ops,
+        "min_runtime": report.min_runtime,
+        "warnings": report.warnings,
+    })
+}

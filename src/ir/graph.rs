@@ -1,0 +1,259 @@
+//! One subgraph: an ordered list of ops over an arena of values, with use lists kept current.
+
+use super::{Attrs, Fact, Origin, Type};
+use crate::schema::Code;
+use crate::tensor::{DType, Tensor};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(u32);
+
+impl Value {
+    /// An optional operand that is left out.
+    pub const ABSENT: Value = Value(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Ids grow in the order of creation, which need not be the order of execution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpId(u32);
+
+impl OpId {
+    /// The op whose operands are the graph's results. It closes the circular list of ops.
+    pub const RETURN: OpId = OpId(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Op {
+    pub code: Code,
+    pub inputs: Vec<Value>,
+    pub outputs: Vec<Value>,
+    pub attrs: Attrs,
+    pub origin: Origin,
+}
+
+impl Op {
+    pub fn output(&self) -> Value {
+        self.outputs[0]
+    }
+
+    /// The builtin's name, or the custom op's.
+    pub fn name(&self) -> String {
+        if self.code == Code::Custom { self.attrs.get(super::CUSTOM_CODE) } else { self.code.name().into() }
+    }
+}
+
+#[derive(Clone)]
+struct ValueEntry {
+    fact: Fact,
+    producer: Option<OpId>,
+    /// The op and which of its operands.
+    uses: Vec<(OpId, u32)>,
+    name: Option<Arc<str>>,
+}
+
+#[derive(Clone)]
+struct OpEntry {
+    /// Shared, so that a rewrite can hold an op while it changes the graph.
+    op: Arc<Op>,
+    /// Where each operand's use list mentions this op, so that removing a use takes constant time.
+    use_positions: Vec<u32>,
+    previous: OpId,
+    next: OpId,
+    erased: bool,
+}
+
+#[derive(Clone)]
+pub struct Graph {
+    pub name: String,
+    pub inputs: Vec<Value>,
+    values: Vec<ValueEntry>,
+    ops: Vec<OpEntry>,
+}
+
+impl Graph {
+    pub fn new(name: impl Into<String>) -> Graph {
+        let mut graph = Graph { name: name.into(), inputs: Vec::new(), values: Vec::new(), ops: Vec::new() };
+        graph.add_value(Type::unranked(DType::F32).into());
+        graph.insert(OpId::RETURN, Code::Return, &[], Attrs::default(), Vec::new(), Origin::default());
+        graph
+    }
+
+    /// A value that no op produces: a constant, or one that is yet to be listed among the inputs.
+    pub fn add_value(&mut self, fact: Fact) -> Value {
+        self.values.push(ValueEntry { fact, producer: None, uses: Vec::new(), name: None });
+        Value(self.values.len() as u32 - 1)
+    }
+
+    pub fn add_input(&mut self, ty: Type) -> Value {
+        let input = self.add_value(ty.into());
+        self.inputs.push(input);
+        input
+    }
+
+    /// Adds an op that runs just before `before`.
+    pub fn insert(
+        &mut self,
+        before: OpId,
+        code: Code,
+        inputs: &[Value],
+        attrs: Attrs,
+        results: Vec<Fact>,
+        origin: Origin,
+    ) -> OpId {
+        let id = OpId(self.ops.len() as u32);
+        let outputs: Vec<_> = results.into_iter().map(|fact| self.add_value(fact)).collect();
+        outputs.iter().for_each(|output| self.values[output.index()].producer = Some(id));
+        let previous = self.ops.get(before.index()).map_or(id, |entry| entry.previous);
+        let op = Arc::new(Op { code, inputs: Vec::new(), outputs, attrs, origin });
+        self.ops.push(OpEntry { op, use_positions: Vec::new(), previous, next: before, erased: false });
+        self.ops[previous.index()].next = id;
+        self.ops[before.index()].previous = id;
+        self.set_inputs(id, inputs);
+        id
+    }
+
+    /// Removes an op whose results are unused.
+    pub fn erase(&mut self, id: OpId) {
+        self.set_inputs(id, &[]);
+        let entry = &mut self.ops[id.index()];
+        entry.erased = true;
+        let (previous, next) = (entry.previous, entry.next);
+        self.ops[previous.index()].next = next;
+        self.ops[next.index()].previous = previous;
+    }
+
+    pub fn set_inputs(&mut self, id: OpId, inputs: &[Value]) {
+        (0..self.op(id).inputs.len()).for_each(|operand| self.unlink(id, operand));
+        self.ops[id.index()].use_positions.resize(inputs.len(), 0);
+        self.op_mut(id).inputs = inputs.to_vec();
+        (0..inputs.len()).for_each(|operand| self.link(id, operand));
+    }
+
+    pub fn set_attrs(&mut self, id: OpId, attrs: Attrs) {
+        self.op_mut(id).attrs = attrs;
+    }
+
+    pub fn set_outputs(&mut self, outputs: &[Value]) {
+        self.set_inputs(OpId::RETURN, outputs);
+    }
+
+    /// Makes every user of `old` read `new`.
+    pub fn replace_uses(&mut self, old: Value, new: Value) {
+        for (id, operand) in std::mem::take(&mut self.values[old.index()].uses) {
+            self.op_mut(id).inputs[operand as usize] = new;
+            self.link(id, operand as usize);
+        }
+    }
+
+    fn link(&mut self, id: OpId, operand: usize) {
+        let entry = &mut self.ops[id.index()];
+        let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
+        entry.use_positions[operand] = uses.len() as u32;
+        uses.push((id, operand as u32));
+    }
+
+    fn unlink(&mut self, id: OpId, operand: usize) {
+        let entry = &self.ops[id.index()];
+        let position = entry.use_positions[operand];
+        let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
+        uses.swap_remove(position as usize);
+        if let Some(&(moved, moved_operand)) = uses.get(position as usize) {
+            self.ops[moved.index()].use_positions[moved_operand as usize] = position;
+        }
+    }
+
+    fn op_mut(&mut self, id: OpId) -> &mut Op {
+        Arc::make_mut(&mut self.ops[id.index()].op)
+    }
+
+    pub fn op(&self, id: OpId) -> &Arc<Op> {
+        &self.ops[id.index()].op
+    }
+
+    pub fn is_erased(&self, id: OpId) -> bool {
+        self.ops[id.index()].erased
+    }
+
+    /// The op that runs after `id`. [`OpId::RETURN`] follows the last and precedes the first.
+    pub fn next(&self, id: OpId) -> OpId {
+        self.ops[id.index()].next
+    }
+
+    /// In the order of execution.
+    pub fn op_ids(&self) -> impl Iterator<Item = OpId> {
+        std::iter::successors(Some(self.next(OpId::RETURN)), |&id| Some(self.next(id)))
+            .take_while(|&id| id != OpId::RETURN)
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = &Arc<Op>> {
+        self.op_ids().map(|id| self.op(id))
+    }
+
+    /// One more than the largest op index so far.
+    pub fn op_capacity(&self) -> usize {
+        self.ops.len()
+    }
+
+    /// The ops created since [`Graph::op_capacity`] returned `mark`.
+    pub fn ops_since(&self, mark: usize) -> impl DoubleEndedIterator<Item = OpId> + use<> {
+        (mark as u32..self.ops.len() as u32).map(OpId)
+    }
+
+    /// One more than the largest value index so far.
+    pub fn value_capacity(&self) -> usize {
+        self.values.len()
+    }
+
+    pub fn outputs(&self) -> &[Value] {
+        &self.op(OpId::RETURN).inputs
+    }
+
+    pub fn fact(&self, value: Value) -> &Fact {
+        &self.values[value.index()].fact
+    }
+
+    pub fn fact_mut(&mut self, value: Value) -> &mut Fact {
+        &mut self.values[value.index()].fact
+    }
+
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.fact(value).ty
+    }
+
+    pub fn dtype(&self, value: Value) -> DType {
+        self.ty(value).dtype
+    }
+
+    pub fn as_constant(&self, value: Value) -> Option<&Tensor> {
+        self.fact(value).constant.as_ref()
+    }
+
+    pub fn producer(&self, value: Value) -> Option<OpId> {
+        self.values[value.index()].producer
+    }
+
+    /// One item per operand that reads `value`.
+    pub fn users(&self, value: Value) -> impl ExactSizeIterator<Item = OpId> {
+        self.values[value.index()].uses.iter().map(|&(id, _)| id)
+    }
+
+    pub fn is_unused(&self, id: OpId) -> bool {
+        self.op(id).outputs.iter().all(|&output| self.users(output).len() == 0)
+    }
+
+    pub fn value_name(&self, value: Value) -> Option<&str> {
+        self.values[value.index()].name.as_deref()
+    }
+
+    pub fn set_value_name(&mut self, value: Value, name: Arc<str>) {
+        self.values[value.index()].name = Some(name);
+    }
+}

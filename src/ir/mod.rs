@@ -1,0 +1,16 @@
+//! The graph that every stage reads and changes. It knows nothing of TensorFlow, of files or of what an op means.
+
+mod attrs;
+mod dim;
+mod graph;
+mod module;
+mod origin;
+mod types;
+
+pub(crate) use attrs::attrs;
+pub use attrs::{Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS};
+pub use dim::Dim;
+pub use graph::{Graph, Op, OpId, Value};
+pub use module::{Entry, Module};
+pub use origin::Origin;
+pub use types::{Fact, MAX_TRACKED_ELEMENTS, Type, dims_of};

@@ -1,0 +1,7 @@
+//! Non-maximum suppression.
+
+use super::prelude::*;
+
+pub(in crate::legalize) fn rows() -> Vec<Lowering> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Ops on the diagonals of matrices.
+
+use super::prelude::*;
+
+pub(in crate::legalize) fn rows() -> Vec<Lowering> {
+    Vec::new()
+}

@@ -1,0 +1,45 @@
+//! Elementwise arithmetic, comparisons and casts.
+
+use super::prelude::*;
+
+pub(in crate::legalize) fn rows() -> Vec<Lowering> {
+    vec![
+        direct("Abs", Code::Abs),
+        direct("Add AddV2", Code::Add),
+        direct("Sub", Code::Sub),
+        direct("Mul", Code::Mul),
+        direct("Div RealDiv", Code::Div),
+        direct("FloorDiv", Code::FloorDiv),
+        direct("FloorMod", Code::FloorMod),
+        direct("Maximum", Code::Maximum),
+        direct("Minimum", Code::Minimum),
+        direct("Pow", Code::Pow),
+        direct("SquaredDifference", Code::SquaredDifference),
+        direct("Neg", Code::Neg),
+        direct("Sign", Code::Sign),
+        direct("Square", Code::Square),
+        direct("Sqrt", Code::Sqrt),
+        direct("Rsqrt", Code::Rsqrt),
+        direct("Exp", Code::Exp),
+        direct("Log", Code::Log),
+        direct("Sin", Code::Sin),
+        direct("Cos", Code::Cos),
+        direct("Floor", Code::Floor),
+        direct("Ceil", Code::Ceil),
+        direct("Round Rint", Code::Round),
+        direct("Erf", Code::Erf),
+        direct("Erfc", Code::Erfc),
+        direct("Equal", Code::Equal).ignoring(&["incompatible_shape_error"]),
+        direct("NotEqual", Code::NotEqual).ignoring(&["incompatible_shape_error"]),
+        direct("Less", Code::Less),
+        direct("LessEqual", Code::LessEqual),
+        direct("Greater", Code::Greater),
+        direct("GreaterEqual", Code::GreaterEqual),
+        direct("LogicalAnd", Code::LogicalAnd),
+        direct("LogicalOr", Code::LogicalOr),
+        direct("LogicalNot", Code::LogicalNot),
+        direct("SelectV2", Code::SelectV2),
+        one("Cast", |b, n| b.cast(n.input()?, n.attr("DstT")?)),
+        one("AddN", |b, n| if let &[only] = n.all_inputs() { Ok(only) } else { b.apply(Code::AddN, n.all_inputs()) }),
+    ]
+}

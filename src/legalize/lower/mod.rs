@@ -1,0 +1,33 @@
+//! What each TensorFlow op means, by family.
+
+pub(super) mod activation;
+pub(super) mod convolution;
+pub(super) mod detection;
+pub(super) mod diagonal;
+pub(super) mod image;
+pub(super) mod indexing;
+mod layout;
+pub(super) mod math;
+pub(super) mod matmul;
+pub(super) mod normalization;
+pub(super) mod pooling;
+pub(super) mod random;
+pub(super) mod reduce;
+pub(super) mod scatter;
+pub(super) mod search;
+pub(super) mod shape;
+pub(super) mod signal;
+pub(super) mod slicing;
+pub(super) mod structure;
+
+/// What nearly every family's file uses.
+mod prelude {
+    pub(super) use crate::error::unsupported;
+    pub(super) use crate::ir::{Value, attrs};
+    pub(super) use crate::legalize::node::Node;
+    pub(super) use crate::legalize::registry::{Lowering, direct, one, several};
+    pub(super) use crate::ops::{Builder, axis_index};
+    pub(super) use crate::schema::Code;
+    pub(super) use crate::tensor::{DType, Tensor};
+    pub(super) use anyhow::{Context, Result, bail, ensure};
+}

@@ -1,0 +1,7 @@
+//! Random numbers.
+
+use super::prelude::*;
+
+pub(in crate::legalize) fn rows() -> Vec<Lowering> {
+    Vec::new()
+}

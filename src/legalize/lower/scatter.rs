@@ -1,0 +1,7 @@
+//! Ops that write at computed indices, or reduce by segment.
+
+use super::prelude::*;
+
+pub(in crate::legalize) fn rows() -> Vec<Lowering> {
+    Vec::new()
+}

@@ -1,0 +1,39 @@
+//! Converts TensorFlow models to TFLite, without Python or TensorFlow.
+//!
+//! Open a [`Source`], convert it with [`Options`], and store the resulting [`Model`]:
+//!
+//! ```
+//! use tf2lite::{Options, Source};
+//!
+//! let mut options = Options::default();
+//! options.shapes.push(("image".into(), vec![1, 8, 8, 1]));
+//! let model = Source::open("models/digits")?.convert(&options)?;
+//!
+//! assert_eq!(model.report().signatures[0].outputs[0].shape, Some(vec![1, 10]));
+//! assert_eq!(&model.to_bytes()[4..8], b"TFL3");
+//! # Ok::<(), tf2lite::Error>(())
+//! ```
+
+#![warn(missing_docs)]
+
+mod api;
+mod conform;
+mod error;
+mod files;
+mod ir;
+mod legalize;
+mod ops;
+mod optimize;
+mod schema;
+mod tensor;
+mod text;
+mod tf;
+mod tflite;
+
+#[cfg(test)]
+#[path = "../converter-tests/internal/mod.rs"]
+mod internal_tests;
+
+pub use api::{Model, OpFamily, Options, Report, Signature, Source, Stage, TensorInfo, supported_ops};
+pub use error::{Error, ErrorKind};
+pub use tensor::DType;

@@ -1,0 +1,7 @@
+//! The `tf2lite` command.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

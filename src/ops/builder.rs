@@ -1,0 +1,174 @@
+//! Emits ops into a graph, inferring their types and folding what is known.
+
+use super::{Site, fold, row};
+use crate::error::unsupported;
+use crate::ir::{Attr, Attrs, Dim, Fact, Graph, OpId, Origin, Type, Value};
+use crate::schema::{Code, Scalar};
+use crate::tensor::{DType, Tensor, checked_len};
+use anyhow::{Context, Result, ensure};
+use std::ops::{Deref, DerefMut};
+
+/// Dereferences to its graph.
+pub struct Builder<'g> {
+    graph: &'g mut Graph,
+    /// New ops run just before this one.
+    before: OpId,
+    pub origin: Origin,
+}
+
+impl<'g> Builder<'g> {
+    /// Appends to the graph.
+    pub fn new(graph: &'g mut Graph, origin: Origin) -> Self {
+        Builder { graph, before: OpId::RETURN, origin }
+    }
+
+    /// Emits what is to replace `op`.
+    pub fn before(graph: &'g mut Graph, op: OpId) -> Self {
+        Builder { origin: graph.op(op).origin.clone(), graph, before: op }
+    }
+
+    pub fn emit(&mut self, code: Code, inputs: &[Value], attrs: Attrs) -> Result<Value> {
+        Ok(self.emit_several(code, inputs, attrs)?[0])
+    }
+
+    pub fn emit_several(&mut self, code: Code, inputs: &[Value], attrs: Attrs) -> Result<Vec<Value>> {
+        check_ranges(code, &attrs)?;
+        let facts = self.result_facts(code, inputs, &attrs)?.with_context(|| format!("{code} needs declared types"))?;
+        if !facts.is_empty() && facts.iter().all(|fact| fact.constant.is_some()) {
+            return Ok(facts.into_iter().map(|fact| self.add_value(fact)).collect());
+        }
+        // A value is either a constant or an op's result, so a known result of an op that stays is a new value.
+        let constants: Vec<_> = facts.iter().map(|fact| fact.constant.clone()).collect();
+        let outputs =
+            self.place(code, inputs, attrs, facts.into_iter().map(|fact| Fact { constant: None, ..fact }).collect());
+        Ok(outputs
+            .into_iter()
+            .zip(constants)
+            .map(|(output, known)| known.map_or(output, |known| self.constant(known)))
+            .collect())
+    }
+
+    /// Emits an op as it is, with the given result types and no folding.
+    pub fn emit_declared(
+        &mut self,
+        code: Code,
+        inputs: &[Value],
+        attrs: Attrs,
+        types: Vec<Type>,
+    ) -> Result<Vec<Value>> {
+        check_ranges(code, &attrs)?;
+        row(code)?.check_operands(&Site::new(self, inputs, &attrs))?;
+        Ok(self.place(code, inputs, attrs, types.into_iter().map(Fact::from).collect()))
+    }
+
+    /// What is known of the results of such an op, or `None` if its types are declared.
+    pub fn result_facts(&self, code: Code, inputs: &[Value], attrs: &Attrs) -> Result<Option<Vec<Fact>>> {
+        let (row, site) = (row(code)?, Site::new(self, inputs, attrs));
+        let Some(types) = row.infer(&site)? else { return Ok(None) };
+        for dims in types.iter().flat_map(|ty| &ty.dims) {
+            checked_len(&dims.iter().map(|dim| dim.value().unwrap_or(1) as usize).collect::<Vec<_>>())?;
+        }
+        fold::result_facts(row, &site, &types).map(Some)
+    }
+
+    fn place(&mut self, code: Code, inputs: &[Value], attrs: Attrs, facts: Vec<Fact>) -> Vec<Value> {
+        let id = self.graph.insert(self.before, code, inputs, attrs, facts, self.origin.clone());
+        self.op(id).outputs.clone()
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> Value {
+        self.add_value(tensor.into())
+    }
+
+    pub fn scalar(&mut self, dtype: DType, value: f64) -> Value {
+        self.constant(Tensor::scalar(value).cast(dtype))
+    }
+
+    pub fn scalar_like(&mut self, like: Value, value: f64) -> Value {
+        self.scalar(self.dtype(like), value)
+    }
+
+    /// An index tensor: int32, or int64 if a value needs it, which `conform` then refuses wherever it would be cut.
+    pub fn indices(&mut self, shape: &[usize], values: &[i64]) -> Value {
+        let fits = values.iter().all(|&value| i32::try_from(value).is_ok());
+        self.constant(Tensor::from_vec(shape, values.to_vec()).cast(if fits { DType::I32 } else { DType::I64 }))
+    }
+
+    pub fn ints(&mut self, values: &[i64]) -> Value {
+        self.indices(&[values.len()], values)
+    }
+
+    pub fn int(&mut self, value: i64) -> Value {
+        self.indices(&[], &[value])
+    }
+
+    /// The dims of a value whose rank has to be known.
+    pub fn dims(&self, value: Value) -> Result<Vec<Dim>> {
+        match &self.ty(value).dims {
+            Some(dims) => Ok(dims.clone()),
+            None => unsupported!("the rank of an operand is unknown\ngive the model's inputs a shape with --shape"),
+        }
+    }
+
+    pub fn rank(&self, value: Value) -> Result<usize> {
+        Ok(self.dims(value)?.len())
+    }
+
+    /// An extent that has to be known; `what` names it in the refusal.
+    pub fn known(&self, dim: Dim, what: &str) -> Result<i64> {
+        match dim.value() {
+            Some(size) => Ok(size),
+            None => {
+                unsupported!("{what} must be known at conversion\ngive the model's inputs fixed sizes with --shape")
+            }
+        }
+    }
+
+    /// The values of an integer operand that has to be constant; `what` names it in the refusal.
+    pub fn known_ints(&self, value: Value, what: &str) -> Result<Vec<i64>> {
+        match self.fact(value).ints() {
+            Some(values) => Ok(values),
+            None => unsupported!("{what} must be constant\nif it follows from an input's shape, fix that with --shape"),
+        }
+    }
+
+    pub fn known_int(&self, value: Value, what: &str) -> Result<i64> {
+        let values = self.known_ints(value, what)?;
+        ensure!(values.len() == 1, "{what} must be one number, not {values:?}");
+        Ok(values[0])
+    }
+
+    /// The value of a constant whose elements are all equal.
+    pub fn uniform_value(&self, value: Value) -> Option<f64> {
+        self.as_constant(value)?.uniform_value()
+    }
+}
+
+impl Deref for Builder<'_> {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        self.graph
+    }
+}
+
+impl DerefMut for Builder<'_> {
+    fn deref_mut(&mut self) -> &mut Graph {
+        self.graph
+    }
+}
+
+/// TensorFlow's attributes have 64 bits, and most of TFLite's options 32.
+fn check_ranges(code: Code, attrs: &Attrs) -> Result<()> {
+    for field in code.fields().iter().filter(|field| field.scalar == Scalar::Int) {
+        let values = match attrs.by_name(field.name) {
+            Some(Attr::Int(value)) => std::slice::from_ref(value),
+            Some(Attr::Ints(values)) => values,
+            _ => continue,
+        };
+        if let Some(value) = values.iter().find(|&&value| i32::try_from(value).is_err()) {
+            anyhow::bail!("{} is {value}, which does not fit the 32 bits that TFLite has for it", field.name);
+        }
+    }
+    Ok(())
+}

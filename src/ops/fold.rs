@@ -1,0 +1,112 @@
+//! Works out at conversion time whatever can be known of an op's results.
+
+use super::row::{Class, Elements, Purity, Row};
+use super::{Site, elementwise};
+use crate::error::{ErrorKind, kind_of};
+use crate::ir::{Fact, MAX_TRACKED_ELEMENTS, Type};
+use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
+use crate::tensor::Tensor;
+use anyhow::Result;
+
+/// Results up to this size always fold. Larger ones must not be much larger than what they are made from.
+const FREE_BYTES: usize = 64 << 10;
+const MAX_GROWTH: usize = 2;
+
+/// A fact per result. The op need not run if all of them are constant.
+pub fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>> {
+    let site = Site { attrs: site.attrs, inputs: site.inputs.clone(), outputs: types.iter().collect() };
+    if row.purity == Purity::Pure
+        && let Some(tensors) = constant_results(row, &site)?
+    {
+        return Ok(tensors.into_iter().map(Fact::from).collect());
+    }
+    let is_tracked = |ty: &Type| ty.dtype.is_integer() && ty.count().is_some_and(|count| count <= MAX_TRACKED_ELEMENTS);
+    let partials = match row.partial {
+        _ if !types.iter().all(is_tracked) => None,
+        Some(partial) => partial(&site).map(|elements| vec![elements]),
+        None => moved_elements(row, &site),
+    };
+    let mut partials = partials.into_iter().flatten();
+    Ok(types.iter().map(|ty| fact_from(ty, partials.next())).collect())
+}
+
+fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
+    let known: Option<Vec<i64>> =
+        partial.as_ref().and_then(|elements| elements.iter().map(|e| (*e)?.value()).collect());
+    match (known, ty.shape()) {
+        (Some(values), Some(shape)) => Tensor::from_vec(&shape, values).cast(ty.dtype).into(),
+        _ => Fact { partial, ..ty.clone().into() },
+    }
+}
+
+/// A tensor without elements is known, whatever computes it.
+fn empty_tensor(ty: &Type) -> Option<Tensor> {
+    (ty.count() == Some(0) && ty.dtype.size() > 0).then(|| Some(Tensor::zeros(ty.dtype, &ty.shape()?)))?
+}
+
+fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
+    if let Some(empty) = site.outputs.iter().map(|ty| empty_tensor(ty)).collect() {
+        return Ok(Some(empty));
+    }
+    let is_known = |fact: &Fact| fact.constant.is_some() || empty_tensor(&fact.ty).is_some();
+    if !site.inputs.iter().flatten().all(|fact| is_known(fact)) {
+        return Ok(None);
+    }
+    let known = |fact: &Fact| empty_tensor(&fact.ty).map_or_else(|| fact.clone(), Fact::from);
+    let facts: Vec<_> = site.inputs.iter().map(|fact| fact.map(known)).collect();
+    let site = Site { inputs: facts.iter().map(Option::as_ref).collect(), outputs: site.outputs.clone(), ..*site };
+    if !is_affordable(row, &site) {
+        return Ok(None);
+    }
+    match evaluate(row, &site) {
+        Err(error) if kind_of(&error) == ErrorKind::Unsupported => Ok(None),
+        results => results.map(Some),
+    }
+}
+
+/// Computes an op whose operands are all constant.
+pub fn evaluate(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
+    let Some(eval) = &row.eval else { crate::error::unsupported!("tf2lite cannot evaluate {}", row.code) };
+    let mut results = eval.compute(site)?;
+    if row.fuses_activation {
+        results[0] = elementwise::activate(&results[0], site.attr(FUSED_ACTIVATION_FUNCTION));
+    }
+    Ok(results)
+}
+
+fn is_affordable(row: &Row, site: &Site) -> bool {
+    let is_splat = |index: &usize| site.tensor(*index).splat_element().is_some();
+    let (splats, stored): (Vec<_>, Vec<_>) = (0..site.arity()).filter(|&index| site.has(index)).partition(is_splat);
+    let stays_splat = match row.class {
+        Class::Elementwise => stored.is_empty(),
+        Class::View => row.data_operands(site).iter().all(is_splat) && site.dtype(row.data.start).size() > 0,
+        _ => false,
+    };
+    // A string takes room too, although its dtype has no size.
+    let bytes =
+        |ty: &Type| ty.count().unwrap_or(0).saturating_mul(if ty.dtype.size() == 0 { 16 } else { ty.dtype.size() });
+    let budget = FREE_BYTES.max(MAX_GROWTH * stored.iter().map(|&index| bytes(site.ty(index))).sum::<usize>());
+    let mut expanded = site.outputs.iter().copied().chain(splats.iter().map(|&index| site.ty(index)));
+    stays_splat || expanded.all(|ty| bytes(ty) <= budget)
+}
+
+/// Runs an op that only moves elements on their numbers, to see where each one lands.
+fn moved_elements(row: &Row, site: &Site) -> Option<Vec<Elements>> {
+    let eval = row.eval.as_ref().filter(|_| matches!(row.class, Class::View | Class::Move))?;
+    let mut pool = Elements::new();
+    let mut facts = Vec::new();
+    for (index, fact) in site.inputs.iter().enumerate() {
+        let fact = (*fact)?;
+        facts.push(if row.data.contains(&index) {
+            let first = pool.len() as i64;
+            pool.extend(fact.elements()?);
+            Fact::from(Tensor::from_vec(&fact.ty.shape()?, (first..pool.len() as i64).collect()))
+        } else {
+            Fact::from(fact.constant.clone()?)
+        });
+    }
+    let numbered =
+        eval.compute(&Site { inputs: facts.iter().map(Some).collect(), outputs: site.outputs.clone(), ..*site });
+    let look_up = |numbers: &Tensor| numbers.values::<i64>().iter().map(|&number| pool[number as usize]).collect();
+    Some(numbered.ok()?.iter().map(look_up).collect())
+}

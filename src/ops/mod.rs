@@ -1,0 +1,90 @@
+//! What each TFLite op means: one [`Row`] per op, in its family's file, and a [`Builder`] that emits through them.
+//!
+//! In the IR an op is *ideal*: it takes any rank and dtype. A row also says what the real kernel accepts.
+
+mod builder;
+mod control;
+mod convolution;
+mod creation;
+mod detection;
+mod elementwise;
+mod emit;
+mod fold;
+mod gather;
+mod join;
+mod matmul;
+mod neural;
+mod random;
+mod reduce;
+mod resample;
+mod reshape;
+mod row;
+mod scatter;
+mod search;
+mod shapes;
+mod signal;
+mod site;
+mod slice;
+mod verify;
+
+pub use builder::Builder;
+pub use control::Effects;
+pub use convolution::Window;
+pub use row::{Class, Limit, Purity, Row};
+pub use shapes::{axis_index, broadcast_dims};
+pub use site::Site;
+pub use slice::{Step, slice_steps};
+pub use verify::verify;
+
+use crate::error::unsupported;
+use crate::schema::Code;
+use anyhow::Result;
+use std::sync::LazyLock;
+
+const FAMILIES: &[fn() -> Vec<Row>] = &[
+    control::rows,
+    convolution::rows,
+    creation::rows,
+    elementwise::rows,
+    gather::rows,
+    join::rows,
+    matmul::rows,
+    neural::rows,
+    reduce::rows,
+    reshape::rows,
+    signal::rows,
+    random::rows,
+    search::rows,
+    scatter::rows,
+    resample::rows,
+    detection::rows,
+    slice::rows,
+];
+
+/// Indexed by code.
+static ROWS: LazyLock<Vec<Option<Row>>> = LazyLock::new(|| {
+    let mut rows: Vec<_> = Code::all().map(|_| None).collect();
+    for row in FAMILIES.iter().flat_map(|family| family()) {
+        let code = row.code;
+        assert!(rows[code as usize].replace(row).is_none(), "{code} has two rows");
+    }
+    rows
+});
+
+pub fn row(code: Code) -> Result<&'static Row> {
+    match &ROWS[code as usize] {
+        Some(row) => Ok(row),
+        None => unsupported!("tf2lite does not know the op {code}"),
+    }
+}
+
+/// The dtypes that rows list most often.
+mod dtypes {
+    use crate::tensor::DType::{self, *};
+
+    pub const FIXED_SIZE: &[DType] = &[F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, C64, C128];
+    /// What nearly every kernel that only moves elements takes.
+    pub const MOVABLE: &[DType] = &[F32, I8, I16, I32, I64, U8, Bool];
+    pub const MOVABLE_AND_STRING: &[DType] = &[F32, I8, I16, I32, I64, U8, Bool, String];
+    pub const ARITHMETIC: &[DType] = &[F32, I32, I64];
+}

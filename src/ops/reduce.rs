@@ -1,0 +1,101 @@
+//! Ops that reduce axes.
+
+use super::dtypes::ARITHMETIC;
+use super::row::{Elements, Row};
+use super::{Site, axis_index};
+use crate::error::unsupported;
+use crate::ir::{Dim, Type};
+use crate::schema::Code;
+use crate::schema::keys::KEEP_DIMS;
+use crate::tensor::{DType, Element, Tensor};
+use anyhow::Result;
+
+pub fn rows() -> Vec<Row> {
+    let reducer = |code| Row::new(code, 2..=2, infer_reduce).int32_operands(&[1]).dtypes(ARITHMETIC).max_rank(8);
+    vec![
+        reducer(Code::Sum).eval(|s| reduce(s, |run| run.iter().sum(), |run| wrapping_sum(run))),
+        reducer(Code::Mean).eval(|s| {
+            reduce(
+                s,
+                |run| run.iter().sum::<f64>() / run.len() as f64,
+                |run| wrapping_sum(run) / run.len().max(1) as i64,
+            )
+        }),
+        reducer(Code::ReduceProd).partial(product_of_extents).eval(|s| {
+            reduce(s, |run| run.iter().product(), |run| run.iter().fold(1, |product, &x| product.wrapping_mul(x)))
+        }),
+        reducer(Code::ReduceMax).eval(|s| {
+            let lowest = Tensor::scalar(f64::NEG_INFINITY).cast(s.dtype(0)).values()[0];
+            reduce(
+                s,
+                |run| run.iter().copied().fold(f64::NEG_INFINITY, f64::max),
+                |run| run.iter().copied().fold(lowest, i64::max),
+            )
+        }),
+        reducer(Code::ReduceMin).eval(|s| {
+            let highest = Tensor::scalar(f64::INFINITY).cast(s.dtype(0)).values()[0];
+            reduce(
+                s,
+                |run| run.iter().copied().fold(f64::INFINITY, f64::min),
+                |run| run.iter().copied().fold(highest, i64::min),
+            )
+        }),
+        reducer(Code::ReduceAny).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(run.contains(&1)))),
+        reducer(Code::ReduceAll).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(!run.contains(&0)))),
+    ]
+}
+
+fn wrapping_sum(run: &[i64]) -> i64 {
+    run.iter().fold(0, |sum, &x| sum.wrapping_add(x))
+}
+
+/// For each axis, whether it is reduced.
+fn reduced_axes(s: &Site) -> Result<Option<Vec<bool>>> {
+    let (Some(rank), Some(axes)) = (s.rank(0), s.ints(1)?) else { return Ok(None) };
+    let axes: Vec<_> = axes.into_iter().map(|axis| axis_index(axis, rank)).collect::<Result<_>>()?;
+    Ok(Some((0..rank).map(|axis| axes.contains(&axis)).collect()))
+}
+
+fn infer_reduce(s: &Site) -> Result<Type> {
+    let keep = s.attr(KEEP_DIMS);
+    let (Some(dims), Some(reduced)) = (s.dims(0), reduced_axes(s)?) else {
+        let removed = if keep { Some(0) } else { s.ty(1).count().filter(|&count| count <= 1) };
+        return Ok(Type::of_rank(
+            s.dtype(0),
+            s.rank(0).zip(removed).and_then(|(rank, removed)| rank.checked_sub(removed)),
+        ));
+    };
+    let kept = dims
+        .iter()
+        .zip(reduced)
+        .filter_map(|(&dim, reduced)| if reduced { keep.then_some(Dim::ONE) } else { Some(dim) });
+    Ok(Type::new(s.dtype(0), kept.collect::<Vec<_>>()))
+}
+
+fn product_of_extents(s: &Site) -> Option<Elements> {
+    let extents: Vec<_> = s.input(0).elements()?.into_iter().collect::<Option<_>>()?;
+    let are_extents = extents.iter().all(|dim| dim.value().is_none_or(|size| size >= 0));
+    (are_extents && s.outputs[0].count() == Some(1)).then(|| vec![Some(Dim::product(&extents))])
+}
+
+fn reduce(s: &Site, float: impl Fn(&[f64]) -> f64, integer: impl Fn(&[i64]) -> i64) -> Result<Tensor> {
+    match s.dtype(0) {
+        dtype if dtype.is_float() => per_run(s, float),
+        dtype if dtype.is_integer() && dtype != DType::U64 => per_run(s, integer),
+        dtype => unsupported!("it cannot be evaluated for {dtype}"),
+    }
+}
+
+/// Moves the reduced axes last, and applies `f` to each run of elements that becomes one result.
+fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
+    if s.dtype(0).size() == 0 {
+        unsupported!("it cannot be evaluated for {}", s.dtype(0));
+    }
+    let reduced = reduced_axes(s)?.unwrap_or_default();
+    let mut order: Vec<_> = (0..reduced.len()).collect();
+    order.sort_by_key(|&axis| reduced[axis]);
+    let (moved, shape) = (s.tensor(0).permuted(&order), s.output_shape());
+    let (values, count) = (moved.values::<T>(), shape.iter().product::<usize>());
+    let run = values.len() / count.max(1);
+    Ok(Tensor::from_vec(&shape, (0..count).map(|index| f(&values[index * run..][..run])).collect()).cast(s.dtype(0)))
+}

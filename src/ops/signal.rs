@@ -1,0 +1,7 @@
+//! Complex numbers and Fourier transforms.
+
+use super::row::Row;
+
+pub fn rows() -> Vec<Row> {
+    Vec::new()
+}

@@ -1,0 +1,88 @@
+//! Data movement that does nothing, or that a single reshape or transpose can do.
+
+use super::pattern::require;
+use super::rewriter::{Rule, rules};
+use crate::ir::{Op, Value};
+use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
+use crate::schema::Code;
+
+pub const RULES: &[Rule] = rules![
+    drop_same_shape: Reshape | Squeeze | BroadcastTo | Tile | Slice | Pad | Padv2 | MirrorPad,
+    drop_single_piece: Concatenation | Split | SplitV,
+    drop_whole_slice: StridedSlice,
+    drop_gather_in_order: Gather,
+    skip_inner_reshape: Reshape,
+    use_constant_shape: Reshape | Squeeze | ExpandDims,
+    merge_transposes: Transpose,
+    transpose_as_reshape: Transpose,
+    pick_packed_element: StridedSlice,
+];
+
+/// None of these ops can give its input's shape without giving its input.
+fn drop_same_shape(b: &mut Builder, op: &Op) -> Option<Value> {
+    b.ty(op.inputs[0]).same_shape(b.ty(op.output())).then_some(op.inputs[0])
+}
+
+fn drop_single_piece(_: &mut Builder, op: &Op) -> Option<Value> {
+    match op.code {
+        Code::Concatenation => (op.inputs.len() == 1).then_some(op.inputs[0]),
+        Code::Split => Some(op.inputs[1]),
+        _ => Some(op.inputs[0]),
+    }
+}
+
+fn drop_whole_slice(b: &mut Builder, op: &Op) -> Option<Value> {
+    require(b.fact(op.inputs[3]).ints()?.iter().all(|&stride| stride > 0))?;
+    let steps = slice_steps(&Site::of(b, op)).ok()??;
+    require(steps.iter().all(|step| matches!(step, Step::Range { .. })))?;
+    drop_same_shape(b, op)
+}
+
+fn drop_gather_in_order(b: &mut Builder, op: &Op) -> Option<Value> {
+    let indices = b.fact(op.inputs[1]);
+    require(indices.ty.rank() == Some(1) && indices.ints()?.into_iter().zip(0..).all(|(index, place)| index == place))?;
+    drop_same_shape(b, op)
+}
+
+fn skip_inner_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
+    let inner = b
+        .source(op.inputs[0])
+        .filter(|inner| matches!(inner.code, Code::Reshape | Code::Squeeze | Code::ExpandDims))?;
+    b.reshape(inner.inputs[0], op.inputs[1]).ok()
+}
+
+/// A constant shape frees the ops that computed it, and keeps the op on XNNPACK.
+fn use_constant_shape(b: &mut Builder, op: &Op) -> Option<Value> {
+    let shape = b.constant_shape(&b.dims(op.output()).ok()?)?;
+    let is_ambiguous = |sizes: Vec<i64>| sizes.contains(&0) && sizes.contains(&-1);
+    require(op.code != Code::Reshape || b.fact(op.inputs[1]).ints().is_none_or(is_ambiguous))?;
+    b.reshape(op.inputs[0], shape).ok()
+}
+
+pub fn permutation(b: &Builder, transpose: &Op) -> Option<Vec<usize>> {
+    let axes = b.fact(transpose.inputs[1]).ints()?;
+    axes.iter().map(|&axis| axis_index(axis, axes.len()).ok()).collect()
+}
+
+fn merge_transposes(b: &mut Builder, op: &Op) -> Option<Value> {
+    let inner = b.made_by(op.inputs[0], Code::Transpose)?;
+    let (first, second) = (permutation(b, &inner)?, permutation(b, op)?);
+    b.transpose(inner.inputs[0], &second.iter().map(|&axis| first[axis]).collect::<Vec<_>>()).ok()
+}
+
+/// Moving only axes of size one leaves the elements in their order.
+fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (axes, dims) = (permutation(b, op)?, b.dims(op.inputs[0]).ok()?);
+    if axes.is_sorted() {
+        return Some(op.inputs[0]);
+    }
+    require(axes.iter().filter(|&&axis| !dims[axis].is(1)).is_sorted())?;
+    let shape = b.constant_shape(&b.dims(op.output()).ok()?)?;
+    b.reshape(op.inputs[0], shape).ok()
+}
+
+fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
+    let pack = b.made_by(op.inputs[0], Code::Pack)?;
+    let [Step::Index { entry, .. }] = slice_steps(&Site::of(b, op)).ok()??[..] else { return None };
+    Some(pack.inputs[axis_index(b.fact(op.inputs[1]).ints()?[entry], pack.inputs.len()).ok()?])
+}

@@ -1,0 +1,139 @@
+//! Typed access to a tensor's elements, and conversion between element types.
+
+use super::{DType, Data, Tensor};
+use bytemuck::Pod;
+use bytes::Bytes;
+use half::{bf16, f16};
+use std::borrow::Cow;
+
+/// A Rust number that tensors are built from and read as.
+pub trait Element: Pod + Send + Sync {
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty: $dtype:ident),*) => { $(impl Element for $rust { const DTYPE: DType = DType::$dtype; })* };
+}
+elements!(f32: F32, f64: F64, i8: I8, i16: I16, i32: I32, i64: I64, u8: U8, u16: U16, u32: U32, u64: U64);
+
+struct Owned<T>(Vec<T>);
+
+impl<T: Pod> AsRef<[u8]> for Owned<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Tensor {
+    pub fn from_vec<T: Element>(shape: &[usize], values: Vec<T>) -> Tensor {
+        assert_eq!(values.len(), shape.iter().product::<usize>());
+        Tensor::new(T::DTYPE, shape, Data::Stored(Bytes::from_owner(Owned(values))))
+    }
+
+    pub fn vector<T: Element>(values: Vec<T>) -> Tensor {
+        Tensor::from_vec(&[values.len()], values)
+    }
+
+    pub fn scalar<T: Element>(value: T) -> Tensor {
+        Tensor::from_vec(&[], vec![value])
+    }
+
+    /// Zeros, false or empty strings.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Tensor {
+        let zero = match dtype {
+            DType::String => Tensor::from_strings(&[], vec![Bytes::new()]),
+            _ => Tensor::scalar(0u8).cast(dtype),
+        };
+        zero.broadcast(shape)
+    }
+
+    /// The elements as `T`, converted if the dtype differs. The dtype must have a fixed size.
+    pub fn values<T: Element>(&self) -> Cow<'_, [T]> {
+        let in_place = self.stored().filter(|_| self.dtype == T::DTYPE);
+        if let Some(values) = in_place.and_then(|bytes| bytemuck::try_cast_slice(bytes).ok()) {
+            return Cow::Borrowed(values);
+        }
+        let mut values = vec![T::zeroed(); self.len()];
+        if self.dtype == T::DTYPE {
+            self.read(0, bytemuck::cast_slice_mut(&mut values));
+        } else {
+            convert(self.dtype, &self.bytes(), T::DTYPE, bytemuck::cast_slice_mut(&mut values));
+        }
+        Cow::Owned(values)
+    }
+
+    /// The value that every element of a non-empty real tensor has.
+    pub fn uniform_value(&self) -> Option<f64> {
+        let size = self.dtype.size();
+        if size == 0 || self.dtype.is_complex() || self.is_empty() {
+            return None;
+        }
+        let first = self.take(&[], 1, [0]);
+        // Weights differ within their first few elements, so they are never read whole.
+        let repeats = |part: Tensor| part.bytes().chunks_exact(size).all(|element| element == first.bytes());
+        let probe = self.len().min(16);
+        let uniform =
+            self.splat_element().is_some() || (repeats(self.take(&[probe], probe, [0])) && repeats(self.clone()));
+        uniform.then(|| first.values()[0])
+    }
+}
+
+/// Wide enough to hold any element exactly.
+#[derive(Clone, Copy)]
+enum Number {
+    Integer(i128),
+    Float { real: f64, imaginary: f64 },
+}
+
+pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
+    for (element, slot) in source.chunks_exact(from.size()).zip(out.chunks_exact_mut(to.size())) {
+        store(load(from, element), to, slot);
+    }
+}
+
+#[inline]
+fn load(dtype: DType, bytes: &[u8]) -> Number {
+    use bytemuck::pod_read_unaligned as read;
+    let real = |real: f64| Number::Float { real, imaginary: 0.0 };
+    match dtype {
+        DType::F32 => real(read::<f32>(bytes).into()),
+        DType::F64 => real(read(bytes)),
+        DType::F16 => real(f16::from_bits(read(bytes)).into()),
+        DType::BF16 => real(bf16::from_bits(read(bytes)).into()),
+        DType::C64 => {
+            Number::Float { real: read::<f32>(&bytes[..4]).into(), imaginary: read::<f32>(&bytes[4..]).into() }
+        }
+        DType::C128 => Number::Float { real: read(&bytes[..8]), imaginary: read(&bytes[8..]) },
+        DType::I8 => Number::Integer(read::<i8>(bytes).into()),
+        DType::I16 => Number::Integer(read::<i16>(bytes).into()),
+        DType::I32 => Number::Integer(read::<i32>(bytes).into()),
+        DType::I64 => Number::Integer(read::<i64>(bytes).into()),
+        DType::Bool => Number::Integer((bytes[0] != 0).into()),
+        _ => Number::Integer(bytes.iter().rev().fold(0, |value, &byte| value << 8 | i128::from(byte))),
+    }
+}
+
+#[inline]
+fn store(number: Number, dtype: DType, slot: &mut [u8]) {
+    let (real, imaginary) = match number {
+        Number::Integer(value) if dtype.is_integer() => {
+            return slot.copy_from_slice(&value.to_le_bytes()[..slot.len()]);
+        }
+        Number::Integer(value) => (value as f64, 0.0),
+        Number::Float { real, imaginary } => (real, imaginary),
+    };
+    match dtype {
+        DType::F32 => slot.copy_from_slice(&(real as f32).to_le_bytes()),
+        DType::F64 => slot.copy_from_slice(&real.to_le_bytes()),
+        DType::F16 => slot.copy_from_slice(&f16::from_f64(real).to_le_bytes()),
+        DType::BF16 => slot.copy_from_slice(&bf16::from_f64(real).to_le_bytes()),
+        DType::C64 => slot.copy_from_slice(bytemuck::bytes_of(&[real as f32, imaginary as f32])),
+        DType::C128 => slot.copy_from_slice(bytemuck::bytes_of(&[real, imaginary])),
+        DType::Bool => slot[0] = u8::from(real != 0.0),
+        _ => {
+            let bits = 8 * slot.len() - usize::from(dtype.is_signed_integer());
+            let lowest = if dtype.is_signed_integer() { -(1 << bits) } else { 0 };
+            slot.copy_from_slice(&(real as i128).clamp(lowest, (1 << bits) - 1).to_le_bytes()[..slot.len()]);
+        }
+    }
+}

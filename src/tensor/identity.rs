@@ -1,0 +1,46 @@
+//! Equality and hashing that never run a recipe. Equal tensors have equal elements; the reverse holds for stored ones.
+
+use super::{Data, Tensor};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+/// Larger data is hashed from samples, so that hashing does not page the weights in.
+const HASHED_BYTES: usize = 4096;
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Tensor) -> bool {
+        self.dtype == other.dtype
+            && self.shape == other.shape
+            && (Arc::ptr_eq(&self.data, &other.data) || same_data(&self.data, &other.data))
+    }
+}
+
+impl Eq for Tensor {}
+
+fn same_data(a: &Data, b: &Data) -> bool {
+    match (a, b) {
+        (Data::Stored(a), Data::Stored(b)) | (Data::Splat(a), Data::Splat(b)) => std::ptr::eq(&**a, &**b) || a == b,
+        (Data::Strings(a), Data::Strings(b)) => a == b,
+        (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
+        (Data::Scaled { base, factors, run }, Data::Scaled { base: other, factors: others, run: other_run }) => {
+            run == other_run && bytemuck::cast_slice::<_, u32>(factors) == bytemuck::cast_slice(others) && base == other
+        }
+        (Data::Cast(a), Data::Cast(b)) => a == b,
+        _ => false,
+    }
+}
+
+impl Hash for Tensor {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.dtype, &self.shape).hash(state);
+        match &*self.data {
+            Data::Stored(bytes) if bytes.len() > HASHED_BYTES => {
+                (&bytes[..256], &bytes[bytes.len() - 256..]).hash(state);
+            }
+            Data::Stored(bytes) | Data::Splat(bytes) => bytes.hash(state),
+            Data::Strings(strings) => strings.hash(state),
+            Data::Strided(view) => (&view.layout, &view.base).hash(state),
+            Data::Scaled { base, .. } | Data::Cast(base) => base.hash(state),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Constant tensors. A large one is a view of a mapped file, or a recipe over one, and is not read until it is written.
+
+mod dtype;
+mod element;
+mod identity;
+mod strided;
+
+pub use dtype::DType;
+pub use element::Element;
+pub use strided::{Span, row_major_strides};
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use std::sync::Arc;
+use strided::Strided;
+
+#[cfg(target_endian = "big")]
+compile_error!("tf2lite uses little-endian file data in place");
+
+/// Recipes with a result up to this size run at once: keeping them would cost more than running them.
+const EAGER_BYTES: usize = 4096;
+
+/// The runtime counts elements in 32 bits.
+pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    data: Arc<Data>,
+}
+
+/// A row-major sequence of elements. It does not depend on the tensor's shape, so reshaping is free.
+#[derive(Debug)]
+enum Data {
+    /// Possibly unaligned.
+    Stored(Bytes),
+    Strings(Vec<Bytes>),
+    /// One element, repeated.
+    Splat(Bytes),
+    Strided(Strided),
+    /// Element `i` of a float32 tensor times `factors[i / run % factors.len()]`.
+    Scaled {
+        base: Tensor,
+        factors: Vec<f32>,
+        run: usize,
+    },
+    Cast(Tensor),
+}
+
+/// The number of elements of `shape`, or an error past [`MAX_ELEMENTS`].
+pub fn checked_len(shape: &[usize]) -> Result<usize> {
+    let nonzero = shape.iter().fold(1, |len: usize, &extent| len.saturating_mul(extent.max(1)));
+    ensure!(nonzero <= MAX_ELEMENTS, "the shape {shape:?} is past the limit of {MAX_ELEMENTS} elements in a tensor");
+    Ok(shape.iter().product())
+}
+
+impl Tensor {
+    fn new(dtype: DType, shape: &[usize], data: Data) -> Tensor {
+        Tensor { dtype, shape: shape.to_vec(), data: Arc::new(data) }
+    }
+
+    fn recipe(dtype: DType, shape: &[usize], data: Data) -> Tensor {
+        let lazy = Tensor::new(dtype, shape, data);
+        if lazy.byte_len() <= EAGER_BYTES { lazy.materialized() } else { lazy }
+    }
+
+    /// Wraps little-endian, row-major bytes without copying them.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tensor> {
+        ensure!(dtype.size() > 0, "a {dtype} tensor cannot be a constant");
+        let needed = checked_len(shape)? * dtype.size();
+        ensure!(bytes.len() == needed, "{dtype}{shape:?} needs {needed} bytes of data, but has {}", bytes.len());
+        Ok(Tensor::new(dtype, shape, Data::Stored(bytes)))
+    }
+
+    pub fn from_strings(shape: &[usize], strings: Vec<Bytes>) -> Tensor {
+        assert_eq!(strings.len(), shape.iter().product::<usize>());
+        Tensor::new(DType::String, shape, Data::Strings(strings))
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Zero for strings.
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
+    /// Empty unless this is a string tensor.
+    pub fn strings(&self) -> &[Bytes] {
+        match &*self.data {
+            Data::Strings(strings) => strings,
+            _ => &[],
+        }
+    }
+
+    /// The repeated element as a scalar, if the tensor is stored as one.
+    pub fn splat_element(&self) -> Option<Tensor> {
+        match &*self.data {
+            Data::Splat(element) => Some(Tensor::new(self.dtype, &[], Data::Stored(element.clone()))),
+            _ => (self.len() == 1).then(|| self.reshaped(&[])),
+        }
+    }
+
+    /// The elements, if they exist in memory or in a file as they are.
+    pub fn stored(&self) -> Option<&Bytes> {
+        match &*self.data {
+            Data::Stored(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// All elements, running the recipe if there is one.
+    pub fn bytes(&self) -> Bytes {
+        self.stored().cloned().unwrap_or_else(|| {
+            let mut bytes = vec![0; self.byte_len()];
+            self.read(0, &mut bytes);
+            bytes.into()
+        })
+    }
+
+    pub fn materialized(&self) -> Tensor {
+        match &*self.data {
+            Data::Stored(_) | Data::Strings(_) => self.clone(),
+            _ => Tensor::new(self.dtype, &self.shape, Data::Stored(self.bytes())),
+        }
+    }
+
+    /// Fills `out` with the elements from index `start` on.
+    pub fn read(&self, start: usize, out: &mut [u8]) {
+        let size = self.dtype.size();
+        match &*self.data {
+            _ if out.is_empty() => {}
+            Data::Strings(_) => {}
+            Data::Stored(bytes) => out.copy_from_slice(&bytes[start * size..][..out.len()]),
+            Data::Splat(element) => out.chunks_exact_mut(size).for_each(|slot| slot.copy_from_slice(element)),
+            Data::Strided(view) => view.read(start, out),
+            Data::Scaled { base, factors, run } => {
+                base.read(start, out);
+                scale(out.as_chunks_mut().0, start, factors, *run);
+            }
+            Data::Cast(base) => {
+                let mut source = vec![0; out.len() / size * base.dtype.size()];
+                base.read(start, &mut source);
+                element::convert(base.dtype, &source, self.dtype, out);
+            }
+        }
+    }
+
+    pub fn reshaped(&self, shape: &[usize]) -> Tensor {
+        assert_eq!(shape.iter().product::<usize>(), self.len());
+        Tensor { dtype: self.dtype, shape: shape.to_vec(), data: self.data.clone() }
+    }
+
+    /// Converts between fixed-size types as a C cast does, except that floats saturate.
+    pub fn cast(&self, dtype: DType) -> Tensor {
+        match self.splat_element() {
+            _ if dtype == self.dtype => self.clone(),
+            Some(element) if self.len() != 1 => element.cast(dtype).broadcast(&self.shape),
+            _ => Tensor::recipe(dtype, &self.shape, Data::Cast(self.clone())),
+        }
+    }
+
+    /// Multiplies a float32 tensor by one factor per index of `axis`.
+    pub fn scaled(&self, axis: usize, factors: Vec<f32>) -> Tensor {
+        assert!(self.dtype == DType::F32 && factors.len() == self.shape[axis]);
+        let run = self.shape[axis + 1..].iter().product();
+        Tensor::recipe(DType::F32, &self.shape, Data::Scaled { base: self.clone(), factors, run })
+    }
+
+    /// Joins runs of `run` elements that start at the given flat indices.
+    pub fn take(&self, shape: &[usize], run: usize, starts: impl IntoIterator<Item = usize>) -> Tensor {
+        Tensor::join(std::slice::from_ref(self), shape, starts.into_iter().map(|start| (0, start, run)))
+    }
+
+    /// Joins runs, each given as (index into `sources`, first element, length). The sources share one dtype.
+    pub fn join(sources: &[Tensor], shape: &[usize], runs: impl IntoIterator<Item = (usize, usize, usize)>) -> Tensor {
+        let dtype = sources[0].dtype;
+        if dtype == DType::String {
+            let strings = runs.into_iter().flat_map(|(source, start, len)| &sources[source].strings()[start..][..len]);
+            return Tensor::from_strings(shape, strings.cloned().collect());
+        }
+        let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
+        let mut filled = 0;
+        for (source, start, len) in runs {
+            sources[source].read(start, &mut bytes[filled..][..len * dtype.size()]);
+            filled += len * dtype.size();
+        }
+        Tensor::new(dtype, shape, Data::Stored(bytes.into()))
+    }
+}
+
+fn scale(mut values: &mut [[u8; 4]], mut index: usize, factors: &[f32], run: usize) {
+    let times = |value: &mut [u8; 4], factor: f32| *value = (f32::from_le_bytes(*value) * factor).to_le_bytes();
+    // Either one factor serves a run of values, or the factors pair up with a row. Both inner loops vectorize.
+    let period = if run == 1 { factors.len() } else { run };
+    while !values.is_empty() {
+        let (part, rest) = values.split_at_mut((period - index % period).min(values.len()));
+        let first = index / run % factors.len();
+        if run == 1 {
+            part.iter_mut().zip(&factors[first..]).for_each(|(value, &factor)| times(value, factor));
+        } else {
+            let factor = factors[first];
+            part.iter_mut().for_each(|value| times(value, factor));
+        }
+        index += part.len();
+        values = rest;
+    }
+}

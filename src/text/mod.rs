@@ -1,0 +1,9 @@
+//! The IR as text, for dumps and for file tests. `docs/architecture.md` describes the form.
+
+#[cfg(test)]
+mod parse;
+mod print;
+
+#[cfg(test)]
+pub use parse::parse;
+pub use print::print;

@@ -1,0 +1,119 @@
+//! Prints a module. Values and symbols are numbered in order of appearance, so equal graphs print alike.
+
+use crate::ir::{Attr, Dim, Graph, Module, Op, Type, Value};
+use crate::tensor::{DType, Tensor};
+use rustc_hash::FxHashMap;
+
+/// Larger constants are shown by their type alone.
+const MOST_SHOWN_ELEMENTS: usize = 32;
+
+pub fn print(module: &Module) -> String {
+    let mut text = String::new();
+    for entry in &module.entries {
+        let key = entry.key.as_ref().map_or(String::new(), |key| format!("{} ", quoted(key.as_bytes())));
+        let [inputs, outputs] =
+            [&entry.inputs, &entry.outputs].map(|names| join(names.iter().map(|name| quoted(name.as_bytes()))));
+        text += &format!("entry {key}= {}({inputs}) -> ({outputs})\n", entry.graph);
+    }
+    for graph in &module.graphs {
+        text += &Printer { graph, values: FxHashMap::default(), symbols: FxHashMap::default() }.graph();
+    }
+    text
+}
+
+fn join(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+fn quoted(bytes: &[u8]) -> String {
+    let escaped = |&byte: &u8| match byte {
+        b' '..=b'~' if !b"\"\\".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("\\{byte:02x}"),
+    };
+    format!("\"{}\"", bytes.iter().map(escaped).collect::<String>())
+}
+
+struct Printer<'a> {
+    graph: &'a Graph,
+    values: FxHashMap<Value, usize>,
+    symbols: FxHashMap<Dim, usize>,
+}
+
+impl Printer<'_> {
+    fn graph(&mut self) -> String {
+        let graph = self.graph;
+        let mut text = format!("graph {}({}) {{\n", quoted(graph.name.as_bytes()), self.definitions(&graph.inputs));
+        for op in graph.ops() {
+            let operands = self.operands(&op.inputs);
+            let results = if op.outputs.is_empty() { String::new() } else { self.definitions(&op.outputs) + " = " };
+            text += &format!("  {results}{}({operands}){}\n", op.code, options(op));
+        }
+        text + format!("  return {}", self.operands(graph.outputs())).trim_end() + "\n}\n"
+    }
+
+    fn definitions(&mut self, values: &[Value]) -> String {
+        join(values.iter().map(|&value| format!("{}: {}", self.operand(value), self.ty(self.graph.ty(value)))))
+    }
+
+    fn operands(&mut self, values: &[Value]) -> String {
+        join(values.iter().map(|&value| self.operand(value)))
+    }
+
+    fn operand(&mut self, value: Value) -> String {
+        if value == Value::ABSENT {
+            return "none".into();
+        }
+        if let Some(tensor) = self.graph.as_constant(value) {
+            return format!("{}{{{}}}", self.ty(self.graph.ty(value)), elements(tensor));
+        }
+        let next = self.values.len();
+        format!("%{}", self.values.entry(value).or_insert(next))
+    }
+
+    fn ty(&mut self, ty: &Type) -> String {
+        let mut dim = |dim: &Dim| {
+            let ((factor, symbol), next) = (dim.factored(), self.symbols.len());
+            match dim.value() {
+                Some(size) => size.to_string(),
+                None if factor == 1 => format!("?{}", self.symbols.entry(symbol).or_insert(next)),
+                None => format!("{factor}*?{}", self.symbols.entry(symbol).or_insert(next)),
+            }
+        };
+        let dims = ty.dims.as_ref().map_or("*".into(), |dims| dims.iter().map(&mut dim).collect::<Vec<_>>().join(","));
+        format!("{}[{dims}]", ty.dtype)
+    }
+}
+
+/// One element stands for all.
+fn elements(tensor: &Tensor) -> String {
+    let shown = tensor.splat_element().unwrap_or_else(|| tensor.clone());
+    let mut items: Vec<_> = match shown.dtype() {
+        dtype if shown.len() > MOST_SHOWN_ELEMENTS || dtype.is_complex() => return "...".into(),
+        DType::String => shown.strings().iter().map(|string| quoted(string)).collect(),
+        DType::F64 => shown.values::<f64>().iter().map(|x| format!("{x:?}")).collect(),
+        dtype if dtype.is_float() => shown.values::<f32>().iter().map(|x| format!("{x:?}")).collect(),
+        _ => shown.values::<i64>().iter().map(i64::to_string).collect(),
+    };
+    if items.iter().all(|item| *item == items[0]) {
+        items.truncate(1);
+    }
+    join(items)
+}
+
+fn options(op: &Op) -> String {
+    let option = |(name, attr): (&str, &Attr)| {
+        let field = op.code.fields().iter().find(|field| field.name == name);
+        let value = match attr {
+            Attr::Int(value) if field.is_some_and(|field| field.default == *value) => return None,
+            Attr::Int(value) => field
+                .and_then(|field| field.value_names.get(*value as usize))
+                .map_or(value.to_string(), |name| name.to_string()),
+            Attr::Float(value) => format!("{value:?}"),
+            Attr::Ints(values) => format!("{values:?}"),
+            Attr::Floats(values) => format!("{values:?}"),
+            Attr::Bytes(bytes) => quoted(bytes),
+        };
+        Some(format!(" {name}={value}"))
+    };
+    op.attrs.iter().filter_map(option).collect()
+}

@@ -1,0 +1,129 @@
+//! A model's functions, decoded when first called, and the definitions of its ops.
+
+use super::proto::{self, ArgDef, AttrEntry, OpDef};
+use super::{Function, Node, Shape, attr, op_defs, tensor};
+use crate::ir::Type;
+use crate::tensor::DType;
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use prost::Message;
+use rustc_hash::FxHashMap;
+use std::{cell::RefCell, rc::Rc};
+
+/// More results than any real node has.
+const MAX_RESULTS: i64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Library {
+    encoded: FxHashMap<String, Bytes>,
+    decoded: RefCell<FxHashMap<String, Rc<Function>>>,
+    /// The model's own op list, then whatever else was looked up.
+    op_defs: RefCell<FxHashMap<String, Option<Rc<OpDef>>>>,
+}
+
+impl Library {
+    pub fn new(functions: Vec<Bytes>, op_list: Vec<OpDef>) -> Result<Library> {
+        let named = functions.into_iter().map(|bytes| {
+            let head = proto::FunctionHead::decode(bytes.clone()).context("a function is damaged")?;
+            Ok((head.signature.unwrap_or_default().name, bytes))
+        });
+        let op_defs = op_list.into_iter().map(|op| (op.name.clone(), Some(Rc::new(op))));
+        Ok(Library {
+            encoded: named.collect::<Result<_>>()?,
+            op_defs: RefCell::new(op_defs.collect()),
+            ..Library::default()
+        })
+    }
+
+    pub fn has_function(&self, name: &str) -> bool {
+        self.encoded.contains_key(name)
+    }
+
+    pub fn function(&self, name: &str) -> Result<Rc<Function>> {
+        if let Some(function) = self.decoded.borrow().get(name) {
+            return Ok(function.clone());
+        }
+        let bytes = self.encoded.get(name).with_context(|| format!("the model has no function '{name}'"))?;
+        let decode = || Function::from_proto(proto::Function::decode(bytes.clone())?, self);
+        Ok(self.define(decode().with_context(|| format!("function '{name}'"))?))
+    }
+
+    pub fn define(&self, function: Function) -> Rc<Function> {
+        let function = Rc::new(function);
+        self.decoded.borrow_mut().insert(function.name.clone(), function.clone());
+        function
+    }
+
+    fn op_def(&self, op: &str) -> Option<Rc<OpDef>> {
+        if let Some(known) = self.op_defs.borrow().get(op) {
+            return known.clone();
+        }
+        let of_function = |bytes: &Bytes| proto::Function::decode(bytes.clone()).ok()?.signature;
+        let found = self.encoded.get(op).and_then(of_function).or_else(|| op_defs::find(op)).map(Rc::new);
+        self.op_defs.borrow_mut().insert(op.into(), found.clone());
+        found
+    }
+
+    pub fn flex_has(&self, op: &str) -> bool {
+        op_defs::flex_has(op)
+    }
+
+    /// The node's attributes and the defaults that were stripped from it, sorted by name.
+    pub fn attrs_with_defaults(&self, node: &Node) -> Vec<AttrEntry> {
+        let mut attrs = node.attrs.clone();
+        for declared in self.op_def(&node.op).iter().flat_map(|op| &op.attr) {
+            if declared.default_value.is_some() && !attrs.iter().any(|entry| entry.key == declared.name) {
+                attrs.push(AttrEntry { key: declared.name.clone(), value: declared.default_value.clone() });
+            }
+        }
+        attrs.sort_by(|a, b| a.key.cmp(&b.key));
+        attrs
+    }
+
+    /// The flat index at which the result called `name` starts.
+    pub fn result_offset(&self, node: &Node, name: &str) -> Option<usize> {
+        let Some(op) = self.op_def(&node.op).filter(|op| op.output_arg.len() > 1) else { return Some(0) };
+        let position = op.output_arg.iter().position(|result| result.name == name)?;
+        op.output_arg[..position].iter().map(|result| Some(result_len(result, &node.attrs).ok()?)).sum()
+    }
+
+    /// The types of a node's results as far as the file declares them. `None` if nothing gives their dtypes.
+    pub fn declared_types(&self, node: &Node) -> Option<Vec<Type>> {
+        let attrs = self.attrs_with_defaults(node);
+        let shapes: Vec<Shape> = node.attr("_output_shapes").unwrap_or_default();
+        let dtypes = match self.op_def(&node.op) {
+            Some(op) => op
+                .output_arg
+                .iter()
+                .map(|result| result_dtypes(result, &attrs))
+                .collect::<Result<Vec<_>>>()
+                .ok()?
+                .concat(),
+            None => node.attr("_output_types").ok()?,
+        };
+        let shape = |index: usize| shapes.get(index).cloned().unwrap_or_default();
+        Some(dtypes.into_iter().enumerate().map(|(index, dtype)| shape(index).with_dtype(dtype)).collect())
+    }
+}
+
+fn result_len(result: &ArgDef, attrs: &[AttrEntry]) -> Result<usize> {
+    if !result.type_list_attr.is_empty() {
+        Ok(attr::find::<Vec<DType>>(attrs, &result.type_list_attr)?.map_or(0, |dtypes| dtypes.len()))
+    } else if !result.number_attr.is_empty() {
+        Ok(attr::find(attrs, &result.number_attr)?.unwrap_or(0).clamp(0, MAX_RESULTS) as usize)
+    } else {
+        Ok(1)
+    }
+}
+
+fn result_dtypes(result: &ArgDef, attrs: &[AttrEntry]) -> Result<Vec<DType>> {
+    if !result.type_list_attr.is_empty() {
+        return attr::require(attrs, &result.type_list_attr);
+    }
+    let dtype = if result.type_attr.is_empty() {
+        tensor::dtype(result.r#type)
+    } else {
+        attr::require(attrs, &result.type_attr)
+    };
+    Ok(vec![dtype?; result_len(result, attrs)?])
+}

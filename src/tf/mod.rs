@@ -1,0 +1,24 @@
+//! Reads TensorFlow's files into functions whose edges are resolved and whose variables are bound to their data.
+
+mod attr;
+mod checkpoint;
+mod function;
+mod library;
+mod locate;
+mod op_defs;
+mod program;
+mod restore;
+mod signature;
+mod sorted_table;
+mod tensor;
+mod text;
+
+pub use attr::{FromAttr, FunctionRef, Shape};
+pub use function::{Function, Node, Port};
+pub use locate::Located;
+pub use program::{Program, Selection};
+pub use signature::{Feed, Signature};
+
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/tensorflow.rs"));
+}

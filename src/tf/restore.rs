@@ -1,0 +1,114 @@
+//! Finds each variable's checkpoint entry by following the model's restore op: names alone do not tell.
+
+use super::library::Library;
+use super::{Function, FunctionRef, Port};
+use crate::tensor::{Span, Tensor};
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+
+/// Restore functions call each other only a level or two deep.
+const MAX_DEPTH: usize = 4;
+
+#[derive(Clone)]
+pub struct SavedAs {
+    pub key: String,
+    /// Which part of the entry a partitioned variable holds; empty for all of it.
+    slice: String,
+}
+
+impl SavedAs {
+    /// A slice reads like `200 3 0,100:-`: the whole shape, then `start,length` or `-` per axis.
+    pub fn select(&self, whole: Tensor) -> Result<Tensor> {
+        let Some((_, axes)) = self.slice.rsplit_once(' ') else { return Ok(whole) };
+        let span = |(text, &extent): (&str, &usize)| {
+            let Some((start, len)) = text.split_once(',') else { return Some(Span::run(0, extent)) };
+            Some(Span::run(start.parse().ok()?, len.parse().ok()?))
+                .filter(|span| span.start.saturating_add(span.len) <= extent)
+        };
+        let spans: Option<Vec<_>> = axes.split(':').zip(whole.shape()).map(span).collect();
+        let spans = spans.filter(|spans| spans.len() == whole.rank());
+        Ok(whole.sliced(&spans.with_context(|| format!("the slice '{}' does not fit '{}'", self.slice, self.key))?))
+    }
+}
+
+/// By the variable's resource name.
+pub type Bindings = FxHashMap<String, SavedAs>;
+
+#[derive(Clone)]
+enum Meaning {
+    Variable(String),
+    Saved(SavedAs),
+    Other,
+}
+
+pub fn bindings(root: &Function, restore_op: usize, library: &Library) -> Result<Bindings> {
+    let mut bindings = Bindings::default();
+    Tracer::new(root, Vec::new(), library).scan(&root.reachable([restore_op], |_| false), 0, &mut bindings)?;
+    Ok(bindings)
+}
+
+struct Tracer<'a> {
+    function: &'a Function,
+    arguments: Vec<Meaning>,
+    library: &'a Library,
+    string_lists: FxHashMap<usize, Tensor>,
+}
+
+impl<'a> Tracer<'a> {
+    fn new(function: &'a Function, arguments: Vec<Meaning>, library: &'a Library) -> Self {
+        Tracer { function, arguments, library, string_lists: FxHashMap::default() }
+    }
+
+    fn scan(&mut self, runs: &[bool], depth: usize, bindings: &mut Bindings) -> Result<()> {
+        for (node, _) in self.function.nodes.iter().zip(runs).filter(|(_, runs)| **runs) {
+            match (&*node.op, &node.inputs[..]) {
+                ("Assign" | "AssignVariableOp", &[target, value]) => {
+                    if let (Meaning::Variable(name), Meaning::Saved(saved)) = (self.trace(target)?, self.trace(value)?)
+                    {
+                        bindings.insert(name, saved);
+                    }
+                }
+                ("PartitionedCall" | "StatefulPartitionedCall", inputs) if depth < MAX_DEPTH => {
+                    let callee = self.library.function(&node.attr::<FunctionRef>("f")?.name)?;
+                    let arguments = inputs.iter().map(|&port| self.trace(port)).collect::<Result<_>>()?;
+                    Tracer::new(&callee, arguments, self.library).scan(
+                        &vec![true; callee.nodes.len()],
+                        depth + 1,
+                        bindings,
+                    )?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn trace(&mut self, mut port: Port) -> Result<Meaning> {
+        let nodes = &self.function.nodes;
+        for _ in 0..nodes.len() {
+            let node = &nodes[port.node];
+            match (&*node.op, &node.inputs[..]) {
+                ("_Arg", _) => return Ok(self.arguments.get(port.node).cloned().unwrap_or(Meaning::Other)),
+                // A cast or reshape is made up for when the value is fitted to its variable.
+                ("Identity" | "Cast" | "Reshape", &[source, ..]) => port = source,
+                ("RestoreV2", &[_, keys, slices]) => {
+                    let (key, slice) = (self.string(keys, port.output)?, self.string(slices, port.output)?);
+                    return Ok(Meaning::Saved(SavedAs { key, slice }));
+                }
+                _ if node.is_variable() => return Ok(Meaning::Variable(node.resource_name())),
+                _ => break,
+            }
+        }
+        Ok(Meaning::Other)
+    }
+
+    fn string(&mut self, list: Port, index: usize) -> Result<String> {
+        let node = &self.function.nodes[list.node];
+        if !self.string_lists.contains_key(&list.node) {
+            self.string_lists.insert(list.node, node.attr("value").with_context(|| format!("node '{}'", node.name))?);
+        }
+        let strings = self.string_lists[&list.node].strings();
+        ensure!(index < strings.len(), "node '{}' lists too few checkpoint entries", node.name);
+        Ok(String::from_utf8_lossy(&strings[index]).into_owned())
+    }
+}

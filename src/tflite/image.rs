@@ -1,0 +1,93 @@
+//! A file that is laid out but not yet written: the graph as bytes, and the weights still as recipes.
+
+use crate::tensor::Tensor;
+use rayon::prelude::*;
+use std::fs::File;
+use std::io::{self, Write};
+
+/// Small enough to stay in a core's cache between being computed and being written.
+const CHUNK_BYTES: usize = 512 << 10;
+
+pub struct Image {
+    pub(super) head: Vec<u8>,
+    /// In file order.
+    pub(super) blobs: Vec<Blob>,
+    pub(super) len: u64,
+}
+
+pub(super) struct Blob {
+    pub offset: u64,
+    pub tensor: Tensor,
+}
+
+impl Image {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
+        self.blobs
+            .iter()
+            .flat_map(|blob| (0..blob.tensor.byte_len()).step_by(CHUNK_BYTES).map(move |start| Chunk { blob, start }))
+    }
+
+    pub fn write_in_order(&self, out: &mut dyn Write) -> io::Result<()> {
+        out.write_all(&self.head)?;
+        let (mut position, mut scratch) = (self.head.len() as u64, Vec::new());
+        let pad = |out: &mut dyn Write, len: u64| out.write_all(&vec![0; len as usize]);
+        for chunk in self.chunks() {
+            pad(out, chunk.offset() - position)?;
+            let bytes = chunk.bytes(&mut scratch);
+            out.write_all(bytes)?;
+            position = chunk.offset() + bytes.len() as u64;
+        }
+        pad(out, self.len - position)
+    }
+
+    /// Fills an empty regular file from all cores. The gaps between blobs read as zeros.
+    pub fn write_in_parallel(&self, file: &File) -> io::Result<()> {
+        file.set_len(self.len)?;
+        write_at(file, &self.head, 0)?;
+        let chunks: Vec<_> = self.chunks().collect();
+        chunks
+            .par_iter()
+            .try_for_each_init(Vec::new, |scratch, chunk| write_at(file, chunk.bytes(scratch), chunk.offset()))
+    }
+}
+
+struct Chunk<'a> {
+    blob: &'a Blob,
+    /// In bytes from the start of the blob.
+    start: usize,
+}
+
+impl Chunk<'_> {
+    fn offset(&self) -> u64 {
+        self.blob.offset + self.start as u64
+    }
+
+    fn bytes<'s>(&'s self, scratch: &'s mut Vec<u8>) -> &'s [u8] {
+        let tensor = &self.blob.tensor;
+        let len = CHUNK_BYTES.min(tensor.byte_len() - self.start);
+        if let Some(stored) = tensor.stored() {
+            return &stored[self.start..][..len];
+        }
+        scratch.resize(scratch.len().max(len), 0);
+        tensor.read(self.start / tensor.dtype().size(), &mut scratch[..len]);
+        &scratch[..len]
+    }
+}
+
+#[cfg(unix)]
+fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset)?;
+        (bytes, offset) = (&bytes[written..], offset + written as u64);
+    }
+    Ok(())
+}

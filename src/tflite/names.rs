@@ -1,0 +1,81 @@
+//! Short, distinct tensor names. The runtime ignores them; people read them in viewers and profiles.
+
+use crate::ir::{Entry, Graph, Op, Value};
+use crate::schema::Code;
+use rustc_hash::FxHashMap;
+
+/// Every value that a graph's file form needs, with its name: the inputs first, then the others as they are used.
+pub fn tensors(graph: &Graph, entry: Option<&Entry>) -> Vec<(Value, String)> {
+    let mut namer = Namer {
+        graph,
+        is_listed: vec![false; graph.value_capacity()],
+        tensors: Vec::new(),
+        taken: FxHashMap::default(),
+    };
+    let ports = entry
+        .into_iter()
+        .flat_map(|entry| graph.inputs.iter().zip(&entry.inputs).chain(graph.outputs().iter().zip(&entry.outputs)));
+    for (&value, name) in ports {
+        namer.add_exactly(value, name);
+    }
+    for (index, &input) in graph.inputs.iter().enumerate() {
+        namer.add(input, || format!("arg{index}"));
+    }
+    for op in graph.ops() {
+        let layer = short_path(op);
+        for (operand, &input) in op.inputs.iter().enumerate() {
+            namer.add(input, || format!("{layer}/{}", role(op.code, operand)));
+        }
+        op.outputs.iter().for_each(|&output| namer.add(output, || layer.clone()));
+    }
+    graph.outputs().iter().for_each(|&output| namer.add(output, || "result".into()));
+    namer.tensors
+}
+
+struct Namer<'a> {
+    graph: &'a Graph,
+    is_listed: Vec<bool>,
+    tensors: Vec<(Value, String)>,
+    /// How many tensors have asked for each name.
+    taken: FxHashMap<String, usize>,
+}
+
+impl Namer<'_> {
+    fn add_exactly(&mut self, value: Value, name: &str) {
+        if !std::mem::replace(&mut self.is_listed[value.index()], true) {
+            let name = self.graph.value_name(value).unwrap_or(name);
+            *self.taken.entry(name.into()).or_default() += 1;
+            self.tensors.push((value, name.into()));
+        }
+    }
+
+    fn add(&mut self, value: Value, name: impl FnOnce() -> String) {
+        if value != Value::ABSENT && !self.is_listed[value.index()] {
+            let mut name = name();
+            while let Some(count) = self.taken.get_mut(&name) {
+                name = format!("{name}:{count}");
+                *count += 1;
+            }
+            self.add_exactly(value, &name);
+        }
+    }
+}
+
+/// The node and the layer around it.
+fn short_path(op: &Op) -> String {
+    let path = op.origin.path();
+    let start = path.rmatch_indices('/').nth(1).map_or(0, |(slash, _)| slash + 1);
+    if path.is_empty() { op.code.name().to_lowercase() } else { path[start..].into() }
+}
+
+fn role(code: Code, operand: usize) -> &'static str {
+    match (code, operand) {
+        (Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected | Code::TransposeConv, 1) => {
+            "weights"
+        }
+        (Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected, 2) | (Code::TransposeConv, 3) => {
+            "bias"
+        }
+        _ => "const",
+    }
+}

@@ -1,0 +1,39 @@
+//! Writes any options table from its descriptor.
+
+use crate::ir::{Attr, Attrs};
+use crate::schema::{Field, Scalar, Table};
+use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
+
+type Offset = WIPOffset<UnionWIPOffset>;
+
+pub fn write(out: &mut FlatBufferBuilder, table: &Table, attrs: &Attrs) -> Offset {
+    let set: Vec<_> = table.fields.iter().filter_map(|field| Some((field, attrs.by_name(field.name)?))).collect();
+    let vectors: Vec<_> = set.iter().map(|(field, attr)| write_vector(out, field, attr)).collect();
+    let start = out.start_table();
+    for ((field, attr), vector) in set.into_iter().zip(vectors) {
+        match (attr, vector) {
+            (_, Some(vector)) => out.push_slot_always(field.slot, vector),
+            (Attr::Float(value), _) => out.push_slot(field.slot, *value, 0.0),
+            (Attr::Int(value), _) => match field.scalar {
+                Scalar::Long => out.push_slot(field.slot, *value, field.default),
+                Scalar::Int | Scalar::Uint => out.push_slot(field.slot, *value as i32, field.default as i32),
+                _ => out.push_slot(field.slot, *value as i8, field.default as i8),
+            },
+            _ => {}
+        }
+    }
+    out.end_table(start).as_union_value()
+}
+
+fn write_vector(out: &mut FlatBufferBuilder, field: &Field, attr: &Attr) -> Option<Offset> {
+    Some(match (attr, field.scalar) {
+        (Attr::Int(_) | Attr::Float(_), _) => return None,
+        (Attr::Bytes(bytes), _) => out.create_byte_string(bytes).as_union_value(),
+        (Attr::Floats(values), _) => out.create_vector(values).as_union_value(),
+        (Attr::Ints(values), Scalar::Long) => out.create_vector(values).as_union_value(),
+        (Attr::Ints(values), Scalar::Int | Scalar::Uint) => {
+            out.create_vector_from_iter(values.iter().map(|&x| x as i32)).as_union_value()
+        }
+        (Attr::Ints(values), _) => out.create_vector_from_iter(values.iter().map(|&x| x as u8)).as_union_value(),
+    })
+}
