@@ -1,10 +1,12 @@
 //! Ops that make a tensor from a shape or from bounds.
 
-use super::Site;
 use super::dtypes::{ARITHMETIC, MOVABLE_AND_STRING};
-use super::row::{Class, Row};
+use super::row::{Class, Limit, Row};
+use super::shapes::around_axis;
+use super::{Site, axis_index};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
+use crate::schema::keys::AXIS;
 use crate::tensor::{DType::*, Tensor};
 use anyhow::{Result, ensure};
 
@@ -24,6 +26,13 @@ pub fn rows() -> Vec<Row> {
             .eval(eval_range)
             .dtypes(ARITHMETIC)
             .dtype_versions(&[(I64, 2)]),
+        Row::new(Code::OneHot, 4..=4, infer_one_hot)
+            .class(Class::Move)
+            .data(2..4)
+            .eval(eval_one_hot)
+            .int32_operands(&[1])
+            .dtypes(&[F32, I32, I64, I8, U8, Bool])
+            .limit(|s| (!matches!(s.dtype(0), I32 | I64)).then_some(Limit::IndexType(0))),
     ]
 }
 
@@ -71,4 +80,24 @@ fn eval_range(s: &Site) -> Result<Tensor> {
         Tensor::vector(steps.map(|step| start.wrapping_add(step.wrapping_mul(delta))).collect())
     }
     .cast(s.dtype(0)))
+}
+
+fn infer_one_hot(s: &Site) -> Result<Type> {
+    let are_single = (1..4).all(|operand| s.ty(operand).count().is_none_or(|count| count == 1));
+    ensure!(are_single, "the depth and the two values must be scalars");
+    ensure!(s.attr(AXIS) >= -1, "the axis must be -1 or more");
+    let mut ty = s.integer_input(0)?.ty.with_dtype(s.dtype(2));
+    if let Some(dims) = &mut ty.dims {
+        dims.insert(axis_index(s.attr(AXIS), dims.len() + 1)?, s.extents(1)?.map_or_else(Dim::fresh, |depth| depth[0]));
+    }
+    Ok(ty)
+}
+
+fn eval_one_hot(s: &Site) -> Result<Tensor> {
+    let (indices, shape) = (s.tensor(0).values::<i64>(), s.output_shape());
+    let (outer, depth, inner) = around_axis(&shape, axis_index(s.attr(AXIS), shape.len())?);
+    let is_off =
+        |place: usize| indices[place / inner / depth * inner + place % inner] != (place / inner % depth) as i64;
+    let runs = (0..outer * depth * inner).map(|place| (usize::from(is_off(place)), 0, 1));
+    Ok(Tensor::join(&s.tensors()[2..], &shape, runs))
 }

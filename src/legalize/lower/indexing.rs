@@ -14,5 +14,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             let options = attrs![AXIS = b.known_int(axis, "the axis")?, BATCH_DIMS = n.attr_or("batch_dims", 0)?];
             b.emit(Code::Gather, &[x, indices], options)
         }),
+        direct("GatherNd", Code::GatherNd),
+        direct("ReverseV2", Code::ReverseV2),
+        one("ReverseSequence", |b, n| {
+            let options = attrs![SEQ_DIM = n.attr("seq_dim")?, BATCH_DIM = n.attr_or("batch_dim", 0)?];
+            b.emit(Code::ReverseSequence, n.all_inputs(), options)
+        }),
+        one("OneHot", |b, n| b.emit(Code::OneHot, n.all_inputs(), attrs![AXIS = n.attr_or("axis", -1)?])),
     ]
 }

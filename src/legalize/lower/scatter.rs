@@ -3,5 +3,5 @@
 use super::prelude::*;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    Vec::new()
+    vec![direct("ScatterNd", Code::ScatterNd), direct("XlaDynamicUpdateSlice", Code::DynamicUpdateSlice)]
 }
