@@ -112,6 +112,11 @@ impl Builder<'_> {
         }
     }
 
+    /// Reads the same bytes as `dtype`. A smaller dtype adds a last axis, and a larger one removes it.
+    pub fn bitcast(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        if self.dtype(x) == dtype { Ok(x) } else { self.emit(Code::Bitcast, &[x], attrs![OUT_TYPE = dtype]) }
+    }
+
     /// As an int32 vector.
     pub fn shape(&mut self, x: Value) -> Result<Value> {
         self.emit(Code::Shape, &[x], attrs![OUT_TYPE = DType::I32])

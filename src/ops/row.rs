@@ -198,9 +198,6 @@ impl Row {
 
     /// The first limit of the kernel that `site` exceeds.
     pub fn exceeded_limit(&self, site: &Site) -> Option<Limit> {
-        if self.code.is_internal() {
-            return Some(Limit::Internal);
-        }
         if let Some(&index) =
             self.int32_operands.iter().find(|&&index| site.has(index) && site.dtype(index) != DType::I32)
         {
@@ -210,6 +207,10 @@ impl Row {
             self.data_dtype(site).filter(|dtype| !self.dtypes.is_empty() && !self.dtypes.contains(dtype))
         {
             return Some(Limit::DType(dtype));
+        }
+        // After the dtype, so that an expansion is written for the row's dtypes alone.
+        if self.code.is_internal() {
+            return Some(Limit::Internal);
         }
         let data = self.data_operands(site).into_iter().map(|index| site.ty(index));
         let rank = data.chain(site.outputs.iter().copied()).filter_map(Type::rank).max().unwrap_or(0);

@@ -68,6 +68,11 @@ impl<'a> Site<'a> {
         dims.try_into().map_err(|_| anyhow::anyhow!("operand {index} must have rank {N}, but is {}", self.ty(index)))
     }
 
+    /// For an op whose dtype a file gives only on its result tensor. Until that exists, `OUT_TYPE` stands in.
+    pub fn result_dtype(&self) -> DType {
+        self.outputs.first().map_or_else(|| self.attr(crate::schema::keys::OUT_TYPE), |ty| ty.dtype)
+    }
+
     /// Whether the operands may differ in shape.
     pub fn broadcasts(&self) -> bool {
         self.types().skip(1).any(|ty| !ty.same_shape(self.ty(0)))
