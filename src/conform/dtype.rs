@@ -2,7 +2,8 @@
 
 use super::Replacement;
 use crate::ir::{Op, Value};
-use crate::ops::{self, Builder, Site};
+use crate::ops::{self, Builder, Class, Row, Site};
+use crate::schema::Code;
 use crate::tensor::DType::{self, *};
 use anyhow::{Result, ensure};
 
@@ -38,6 +39,15 @@ fn narrower(dtype: DType) -> Option<DType> {
     }
 }
 
+/// Whether the op gives the same bits when its data is read as an integer of the same size.
+fn ignores_meaning(row: &Row, dtype: DType) -> bool {
+    use Code::*;
+    let copies = matches!(row.class, Class::View | Class::Move) || matches!(row.code, Pad | Padv2 | Select | SelectV2);
+    let wraps = matches!(row.code, Add | Sub | Mul | Neg | Equal | NotEqual | Sum | ReduceProd | Cumsum);
+    copies || (wraps && dtype.is_integer())
+}
+
+/// Tries a wider dtype, then one of the same size, and last a narrower one, which loses range or precision.
 pub fn compute_in_another(
     b: &mut Builder,
     op: &Op,
@@ -45,22 +55,34 @@ pub fn compute_in_another(
     warnings: &mut Vec<std::string::String>,
 ) -> Replacement {
     let row = ops::row(op.code)?;
-    let exact = wider(dtype).iter().copied().find(|wider| row.dtypes.contains(wider));
-    let Some(stand_in) = exact.or(narrower(dtype).filter(|narrower| row.dtypes.contains(narrower))) else {
-        return Ok(None);
-    };
-    if exact.is_none() {
-        warnings.push(format!("{} is computed in {stand_in}: TFLite's {} kernel has no {dtype}", op.origin, op.code));
+    let is_taken = |candidate: &DType| row.dtypes.contains(candidate);
+    if let Some(stand_in) = wider(dtype).iter().copied().find(is_taken) {
+        return compute_in(b, op, stand_in, checked_cast).map(Some);
     }
+    let same_size = [U8, I16, I32, I64].into_iter().filter(is_taken).find(|integer| integer.size() == dtype.size());
+    if let Some(stand_in) = same_size.filter(|_| ignores_meaning(row, dtype)) {
+        return compute_in(b, op, stand_in, |b, x, dtype| b.bitcast(x, dtype)).map(Some);
+    }
+    let Some(stand_in) = narrower(dtype).filter(is_taken) else { return Ok(None) };
+    warnings.push(format!("{} is computed in {stand_in}: TFLite's {} kernel has no {dtype}", op.origin, op.code));
+    compute_in(b, op, stand_in, checked_cast).map(Some)
+}
+
+/// Converts the data to `stand_in`, runs the op, and converts the results back.
+pub fn compute_in(
+    b: &mut Builder,
+    op: &Op,
+    stand_in: DType,
+    convert: fn(&mut Builder, Value, DType) -> Result<Value>,
+) -> Result<Vec<Value>> {
+    let mut operands = ops::row(op.code)?.data_operands(&Site::of(b, op));
+    // The filler comes after the amounts, so the row's range of data operands cannot include it.
+    operands.extend((op.code == Code::Padv2).then_some(2));
     let mut inputs = op.inputs.clone();
-    for operand in row.data_operands(&Site::of(b, op)) {
-        inputs[operand] = checked_cast(b, inputs[operand], stand_in)?;
+    for operand in operands {
+        inputs[operand] = convert(b, inputs[operand], stand_in)?;
     }
     let results = b.emit_several(op.code, &inputs, op.attrs.clone())?;
-    results
-        .into_iter()
-        .zip(&op.outputs)
-        .map(|(result, &old)| b.cast(result, b.dtype(old)))
-        .collect::<Result<_>>()
-        .map(Some)
+    let restored = results.into_iter().zip(&op.outputs).map(|(result, &old)| convert(b, result, b.dtype(old)));
+    restored.collect()
 }

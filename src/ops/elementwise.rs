@@ -1,5 +1,6 @@
 //! Arithmetic, comparisons, activations and casts.
 
+mod cast;
 mod eval;
 mod extents;
 
@@ -11,16 +12,16 @@ use super::row::{Class, Limit, MANY, Row, version_if};
 use super::shapes::broadcast_dims;
 use crate::ir::Type;
 use crate::schema::Code;
-use crate::schema::keys::{ALPHA, APPROXIMATE, OUT_DATA_TYPE};
+use crate::schema::keys::{ALPHA, APPROXIMATE};
 use crate::tensor::DType::{self, *};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use eval::{compare, float_binary, float_unary, numeric_binary, numeric_unary};
 
 /// Every broadcasting kernel of a current runtime stops here. Older ones stop at a row's `max_rank`.
 pub const MAX_BROADCAST_RANK: usize = 8;
 
 pub fn rows() -> Vec<Row> {
-    [unary_rows(), activation_rows(), binary_rows(), logic_rows()].into_iter().flatten().collect()
+    [unary_rows(), activation_rows(), binary_rows(), logic_rows(), cast::rows()].into_iter().flatten().collect()
 }
 
 fn unary(code: Code) -> Row {
@@ -68,36 +69,10 @@ fn unary_rows() -> Vec<Row> {
         unary(Code::Rsqrt).eval(|s| float_unary(s, |x| 1.0 / x.sqrt())),
         unary(Code::Erf).eval(|s| float_unary(s, libm::erf)),
         unary(Code::Erfc).eval(|s| float_unary(s, libm::erfc)),
-        Row::new(Code::Cast, 1..=1, infer_cast)
-            .class(Class::Elementwise)
-            .eval(|s| Ok(s.tensor(0).cast(s.outputs[0].dtype)))
-            .partial(extents::cast)
-            .limit(cast_limit)
-            .version(cast_version),
+        unary(Code::Expm1).eval(|s| float_unary(s, libm::expm1)),
+        unary(Code::Log1p).eval(|s| float_unary(s, libm::log1p)),
+        unary(Code::Lgamma).eval(|s| float_unary(s, libm::lgamma)),
     ]
-}
-
-fn infer_cast(s: &Site) -> Result<Type> {
-    let (from, to) = (s.dtype(0), s.attr(OUT_DATA_TYPE));
-    ensure!(from.size() > 0 && to.size() > 0, "{from} cannot be cast to {to}");
-    Ok(s.ty(0).with_dtype(to))
-}
-
-fn cast_limit(s: &Site) -> Option<Limit> {
-    let is_missing = |dtype: DType| matches!(dtype, U64 | C128);
-    (is_missing(s.dtype(0)) || is_missing(s.outputs[0].dtype)).then_some(Limit::Other("has no uint64 or complex128"))
-}
-
-fn cast_version(s: &Site) -> u32 {
-    let version = |dtype| match dtype {
-        BF16 => 7,
-        F16 | F64 => 5,
-        U16 => 4,
-        I8 => 3,
-        U32 => 2,
-        _ => 1,
-    };
-    version(s.dtype(0)).max(version(s.outputs[0].dtype))
 }
 
 fn activation_rows() -> Vec<Row> {
@@ -109,6 +84,7 @@ fn activation_rows() -> Vec<Row> {
         unary(Code::Tanh).eval(|s| float_unary(s, libm::tanh)),
         unary(Code::Logistic).eval(|s| float_unary(s, |x| 1.0 / (1.0 + libm::exp(-x)))),
         unary(Code::Elu).eval(|s| float_unary(s, |x| if x < 0.0 { libm::expm1(x) } else { x })),
+        unary(Code::Softplus).eval(|s| float_unary(s, |x| x.max(0.0) + libm::log1p(libm::exp(-x.abs())))),
         unary(Code::HardSwish).eval(|s| float_unary(s, |x| x * (x + 3.0).clamp(0.0, 6.0) / 6.0)),
         unary(Code::LeakyRelu).eval(|s| {
             let alpha = f64::from(s.attr(ALPHA));
@@ -200,6 +176,7 @@ fn no_broadcast(s: &Site) -> Option<Limit> {
 
 fn logic_rows() -> Vec<Row> {
     const EQUATABLE: &[DType] = &[F32, I32, I64, Bool, String];
+    const SELECTABLE: &[DType] = &[F32, I8, I16, I32, I64, U8, U32, Bool];
     const BITS: &[DType] = &[I8, U8, I16, U16, I32, U32];
     vec![
         comparison(Code::Equal)
@@ -222,14 +199,32 @@ fn logic_rows() -> Vec<Row> {
         Row::new(Code::SelectV2, 3..=3, infer_select)
             .class(Class::Elementwise)
             .data(1..3)
-            .dtypes(&[F32, I8, I16, I32, I64, U8, U32, Bool])
+            .dtypes(SELECTABLE)
             .dtype_versions(&[(U32, 2)])
             .max_rank(5)
             .eval(eval::select),
+        Row::new(Code::Select, 3..=3, infer_select_rows)
+            .data(1..3)
+            .dtypes(SELECTABLE)
+            .dtype_versions(&[(U32, 4)])
+            .version(|s| version_if(s.rank(1) == Some(5), 3))
+            .eval(eval::select_rows),
     ]
 }
 
 fn infer_select(s: &Site) -> Result<Type> {
     ensure!(s.dtype(0) == Bool, "the condition must be bool, but is {}", s.ty(0));
     broadcast(s, s.dtype(1))
+}
+
+/// The condition has the shape of the choices, or picks whole rows, or is a scalar.
+fn infer_select_rows(s: &Site) -> Result<Type> {
+    ensure!(s.dtype(0) == Bool, "the condition must be bool, but is {}", s.ty(0));
+    let ty = s.ty(1).merge(s.ty(2)).with_context(|| format!("{} and {} differ in shape", s.ty(1), s.ty(2)))?;
+    if let (Some(condition), Some(dims)) = (s.dims(0), &ty.dims) {
+        let fits = condition.len() == dims.len() || condition.len() <= dims.len().min(1);
+        let agrees = condition.iter().zip(dims).all(|(own, dim)| own.merge(*dim).is_some());
+        ensure!(fits && agrees, "the condition {} does not fit {ty}", s.ty(0));
+    }
+    Ok(ty)
 }

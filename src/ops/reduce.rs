@@ -2,13 +2,14 @@
 
 use super::dtypes::ARITHMETIC;
 use super::row::{Elements, Row};
+use super::shapes::around_axis;
 use super::{Site, axis_index};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
-use crate::schema::keys::KEEP_DIMS;
+use crate::schema::keys::{EXCLUSIVE, KEEP_DIMS, REVERSE};
 use crate::tensor::{DType, Element, Tensor};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 pub fn rows() -> Vec<Row> {
     let reducer = |code| Row::new(code, 2..=2, infer_reduce).int32_operands(&[1]).dtypes(ARITHMETIC).max_rank(8);
@@ -42,6 +43,13 @@ pub fn rows() -> Vec<Row> {
         }),
         reducer(Code::ReduceAny).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(run.contains(&1)))),
         reducer(Code::ReduceAll).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(!run.contains(&0)))),
+        Row::new(Code::Cumsum, 2..=2, infer_cumsum).int32_operands(&[1]).dtypes(ARITHMETIC).eval(|s| {
+            match s.dtype(0) {
+                dtype if dtype.is_float() => cumsum(s, |sum: f64, x| sum + x),
+                dtype if dtype.is_integer() => cumsum(s, i64::wrapping_add),
+                dtype => unsupported!("it cannot be evaluated for {dtype}"),
+            }
+        }),
     ]
 }
 
@@ -98,4 +106,30 @@ fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
     let (values, count) = (moved.values::<T>(), shape.iter().product::<usize>());
     let run = values.len() / count.max(1);
     Ok(Tensor::from_vec(&shape, (0..count).map(|index| f(&values[index * run..][..run])).collect()).cast(s.dtype(0)))
+}
+
+fn infer_cumsum(s: &Site) -> Result<Type> {
+    s.integer_input(1)?;
+    if let Some(rank) = s.rank(0) {
+        ensure!(rank > 0, "it needs at least one axis");
+        s.axis(1, rank)?;
+    }
+    Ok(s.ty(0).clone())
+}
+
+fn cumsum<T: Element>(s: &Site, add: impl Fn(T, T) -> T) -> Result<Tensor> {
+    let x = s.tensor(0);
+    let (outer, len, inner) = around_axis(x.shape(), s.axis(1, x.rank())?.unwrap_or_default());
+    let (exclusive, reverse) = (s.attr(EXCLUSIVE), s.attr(REVERSE));
+    let mut values = x.values::<T>().into_owned();
+    for lane in 0..outer * inner {
+        let (first, mut sum) = (lane / inner * len * inner + lane % inner, T::zeroed());
+        for step in 0..len {
+            let slot = &mut values[first + inner * if reverse { len - 1 - step } else { step }];
+            let next = add(sum, *slot);
+            *slot = if exclusive { sum } else { next };
+            sum = next;
+        }
+    }
+    Ok(Tensor::from_vec(x.shape(), values).cast(x.dtype()))
 }

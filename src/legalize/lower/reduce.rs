@@ -1,5 +1,6 @@
 //! Ops that reduce axes.
 
+use super::layout::channels_first;
 use super::prelude::*;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
@@ -11,9 +12,33 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Min", |b, n| reduce(b, n, Code::ReduceMin)),
         one("Any", |b, n| reduce(b, n, Code::ReduceAny)),
         one("All", |b, n| reduce(b, n, Code::ReduceAll)),
+        one("Cumsum", |b, n| {
+            b.emit(Code::Cumsum, n.all_inputs(), attrs![EXCLUSIVE = n.flag("exclusive")?, REVERSE = n.flag("reverse")?])
+        }),
+        one("L2Loss", l2_loss),
+        one("BiasAddGrad", bias_add_grad),
     ]
 }
 
 fn reduce(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
-    b.emit(code, n.all_inputs(), attrs![KEEP_DIMS = n.flag("keep_dims")?])
+    let ([x, axes], keep_dims) = (n.inputs()?, n.flag("keep_dims")?);
+    if b.ty(axes).count() == Some(0) { Ok(x) } else { b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims]) }
+}
+
+fn l2_loss(b: &mut Builder, n: &Node) -> Result<Value> {
+    let mut squares = b.square(n.input()?)?;
+    if b.ty(squares).rank().is_none() {
+        squares = b.reshape_to(squares, &[-1])?;
+    }
+    let axes: Vec<_> = (0..b.rank(squares)? as i64).collect();
+    let total = if axes.is_empty() { squares } else { b.reduce(Code::Sum, squares, &axes, false)? };
+    b.div(total, 2.0)
+}
+
+fn bias_add_grad(b: &mut Builder, n: &Node) -> Result<Value> {
+    let rank = b.rank(n.input()?)? as i64;
+    ensure!(rank >= 2, "it needs at least two axes");
+    let channels = if channels_first(n)? { 1 } else { rank - 1 };
+    let axes: Vec<_> = (0..rank).filter(|&axis| axis != channels).collect();
+    b.reduce(Code::Sum, n.input()?, &axes, false)
 }

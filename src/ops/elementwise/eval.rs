@@ -133,8 +133,16 @@ pub fn select(s: &Site) -> Result<Tensor> {
     let operands = aligned(s);
     let condition = operands[0].values::<u8>();
     let sources = [operands[2].materialized(), operands[1].materialized()];
-    let picks = condition.iter().enumerate().map(|(index, &holds)| (usize::from(holds), index, 1));
+    let picks = condition.iter().enumerate().map(|(index, &holds)| (usize::from(holds != 0), index, 1));
     finish(s, Tensor::join(&sources, operands[0].shape(), picks))
+}
+
+pub fn select_rows(s: &Site) -> Result<Tensor> {
+    let condition = s.tensor(0).values::<u8>();
+    let run = s.tensor(1).len() / condition.len().max(1);
+    let sources = [s.tensor(2).materialized(), s.tensor(1).materialized()];
+    let picks = condition.iter().enumerate().map(|(index, &holds)| (usize::from(holds != 0), index * run, run));
+    Ok(Tensor::join(&sources, &s.output_shape(), picks))
 }
 
 pub fn activate(x: &Tensor, activation: Activation) -> Tensor {
