@@ -86,12 +86,16 @@ fn expm1(b: &mut Builder, x: Value) -> Result<Value> {
     b.mul(ratio, sum)
 }
 
-/// `log(1 + x)` as it is, and with what the sum lost to rounding put back. The latter needs a finite logarithm.
+/// `log(1 + x)` as it is, and corrected by `tanh(log(1 + x) / 2) = x / (2 + x)`, which needs a finite logarithm.
+///
+/// Near zero the sum rounds most of `x` away, and XNNPACK's logarithm adds an error of the same size.
 fn logs_of_sum(b: &mut Builder, x: Value) -> Result<(Value, Value)> {
-    let sum = b.add(x, 1.0)?;
-    let (plain, kept) = (b.log(sum)?, b.sub(sum, 1.0)?);
-    let lost = b.sub(x, kept)?;
-    let correction = b.div(lost, sum)?;
+    let (sum, divisor) = (b.add(x, 1.0)?, b.add(x, 2.0)?);
+    let (plain, wanted) = (b.log(sum)?, b.div(x, divisor)?);
+    let half = b.mul(plain, 0.5)?;
+    let reached = b.apply(Code::Tanh, &[half])?;
+    let gap = b.sub(wanted, reached)?;
+    let correction = b.mul(gap, 2.0)?;
     Ok((plain, b.add(plain, correction)?))
 }
 
