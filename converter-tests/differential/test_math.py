@@ -164,6 +164,13 @@ def test_select_picks_rows(condition_shape, known):
     check(lambda c, x, y: raw.Select(condition=c, x=x, y=y), condition, normal(3, 3), normal(3, 3), shapes=shapes)
 
 
+def test_one_selected_element_keeps_its_unknown_rank():
+    def function(c, x):
+        return [tf.where(c, x, -x), raw.Select(condition=c, x=x, y=-x)]
+
+    check(function, np.array([[True]]), normal(1, 1), shapes=[None, None], also=[[normal(2, 3) > 0, normal(2, 3)]])
+
+
 def test_shapes_that_do_not_broadcast_are_unequal():
     def function(x, y):
         return [op(x=x, y=y, incompatible_shape_error=False) for op in (raw.Equal, raw.NotEqual)]

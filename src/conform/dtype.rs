@@ -56,6 +56,10 @@ pub fn compute_in_another(
 ) -> Replacement {
     let row = ops::row(op.code)?;
     let is_taken = |candidate: &DType| row.dtypes.contains(candidate);
+    if dtype == U32 && is_taken(&I32) && ignores_meaning(row, dtype) {
+        // The casts wrap, and int32 is cheaper than int64 and runs on older runtimes.
+        return compute_in(b, op, I32, |b, x, dtype| b.cast(x, dtype)).map(Some);
+    }
     if let Some(stand_in) = wider(dtype).iter().copied().find(is_taken) {
         return compute_in(b, op, stand_in, checked_cast).map(Some);
     }

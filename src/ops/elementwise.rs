@@ -175,22 +175,29 @@ fn no_broadcast(s: &Site) -> Option<Limit> {
 }
 
 fn logic_rows() -> Vec<Row> {
-    const EQUATABLE: &[DType] = &[F32, I32, I64, Bool, String];
+    const EQUATABLE: &[DType] = &[F32, I16, I32, I64, Bool, String];
+    const ORDERED: &[DType] = &[F32, I16, I32, I64];
     const SELECTABLE: &[DType] = &[F32, I8, I16, I32, I64, U8, U32, Bool];
     const BITS: &[DType] = &[I8, U8, I16, U16, I32, U32];
     vec![
         comparison(Code::Equal)
             .dtypes(EQUATABLE)
-            .dtype_versions(&[(String, 3)])
+            .dtype_versions(&[(I16, 5), (String, 3)])
             .eval(|s| compare(s, |o| o.is_some_and(|o| o.is_eq()))),
         comparison(Code::NotEqual)
             .dtypes(EQUATABLE)
-            .dtype_versions(&[(String, 3)])
+            .dtype_versions(&[(I16, 4), (String, 3)])
             .eval(|s| compare(s, |o| o.is_none_or(|o| o.is_ne()))),
-        comparison(Code::Less).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_lt()))),
+        comparison(Code::Less)
+            .dtypes(ORDERED)
+            .dtype_versions(&[(I16, 3)])
+            .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_lt()))),
         comparison(Code::LessEqual).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_le()))),
         comparison(Code::Greater).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_gt()))),
-        comparison(Code::GreaterEqual).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_ge()))),
+        comparison(Code::GreaterEqual)
+            .dtypes(ORDERED)
+            .dtype_versions(&[(I16, 3)])
+            .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_ge()))),
         unary(Code::LogicalNot).dtypes(&[Bool]).eval(|s| numeric_unary(s, |x| 1.0 - x, |x| 1 - x)),
         binary(Code::LogicalAnd, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
         binary(Code::LogicalOr, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x | y))),
@@ -202,6 +209,7 @@ fn logic_rows() -> Vec<Row> {
             .dtypes(SELECTABLE)
             .dtype_versions(&[(U32, 2)])
             .max_rank(5)
+            .limit(select_limit)
             .eval(eval::select),
         Row::new(Code::Select, 3..=3, infer_select_rows)
             .data(1..3)
@@ -210,6 +218,11 @@ fn logic_rows() -> Vec<Row> {
             .version(|s| version_if(s.rank(1) == Some(5), 3))
             .eval(eval::select_rows),
     ]
+}
+
+/// Where each operand has one element, the kernel leaves the result in the shape that the file declares.
+fn select_limit(s: &Site) -> Option<Limit> {
+    s.outputs[0].rank().is_none().then_some(Limit::Other("needs a known rank"))
 }
 
 fn infer_select(s: &Site) -> Result<Type> {

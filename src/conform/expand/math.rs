@@ -24,7 +24,7 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
         }
         (Limit::DType(dtype), _) if dtype.is_integer() => integer::expand(b, op, dtype)?,
         (Limit::Other(_), Code::Cast) => Some(cast(b, op.inputs[0], b.dtype(op.output()))?),
-        (Limit::Other(_), Code::Atan2) => Some(with_equal_shapes(b, op)?),
+        (Limit::Other(_), Code::Atan2 | Code::SelectV2) => Some(with_equal_shapes(b, op)?),
         (Limit::Other(_), Code::Rfft2d) => complex::fourier_by_product(b, op)?,
         _ => None,
     };
@@ -40,7 +40,7 @@ fn cast(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
     }
 }
 
-/// Broadcasts the operands of a binary op whose kernel cannot.
+/// Broadcasts the operands for a kernel that cannot, and flattens them if their rank is unknown.
 fn with_equal_shapes(b: &mut Builder, op: &Op) -> Result<Value> {
     let ty = b.ty(op.output()).clone();
     if ty.rank().is_none() {

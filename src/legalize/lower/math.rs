@@ -94,7 +94,12 @@ fn select(b: &mut Builder, n: &Node) -> Result<Value> {
     let may_pick_rows = rank.is_none_or(|rank| rank == 1 && b.ty(x).rank() != Some(1));
     let same_shapes = [x, y].iter().all(|&choice| b.ty(choice).same_shape(b.ty(condition)));
     let broadcasting_agrees = !may_pick_rows && (rank == Some(0) || same_shapes);
-    b.apply(if broadcasting_agrees { Code::SelectV2 } else { Code::Select }, &[condition, x, y])
+    if broadcasting_agrees {
+        return b.select(condition, x, y);
+    }
+    let chosen = b.apply(Code::Select, &[condition, x, y])?;
+    // The kernel leaves a result of one element in its declared shape, which for an unknown rank is a scalar's.
+    if b.ty(chosen).rank().is_some() { Ok(chosen) } else { b.shape(x).and_then(|shape| b.reshape(chosen, shape)) }
 }
 
 fn cast(b: &mut Builder, n: &Node) -> Result<Value> {
