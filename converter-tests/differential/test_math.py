@@ -168,7 +168,8 @@ def test_one_selected_element_keeps_its_unknown_rank():
     def function(c, x):
         return [tf.where(c, x, -x), raw.Select(condition=c, x=x, y=-x)]
 
-    check(function, np.array([[True]]), normal(1, 1), shapes=[None, None], also=[[normal(2, 3) > 0, normal(2, 3)]])
+    check(function, np.array([[True]]), normal(1, 1), shapes=[None, None])
+    check(function, normal(2, 3) > 0, normal(2, 3), shapes=[None, None])
 
 
 def test_shapes_that_do_not_broadcast_are_unequal():

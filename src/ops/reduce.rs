@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 pub fn rows() -> Vec<Row> {
     let reducer = |code| Row::new(code, 2..=2, infer_reduce).int32_operands(&[1]).dtypes(ARITHMETIC).max_rank(8);
     vec![
-        reducer(Code::Sum).eval(|s| reduce(s, |run| run.iter().sum(), |run| wrapping_sum(run))),
+        reducer(Code::Sum).eval(|s| reduce(s, |run| run.iter().sum(), wrapping_sum)),
         reducer(Code::Mean).eval(|s| {
             reduce(
                 s,
