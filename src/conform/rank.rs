@@ -1,18 +1,61 @@
 //! Runs an op on fewer axes, by merging neighbours that it treats alike.
 
+mod movement;
+
 use super::Replacement;
-use crate::ir::{Dim, Op, Value};
-use crate::ops::{self, Builder, Class};
+use crate::ir::{Dim, Op, Type, Value, attrs};
+use crate::ops::{self, Builder, Class, axis_index};
+use crate::schema::Code;
+use crate::schema::keys::{KEEP_DIMS, SQUEEZE_DIMS};
 use anyhow::Result;
 
 pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
-    if ops::row(op.code)?.class != Class::Elementwise {
-        return Ok(None);
+    use Code::*;
+    let result = match op.code {
+        Slice => Some(movement::slice(b, op, most)?),
+        StridedSlice => movement::strided_slice(b, op, most)?,
+        Pad | Padv2 => Some(movement::pad(b, op, most)?),
+        BroadcastTo => Some(movement::broadcast(b, op, most)?),
+        ReverseV2 => Some(movement::reverse(b, op, most)?),
+        Transpose => Some(movement::transpose(b, op, most)?),
+        SparseToDense => Some(movement::sparse_to_dense(b, op)?),
+        Squeeze => squeeze_as_reshape(b, op)?,
+        Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll => Some(reduce_as_matrix(b, op)?),
+        code if ops::row(code)?.class == Class::Elementwise => match with_merged_axes(b, op, most)? {
+            None => Some(with_explicit_broadcast(b, op)?),
+            merged => merged,
+        },
+        _ => None,
+    };
+    Ok(result.map(|result| vec![result]))
+}
+
+fn squeeze_as_reshape(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
+    let (x, named) = (op.inputs[0], op.attrs.get(SQUEEZE_DIMS));
+    let extents = b.dim_values(x)?;
+    let axes: Vec<_> = named.into_iter().map(|axis| axis_index(axis, extents.len())).collect::<Result<_>>()?;
+    if axes.is_empty() {
+        let shape = b.ty(op.output()).dims.clone().and_then(|dims| b.constant_shape(&dims));
+        return shape.map(|shape| b.reshape(x, shape)).transpose();
     }
-    Ok(Some(vec![match with_merged_axes(b, op, most)? {
-        Some(result) => result,
-        None => with_explicit_broadcast(b, op)?,
-    }]))
+    let kept: Vec<_> = (0..extents.len()).filter(|axis| !axes.contains(axis)).map(|axis| extents[axis]).collect();
+    b.reshape_by(x, &kept).map(Some)
+}
+
+/// Reduces in one step, with the reduced axes moved last: a mean of means would round twice.
+fn reduce_as_matrix(b: &mut Builder, op: &Op) -> Result<Value> {
+    let extents = b.dim_values(op.inputs[0])?;
+    let axes = movement::constant_axes(b, op.inputs[1], extents.len())?;
+    let (reduced, kept): (Vec<_>, Vec<_>) = (0..extents.len()).partition(|axis| axes.contains(axis));
+    let of = |axes: &[usize]| axes.iter().map(|&axis| extents[axis]).collect::<Vec<_>>();
+    let size = [b.product(&of(&kept))?, b.product(&of(&reduced))?];
+    let moved = b.transpose(op.inputs[0], &[&kept[..], &reduced].concat())?;
+    let matrix = b.reshape_by(moved, &size)?;
+    let (result, mut shape) = (b.reduce(op.code, matrix, &[1], false)?, of(&kept));
+    if op.attrs.get(KEEP_DIMS) {
+        reduced.into_iter().for_each(|axis| shape.insert(axis, b.int(1)));
+    }
+    b.reshape_by(result, &shape)
 }
 
 /// Neighbouring axes merge where every operand either spans both or broadcasts along both.
@@ -25,16 +68,20 @@ fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Valu
     }
     let axes: Vec<_> = (0..dims.len()).filter(|&axis| !dims[axis].is(1)).collect();
     let groups: Vec<_> = axes.chunk_by(|&a, &b| operands.iter().all(|own| own[a].is(1) == own[b].is(1))).collect();
-    let merged = |own: &[Dim]| {
-        groups.iter().map(|group| Dim::product(&own[group[0]..=group[group.len() - 1]])).collect::<Vec<_>>()
-    };
-    let shapes: Option<Vec<_>> = operands.iter().map(|own| b.constant_shape(&merged(own))).collect();
-    let (Some(shapes), Some(result_shape), true) = (shapes, b.constant_shape(&dims), groups.len() <= most) else {
+    if groups.len() > most {
         return Ok(None);
-    };
-    let inputs: Vec<_> = op.inputs.iter().zip(shapes).map(|(&x, shape)| b.reshape(x, shape)).collect::<Result<_>>()?;
+    }
+    let (one, mut inputs) = (b.int(1), Vec::new());
+    let mut result_extents = vec![one; dims.len()];
+    for (&x, own) in op.inputs.iter().zip(&operands) {
+        let extents = [vec![one; dims.len() - b.rank(x)?], b.dim_values(x)?].concat();
+        (0..dims.len()).filter(|&axis| !own[axis].is(1)).for_each(|axis| result_extents[axis] = extents[axis]);
+        let merged = groups.iter().map(|group| b.product(&extents[group[0]..=group[group.len() - 1]]));
+        let merged: Vec<_> = merged.collect::<Result<_>>()?;
+        inputs.push(b.reshape_by(x, &merged)?);
+    }
     let result = b.emit(op.code, &inputs, op.attrs.clone())?;
-    b.reshape(result, result_shape).map(Some)
+    b.reshape_by(result, &result_extents).map(Some)
 }
 
 /// Broadcasts the operands by separate ops, and runs the op on them as vectors.
@@ -42,19 +89,14 @@ pub fn with_explicit_broadcast(b: &mut Builder, op: &Op) -> Result<Value> {
     let mut shape = b.shape(op.inputs[0])?;
     for &x in &op.inputs[1..] {
         let own = b.shape(x)?;
-        shape = b.apply(crate::schema::Code::BroadcastArgs, &[shape, own])?;
+        shape = b.apply(Code::BroadcastArgs, &[shape, own])?;
     }
-    let flat = crate::ir::Type::of_rank(b.dtype(op.output()), Some(1));
+    let flat = Type::of_rank(b.dtype(op.output()), Some(1));
     let mut inputs = Vec::new();
     for &x in &op.inputs {
         let (spread, any_length) = (b.broadcast_to(x, shape)?, b.ints(&[-1]));
         let ty = flat.with_dtype(b.dtype(x));
-        inputs.extend(b.emit_declared(
-            crate::schema::Code::Reshape,
-            &[spread, any_length],
-            Default::default(),
-            vec![ty],
-        )?);
+        inputs.extend(b.emit_declared(Code::Reshape, &[spread, any_length], attrs![], vec![ty])?);
     }
     let result = b.emit(op.code, &inputs, op.attrs.clone())?;
     b.reshape(result, shape)

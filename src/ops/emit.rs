@@ -1,5 +1,7 @@
 //! Short names for the ops that lowerings and rewrites emit most.
 
+mod indices;
+
 use super::{Builder, axis_index};
 use crate::ir::{Dim, Value, attrs};
 use crate::schema::Code;
@@ -156,7 +158,7 @@ impl Builder<'_> {
 
     /// Reshapes to extents given as int32 scalars.
     pub fn reshape_by(&mut self, x: Value, extents: &[Value]) -> Result<Value> {
-        let shape = if extents.is_empty() { self.ints(&[]) } else { self.pack(extents, 0)? };
+        let shape = self.vector(extents)?;
         self.reshape(x, shape)
     }
 

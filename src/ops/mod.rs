@@ -33,7 +33,7 @@ pub use convolution::Window;
 pub use row::{Class, Limit, Purity, Row};
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
-pub use slice::{Step, slice_steps};
+pub use slice::{Step, piece_count, slice_steps};
 pub use verify::verify;
 
 use crate::error::unsupported;

@@ -11,15 +11,17 @@ use anyhow::{Result, ensure};
 
 /// More results than any real op has.
 const MAX_PIECES: i64 = 1 << 16;
+/// In all but the newest runtimes. A strided slice's new axes count too.
+const MAX_SLICE_RANK: usize = 5;
 
 pub fn rows() -> Vec<Row> {
     vec![
         Row::new(Code::Slice, 3..=3, infer_slice)
             .class(Class::View)
             .eval(eval_slice)
-            .int32_operands(&[1, 2])
+            .limit(slice_limit)
             .dtypes(MOVABLE_AND_STRING)
-            .max_rank(5)
+            .max_rank(MAX_SLICE_RANK)
             .dtype_versions(&[(I16, 4), (String, 3), (I8, 2)])
             .version(|s| version_if(s.rank(0) > Some(4), 5)),
         Row::new(Code::StridedSlice, 4..=4, infer_strided_slice)
@@ -27,7 +29,8 @@ pub fn rows() -> Vec<Row> {
             .eval(eval_strided_slice)
             .int32_operands(&[1, 2, 3])
             .dtypes(MOVABLE_AND_STRING)
-            .max_rank(5)
+            .max_rank(MAX_SLICE_RANK)
+            .limit(|s| (slice_steps(s).ok()??.len() > MAX_SLICE_RANK).then_some(Limit::Rank(MAX_SLICE_RANK)))
             .dtype_versions(&[(String, 5), (Bool, 3), (I8, 2)])
             .version(|s| {
                 version_if(s.attr(ELLIPSIS_MASK) | s.attr(NEW_AXIS_MASK) != 0, 6)
@@ -53,6 +56,13 @@ pub fn rows() -> Vec<Row> {
             .limit(|s| (s.ty(0).count() == Some(0)).then_some(Limit::Other("takes no empty tensor")))
             .dtype_versions(&[(I16, 4), (Bool, 3), (I8, 2), (U8, 2)]),
     ]
+}
+
+/// The kernel also takes both bounds in int64, which saves casts where they are computed.
+fn slice_limit(s: &Site) -> Option<Limit> {
+    let stays_wide =
+        s.dtype(1) == I64 && s.dtype(2) == I64 && (1..3).any(|operand| s.input(operand).constant.is_none());
+    (1..3).find(|&operand| !stays_wide && s.dtype(operand) != I32).map(Limit::IndexType)
 }
 
 fn infer_slice(s: &Site) -> Result<Type> {
@@ -123,12 +133,11 @@ pub fn slice_steps(s: &Site) -> Result<Option<Vec<Step>>> {
     let ellipses = (0..entries).filter(|&entry| is_set(ELLIPSIS_MASK, entry)).count();
     let indexed = (0..entries).filter(|&entry| !is_set(ELLIPSIS_MASK, entry) && !is_set(NEW_AXIS_MASK, entry)).count();
     ensure!(ellipses <= 1 && indexed <= rank, "the indices do not fit {}", s.ty(0));
-    let whole = |axis| Step::Range { axis, begin: None, end: None, stride: None };
     let (mut steps, mut axes) = (Vec::new(), 0..rank);
     for entry in 0..entries {
         let unless = |mask| (!is_set(mask, entry)).then_some(entry);
         if is_set(ELLIPSIS_MASK, entry) {
-            steps.extend(axes.by_ref().take(rank - indexed).map(whole));
+            steps.extend(axes.by_ref().take(rank - indexed).map(Step::whole));
         } else if is_set(NEW_AXIS_MASK, entry) {
             steps.push(Step::NewAxis);
         } else if is_set(SHRINK_AXIS_MASK, entry) {
@@ -142,11 +151,15 @@ pub fn slice_steps(s: &Site) -> Result<Option<Vec<Step>>> {
             }));
         }
     }
-    steps.extend(axes.map(whole));
+    steps.extend(axes.map(Step::whole));
     Ok(Some(steps))
 }
 
 impl Step {
+    pub fn whole(axis: usize) -> Step {
+        Step::Range { axis, begin: None, end: None, stride: None }
+    }
+
     /// The elements that this step takes from an axis of a known extent, given constant begin, end and strides.
     pub fn span(self, extent: i64, [begins, ends, strides]: &[Vec<i64>; 3]) -> Option<Span> {
         match self {
@@ -224,7 +237,7 @@ fn eval_strided_slice(s: &Site) -> Result<Tensor> {
     Ok(x.sliced(&spans).reshaped(&s.output_shape()))
 }
 
-fn piece_count(count: i64) -> Result<usize> {
+pub fn piece_count(count: i64) -> Result<usize> {
     ensure!((1..=MAX_PIECES).contains(&count), "the number of pieces must be from 1 to {MAX_PIECES}, not {count}");
     Ok(count as usize)
 }

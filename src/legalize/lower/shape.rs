@@ -19,8 +19,10 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Transpose", Code::Transpose),
         direct("BroadcastTo", Code::BroadcastTo),
         direct("BroadcastArgs", Code::BroadcastArgs),
+        several("BroadcastGradientArgs", broadcast_axes),
         direct("Tile", Code::Tile),
         direct("Range", Code::Range),
+        one("LinSpace", evenly_spaced),
         one("Fill", |b, n| {
             let [shape, value] = n.inputs()?;
             let (shape, value) = (as_vector(b, shape)?, b.reshape_to(value, &[])?);
@@ -57,4 +59,40 @@ fn zeros_like(b: &mut Builder, n: &Node) -> Result<Value> {
         Some(shape) => Ok(b.constant(Tensor::zeros(b.dtype(x), &shape))),
         None => b.apply(Code::ZerosLike, &[x]),
     }
+}
+
+/// For each of two shapes, the axes of their broadcast where it has size one. Equal shapes have none.
+fn broadcast_axes(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let [x, y] = n.inputs()?;
+    let (x_len, y_len, one) = (b.dim(x, 0)?, b.dim(y, 0)?, b.scalar_like(x, 1.0));
+    let rank = b.maximum(x_len, y_len)?;
+    let mut aligned = |shape, len| {
+        let added = b.sub(rank, len)?;
+        let added = b.vector(&[added])?;
+        let ones = b.apply(Code::Fill, &[added, one])?;
+        b.concat(&[ones, shape], 0)
+    };
+    let shapes = [aligned(x, x_len)?, aligned(y, y_len)?];
+    let sizes_differ = b.not_equal(shapes[0], shapes[1])?;
+    let (any_size, length) = (b.reduce(Code::ReduceAny, sizes_differ, &[0], false)?, b.not_equal(x_len, y_len)?);
+    let differ = b.or(any_size, length)?;
+    let axes = |shape| {
+        let is_one = b.equal(shape, 1)?;
+        let is_listed = b.and(is_one, differ)?;
+        b.true_places(is_listed, b.dtype(x))
+    };
+    shapes.into_iter().map(axes).collect()
+}
+
+fn evenly_spaced(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [start, stop, count] = n.inputs()?;
+    let count = b.narrow_indices(count)?;
+    let (places, gaps) = (b.iota(count)?, b.sub(count, 1)?);
+    let gaps = b.maximum(gaps, 1)?;
+    let (steps, divisor) = (b.cast(places, b.dtype(start))?, b.cast(gaps, b.dtype(start))?);
+    let span = b.sub(stop, start)?;
+    let step = b.div(span, divisor)?;
+    let distances = b.mul(steps, step)?;
+    let (points, is_last) = (b.add(start, distances)?, b.equal(places, gaps)?);
+    b.select(is_last, stop, points)
 }
