@@ -1,37 +1,51 @@
-//! Convolutions and pools: ops that slide a window over an NHWC image.
+//! Convolutions and pools: ops that slide a window over an image with its channels last.
+
+mod eval;
+mod grid;
 
 use super::Site;
-use super::row::{Row, version_if};
+use super::row::{Limit, Row, version_if};
 use crate::ir::{Attrs, Dim, Type};
 use crate::schema::keys::*;
 use crate::schema::{Activation, Code, Padding};
 use crate::tensor::DType::*;
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 pub fn rows() -> Vec<Row> {
-    let pool = |code| Row::new(code, 1..=1, infer_pool).fuses_activation().dtypes(&[F32]);
+    let layer = |code, arity, infer| Row::new(code, arity, infer).fuses_activation().dtypes(&[F32]).limit(step_limit);
     vec![
-        Row::new(Code::Conv2d, 3..=3, infer_conv)
+        layer(Code::Conv2d, 3..=3, infer_conv).data(0..3).eval(eval::conv_2d).version(|s| version_if(is_grouped(s), 6)),
+        layer(Code::DepthwiseConv2d, 3..=3, infer_depthwise)
             .data(0..3)
-            .fuses_activation()
-            .dtypes(&[F32])
-            .version(|s| version_if(is_grouped(s), 6)),
-        Row::new(Code::DepthwiseConv2d, 3..=3, infer_depthwise)
-            .data(0..3)
-            .fuses_activation()
-            .dtypes(&[F32])
+            .eval(eval::depthwise)
             .version(|s| version_if(s.attr(DILATION_H_FACTOR).max(s.attr(DILATION_W_FACTOR)) > 1, 2)),
-        Row::new(Code::TransposeConv, 3..=4, infer_transpose_conv)
-            .data(1..4)
-            .fuses_activation()
-            .int32_operands(&[0])
-            .dtypes(&[F32])
-            .version(|s| {
-                version_if(s.attr(FUSED_ACTIVATION_FUNCTION) != Activation::None, 4).max(version_if(s.has(3), 3))
-            }),
-        pool(Code::AveragePool2d),
-        pool(Code::MaxPool2d),
+        layer(Code::Conv3d, 2..=3, infer_conv_3d).data(0..3).eval(eval::conv_3d),
+        layer(Code::TransposeConv, 3..=4, |s| {
+            let [outputs, height, width, depth] = s.dims_of_rank(1)?;
+            infer_transposed::<4>(s, &[height, width], depth, outputs)
+        })
+        .data(1..4)
+        .int32_operands(&[0])
+        .eval(|s| eval::transposed(s, &s.tensor(1).permuted(&[1, 2, 0, 3])))
+        .version(|s| version_if(s.attr(FUSED_ACTIVATION_FUNCTION) != Activation::None, 4).max(version_if(s.has(3), 3))),
+        layer(Code::Conv3dTranspose, 3..=4, |s| {
+            let [size @ .., outputs, depth] = s.dims_of_rank::<5>(1)?;
+            infer_transposed::<5>(s, &size, depth, outputs)
+        })
+        .data(1..4)
+        .int32_operands(&[0])
+        .eval(|s| eval::transposed(s, s.tensor(1))),
+        layer(Code::AveragePool2d, 1..=1, infer_pool).eval(|s| eval::pool(s, 0.0, |sum, x| sum + x, |sum, n| sum / n)),
+        layer(Code::MaxPool2d, 1..=1, infer_pool).eval(|s| eval::pool(s, f32::MIN, f32::max, |most, _| most)),
+        layer(Code::L2Pool2d, 1..=1, infer_pool)
+            .eval(|s| eval::pool(s, 0.0, |sum, x| sum + x * x, |sum, n| (sum / n).sqrt())),
     ]
+}
+
+/// The kernels keep these in 16 bits.
+fn step_limit(s: &Site) -> Option<Limit> {
+    let steps = [STRIDE_H, STRIDE_W, DILATION_H_FACTOR, DILATION_W_FACTOR].map(|key| s.attr(key));
+    steps.iter().any(|&step| step > i16::MAX.into()).then_some(Limit::Other("takes strides and dilations up to 32767"))
 }
 
 /// How a window moves along one axis.
@@ -44,13 +58,16 @@ pub struct Window {
 }
 
 impl Window {
-    /// For height and width, from an op's options.
-    pub fn pair(attrs: &Attrs, [height, width]: [Dim; 2]) -> [Window; 2] {
-        let padding = attrs.get(PADDING);
-        [
-            Window { size: height, stride: attrs.get(STRIDE_H), dilation: attrs.get(DILATION_H_FACTOR), padding },
-            Window { size: width, stride: attrs.get(STRIDE_W), dilation: attrs.get(DILATION_W_FACTOR), padding },
-        ]
+    /// From an op's options, for a `size` of height and width, or of depth, height and width.
+    pub fn per_axis(attrs: &Attrs, size: &[Dim]) -> Vec<Window> {
+        let keys = [(STRIDE_D, DILATION_D_FACTOR), (STRIDE_H, DILATION_H_FACTOR), (STRIDE_W, DILATION_W_FACTOR)];
+        let window = |(&size, (stride, dilation))| Window {
+            size,
+            stride: attrs.get(stride),
+            dilation: attrs.get(dilation),
+            padding: attrs.get(PADDING),
+        };
+        size.iter().zip(keys.into_iter().skip(3 - size.len())).map(window).collect()
     }
 
     /// The distance from the first tap to the last, inclusive.
@@ -88,9 +105,10 @@ impl Window {
     }
 }
 
-fn slide(s: &Site, [batch, height, width, _]: [Dim; 4], size: [Dim; 2], channels: Dim) -> Result<Type> {
-    let [down, across] = Window::pair(s.attrs, size);
-    Ok(Type::new(s.dtype(0), [batch, down.output(height)?, across.output(width)?, channels]))
+/// The dims that a window of `size` makes of `image`.
+fn slide(s: &Site, image: &[Dim], size: &[Dim], channels: Dim) -> Result<Vec<Dim>> {
+    let spatial = Window::per_axis(s.attrs, size).into_iter().zip(&image[1..]).map(|(window, &dim)| window.output(dim));
+    [Ok(image[0])].into_iter().chain(spatial).chain([Ok(channels)]).collect()
 }
 
 fn check_bias(s: &Site, operand: usize, channels: Dim) -> Result<()> {
@@ -105,38 +123,43 @@ fn is_grouped(s: &Site) -> bool {
 }
 
 fn infer_conv(s: &Site) -> Result<Type> {
-    let (input, [outputs, height, width, depth]) = (s.dims_of_rank(0)?, s.dims_of_rank(1)?);
+    let (input, [outputs, height, width, depth]) = (s.dims_of_rank::<4>(0)?, s.dims_of_rank(1)?);
     if let (Some(channels), Some(depth), Some(outputs)) = (input[3].value(), depth.value(), outputs.value()) {
         let fits = depth > 0 && channels > 0 && channels % depth == 0 && outputs % (channels / depth) == 0;
         ensure!(fits, "the input {} does not match a filter from {depth} to {outputs} channels", s.ty(0));
     }
     check_bias(s, 2, outputs)?;
-    slide(s, input, [height, width], outputs)
+    Ok(Type::new(s.dtype(0), slide(s, &input, &[height, width], outputs)?))
 }
 
 fn infer_depthwise(s: &Site) -> Result<Type> {
-    let (input, [_, height, width, outputs]) = (s.dims_of_rank(0)?, s.dims_of_rank(1)?);
-    let fits = input[3].times(Dim::known(s.attr(DEPTH_MULTIPLIER))).merge(outputs).is_some();
+    let (input, [one, height, width, outputs]) = (s.dims_of_rank::<4>(0)?, s.dims_of_rank(1)?);
+    let fits = input[3].times(Dim::known(s.attr(DEPTH_MULTIPLIER))).merge(outputs).and(one.merge(Dim::ONE)).is_some();
     ensure!(fits, "the input {} does not match a filter with {outputs:?} output channels", s.ty(0));
     check_bias(s, 2, outputs)?;
-    slide(s, input, [height, width], outputs)
+    Ok(Type::new(s.dtype(0), slide(s, &input, &[height, width], outputs)?))
 }
 
-fn infer_transpose_conv(s: &Site) -> Result<Type> {
-    let ([outputs, height, width, depth], input) = (s.dims_of_rank(1)?, s.dims_of_rank::<4>(2)?);
+fn infer_conv_3d(s: &Site) -> Result<Type> {
+    let (input, [size @ .., depth, outputs]) = (s.dims_of_rank::<5>(0)?, s.dims_of_rank::<5>(1)?);
+    ensure!(input[4].merge(depth).is_some(), "the input {} does not match the filter {}", s.ty(0), s.ty(1));
+    check_bias(s, 2, outputs)?;
+    Ok(Type::new(s.dtype(0), slide(s, &input, &size, outputs)?))
+}
+
+/// The convolution that is transposed must turn the declared output into the input.
+fn infer_transposed<const RANK: usize>(s: &Site, size: &[Dim], depth: Dim, outputs: Dim) -> Result<Type> {
+    let input = s.dims_of_rank::<RANK>(2)?;
     check_bias(s, 3, outputs)?;
     let declared = Type { dtype: s.dtype(2), dims: s.extents(0)? };
-    let merged = declared.merge(&Type::new(s.dtype(2), [input[0], Dim::fresh(), Dim::fresh(), outputs]));
-    let misfit =
-        || anyhow::anyhow!("the output {declared} does not match the input {} and the filter {}", s.ty(2), s.ty(1));
-    let dims = merged.and_then(|ty| <[Dim; 4]>::try_from(ty.dims?).ok()).ok_or_else(misfit)?;
-    let [down, across] = Window::pair(s.attrs, [height, width]);
-    let forward = [dims[0], down.output(dims[1])?, across.output(dims[2])?, depth];
-    ensure!(forward.iter().zip(input).all(|(a, b)| a.merge(b).is_some()), misfit());
+    let misfit = || anyhow!("the output {declared} does not match the input {} and the filter {}", s.ty(2), s.ty(1));
+    let implied: Vec<_> = [input[0]].into_iter().chain(size.iter().map(|_| Dim::fresh())).chain([outputs]).collect();
+    let dims = declared.merge(&Type::new(s.dtype(2), implied)).and_then(|ty| ty.dims).ok_or_else(misfit)?;
+    ensure!(slide(s, &dims, size, depth)?.iter().zip(input).all(|(a, b)| a.merge(b).is_some()), misfit());
     Ok(Type::new(s.dtype(2), dims))
 }
 
 fn infer_pool(s: &Site) -> Result<Type> {
-    let input = s.dims_of_rank(0)?;
-    slide(s, input, [s.attr(FILTER_HEIGHT), s.attr(FILTER_WIDTH)].map(Dim::known), input[3])
+    let (input, size) = (s.dims_of_rank::<4>(0)?, [s.attr(FILTER_HEIGHT), s.attr(FILTER_WIDTH)].map(Dim::known));
+    Ok(Type::new(s.dtype(0), slide(s, &input, &size, input[3])?))
 }

@@ -5,7 +5,7 @@ use super::row::{Class, Row};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
-use crate::schema::keys::{BETA, BLOCK_SIZE};
+use crate::schema::keys::{ALPHA, BETA, BIAS, BLOCK_SIZE, RADIUS};
 use crate::tensor::{DType::*, Tensor};
 use anyhow::{Result, ensure};
 
@@ -32,6 +32,9 @@ pub fn rows() -> Vec<Row> {
                 row.iter_mut().for_each(|x| *x /= norm);
             })
         }),
+        Row::new(Code::LocalResponseNormalization, 1..=1, infer_local_response)
+            .dtypes(&[F32])
+            .eval(eval_local_response),
         blocks(Row::new(Code::DepthToSpace, 1..=1, infer_depth_to_space)).eval(|s| {
             let (block, out) = (s.attr(BLOCK_SIZE) as usize, s.output_shape());
             Ok(swap_blocks(s, [out[0], out[1] / block, out[2] / block, block, block, out[3]]))
@@ -63,12 +66,29 @@ fn log_sum_exp(row: &[f64], beta: f64) -> f64 {
     most + libm::log(row.iter().map(|&x| libm::exp(x * beta - most)).sum())
 }
 
+fn infer_local_response(s: &Site) -> Result<Type> {
+    ensure!(s.attr(RADIUS) >= 0, "the radius must not be negative");
+    Ok(Type::new(s.dtype(0), s.dims_of_rank::<4>(0)?))
+}
+
+fn eval_local_response(s: &Site) -> Result<Tensor> {
+    let (radius, [bias, alpha, beta]) =
+        (s.attr(RADIUS) as usize, [BIAS, ALPHA, BETA].map(|key| f64::from(s.attr(key))));
+    map_rows(s, |row| {
+        let squares: Vec<_> = row.iter().map(|x| x * x).collect();
+        for (index, x) in row.iter_mut().enumerate() {
+            let near = &squares[index.saturating_sub(radius)..squares.len().min(index + radius + 1)];
+            *x *= libm::pow(bias + alpha * near.iter().sum::<f64>(), -beta);
+        }
+    })
+}
+
 fn block_size(s: &Site) -> Result<Dim> {
     ensure!(s.attr(BLOCK_SIZE) > 0, "the block size must be positive");
     Ok(Dim::known(s.attr(BLOCK_SIZE)))
 }
 
-fn split_evenly(dim: Dim, parts: Dim) -> Result<Dim> {
+pub(super) fn split_evenly(dim: Dim, parts: Dim) -> Result<Dim> {
     let quotient = dim.exact_div(parts);
     ensure!(dim.value().is_none() || quotient.value().is_some(), "{dim:?} is not a multiple of {parts:?}");
     Ok(quotient)

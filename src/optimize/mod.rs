@@ -3,6 +3,7 @@
 mod activation;
 mod algebra;
 mod dense;
+mod dilation;
 mod fusion;
 mod padding;
 mod pattern;
@@ -16,8 +17,15 @@ use crate::ops::Effects;
 use rewriter::{Rewriter, Rule};
 
 /// Where several rules share a root, the earlier one is tried first.
-const SIMPLIFICATIONS: &[&[Rule]] =
-    &[algebra::RULES, reshapes::RULES, dense::RULES, weights::RULES, activation::RULES, padding::RULES];
+const SIMPLIFICATIONS: &[&[Rule]] = &[
+    algebra::RULES,
+    reshapes::RULES,
+    dense::RULES,
+    weights::RULES,
+    activation::RULES,
+    padding::RULES,
+    dilation::RULES,
+];
 
 /// Simplifies ideal ops.
 pub fn optimize(module: &mut Module) {

@@ -1,72 +1,145 @@
 //! Convolutions.
 
+mod transposed;
+mod xla;
+
 use super::layout::{Border, Layout};
 use super::prelude::*;
 use crate::ir::{Attrs, Dim};
-use crate::schema::keys::{DEPTH_MULTIPLIER, PADDING};
+use crate::schema::Padding;
+use crate::schema::keys::*;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
-        one("Conv2D", conv_2d).ignoring(&["use_cudnn_on_gpu"]),
-        one("DepthwiseConv2dNative", depthwise),
-        one("Conv2DBackpropInput", transpose_conv_2d).ignoring(&["use_cudnn_on_gpu"]),
+        one("Conv2D", |b, n| in_layout(b, n, conv_2d)).ignoring(&["use_cudnn_on_gpu"]),
+        one("Conv3D", |b, n| in_layout(b, n, conv_3d)),
+        one("DepthwiseConv2dNative", |b, n| in_layout(b, n, depthwise)),
+        one("Conv2DBackpropInput", transposed::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
+        one("Conv3DBackpropInputV2", transposed::lower::<3>),
+        one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config"]),
     ]
 }
 
-fn window_options(n: &Node, layout: Layout<2>) -> Result<Attrs> {
-    let ([stride_h, stride_w], [dilation_h, dilation_w]) = (layout.steps(n, "strides")?, layout.steps(n, "dilations")?);
-    Ok(attrs![STRIDE_H = stride_h, STRIDE_W = stride_w, DILATION_H_FACTOR = dilation_h, DILATION_W_FACTOR = dilation_w])
+/// How a filter moves over `N` spatial axes.
+#[derive(Clone, Copy)]
+struct Sliding<const N: usize> {
+    strides: [i64; N],
+    dilations: [i64; N],
+    border: Border<N>,
 }
 
-/// Emits a convolution whose filter is in TFLite's order, with its output channels along `channel_axis`.
-fn convolve(
-    b: &mut Builder,
-    n: &Node,
-    code: Code,
-    [x, filter]: [Value; 2],
-    channel_axis: i64,
-    options: impl Fn(Attrs) -> Attrs,
-) -> Result<Value> {
-    let layout = Layout::of(n)?;
+impl<const N: usize> Sliding<N> {
+    fn of(n: &Node, layout: Layout<N>) -> Result<Self> {
+        let (strides, dilations) = (layout.steps(n, "strides")?, layout.steps(n, "dilations")?);
+        Ok(Sliding { strides, dilations, border: layout.border(n)? })
+    }
+
+    fn options(self, padding: Padding) -> Attrs {
+        let keys = [(STRIDE_D, DILATION_D_FACTOR), (STRIDE_H, DILATION_H_FACTOR), (STRIDE_W, DILATION_W_FACTOR)];
+        let mut options = attrs![PADDING = padding];
+        for (axis, (stride, dilation)) in keys.into_iter().skip(3 - N).enumerate() {
+            options = options.with(stride, self.strides[axis]);
+            // Not every op has this option.
+            if self.dilations[axis] != 1 {
+                options = options.with(dilation, self.dilations[axis]);
+            }
+        }
+        options
+    }
+}
+
+/// Takes an image with its channels last, and a filter in TensorFlow's order.
+type Convolve<const N: usize> = fn(&mut Builder, Value, Value, Sliding<N>) -> Result<Value>;
+
+fn in_layout<const N: usize>(b: &mut Builder, n: &Node, convolve: Convolve<N>) -> Result<Value> {
+    let ([x, filter], layout) = (n.inputs()?, Layout::of(n)?);
     let x = layout.enter(b, x)?;
-    let (x, padding) = layout.border(n)?.apply(b, x, 0.0)?;
-    // The kernels insist on a bias.
-    let (channels, zero) = (b.dim(filter, channel_axis)?, b.scalar_like(filter, 0.0));
-    let bias_shape = b.pack(&[channels], 0)?;
-    let bias = b.apply(Code::Fill, &[bias_shape, zero])?;
-    let y = b.emit(code, &[x, filter, bias], options(window_options(n, layout)?.with(PADDING, padding)))?;
+    let y = convolve(b, x, filter, Sliding::of(n, layout)?)?;
     layout.leave(b, y)
 }
 
-fn conv_2d(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, filter] = n.inputs()?;
-    let filter = b.transpose(filter, &[3, 0, 1, 2])?;
-    convolve(b, n, Code::Conv2d, [x, filter], 0, |options| options)
+fn known_dim(b: &Builder, x: Value, axis: usize) -> Option<i64> {
+    b.ty(x).dims.as_ref()?.get(axis).copied().and_then(Dim::value)
 }
 
-fn depthwise(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, filter] = n.inputs()?;
-    let dims: [Dim; 4] = b.dims(filter)?.try_into().ok().context("the filter must have four axes")?;
-    let multiplier = b.known(dims[3], "the channel multiplier")?;
+/// The number of groups in which a filter with `depth` inputs covers `channels`; one if either is unknown.
+fn group_count(channels: Option<i64>, depth: Option<i64>) -> i64 {
+    channels.zip(depth).filter(|&(all, own)| own > 0 && all % own == 0).map_or(1, |(all, own)| (all / own).max(1))
+}
+
+/// Applies `layer` to equal parts of the last axes of an image and a filter, for kernels that know no groups.
+fn per_group(
+    b: &mut Builder,
+    groups: i64,
+    operands: [Value; 2],
+    layer: impl Fn(&mut Builder, Value, Value) -> Result<Value>,
+) -> Result<Value> {
+    if groups == 1 {
+        return layer(b, operands[0], operands[1]);
+    }
+    let last = b.int(-1);
+    let [images, filters] = operands.map(|x| b.emit_several(Code::Split, &[last, x], attrs![NUM_SPLITS = groups]));
+    let parts: Vec<_> =
+        images?.into_iter().zip(filters?).map(|(x, filter)| layer(b, x, filter)).collect::<Result<_>>()?;
+    b.concat(&parts, -1)
+}
+
+/// The 2-D kernels insist on a bias.
+fn zero_bias(b: &mut Builder, filter: Value, channel_axis: i64) -> Result<Value> {
+    let (channels, zero) = (b.dim(filter, channel_axis)?, b.scalar_like(filter, 0.0));
+    let shape = b.pack(&[channels], 0)?;
+    b.apply(Code::Fill, &[shape, zero])
+}
+
+fn conv_2d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>) -> Result<Value> {
+    // With a group per channel, the depthwise kernel is far faster, and runs on older runtimes.
+    if let [Some(channels @ 2..), Some(1), Some(outputs)] =
+        [known_dim(b, x, 3), known_dim(b, filter, 2), known_dim(b, filter, 3)]
+    {
+        return per_channel(b, x, filter, sliding, outputs / channels);
+    }
+    let (x, padding) = sliding.border.apply(b, x, 0.0)?;
+    let filter = b.transpose(filter, &[3, 0, 1, 2])?;
+    let bias = zero_bias(b, filter, 0)?;
+    b.emit(Code::Conv2d, &[x, filter, bias], sliding.options(padding))
+}
+
+fn depthwise(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>) -> Result<Value> {
+    let [_, _, _, multiplier] = b.dims(filter)?[..] else { bail!("the filter must have four axes") };
+    let multiplier = b.known(multiplier, "the channel multiplier")?;
+    per_channel(b, x, filter, sliding, multiplier)
+}
+
+fn per_channel(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>, multiplier: i64) -> Result<Value> {
+    let (x, padding) = sliding.border.apply(b, x, 0.0)?;
     let extents = [b.int(1), b.dim(filter, 0)?, b.dim(filter, 1)?, b.int(-1)];
     let filter = b.reshape_by(filter, &extents)?;
-    convolve(b, n, Code::DepthwiseConv2d, [x, filter], 3, |options| options.with(DEPTH_MULTIPLIER, multiplier))
+    let bias = zero_bias(b, filter, 3)?;
+    b.emit(Code::DepthwiseConv2d, &[x, filter, bias], sliding.options(padding).with(DEPTH_MULTIPLIER, multiplier))
 }
 
-fn transpose_conv_2d(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([shape, filter, x], layout) = (n.inputs()?, Layout::<2>::of(n)?);
-    let ([stride_h, stride_w], [1, 1], Border::Implied(padding)) =
-        (layout.steps(n, "strides")?, layout.steps(n, "dilations")?, layout.border(n)?)
-    else {
-        unsupported!("TFLite's transposed convolution has neither dilation nor explicit padding");
-    };
-    let (x, filter) = (layout.enter(b, x)?, b.transpose(filter, &[2, 0, 1, 3])?);
-    let order = b.ints(&layout.order().into_iter().map(|axis| axis as i64).collect::<Vec<_>>());
-    let shape = b.gather(shape, order, 0)?;
-    let y = b.emit(
-        Code::TransposeConv,
-        &[shape, filter, x],
-        attrs![PADDING = padding, STRIDE_H = stride_h, STRIDE_W = stride_w],
-    )?;
-    layout.leave(b, y)
+fn conv_3d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<3>) -> Result<Value> {
+    let (x, padding) = sliding.border.apply(b, x, 0.0)?;
+    let groups = group_count(known_dim(b, x, 4), known_dim(b, filter, 3));
+    per_group(b, groups, [x, filter], |b, x, filter| {
+        b.emit(Code::Conv3d, &[x, filter, Value::ABSENT], sliding.options(padding))
+    })
+}
+
+/// Puts `step - 1` zeros between the neighbours along `axis`.
+fn spread(b: &mut Builder, x: Value, axis: usize, step: i64) -> Result<Value> {
+    if step == 1 {
+        return Ok(x);
+    }
+    let mut extents = b.dim_values(x)?;
+    let (rank, extent) = (extents.len(), *extents.get(axis).context("an operand has too few axes")?);
+    let mut gaps = vec![[0, 0]; rank + 1];
+    gaps[axis + 1][1] = step - 1;
+    let column = b.expand_dims(x, axis as i64 + 1)?;
+    let padded = b.pad(column, &gaps)?;
+    extents[axis] = b.mul(extent, step)?;
+    let merged = b.reshape_by(padded, &extents)?;
+    extents[axis] = b.sub(extents[axis], step - 1)?;
+    let (begin, size) = (b.ints(&vec![0; rank]), b.pack(&extents, 0)?);
+    b.apply(Code::Slice, &[merged, begin, size])
 }

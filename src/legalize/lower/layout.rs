@@ -9,6 +9,7 @@ pub struct Layout<const N: usize> {
     channels_first: bool,
 }
 
+#[derive(Clone, Copy)]
 pub enum Border<const N: usize> {
     Implied(Padding),
     /// Before and after each spatial axis.

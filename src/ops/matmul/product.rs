@@ -1,0 +1,89 @@
+//! The float32 matrix product that dense layers and convolutions are evaluated with.
+
+use crate::error::unsupported;
+use crate::ops::Site;
+use crate::tensor::{DType, Tensor};
+use anyhow::Result;
+use rayon::prelude::*;
+use std::borrow::Cow;
+
+/// Rows per task. It does not depend on the number of cores, so neither does the rounding.
+const BAND: usize = 192;
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    values: &'a [f32],
+    rows: usize,
+    columns: usize,
+    row_stride: usize,
+    column_stride: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// The row-major matrix at the start of `values`.
+    pub fn new(values: &'a [f32], rows: usize, columns: usize) -> Self {
+        Matrix { values: &values[..rows * columns], rows, columns, row_stride: columns, column_stride: 1 }
+    }
+
+    pub fn transposed(self) -> Self {
+        let Matrix { values, rows, columns, row_stride, column_stride } = self;
+        Matrix { values, rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride }
+    }
+
+    fn band(self, first: usize) -> Self {
+        Matrix { values: &self.values[first * self.row_stride..], rows: BAND.min(self.rows - first), ..self }
+    }
+}
+
+pub fn floats(tensor: &Tensor) -> Result<Cow<'_, [f32]>> {
+    if tensor.dtype() != DType::F32 {
+        unsupported!("it cannot be evaluated for {}", tensor.dtype());
+    }
+    Ok(tensor.values())
+}
+
+/// What a layer's result starts from: its bias, or zeros, for every position.
+pub fn repeated_bias(s: &Site, operand: usize) -> Vec<f32> {
+    let len = s.output_shape().iter().product();
+    if !s.has(operand) || len == 0 {
+        return vec![0.0; len];
+    }
+    s.tensor(operand).values::<f32>().repeat(len / s.tensor(operand).len())
+}
+
+/// Adds the product to `out`, whose rows start `stride` apart.
+pub fn multiply(x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
+    if x.rows == 0 || x.columns == 0 || y.columns == 0 {
+        return;
+    }
+    assert!(x.columns == y.rows && y.columns <= stride);
+    let out = &mut out[..(x.rows - 1) * stride + y.columns];
+    out.par_chunks_mut(BAND * stride).enumerate().for_each(|(index, out)| {
+        let x = x.band(index * BAND);
+        // SAFETY: a `Matrix` holds every element that its extents and strides reach, and `out` was cut to hold
+        // `x.rows` rows that do not overlap.
+        unsafe {
+            gemm::gemm(
+                x.rows,
+                y.columns,
+                x.columns,
+                out.as_mut_ptr(),
+                1,
+                stride as isize,
+                true,
+                x.values.as_ptr(),
+                x.column_stride as isize,
+                x.row_stride as isize,
+                y.values.as_ptr(),
+                y.column_stride as isize,
+                y.row_stride as isize,
+                1.0,
+                1.0,
+                false,
+                false,
+                false,
+                gemm::Parallelism::None,
+            );
+        }
+    });
+}
