@@ -16,10 +16,6 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             let scale = if n.attr("scale_after_normalization")? { scale } else { b.scalar_like(x, 1.0) };
             normalize(b, n, [x, scale, offset, mean, variance], n.attr("variance_epsilon")?)
         }),
-        one("BiasAddGrad", |b, n| {
-            let axes = other_axes(n, b.rank(n.input()?)?)?;
-            b.reduce(Code::Sum, n.input()?, &axes, false)
-        }),
         one("LRN", |b, n| {
             let options = attrs![
                 RADIUS = n.attr_or("depth_radius", 5)?,
