@@ -55,6 +55,8 @@ def test_conv_3d_and_its_transpose(padding):
 def test_transposed_conv(padding, strides, dilations):
     w = normal(3, 2, 2, 3)
 
+    # Only XLA has the dilated form on a CPU.
+    @tf.function(jit_compile=dilations != [1, 1], autograph=False)
     def gradient(x):
         y = tf.nn.conv2d(x, w, strides, padding, dilations=dilations)
         return tf.compat.v1.nn.conv2d_backprop_input(
@@ -67,7 +69,9 @@ def test_transposed_conv(padding, strides, dilations):
 
 def test_transposed_conv_with_spatial_sizes_only():
     def layer(x, w):
-        return raw.Conv2DBackpropInput(input_sizes=[7, 6], filter=w, out_backprop=x, strides=[1, 2, 2, 1], padding="SAME")
+        return raw.Conv2DBackpropInput(
+            input_sizes=[7, 6], filter=w, out_backprop=x, strides=[1, 2, 2, 1], padding="SAME"
+        )
 
     check(layer, normal(2, 4, 3, 5), normal(3, 3, 2, 5), shapes=[[None, 4, 3, 5], [3, 3, 2, 5]])
 
@@ -119,7 +123,9 @@ def test_blocks_around_a_conv_with_other_crops(crops):
     w = normal(2, 2, 3, 2)
 
     def layer(x):
-        return tf.batch_to_space(tf.nn.conv2d(tf.space_to_batch(x, [2, 2], [[2, 1], [1, 2]]), w, 1, "VALID"), [2, 2], crops)
+        return tf.batch_to_space(
+            tf.nn.conv2d(tf.space_to_batch(x, [2, 2], [[2, 1], [1, 2]]), w, 1, "VALID"), [2, 2], crops
+        )
 
     check(layer, normal(1, 7, 9, 3))
 
@@ -134,6 +140,15 @@ def test_space_to_batch_and_back(shape, block):
 
     check_and_fold(there_and_back, normal(*shape))
     check(there_and_back, normal(*shape), shapes=[[None] * len(shape)], also=[[normal(3, 7, *shape[2:])]])
+
+
+def test_computed_blocks():
+    def there_and_back(x, block, margins):
+        y = raw.SpaceToBatchND(input=x, block_shape=block, paddings=margins)
+        return [y, raw.BatchToSpaceND(input=shift + y, block_shape=block, crops=margins)]
+
+    shift = normal(12, 2, 2, 1)
+    check(there_and_back, normal(2, 3, 4, 1), np.int32([2, 3]), np.int32([[1, 0], [1, 1]]))
 
 
 @paddings
@@ -217,13 +232,18 @@ def test_einsum(equation):
 
 def test_einsum_with_weights_is_a_dense_layer():
     w = normal(4, 2, 3)
-    assert check(lambda x: tf.einsum("abc,cde->abde", x, w), normal(2, 5, 4)).ops == {"FULLY_CONNECTED": 1, "RESHAPE": 1}
+    assert check(lambda x: tf.einsum("abc,cde->abde", x, w), normal(2, 5, 4)).ops == {
+        "FULLY_CONNECTED": 1,
+        "RESHAPE": 1,
+    }
 
 
 @pytest.mark.parametrize("threshold", [0.0, 0.5, 1.0])
 def test_non_max_suppression(threshold):
-    # Whole coordinates make overlaps that equal the threshold.
-    boxes, scores = integers(0, 4, 40, 4, dtype=np.float32), rng.permutation(40).astype(np.float32) - 5
+    # Whole coordinates make boxes without area, and overlaps that equal the threshold. No two boxes are the same.
+    spans = [(low, high) for low in range(4) for high in range(low + 1)]
+    boxes = rng.permutation([[top, left, bottom, right] for top, bottom in spans for right, left in spans])[:40]
+    boxes, scores = boxes.astype(np.float32), (rng.permutation(40) + rng.random(40) - 5).astype(np.float32)
 
     def choose(boxes, scores, overlap):
         operands = {"boxes": boxes, "scores": scores, "iou_threshold": overlap}
@@ -235,7 +255,9 @@ def test_non_max_suppression(threshold):
             *raw.NonMaxSuppressionV5(**limits, soft_nms_sigma=0.4),
         ]
 
-    check_and_fold(choose, boxes, scores, np.float32(threshold))
+    overlap = np.float32(threshold)
+    check_and_fold(choose, boxes, scores, overlap)
+    check(choose, boxes, scores, overlap, shapes=[[None, 4], [None], []], also=[[boxes[:9], scores[:9], overlap]])
 
 
 def test_integer_convolution_is_refused():

@@ -54,7 +54,11 @@ fn select(s: &Site, most: usize) -> Vec<(usize, f32)> {
         let decay = |shared: f32| if sigma > 0.0 { libm::expf(-0.5 / sigma * shared * shared) } else { 1.0 };
         match overlaps.try_fold(scores[index], |score, shared| (shared < overlap_limit).then(|| score * decay(shared)))
         {
-            Some(score) if score == scores[index] => chosen.push((index, score)),
+            Some(score) if score == scores[index] => {
+                // As in the kernel, a chosen box stays a candidate until it is compared with itself.
+                queue.push((sort_key(score), Reverse(index), chosen.len()));
+                chosen.push((index, score));
+            }
             Some(score) if score > least_score => {
                 scores[index] = score;
                 queue.push((sort_key(score), Reverse(index), chosen.len()));

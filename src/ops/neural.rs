@@ -90,8 +90,12 @@ fn block_size(s: &Site) -> Result<Dim> {
 
 pub(super) fn split_evenly(dim: Dim, parts: Dim) -> Result<Dim> {
     let quotient = dim.exact_div(parts);
-    ensure!(dim.value().is_none() || quotient.value().is_some(), "{dim:?} is not a multiple of {parts:?}");
-    Ok(quotient)
+    ensure!(
+        dim.value().and(parts.value()).is_none() || quotient.value().is_some(),
+        "{dim:?} is not a multiple of {parts:?}"
+    );
+    // An unknown divisor may share factors with `dim`, which the symbols cannot express.
+    Ok(if parts.value().is_some() { quotient } else { Dim::derived("quotient", &[dim, parts]) })
 }
 
 fn infer_depth_to_space(s: &Site) -> Result<Type> {

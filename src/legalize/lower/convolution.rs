@@ -16,7 +16,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("DepthwiseConv2dNative", |b, n| in_layout(b, n, depthwise)),
         one("Conv2DBackpropInput", transposed::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
         one("Conv3DBackpropInputV2", transposed::lower::<3>),
-        one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config"]),
+        one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config", "LhsT", "RhsT"]),
     ]
 }
 
