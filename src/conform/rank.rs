@@ -16,7 +16,6 @@ pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
         StridedSlice => movement::strided_slice(b, op, most)?,
         Pad | Padv2 => Some(movement::pad(b, op, most)?),
         BroadcastTo => Some(movement::broadcast(b, op, most)?),
-        ReverseV2 => Some(movement::reverse(b, op, most)?),
         Transpose => Some(movement::transpose(b, op, most)?),
         SparseToDense => Some(movement::sparse_to_dense(b, op)?),
         Squeeze => squeeze_as_reshape(b, op)?,
@@ -60,7 +59,7 @@ fn reduce_as_matrix(b: &mut Builder, op: &Op) -> Result<Value> {
 
 /// Neighbouring axes merge where every operand either spans both or broadcasts along both.
 fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Value>> {
-    let dims = b.dims(op.output())?;
+    let Some(dims) = b.ty(op.output()).dims.clone() else { return Ok(None) };
     let padded = |x: &Value| b.dims(*x).map(|own| [vec![Dim::ONE; dims.len() - own.len()], own].concat());
     let operands: Vec<_> = op.inputs.iter().map(padded).collect::<Result<_>>()?;
     if operands.iter().any(|own| own.iter().zip(&dims).any(|(own, dim)| !own.is(1) && own != dim)) {
@@ -84,20 +83,31 @@ fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Valu
     b.reshape_by(result, &result_extents).map(Some)
 }
 
-/// Broadcasts the operands by separate ops, and runs the op on them as vectors.
+/// Broadcasts the operands by separate ops, so that the kernel need not.
 pub fn with_explicit_broadcast(b: &mut Builder, op: &Op) -> Result<Value> {
-    let mut shape = b.shape(op.inputs[0])?;
-    for &x in &op.inputs[1..] {
-        let own = b.shape(x)?;
-        shape = b.apply(Code::BroadcastArgs, &[shape, own])?;
-    }
-    let flat = Type::of_rank(b.dtype(op.output()), Some(1));
+    let (shape, result) = (common_shape(b, op)?, b.ty(op.output()).clone());
+    // Declaring the operands' types is what shows their shapes to be equal. Without a rank, only vectors can show it.
+    let common = if result.dims.is_some() { result.clone() } else { Type::of_rank(result.dtype, Some(1)) };
     let mut inputs = Vec::new();
     for &x in &op.inputs {
-        let (spread, any_length) = (b.broadcast_to(x, shape)?, b.ints(&[-1]));
-        let ty = flat.with_dtype(b.dtype(x));
-        inputs.extend(b.emit_declared(Code::Reshape, &[spread, any_length], attrs![], vec![ty])?);
+        let ty = common.with_dtype(b.dtype(x));
+        let (code, operands) = match result.dims {
+            Some(_) => (Code::BroadcastTo, [x, shape]),
+            None => (Code::Reshape, [b.broadcast_to(x, shape)?, b.ints(&[-1])]),
+        };
+        inputs.push(if *b.ty(x) == ty { x } else { b.emit_declared(code, &operands, attrs![], vec![ty])?[0] });
     }
-    let result = b.emit(op.code, &inputs, op.attrs.clone())?;
-    b.reshape(result, shape)
+    let computed = b.emit(op.code, &inputs, op.attrs.clone())?;
+    if result.dims.is_some() { Ok(computed) } else { b.reshape(computed, shape) }
+}
+
+fn common_shape(b: &mut Builder, op: &Op) -> Result<Value> {
+    if let Some(&full) = op.inputs.iter().find(|&&x| b.ty(x).same_shape(b.ty(op.output()))) {
+        return b.shape(full);
+    }
+    let first = b.shape(op.inputs[0])?;
+    op.inputs[1..].iter().try_fold(first, |shape, &x| {
+        let own = b.shape(x)?;
+        b.apply(Code::BroadcastArgs, &[shape, own])
+    })
 }

@@ -1,6 +1,6 @@
 //! Ops that make a tensor from a shape or from bounds.
 
-use super::dtypes::{ARITHMETIC, MOVABLE_AND_STRING};
+use super::dtypes::ARITHMETIC;
 use super::row::{Class, Limit, Row};
 use super::shapes::around_axis;
 use super::{Site, axis_index};
@@ -16,8 +16,8 @@ pub fn rows() -> Vec<Row> {
             .class(Class::View)
             .data(1..2)
             .eval(|s| Ok(s.tensor(1).broadcast(&s.output_shape())))
-            .dtypes(MOVABLE_AND_STRING)
-            .dtype_versions(&[(I8, 3), (I16, 3), (Bool, 2), (String, 2)]),
+            .dtypes(&[F32, F16, I8, I16, I32, I64, U8, Bool, String])
+            .dtype_versions(&[(F16, 4), (I8, 3), (I16, 3), (Bool, 2), (String, 2)]),
         Row::new(Code::ZerosLike, 1..=1, |s| Ok(s.ty(0).clone()))
             .eval(|s| Ok(Tensor::zeros(s.dtype(0), &s.output_shape())))
             .dtypes(ARITHMETIC),

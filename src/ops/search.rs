@@ -21,16 +21,14 @@ pub fn rows() -> Vec<Row> {
         extreme(Code::ArgMin).eval(|s| eval_extreme(s, |key| key)),
         Row::several(Code::TopkV2, 2..=2, infer_top_k)
             .eval_several(eval_top_k)
-            .int32_operands(&[1])
+            .limit(|s| (!matches!(s.dtype(1), I16 | I32)).then_some(Limit::IndexType(1)))
+            .version(|s| version_if(s.dtype(1) == I16, 3))
             .dtypes(&[F32, I32, I64, I16, I8, U8])
             .dtype_versions(&[(I16, 3), (I8, 2)]),
-        Row::new(Code::Where, 1..=1, |s| {
-            Ok(Type::new(I64, [Dim::fresh(), s.rank(0).map_or_else(Dim::fresh, Dim::from)]))
-        })
-        .eval(eval_where)
-        .dtypes(&[Bool, F32, I32, I64, I8, U8, U32])
-        .limit(|s| (s.rank(0) == Some(0)).then_some(Limit::Other("takes no scalar")))
-        .version(|s| version_if(s.dtype(0) != Bool, 2)),
+        Row::new(Code::Where, 1..=1, infer_where)
+            .eval(eval_where)
+            .dtypes(&[Bool, F32, I32, I64, I8, U8, U32])
+            .version(|s| version_if(s.dtype(0) != Bool, 2)),
         Row::several(Code::Unique, 1..=1, infer_unique).eval_several(eval_unique).dtypes(&[F32, I32, I64, I16, I8, U8]),
         Row::new(Code::Bucketize, 1..=1, infer_bucketize).eval(eval_bucketize).dtypes(&[F32, F64, I32, I64]),
     ]
@@ -87,6 +85,11 @@ fn eval_top_k(s: &Site) -> Result<Vec<Tensor>> {
     order.chunks_mut(len).for_each(|row| row.sort_by_key(|&place| Reverse(keys[place])));
     let top = || order.chunks(len).flat_map(|row| &row[..k]).copied();
     Ok(vec![x.take(&shape, 1, top()), Tensor::from_vec(&shape, top().map(|place| (place % len) as i32).collect())])
+}
+
+fn infer_where(s: &Site) -> Result<Type> {
+    ensure!(s.rank(0) != Some(0), "it takes no scalar");
+    Ok(Type::new(I64, [Dim::fresh(), s.rank(0).map_or_else(Dim::fresh, Dim::from)]))
 }
 
 fn eval_where(s: &Site) -> Result<Tensor> {

@@ -25,11 +25,6 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
             let mask = b.cast(op.inputs[0], DType::Bool)?;
             b.apply(Code::Where, &[mask])?
         }
-        (Code::Where, Limit::Other(_)) => {
-            let vector = b.flatten(op.inputs[0])?;
-            let places = b.apply(Code::Where, &[vector])?;
-            b.narrow(places, 1, 0, 0)?
-        }
         _ => return Ok(None),
     };
     Ok(Some(vec![result]))

@@ -1,4 +1,4 @@
-//! Slices, pads, broadcasts, reverses and transposes a tensor of any rank, a few axes at a time.
+//! Slices, pads, broadcasts and transposes a tensor of any rank, a few axes at a time.
 
 use crate::ir::{Dim, Op, Value};
 use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
@@ -137,16 +137,6 @@ pub fn broadcast(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
 pub fn constant_axes(b: &Builder, axes: Value, rank: usize) -> Result<Vec<usize>> {
     let axes = b.known_ints(axes, &format!("with a rank of {rank}, the axes"))?;
     axes.into_iter().map(|axis| axis_index(axis, rank)).collect()
-}
-
-pub fn reverse(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
-    let axes = constant_axes(b, op.inputs[1], b.rank(op.inputs[0])?)?;
-    let reversed = Unshaped::of(b, op.inputs[0])?.change(b, &axes, most, |b, x, layout| {
-        let places: Vec<_> = (0..).zip(layout).filter_map(|(place, axis)| axis.map(|_| place)).collect();
-        let places = b.ints(&places);
-        b.apply(Code::ReverseV2, &[x, places])
-    });
-    reversed?.shaped(b)
 }
 
 /// Axes that stay neighbours are merged. If there are still too many, one group after another is moved into place.
