@@ -45,6 +45,12 @@ def test_ellipsis_for_no_axes(shape):
     )
 
 
+@pytest.mark.parametrize("shape", [[4, None], [None, 2], None])
+def test_end_of_zero(shape):
+    """XNNPACK takes it for the end of the axis."""
+    check(lambda x: [tf.concat([x[:0], -x], 0), x[1:0, 1:], x[-3:-1, :0]], normal(4, 2), shapes=[shape])
+
+
 def test_index_ignores_its_masks():
     def index(x, begin):
         return tf.strided_slice(x, begin, begin + 1, [1], begin_mask=1, end_mask=1, shrink_axis_mask=1, new_axis_mask=2)

@@ -30,7 +30,7 @@ pub fn rows() -> Vec<Row> {
             .int32_operands(&[1, 2, 3])
             .dtypes(MOVABLE_AND_STRING)
             .max_rank(MAX_SLICE_RANK)
-            .limit(|s| (slice_steps(s).ok()??.len() > MAX_SLICE_RANK).then_some(Limit::Rank(MAX_SLICE_RANK)))
+            .limit(strided_slice_limit)
             .dtype_versions(&[(String, 5), (Bool, 3), (I8, 2)])
             .version(|s| {
                 version_if(s.attr(ELLIPSIS_MASK) | s.attr(NEW_AXIS_MASK) != 0, 6)
@@ -63,6 +63,17 @@ fn slice_limit(s: &Site) -> Option<Limit> {
     let stays_wide =
         s.dtype(1) == I64 && s.dtype(2) == I64 && (1..3).any(|operand| s.input(operand).constant.is_none());
     (1..3).find(|&operand| !stays_wide && s.dtype(operand) != I32).map(Limit::IndexType)
+}
+
+fn strided_slice_limit(s: &Site) -> Option<Limit> {
+    if slice_steps(s).ok().flatten().is_some_and(|steps| steps.len() > MAX_SLICE_RANK) {
+        return Some(Limit::Rank(MAX_SLICE_RANK));
+    }
+    let (ends, strides) = (s.input(2).ints()?, s.input(3).ints()?);
+    let unused_ends = s.attr(END_MASK) | s.attr(SHRINK_AXIS_MASK) | s.attr(ELLIPSIS_MASK) | s.attr(NEW_AXIS_MASK);
+    let ends_at_zero = (0..32).zip(ends).any(|(entry, end)| end == 0 && unused_ends >> entry & 1 == 0);
+    let is_misread = ends_at_zero && strides.iter().all(|&stride| stride == 1);
+    is_misread.then_some(Limit::Other("is replaced by XNNPACK's, which reads an end of zero as no end"))
 }
 
 fn infer_slice(s: &Site) -> Result<Type> {

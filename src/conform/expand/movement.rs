@@ -17,6 +17,7 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
         (Code::Unpack, Limit::DType(DType::I64) | Limit::Other(_)) => return unpack_by_split(b, op).map(Some),
         (Code::Gather, Limit::Other(_)) | (_, Limit::DType(DType::String)) => return move_by_position(b, op),
         (Code::ReverseV2, Limit::Other(_)) => return Ok(reverse_in_turn(b, op)?.map(|result| vec![result])),
+        (Code::StridedSlice, Limit::Other(_)) => end_before_start(b, op)?,
         (Code::Padv2, Limit::DType(_)) => pad_by_selection(b, op)?,
         (Code::ArgMax, Limit::DType(DType::I64)) => find_extreme(b, op, Code::ReduceMax)?,
         (Code::ArgMin, Limit::DType(DType::I64)) => find_extreme(b, op, Code::ReduceMin)?,
@@ -65,6 +66,14 @@ fn reverse_in_turn(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
         _ => return Ok(None),
     };
     runs.into_iter().try_fold(x, |x, run| b.apply(Code::ReverseV2, &[x, run])).map(Some)
+}
+
+/// With strides of one, an end far before the start of an axis means the same as an end of zero.
+fn end_before_start(b: &mut Builder, op: &Op) -> Result<Value> {
+    let mut inputs = op.inputs.clone();
+    let is_zero = b.equal(inputs[2], 0)?;
+    inputs[2] = b.select(is_zero, -i64::from(i32::MAX), inputs[2])?;
+    b.emit(op.code, &inputs, op.attrs.clone())
 }
 
 /// The general dtype remedies convert only an op's data operands, and the padding value is not one.
