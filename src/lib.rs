@@ -20,6 +20,7 @@ mod api;
 mod conform;
 mod error;
 mod files;
+mod flexbuffer;
 mod ir;
 mod legalize;
 mod ops;
@@ -34,6 +35,9 @@ mod tflite;
 #[path = "../converter-tests/internal/mod.rs"]
 mod internal_tests;
 
-pub use api::{Model, OpFamily, Options, Report, Signature, Source, Stage, TensorInfo, supported_ops};
+pub use api::{
+    CustomOpUse, Model, OpFamily, Options, Provider, Report, Signature, Source, Stage, TensorInfo, supported_ops,
+};
 pub use error::{Error, ErrorKind};
+pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use tensor::DType;

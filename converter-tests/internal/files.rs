@@ -29,7 +29,7 @@ fn optimize() {
 #[test]
 fn conform() {
     check_folder("conform", |module| {
-        conform::conform(module)?;
+        conform::conform(module, &mut Default::default())?;
         conform::finish(module)?;
         conform::check(module)
     });

@@ -7,7 +7,7 @@ mod report;
 
 pub use model::Model;
 pub use options::{Options, Stage};
-pub use report::{Report, Signature, TensorInfo};
+pub use report::{CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 use crate::error::Error;
 use crate::tf::Located;

@@ -14,6 +14,14 @@ pub struct Options {
     pub signatures: Vec<String>,
     /// The tags of the graph to take from a SavedModel. By default, its only graph or the one tagged `serve`.
     pub tags: Vec<String>,
+    /// Writes an op that has no builtin form as a custom op, for which the app must register a kernel.
+    pub allow_custom_ops: bool,
+    /// Writes an op that has no builtin form as a Flex op, where the Flex delegate has it.
+    pub allow_flex: bool,
+    /// Converts annotated functions through their bodies, instead of fusing each into one op.
+    pub no_composites: bool,
+    /// The caller's own custom ops.
+    pub custom_op_rules: Vec<crate::CustomOpRule>,
 }
 
 /// A step of the conversion.

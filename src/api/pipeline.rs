@@ -1,6 +1,7 @@
 //! Runs the stages in order.
 
 use super::{Options, Stage};
+use crate::conform::Findings;
 use crate::error::{Error, ErrorKind};
 use crate::ir::Module;
 use crate::tf::{Located, Program, Selection};
@@ -36,23 +37,44 @@ pub fn run(source: &Located, options: &Options, last: Stage) -> Result<(Module, 
         shapes: options.shapes.clone(),
     };
     let program = Program::load(source, &selection)?;
-    let module = legalize::legalize(&program);
-    let (checksums, mut warnings) = (program.take_checksums(), program.warnings);
+    let mut settings = legalize::Settings {
+        allow_custom_ops: options.allow_custom_ops,
+        allow_flex: options.allow_flex,
+        composites: !options.no_composites,
+        rules: options.custom_op_rules.clone(),
+        foreign_nodes: Default::default(),
+    };
+    loop {
+        let mut findings = Findings { warnings: program.warnings.clone(), refused: Vec::new() };
+        let module = attempt(&program, &settings, last, &mut findings);
+        // Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or the app.
+        let known = settings.foreign_nodes.len();
+        settings.foreign_nodes.extend(findings.refused);
+        if settings.foreign_nodes.len() == known || !(options.allow_flex || options.allow_custom_ops) {
+            return Ok((module?, findings.warnings));
+        }
+    }
+}
+
+fn attempt(program: &Program, settings: &legalize::Settings, last: Stage, findings: &mut Findings) -> Result<Module> {
+    let (legalized, checksums) = (legalize::legalize(program, settings), program.take_checksums());
     let mut verified = Ok(());
     let module = rayon::in_place_scope(|scope| {
         scope.spawn(|_| verified = checksums.verify());
-        transform(module?, last, &mut warnings)
+        let (module, warnings) = legalized?;
+        findings.warnings.extend(warnings);
+        transform(module, last, findings)
     });
     // Damaged weights may be what made a later stage fail, so they are reported first.
-    verified.and(module).map(|module| (module, warnings))
+    verified.and(module)
 }
 
-fn transform(mut module: Module, last: Stage, warnings: &mut Vec<String>) -> Result<Module> {
+fn transform(mut module: Module, last: Stage, findings: &mut Findings) -> Result<Module> {
     if last != Stage::Legalize {
         optimize::optimize(&mut module);
     }
     if last == Stage::Conform {
-        warnings.extend(conform::conform(&mut module)?);
+        conform::conform(&mut module, findings)?;
         optimize::tidy(&mut module);
         conform::finish(&mut module)?;
         conform::check(&module)?;

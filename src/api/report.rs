@@ -2,9 +2,10 @@
 
 use crate::error::printable;
 use crate::ir::{Graph, Module, Value};
+use crate::schema::Code;
 use crate::tensor::DType;
 use crate::tflite;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// What a converted model takes, gives and needs.
 #[derive(Clone, Debug)]
@@ -14,6 +15,8 @@ pub struct Report {
     pub signatures: Vec<Signature>,
     /// How often each op occurs, by its builtin or custom name.
     pub ops: BTreeMap<String, usize>,
+    /// The ops that are not builtins, by name.
+    pub custom_ops: Vec<CustomOpUse>,
     /// The oldest runtime that has all the builtins, such as `2.3.0`.
     pub min_runtime: Option<String>,
     /// The size of the file.
@@ -44,7 +47,44 @@ pub struct TensorInfo {
     pub dtype: DType,
     /// -1 for an open size; `None` if even the rank is open.
     pub shape: Option<Vec<i64>>,
+    /// What an output holds, where a well-known op gives it, such as `detection boxes`.
+    pub role: Option<&'static str>,
 }
+
+/// A custom op in a model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CustomOpUse {
+    /// The name that its kernel is registered under.
+    pub name: String,
+    /// Where that kernel comes from.
+    pub provider: Provider,
+}
+
+/// Where a custom op's kernel comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Provider {
+    /// The stock runtime has it.
+    Runtime,
+    /// The Flex delegate has it, which the standard runtime packages lack.
+    FlexDelegate,
+    /// The app must register it.
+    App,
+}
+
+impl CustomOpUse {
+    fn new(name: String) -> CustomOpUse {
+        let provider = match name.as_str() {
+            DETECTION | "AudioSpectrogram" | "Mfcc" | "NumericVerify" => Provider::Runtime,
+            name if name.starts_with("Flex") => Provider::FlexDelegate,
+            _ => Provider::App,
+        };
+        CustomOpUse { name, provider }
+    }
+}
+
+const DETECTION: &str = "TFLite_Detection_PostProcess";
 
 impl Report {
     pub(super) fn new(module: &Module, bytes: u64, warnings: Vec<String>) -> anyhow::Result<Report> {
@@ -56,10 +96,18 @@ impl Report {
         });
         let mut ops = BTreeMap::new();
         module.graphs.iter().flat_map(Graph::ops).for_each(|op| *ops.entry(op.name()).or_default() += 1);
+        let custom_ops: BTreeSet<_> = module
+            .graphs
+            .iter()
+            .flat_map(Graph::ops)
+            .filter(|op| op.code == Code::Custom)
+            .map(|op| op.name())
+            .collect();
         let mut seen = rustc_hash::FxHashSet::default();
         Ok(Report {
             signatures: signatures.collect(),
             ops,
+            custom_ops: custom_ops.into_iter().map(CustomOpUse::new).collect(),
             min_runtime: tflite::min_runtime(&tflite::op_versions(module)?),
             bytes,
             warnings: warnings
@@ -72,10 +120,17 @@ impl Report {
 }
 
 fn describe(graph: &Graph, values: &[Value], names: &[String]) -> Vec<TensorInfo> {
-    let info = |(&value, name): (&Value, &String)| {
-        let shape =
-            graph.ty(value).dims.as_ref().map(|dims| dims.iter().map(|dim| dim.value().unwrap_or(-1)).collect());
-        TensorInfo { name: name.clone(), dtype: graph.dtype(value), shape }
+    let info = |(&value, name): (&Value, &String)| TensorInfo {
+        name: name.clone(),
+        dtype: graph.dtype(value),
+        shape: graph.ty(value).sizes(),
+        role: role(graph, value),
     };
     values.iter().zip(names).map(info).collect()
+}
+
+fn role(graph: &Graph, value: Value) -> Option<&'static str> {
+    let op = Some(graph.op(graph.producer(value)?)).filter(|op| op.name() == DETECTION)?;
+    let roles = ["detection boxes", "detection classes", "detection scores", "detection count"];
+    op.outputs.iter().zip(roles).find_map(|(&output, role)| (output == value).then_some(role))
 }

@@ -20,6 +20,15 @@ pub struct SourceFlags {
     /// The tags of the graph in a SavedModel [default: serve]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Vec<String>,
+    /// Write ops that have no builtin form as custom ops, for the app to register
+    #[arg(long)]
+    allow_custom_ops: bool,
+    /// Write ops that have no builtin form as Flex ops, which need the Flex delegate
+    #[arg(long)]
+    allow_flex: bool,
+    /// Convert annotated functions through their bodies, so that the app registers nothing
+    #[arg(long)]
+    no_composites: bool,
 }
 
 impl SourceFlags {
@@ -33,6 +42,9 @@ impl SourceFlags {
         options.shapes = self.shape.clone();
         options.signatures = self.signature.clone();
         options.tags = trimmed(&self.tags);
+        options.allow_custom_ops = self.allow_custom_ops;
+        options.allow_flex = self.allow_flex;
+        options.no_composites = self.no_composites;
         options
     }
 }

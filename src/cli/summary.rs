@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use std::{path::Path, time::Duration};
-use tf2lite::{Report, Signature, TensorInfo};
+use tf2lite::{CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
     let mut text = String::new();
@@ -17,6 +17,9 @@ pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
                     .map(|tensor| format!("  {role} {}: {}\n", tensor.name.escape_debug(), tensor_type(tensor))),
             );
         }
+    }
+    for op in &report.custom_ops {
+        text += &format!("  custom op {}: {}\n", op.name.escape_debug(), provider(op.provider).1);
     }
     let runtime =
         report.min_runtime.as_ref().map_or(String::new(), |version| format!(", for runtime {version} or later"));
@@ -33,7 +36,16 @@ fn tensor_type(tensor: &TensorInfo) -> String {
     let size = |size: &i64| if *size < 0 { "?".into() } else { size.to_string() };
     let sizes =
         tensor.shape.as_ref().map_or("any shape".into(), |shape| shape.iter().map(size).collect::<Vec<_>>().join(", "));
-    format!("{} [{sizes}]", tensor.dtype)
+    format!("{} [{sizes}]{}", tensor.dtype, tensor.role.map_or(String::new(), |role| format!(" ({role})")))
+}
+
+/// The word in JSON, and the phrase for people.
+fn provider(provider: Provider) -> (&'static str, &'static str) {
+    match provider {
+        Provider::Runtime => ("runtime", "the stock runtime has it"),
+        Provider::FlexDelegate => ("flex_delegate", "the app needs the Flex delegate; the stock runtime lacks it"),
+        _ => ("app", "the app must register it; the stock runtime lacks it"),
+    }
 }
 
 fn size(bytes: u64) -> String {
@@ -42,8 +54,8 @@ fn size(bytes: u64) -> String {
 }
 
 pub fn json(report: &Report, out: &Path, elapsed: Duration) -> Value {
-    let tensor =
-        |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape });
+    let tensor = |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape, "role": tensor.role });
+    let custom_op = |op: &CustomOpUse| json!({ "name": op.name, "provider": provider(op.provider).0 });
     let tensors = |tensors: &[TensorInfo]| tensors.iter().map(tensor).collect::<Value>();
     let signature =
         |s: &Signature| json!({ "key": s.key, "inputs": tensors(&s.inputs), "outputs": tensors(&s.outputs) });
@@ -53,6 +65,7 @@ pub fn json(report: &Report, out: &Path, elapsed: Duration) -> Value {
         "seconds": elapsed.as_secs_f64(),
         "signatures": report.signatures.iter().map(signature).collect::<Value>(),
         "ops": report.ops,
+        "custom_ops": report.custom_ops.iter().map(custom_op).collect::<Value>(),
         "min_runtime": report.min_runtime,
         "warnings": report.warnings,
     })

@@ -8,7 +8,7 @@ mod rank;
 pub use finish::finish;
 
 use crate::error::{error, kind_of, unsupported};
-use crate::ir::{Graph, Module, Op, OpId, Value};
+use crate::ir::{Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{self, Builder, Limit, Site};
 use anyhow::{Result, ensure};
 
@@ -20,22 +20,32 @@ const SHOWN: usize = 3;
 /// The values that replace an op's results, or `None` where a remedy does not apply.
 type Replacement = Result<Option<Vec<Value>>>;
 
-/// Returns the warnings.
-pub fn conform(module: &mut Module) -> Result<Vec<String>> {
-    let (mut warnings, mut problems) = (Vec::new(), Vec::new());
+/// What [`conform`] has to say besides its error.
+#[derive(Default)]
+pub struct Findings {
+    pub warnings: Vec<String>,
+    /// The nodes behind the ops that cannot be made to run.
+    pub refused: Vec<Origin>,
+}
+
+pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
+    let mut problems = Vec::new();
     for graph in &mut module.graphs {
         let mut pending: Vec<_> = graph.op_ids().map(|id| (id, 0)).collect();
         pending.reverse();
         while let Some((id, generation)) = pending.pop() {
             let (mark, origin) = (graph.op_capacity(), graph.op(id).origin.clone());
-            match conform_op(graph, id, generation, &mut warnings) {
+            match conform_op(graph, id, generation, &mut findings.warnings) {
                 Ok(()) => pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1))),
-                Err(problem) => problems.push((kind_of(&problem), format!("{origin}: {problem:#}"))),
+                Err(problem) => {
+                    problems.push((kind_of(&problem), format!("{origin}: {problem:#}")));
+                    findings.refused.push(origin);
+                }
             }
         }
     }
     problems.dedup();
-    let Some(&(kind, _)) = problems.first() else { return Ok(warnings) };
+    let Some(&(kind, _)) = problems.first() else { return Ok(()) };
     let mut lines: Vec<_> = problems.iter().take(SHOWN).map(|(_, line)| line.clone()).collect();
     lines.extend((problems.len() > SHOWN).then(|| format!("and {} more problems", problems.len() - SHOWN)));
     Err(crate::error::Error::new(kind, lines.join("\n")).into())

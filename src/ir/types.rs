@@ -49,6 +49,11 @@ impl Type {
         self.dims.as_ref()?.iter().map(|dim| usize::try_from(dim.value()?).ok()).collect()
     }
 
+    /// The extents as files declare them, with -1 for an unknown one.
+    pub fn sizes(&self) -> Option<Vec<i64>> {
+        Some(self.dims.as_ref()?.iter().map(|dim| dim.value().unwrap_or(-1)).collect())
+    }
+
     /// The number of elements, if it is known.
     pub fn count(&self) -> Option<usize> {
         usize::try_from(Dim::product(self.dims.as_ref()?).value()?).ok()

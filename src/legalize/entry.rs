@@ -1,8 +1,8 @@
 //! Builds the graph for one signature.
 
-use super::{Context, Item, Scope};
+use super::{Context, Item, Scope, Settings};
 use crate::error::{error, unsupported};
-use crate::ir::{Dim, Entry, Graph, Origin, Type};
+use crate::ir::{Entry, Graph, Origin, Type};
 use crate::ops::Builder;
 use crate::tensor::{DType, checked_len};
 use crate::tf::{Feed, Program, Shape, Signature};
@@ -50,8 +50,7 @@ fn input_type(program: &Program, feed: &Feed) -> Result<Type> {
             let found = found
                 .ok_or_else(|| error!(InvalidOptions, "its type is unknown\nname another tensor with --inputs"))?;
             // Each input gets symbols of its own: an app may resize one without the others.
-            let sizes = found.dims.map(|dims| dims.into_iter().map(|dim| Dim::value(dim).unwrap_or(-1)).collect());
-            feed.shape.clone().unwrap_or(Shape(sizes)).with_dtype(found.dtype)
+            feed.shape.clone().unwrap_or(Shape(found.sizes())).with_dtype(found.dtype)
         }
     };
     if matches!(ty.dtype, DType::Resource | DType::Variant) {
@@ -63,7 +62,8 @@ fn input_type(program: &Program, feed: &Feed) -> Result<Type> {
 
 /// Lowers what comes before an inner tensor, only to learn its type.
 fn inferred_type(program: &Program, feed: &Feed) -> Option<Type> {
-    let mut cx = Context { feeds_placeholders: true, ..Context::new(program) };
+    let settings = Settings::default();
+    let mut cx = Context { feeds_placeholders: true, ..Context::new(program, &settings) };
     let mut graph = Graph::new("");
     let mut scope = Scope { cx: &mut cx, b: Builder::new(&mut graph, Origin::default()) };
     let item = scope.run(&program.root, FxHashMap::default(), &[feed.port]).ok()?.pop()?;

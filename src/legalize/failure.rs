@@ -27,32 +27,49 @@ struct Failure {
     origin: Origin,
     problem: Problem,
     causes: Vec<FailureId>,
-    needed: bool,
 }
 
 #[derive(Default)]
-pub struct Failures(Vec<Failure>);
+pub struct Failures {
+    all: Vec<Failure>,
+    needed: Vec<FailureId>,
+}
 
 impl Failures {
     pub fn add(&mut self, origin: Origin, problem: Problem, causes: Vec<FailureId>) -> FailureId {
-        self.0.push(Failure { origin, problem, causes, needed: false });
-        FailureId(self.0.len() - 1)
+        self.all.push(Failure { origin, problem, causes });
+        FailureId(self.all.len() - 1)
     }
 
     pub fn mark_needed(&mut self, failure: FailureId) {
-        let mut pending = vec![failure];
+        self.needed.push(failure);
+    }
+
+    pub fn needed_count(&self) -> usize {
+        self.needed.len()
+    }
+
+    /// Takes back the marks made since [`Failures::needed_count`] returned `count`.
+    pub fn take_needed_since(&mut self, count: usize) -> Vec<FailureId> {
+        self.needed.split_off(count)
+    }
+
+    /// The marked failures and their causes, in the order in which they happened.
+    fn needed(&self) -> impl Iterator<Item = &Failure> {
+        let (mut is_needed, mut pending) = (vec![false; self.all.len()], self.needed.clone());
         while let Some(FailureId(index)) = pending.pop() {
-            if !std::mem::replace(&mut self.0[index].needed, true) {
-                pending.extend(&self.0[index].causes);
+            if !std::mem::replace(&mut is_needed[index], true) {
+                pending.extend(&self.all[index].causes);
             }
         }
+        self.all.iter().zip(is_needed).filter_map(|(failure, is_needed)| is_needed.then_some(failure))
     }
 
     /// One error that lists every needed failure, if there is any.
     pub fn report(&self) -> Result<()> {
         let mut unknown_ops = BTreeMap::<_, Vec<_>>::new();
         let (mut errors, mut flex_helps) = (Vec::<(ErrorKind, String, &Origin)>::new(), true);
-        for failure in self.0.iter().filter(|failure| failure.needed) {
+        for failure in self.needed() {
             match &failure.problem {
                 Problem::UnknownOp { op, flex_has_it } => {
                     unknown_ops.entry(op).or_default().push(&failure.origin);

@@ -4,7 +4,7 @@ use super::failure::{FailureId, Problem};
 use super::node::Node;
 use super::registry::{self, Lower, Lowering};
 use super::{Item, Scope};
-use crate::error::{error, unsupported};
+use crate::error::{ErrorKind, error, kind_of, unsupported};
 use crate::ir::{Origin, Value, attrs};
 use crate::tf::{self, Function, Port};
 use anyhow::{Result, anyhow, bail, ensure};
@@ -130,23 +130,24 @@ impl Scope<'_, '_> {
     }
 
     fn lower_node(&mut self, definition: &tf::Node, items: &[Item]) -> State {
-        let (origin, library) = (self.b.origin.clone(), &self.cx.program.library);
+        let (origin, library, op) = (self.b.origin.clone(), &self.cx.program.library, &definition.op);
         let causes: Vec<_> = items.iter().filter_map(Item::failure).collect();
-        let lowering = if library.has_function(&definition.op) {
-            Some(registry::direct_call())
+        let lowering = if library.has_function(op) { Some(registry::direct_call()) } else { registry::find(op) };
+        let has_rule = self.cx.settings.rules.iter().any(|rule| rule.matches_op(op));
+        let problem = if let Some(defect) = &definition.defect {
+            Problem::Error(anyhow!("{defect}"))
+        } else if lowering.is_none() && !has_rule && !self.allows_foreign(op) {
+            Problem::UnknownOp { op: op.clone(), flex_has_it: library.flex_has(op) }
+        } else if !causes.is_empty() && !lowering.is_some_and(|lowering| lowering.takes_failures) {
+            Problem::Inherited
         } else {
-            registry::find(&definition.op)
-        };
-        let problem = match (lowering, &definition.defect) {
-            (_, Some(defect)) => Problem::Error(anyhow!("{defect}")),
-            (None, _) => {
-                Problem::UnknownOp { op: definition.op.clone(), flex_has_it: library.flex_has(&definition.op) }
-            }
-            (Some(lowering), _) if !causes.is_empty() && !lowering.takes_failures => Problem::Inherited,
-            (Some(lowering), _) => match self.apply(lowering, definition, items) {
+            match self
+                .apply_op_rule(definition, items)
+                .unwrap_or_else(|| self.apply_or_pass_on(lowering, definition, items))
+            {
                 Ok(results) => return State::Done(results),
                 Err(error) => Problem::Error(error),
-            },
+            }
         };
         let failure = self.cx.failures.add(origin, problem, causes);
         // A node that may change state matters even if only a control edge leads to it.
@@ -155,6 +156,32 @@ impl Scope<'_, '_> {
             self.cx.failures.mark_needed(failure);
         }
         State::Failed(failure)
+    }
+
+    /// Builtins are used wherever they suffice, whatever else the settings allow.
+    fn apply_or_pass_on(
+        &mut self,
+        lowering: Option<&Lowering>,
+        definition: &tf::Node,
+        items: &[Item],
+    ) -> Result<Vec<Item>> {
+        let Some(lowering) = lowering else { return self.emit_foreign(definition, items) };
+        let can_leave = self.allows_foreign(&definition.op) && !matches!(lowering.lower, Lower::Structural(_));
+        if can_leave && self.cx.settings.foreign_nodes.contains(&self.b.origin) {
+            return self.emit_foreign(definition, items);
+        }
+        match self.apply(lowering, definition, items) {
+            Err(error) if can_leave && kind_of(&error) == ErrorKind::Unsupported => {
+                let reason = error.to_string();
+                self.cx.warnings.push(format!(
+                    "{} is no builtin: {}",
+                    self.b.origin,
+                    reason.lines().next().unwrap_or("")
+                ));
+                self.emit_foreign(definition, items)
+            }
+            results => results,
+        }
     }
 
     fn apply(&mut self, lowering: &Lowering, definition: &tf::Node, items: &[Item]) -> Result<Vec<Item>> {

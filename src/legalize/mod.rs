@@ -3,6 +3,7 @@
 //! Legalization interprets a function node by node, inlining calls. What flows along an edge is an [`Item`]: a value of
 //! the graph being built, or something that exists only during conversion, such as a variable's handle.
 
+mod custom;
 mod entry;
 mod failure;
 mod interpret;
@@ -11,14 +12,25 @@ mod node;
 mod registry;
 mod variables;
 
+pub use custom::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use registry::supported_ops;
 
-use crate::ir::{Module, Value};
+use crate::ir::{Module, Origin, Value};
 use crate::ops::Builder;
 use crate::tf::Program;
 use anyhow::Result;
 use failure::{FailureId, Failures};
 use variables::Variables;
+
+#[derive(Default)]
+pub struct Settings {
+    pub allow_custom_ops: bool,
+    pub allow_flex: bool,
+    pub composites: bool,
+    pub rules: Vec<CustomOpRule>,
+    /// Nodes whose lowering turned out not to run, and which leave as Flex or custom ops instead.
+    pub foreign_nodes: rustc_hash::FxHashSet<Origin>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 enum Item {
@@ -32,6 +44,8 @@ enum Item {
 /// What all the graphs of one conversion share.
 struct Context<'p> {
     program: &'p Program,
+    settings: &'p Settings,
+    warnings: Vec<String>,
     module: Module,
     failures: Failures,
     variables: Variables,
@@ -43,9 +57,11 @@ struct Context<'p> {
 }
 
 impl<'p> Context<'p> {
-    fn new(program: &'p Program) -> Self {
+    fn new(program: &'p Program, settings: &'p Settings) -> Self {
         Context {
             program,
+            settings,
+            warnings: Vec::new(),
             module: Module::default(),
             failures: Failures::default(),
             variables: Variables::default(),
@@ -54,6 +70,22 @@ impl<'p> Context<'p> {
             feeds_placeholders: false,
         }
     }
+
+    /// Starts work that may be thrown away.
+    fn begin_attempt(&self) -> Attempt {
+        Attempt { needed_failures: self.failures.needed_count(), warnings: self.warnings.len() }
+    }
+
+    /// Forgets what an attempt had to complain about.
+    fn discard(&mut self, attempt: Attempt) {
+        self.failures.take_needed_since(attempt.needed_failures);
+        self.warnings.truncate(attempt.warnings);
+    }
+}
+
+struct Attempt {
+    needed_failures: usize,
+    warnings: usize,
 }
 
 /// One graph under construction.
@@ -62,12 +94,13 @@ struct Scope<'s, 'p> {
     b: Builder<'s>,
 }
 
-pub fn legalize(program: &Program) -> Result<Module> {
-    let mut cx = Context::new(program);
+/// Returns the module and the warnings.
+pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<String>)> {
+    let mut cx = Context::new(program, settings);
     for signature in &program.signatures {
         entry::lower(&mut cx, signature)?;
     }
     cx.failures.report()?;
     cx.module.compact();
-    Ok(cx.module)
+    Ok((cx.module, cx.warnings))
 }

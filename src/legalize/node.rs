@@ -72,6 +72,12 @@ impl<'a> Node<'a> {
         self.attr_or(name, default.into())
     }
 
+    /// For a lowering that passes the attributes on as a whole.
+    pub fn all_attrs(&self) -> &[tf::proto::AttrEntry] {
+        self.read.set(u128::MAX);
+        &self.definition.attrs
+    }
+
     fn mark_read(&self, name: &str) {
         let position = self.definition.attrs.iter().take(128).position(|entry| entry.key == name);
         self.read.set(self.read.get() | position.map_or(0, |position| 1 << position));

@@ -1,7 +1,7 @@
 //! The table of TensorFlow ops: a row per lowering, gathered from the families.
 
 use super::node::Node;
-use super::{Item, Scope, lower, variables};
+use super::{Item, Scope, custom, lower, variables};
 use crate::ir::Value;
 use crate::ops::Builder;
 use crate::schema::Code;
@@ -83,6 +83,7 @@ const FAMILIES: &[Family] = &[
     ("Scattering and segments", lower::scatter::rows),
     ("Diagonals and bands", lower::diagonal::rows),
     ("Detection", lower::detection::rows),
+    ("Custom ops", custom::rows),
 ];
 
 static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {

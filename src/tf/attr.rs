@@ -95,8 +95,4 @@ impl FunctionRef {
     pub fn attr<T: FromAttr>(&self, name: &str) -> Result<T> {
         require(&self.attr, name)
     }
-
-    pub fn optional_attr<T: FromAttr>(&self, name: &str) -> Result<Option<T>> {
-        find(&self.attr, name)
-    }
 }

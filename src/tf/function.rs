@@ -1,9 +1,11 @@
 //! A TensorFlow graph or function, with its edges resolved from names to indices.
 
-use super::attr::{self, FromAttr};
+use super::attr::{self, FromAttr, FunctionRef};
 use super::library::Library;
 use super::proto::{self, AttrEntry};
+use super::text;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use prost::Message;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -102,8 +104,16 @@ impl Function {
         })
     }
 
-    pub fn optional_attr<T: FromAttr>(&self, name: &str) -> Result<Option<T>> {
-        attr::find(&self.attrs, name)
+    /// What the function says that it implements: stored as a name with attributes, as their text form or as a name.
+    pub fn annotation(&self) -> Option<FunctionRef> {
+        attr::require(&self.attrs, "_implements").ok().or_else(|| {
+            let name: String = attr::require(&self.attrs, "_implements").ok()?;
+            let binary = text::to_binary(name.as_bytes(), &text::NAMEATTRLIST).ok();
+            let parsed = binary
+                .and_then(|binary| FunctionRef::decode(&binary[..]).ok())
+                .filter(|parsed| !parsed.name.is_empty());
+            Some(parsed.unwrap_or(FunctionRef { name, attr: Vec::new() }))
+        })
     }
 
     /// Marks `roots` and every node that they depend on, without following the edges that `is_cut`.

@@ -13,7 +13,7 @@ mod sorted_table;
 mod tensor;
 mod text;
 
-pub use attr::{FromAttr, FunctionRef, Shape};
+pub use attr::{FromAttr, FunctionRef, Shape, find as find_attr, require as require_attr};
 pub use function::{Function, Node, Port};
 pub use locate::Located;
 pub use program::{Program, Selection};

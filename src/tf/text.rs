@@ -8,7 +8,7 @@ use lexer::Lexer;
 use prost::encoding::{WireType, encode_key, encode_varint};
 use std::borrow::Cow;
 
-pub use descriptors::{GRAPH, SAVEDMODEL};
+pub use descriptors::{GRAPH, NAMEATTRLIST, SAVEDMODEL};
 
 /// The same limit as the binary decoder's.
 const MAX_NESTING: usize = 100;

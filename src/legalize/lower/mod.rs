@@ -1,6 +1,7 @@
 //! What each TensorFlow op means, by family.
 
 pub(super) mod activation;
+pub(super) mod argmax_pool;
 pub(super) mod convolution;
 pub(super) mod detection;
 pub(super) mod diagonal;

@@ -64,5 +64,5 @@ fn ensure_shape(b: &mut Builder, n: &Node) -> Result<Value> {
 fn call(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let library = &s.cx.program.library;
     let name = if library.has_function(n.op()) { n.op().into() } else { n.attr::<FunctionRef>("f")?.name };
-    s.inline(&*library.function(&name)?, n.all_items())
+    s.call(&*library.function(&name)?, n.definition, n.all_items())
 }
