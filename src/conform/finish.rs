@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 const MOST_SPLAT_BYTES: usize = 64 << 10;
 
 pub fn finish(module: &mut Module) -> Result<()> {
+    super::loops::prepare(module)?;
     module.graphs.iter_mut().try_for_each(fill_large_splats)
 }
 

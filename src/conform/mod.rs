@@ -3,6 +3,7 @@
 mod dtype;
 mod expand;
 mod finish;
+mod loops;
 mod rank;
 
 pub use finish::finish;

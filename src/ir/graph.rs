@@ -57,6 +57,7 @@ struct ValueEntry {
     /// The op and which of its operands.
     uses: Vec<(OpId, u32)>,
     name: Option<Arc<str>>,
+    is_state: bool,
 }
 
 #[derive(Clone)]
@@ -88,7 +89,7 @@ impl Graph {
 
     /// A value that no op produces: a constant, or one that is yet to be listed among the inputs.
     pub fn add_value(&mut self, fact: Fact) -> Value {
-        self.values.push(ValueEntry { fact, producer: None, uses: Vec::new(), name: None });
+        self.values.push(ValueEntry { fact, producer: None, uses: Vec::new(), name: None, is_state: false });
         Value(self.values.len() as u32 - 1)
     }
 
@@ -247,6 +248,15 @@ impl Graph {
 
     pub fn is_unused(&self, id: OpId) -> bool {
         self.op(id).outputs.iter().all(|&output| self.users(output).len() == 0)
+    }
+
+    /// Whether a recurrent kernel updates this tensor in place, and keeps it between calls.
+    pub fn is_state(&self, value: Value) -> bool {
+        self.values[value.index()].is_state
+    }
+
+    pub fn mark_state(&mut self, value: Value) {
+        self.values[value.index()].is_state = true;
     }
 
     pub fn value_name(&self, value: Value) -> Option<&str> {

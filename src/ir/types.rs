@@ -73,6 +73,13 @@ impl Type {
         };
         (self.dtype == other.dtype).then(|| Type { dims, ..self.clone() })
     }
+
+    /// A type that covers both: what they agree on. `None` if their dtypes differ.
+    pub fn join(&self, other: &Type) -> Option<Type> {
+        let pairs = self.dims.as_ref().zip(other.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
+        let dims = pairs.map(|(a, b)| a.iter().zip(b).map(|(a, b)| if a == b { *a } else { Dim::fresh() }).collect());
+        (self.dtype == other.dtype).then(|| Type { dims, ..self.clone() })
+    }
 }
 
 impl fmt::Display for Type {

@@ -20,7 +20,9 @@ pub(super) fn lower(cx: &mut Context, signature: &Signature) -> Result<()> {
     }
     let mut scope = Scope { cx, b: Builder::new(&mut graph, Origin::default()) };
     let ports: Vec<_> = signature.outputs.iter().map(|(_, port)| *port).collect();
-    let items = scope.run(&program.root, fed, &ports)?;
+    let fed: FxHashMap<_, _> = scope.asset_paths().into_iter().chain(fed).collect();
+    let roots: Vec<_> = ports.iter().filter(|port| !fed.contains_key(port)).map(|port| port.node).collect();
+    let items = scope.run(&*program.root_for(&roots, &fed)?, fed, &ports)?;
 
     let mut outputs = Vec::new();
     for ((name, _), item) in signature.outputs.iter().zip(&items) {
@@ -66,7 +68,8 @@ fn inferred_type(program: &Program, feed: &Feed) -> Option<Type> {
     let mut cx = Context { feeds_placeholders: true, ..Context::new(program, &settings) };
     let mut graph = Graph::new("");
     let mut scope = Scope { cx: &mut cx, b: Builder::new(&mut graph, Origin::default()) };
-    let item = scope.run(&program.root, FxHashMap::default(), &[feed.port]).ok()?.pop()?;
+    let fed = FxHashMap::default();
+    let item = scope.run(&*program.root_for(&[feed.port.node], &fed).ok()?, fed, &[feed.port]).ok()?.pop()?;
     let value = scope.tensor(&item).ok()?;
     Some(graph.ty(value).clone())
 }

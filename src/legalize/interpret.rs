@@ -123,7 +123,9 @@ impl Scope<'_, '_> {
             (Some(item), _) => return item.clone(),
             (_, State::Failed(failure)) => return Item::Failed(*failure),
             (_, State::Done(items)) if port.output < items.len() => return items[port.output].clone(),
-            (_, State::Done(items)) => anyhow!("its output {} is asked for, but it has {}", port.output, items.len()),
+            (_, State::Done(items)) => {
+                anyhow!("its output {} is asked for, but it has only {}", port.output, items.len())
+            }
             _ => anyhow!("it depends on its own result, outside any loop"),
         };
         Item::Failed(self.cx.failures.add(frame.origin(port.node), Problem::Error(error), Vec::new()))
@@ -209,7 +211,17 @@ impl Scope<'_, '_> {
                 self.cx.failures.mark_needed(*failure);
                 bail!("an input of it could not be converted")
             }
+            Item::List(_) => unsupported!("a list cannot be used as a tensor\nstack it first"),
+            Item::Array { .. } | Item::Table(_) | Item::Stack(_) => unsupported!("a handle cannot be used as a tensor"),
         }
+    }
+
+    pub(super) fn tensors<const N: usize>(&mut self, items: &[Item; N]) -> Result<[Value; N]> {
+        let mut values = [Value::ABSENT; N];
+        for (value, item) in values.iter_mut().zip(items) {
+            *value = self.tensor(item)?;
+        }
+        Ok(values)
     }
 }
 
@@ -218,7 +230,7 @@ impl Item {
         if let Item::Failed(failure) = self { Some(*failure) } else { None }
     }
 
-    fn is_state(&self) -> bool {
-        matches!(self, Item::Variable(_))
+    pub(super) fn is_state(&self) -> bool {
+        matches!(self, Item::Variable(_) | Item::Table(_) | Item::Stack(_))
     }
 }

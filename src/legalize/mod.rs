@@ -3,6 +3,7 @@
 //! Legalization interprets a function node by node, inlining calls. What flows along an edge is an [`Item`]: a value of
 //! the graph being built, or something that exists only during conversion, such as a variable's handle.
 
+mod control;
 mod custom;
 mod entry;
 mod failure;
@@ -10,7 +11,7 @@ mod interpret;
 mod lower;
 mod node;
 mod registry;
-mod variables;
+mod state;
 
 pub use custom::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use registry::supported_ops;
@@ -20,7 +21,8 @@ use crate::ops::Builder;
 use crate::tf::Program;
 use anyhow::Result;
 use failure::{FailureId, Failures};
-use variables::Variables;
+use state::{Knowledge, List, State};
+use std::rc::Rc;
 
 #[derive(Default)]
 pub struct Settings {
@@ -35,8 +37,15 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq)]
 enum Item {
     Tensor(Value),
-    /// An index into [`Variables`].
+    List(Rc<List>),
+    /// The handle of a TensorArray, whose contents travel separately as a list.
+    Array {
+        grows: bool,
+    },
+    /// These three are indices into the [`State`].
     Variable(usize),
+    Table(usize),
+    Stack(usize),
     /// Stands for the results of a node that could not be lowered. It is an error only if the model needs it.
     Failed(FailureId),
 }
@@ -48,7 +57,7 @@ struct Context<'p> {
     warnings: Vec<String>,
     module: Module,
     failures: Failures,
-    variables: Variables,
+    state: State,
     /// The functions being inlined, outermost first.
     call_stack: Vec<String>,
     lowered_nodes: usize,
@@ -64,7 +73,7 @@ impl<'p> Context<'p> {
             warnings: Vec::new(),
             module: Module::default(),
             failures: Failures::default(),
-            variables: Variables::default(),
+            state: State::default(),
             call_stack: Vec::new(),
             lowered_nodes: 0,
             feeds_placeholders: false,
@@ -96,11 +105,19 @@ struct Scope<'s, 'p> {
 
 /// Returns the module and the warnings.
 pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<String>)> {
-    let mut cx = Context::new(program, settings);
-    for signature in &program.signatures {
-        entry::lower(&mut cx, signature)?;
+    let mut knowledge = Knowledge::default();
+    loop {
+        let mut cx = Context { state: State::knowing(knowledge.clone()), ..Context::new(program, settings) };
+        state::interpret_init(&mut cx)?;
+        for signature in &program.signatures {
+            entry::lower(&mut cx, signature)?;
+        }
+        if cx.state.knowledge == knowledge {
+            cx.failures.report()?;
+            state::add_initializer(&mut cx)?;
+            cx.module.compact();
+            return Ok((cx.module, cx.warnings));
+        }
+        knowledge = cx.state.knowledge;
     }
-    cx.failures.report()?;
-    cx.module.compact();
-    Ok((cx.module, cx.warnings))
 }

@@ -48,6 +48,12 @@ impl<'a> Node<'a> {
         self.items.try_into().map_err(|_| self.wrong_arity(N))
     }
 
+    /// `N` inputs from `start` on, of a node that must have `total`.
+    pub(super) fn items_at<const N: usize>(&self, start: usize, total: usize) -> Result<&'a [Item; N]> {
+        let items = self.items.get(start..).filter(|_| self.items.len() == total);
+        items.and_then(<[Item]>::first_chunk).ok_or_else(|| self.wrong_arity(total))
+    }
+
     pub(super) fn all_items(&self) -> &'a [Item] {
         self.items
     }

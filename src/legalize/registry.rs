@@ -1,7 +1,7 @@
 //! The table of TensorFlow ops: a row per lowering, gathered from the families.
 
 use super::node::Node;
-use super::{Item, Scope, custom, lower, variables};
+use super::{Item, Scope, control, custom, lower, state};
 use crate::ir::Value;
 use crate::ops::Builder;
 use crate::schema::Code;
@@ -65,7 +65,10 @@ type Family = (&'static str, fn() -> Vec<Lowering>);
 
 const FAMILIES: &[Family] = &[
     ("Graph structure", lower::structure::rows),
-    ("Variables", variables::rows),
+    ("Control flow", control::rows),
+    ("Lists, arrays and stacks", state::list_rows),
+    ("Variables", state::variable_rows),
+    ("Hash tables", state::table_rows),
     ("Arithmetic and logic", lower::math::rows),
     ("Activations", lower::activation::rows),
     ("Shapes", lower::shape::rows),

@@ -138,6 +138,26 @@ impl<'g> Builder<'g> {
         Ok(values[0])
     }
 
+    /// `value` with what `ty` adds to its type. The promise holds for the result only: other users may run where it fails.
+    pub fn assume_type(&mut self, value: Value, ty: &Type) -> Result<Value> {
+        let merged = self.ty(value).merge(ty).with_context(|| format!("{} is not {ty}", self.ty(value)))?;
+        if merged == *self.ty(value) {
+            return Ok(value);
+        }
+        let shape = self.shape(value)?;
+        Ok(self.emit_declared(Code::Reshape, &[value, shape], Attrs::default(), vec![merged])?[0])
+    }
+
+    /// An extent as an int32 scalar, if it is known or some tensor of the graph has it. For a builder that appends.
+    pub fn find_extent(&mut self, dim: Dim) -> Result<Option<Value>> {
+        if let Some(size) = dim.value() {
+            return Ok(Some(self.int(size)));
+        }
+        let holder = |&value: &Value| Some((value, self.ty(value).dims.as_ref()?.iter().position(|own| *own == dim)?));
+        let found = self.inputs.iter().chain(self.ops().flat_map(|op| &op.outputs)).find_map(holder);
+        found.map(|(value, axis)| self.dim(value, axis as i64)).transpose()
+    }
+
     /// The value of a constant whose elements are all equal.
     pub fn uniform_value(&self, value: Value) -> Option<f64> {
         self.as_constant(value)?.uniform_value()

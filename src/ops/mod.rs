@@ -15,6 +15,7 @@ mod join;
 mod matmul;
 mod neural;
 mod random;
+mod recurrent;
 mod reduce;
 mod resample;
 mod reshape;
@@ -25,11 +26,13 @@ mod shapes;
 mod signal;
 mod site;
 mod slice;
+mod state;
 mod verify;
 
 pub use builder::Builder;
 pub use control::Effects;
 pub use convolution::Window;
+pub use recurrent::lstm;
 pub use row::{Class, Limit, Purity, Row};
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
@@ -59,6 +62,8 @@ const FAMILIES: &[fn() -> Vec<Row>] = &[
     resample::rows,
     detection::rows,
     slice::rows,
+    state::rows,
+    recurrent::rows,
 ];
 
 /// Indexed by code.

@@ -2,9 +2,11 @@
 
 mod activation;
 mod algebra;
+mod control;
 mod dense;
 mod dilation;
 mod fusion;
+mod lstm;
 mod padding;
 mod pattern;
 mod reshapes;
@@ -24,12 +26,20 @@ const SIMPLIFICATIONS: &[&[Rule]] = &[
     weights::RULES,
     activation::RULES,
     padding::RULES,
+    lstm::RULES,
     dilation::RULES,
 ];
 
 /// Simplifies ideal ops.
 pub fn optimize(module: &mut Module) {
-    simplify(module, false);
+    loop {
+        simplify(module, false);
+        // Each of these leaves fewer loops or fewer carried values, so this ends.
+        let effects = Effects::of(module);
+        if !control::prune(module, &effects) && !lstm::fuse(module, &effects) {
+            return;
+        }
+    }
 }
 
 /// Simplifies what `conform` left, keeping every op within its kernel's limits, and then fuses activations.

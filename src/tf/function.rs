@@ -116,6 +116,11 @@ impl Function {
         })
     }
 
+    /// The nodes that a call has to run.
+    pub fn roots(&self) -> Vec<usize> {
+        self.results.iter().map(|port| port.node).chain(self.effects.iter().copied()).collect()
+    }
+
     /// Marks `roots` and every node that they depend on, without following the edges that `is_cut`.
     pub fn reachable(&self, roots: impl IntoIterator<Item = usize>, is_cut: impl Fn(Port) -> bool) -> Vec<bool> {
         let mut reached = vec![false; self.nodes.len()];

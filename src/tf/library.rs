@@ -1,7 +1,7 @@
 //! A model's functions, decoded when first called, and the definitions of its ops.
 
 use super::proto::{self, ArgDef, AttrEntry, OpDef};
-use super::{Function, Node, Shape, attr, op_defs, tensor};
+use super::{Function, Node, Shape, attr, op_defs, raise, tensor};
 use crate::ir::Type;
 use crate::tensor::DType;
 use anyhow::{Context, Result};
@@ -44,11 +44,21 @@ impl Library {
             return Ok(function.clone());
         }
         let bytes = self.encoded.get(name).with_context(|| format!("the model has no function '{name}'"))?;
-        let decode = || Function::from_proto(proto::Function::decode(bytes.clone())?, self);
+        let decode = || {
+            let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
+            raise::raise_function(&mut function, self).map(|()| function)
+        };
         Ok(self.define(decode().with_context(|| format!("function '{name}'"))?))
     }
 
-    pub fn define(&self, function: Function) -> Rc<Function> {
+    /// Adds a function under a name that no other has, and returns that name.
+    pub fn define_anonymous(&self, function: Function) -> String {
+        let name = format!("raised function {}", self.decoded.borrow().len());
+        self.define(Function { name: name.clone(), ..function });
+        name
+    }
+
+    fn define(&self, function: Function) -> Rc<Function> {
         let function = Rc::new(function);
         self.decoded.borrow_mut().insert(function.name.clone(), function.clone());
         function

@@ -7,6 +7,7 @@ mod library;
 mod locate;
 mod op_defs;
 mod program;
+mod raise;
 mod restore;
 mod signature;
 mod sorted_table;

@@ -5,13 +5,15 @@ use super::library::Library;
 use super::proto::{self, MetaGraph};
 use super::restore::{self, Bindings};
 use super::signature::{self, Names};
-use super::{Function, Located, Node, Shape, Signature};
+use super::{Function, Located, Node, Port, Shape, Signature, raise};
 use crate::error::{error, listed};
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use std::{cell::RefCell, collections::BTreeSet, path::PathBuf};
+use std::borrow::Cow;
+use std::{cell::RefCell, collections::BTreeSet, path::Path, path::PathBuf};
 
 /// Which part of a model to convert. Empty lists mean the defaults.
 #[derive(Clone, Debug, Default)]
@@ -50,7 +52,9 @@ impl Program {
         let restore_op = meta.saver_def.as_ref().and_then(|saver| names.port(&saver.restore_op_name).ok());
         let bindings =
             restore_op.map(|port| restore::bindings(&root, port.node, &library)).transpose().with_context(in_file)?;
-        let init = init_name(&meta).and_then(|name| names.port(name).ok()).map(|port| port.node);
+        // A frozen graph names no init op, but usually keeps the one that TF1 makes for tables.
+        let init = init_name(&meta).map(String::as_str).or((!located.is_saved_model).then_some("init_all_tables"));
+        let init = init.and_then(|name| names.port(name).ok()).map(|port| port.node);
         let asset = |asset: proto::AssetFile| Some((names.port(&asset.tensor_info?.name).ok()?.node, asset.filename));
         let assets = asset_files(&meta).filter_map(asset).collect();
         let mut warnings = Vec::new();
@@ -66,6 +70,29 @@ impl Program {
             bindings: bindings.unwrap_or_default(),
             checkpoint: RefCell::default(),
         })
+    }
+
+    /// The top-level graph, with the TF1 control flow that `roots` need raised. The edges in `fed` are cut.
+    pub fn root_for<T>(&self, roots: &[usize], fed: &FxHashMap<Port, T>) -> Result<Cow<'_, Function>> {
+        let mut root = Cow::Borrowed(&self.root);
+        if raise::has_dataflow_control(&root) {
+            raise::raise(root.to_mut(), roots, &|port| fed.contains_key(&port), &self.library)?;
+        }
+        Ok(root)
+    }
+
+    /// Reads a file that the model names. Only its own folder is searched, whatever the path says.
+    pub fn asset(&self, path: &str) -> Result<Bytes> {
+        let (folder, name) = (self.folder.canonicalize()?, Path::new(path).file_name().unwrap_or_default());
+        let places =
+            [folder.join("assets").join(path), folder.join("assets").join(name), folder.join(path), folder.join(name)];
+        let inside = places
+            .iter()
+            .filter_map(|place| place.canonicalize().ok())
+            .find(|place| place.starts_with(&folder) && place.is_file());
+        crate::files::map(&inside.with_context(|| {
+            format!("'{path}' is not in the model's folder\ncopy it into {}", self.folder.join("assets").display())
+        })?)
     }
 
     /// The saved value of the variable that `node` stands for, if the checkpoint has one.

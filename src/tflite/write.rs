@@ -166,6 +166,7 @@ impl Writer {
             out.push_slot_always(slot::tensor::NAME, name);
             signature.into_iter().for_each(|signature| out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature));
             out.push_slot(slot::tensor::TYPE, ty.dtype.number() as i8, 0);
+            out.push_slot(slot::tensor::IS_VARIABLE, graph.is_state(value), false);
             out.push_slot(slot::tensor::HAS_RANK, ty.dims.is_some(), false);
         }))
     }

@@ -3,7 +3,7 @@
 use super::{attrs_as_map, emit};
 use crate::error::{listed, unsupported};
 use crate::flexbuffer::Flex;
-use crate::ir::Value;
+use crate::ir::{Type, Value};
 use crate::legalize::{Item, Scope};
 use crate::tensor::DType;
 use crate::tf::{self, proto};
@@ -31,7 +31,7 @@ impl Scope<'_, '_> {
 
     pub(in crate::legalize) fn emit_foreign(&mut self, node: &tf::Node, items: &[Item]) -> Result<Vec<Item>> {
         let (inputs, library) = (self.plain_inputs(items)?, &self.cx.program.library);
-        let Some(types) = library.declared_types(node) else {
+        let Some(types) = library.declared_types(node).or_else(|| self.assumed_types(node)) else {
             unsupported!(
                 "the model does not say what it returns\ngive the node the attributes _output_types and _output_shapes"
             );
@@ -54,6 +54,16 @@ impl Scope<'_, '_> {
             (node.op.to_string(), options)
         };
         Ok(emit(&mut self.b, &name, &inputs, options.encode(), types)?.into_iter().map(Item::Tensor).collect())
+    }
+
+    /// By TensorFlow's convention, an op's results have the type in its attribute `T`.
+    fn assumed_types(&mut self, node: &tf::Node) -> Option<Vec<Type>> {
+        let (dtype, shapes): (DType, _) =
+            (node.attr("T").ok()?, node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]));
+        self.cx
+            .warnings
+            .push(format!("{}: its results are taken to be {dtype}, since it has no _output_types", self.b.origin));
+        Some(shapes.iter().map(|shape| shape.with_dtype(dtype)).collect())
     }
 
     fn plain_inputs(&mut self, items: &[Item]) -> Result<Vec<Value>> {

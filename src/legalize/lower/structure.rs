@@ -51,14 +51,7 @@ fn identity(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn ensure_shape(b: &mut Builder, n: &Node) -> Result<Value> {
     let (x, shape) = (n.input()?, n.attr::<Shape>("shape")?);
-    let declared = shape.with_dtype(b.dtype(x));
-    let merged = b.ty(x).merge(&declared).with_context(|| format!("{} is not {declared}", b.ty(x)))?;
-    if merged == *b.ty(x) {
-        return Ok(x);
-    }
-    // The promise holds for this result only: other users of `x` may run where it does not.
-    let own_shape = b.shape(x)?;
-    Ok(b.emit_declared(Code::Reshape, &[x, own_shape], attrs![], vec![merged])?[0])
+    b.assume_type(x, &shape.with_dtype(b.dtype(x)))
 }
 
 fn call(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {

@@ -1,0 +1,97 @@
+//! What the runtime's WHILE and LSTM kernels need beyond their operands' types.
+
+use crate::ir::{Graph, Module, Op, OpId, Type, Value, attrs};
+use crate::ops::{Builder, lstm};
+use crate::schema::Code;
+use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
+use crate::tensor::DType;
+use anyhow::Result;
+
+pub fn prepare(module: &mut Module) -> Result<()> {
+    for index in 0..module.graphs.len() {
+        for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
+            let op = module.graphs[index].op(id).clone();
+            match op.code {
+                Code::While => prepare_loop(module, index, id, &op)?,
+                Code::UnidirectionalSequenceLstm => reset_states(&mut module.graphs[index], id, &op)?,
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
+    let [cond, body] = [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize);
+    separate_results(&mut module.graphs[body])?;
+    let Some(growing) = first_growing(&module.graphs[body]) else { return Ok(()) };
+
+    // The kernel takes a first axis that goes from 0 to 1, or from 1 to 0, for a fixed shape, unless the body has a
+    // tensor whose shape depends on data. An extra variable that is always zero provides one.
+    let ty = Type::scalar(DType::I32);
+    module.graphs[cond].add_input(ty.clone());
+    let zero = module.graphs[body].add_input(ty.clone());
+    let mut outputs = module.graphs[body].outputs().to_vec();
+    let mut b = Builder::new(&mut module.graphs[body], op.origin.clone());
+    let (shape, result) = (b.shape(outputs[growing])?, b.ty(outputs[growing]).clone());
+    let shape = b.add(shape, zero)?;
+    outputs[growing] = b.emit_declared(Code::Reshape, &[outputs[growing], shape], attrs![], vec![result])?[0];
+    b.set_outputs(&[outputs, vec![zero]].concat());
+
+    let mut b = Builder::before(&mut module.graphs[graph], id);
+    let types = op.outputs.iter().map(|&output| b.ty(output).clone()).chain([ty]).collect();
+    let inputs = [op.inputs.clone(), vec![b.int(0)]].concat();
+    let results = b.emit_declared(Code::While, &inputs, op.attrs.clone(), types)?;
+    op.outputs.iter().zip(results).for_each(|(&old, new)| b.replace_uses(old, new));
+    b.erase(id);
+    Ok(())
+}
+
+/// A variable whose shape may change from one iteration to the next.
+fn first_growing(body: &Graph) -> Option<usize> {
+    let changes = |(&before, &after): (&Value, &Value)| before != after && !body.ty(before).same_shape(body.ty(after));
+    body.inputs.iter().zip(body.outputs()).position(changes)
+}
+
+/// The kernel copies results over the inputs one by one, so a result that is another variable's input needs a copy.
+fn separate_results(body: &mut Graph) -> Result<()> {
+    let mut outputs = body.outputs().to_vec();
+    let mut b = Builder::new(body, Default::default());
+    for (index, output) in outputs.iter_mut().enumerate() {
+        if *output != b.inputs[index] && b.inputs.contains(output) {
+            *output = copy(&mut b, *output)?;
+        }
+    }
+    body.set_outputs(&outputs);
+    Ok(())
+}
+
+fn copy(b: &mut Builder, value: Value) -> Result<Value> {
+    let (shape, ty) = (b.shape(value)?, b.ty(value).clone());
+    Ok(b.emit_declared(Code::Reshape, &[value, shape], attrs![], vec![ty])?[0])
+}
+
+/// The kernel keeps its state between calls. An op whose result is the state tensor sets it afresh before each.
+fn reset_states(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
+    let (mut inputs, mut b) = (op.inputs.clone(), Builder::before(graph, id));
+    for state in &mut inputs[lstm::STATES] {
+        if b.is_state(*state) {
+            continue;
+        }
+        // The runtime computes an op on constants only once, but FILL every time.
+        let (operands, ty) = ([b.shape(*state)?, b.scalar_like(*state, 0.0)], b.ty(*state).clone());
+        let zeros = |b: &mut Builder| {
+            b.emit_declared(Code::Fill, &operands, attrs![], vec![ty.clone()]).map(|results| results[0])
+        };
+        *state = match b.as_constant(*state).map(|initial| initial.uniform_value()) {
+            Some(Some(0.0)) => zeros(&mut b)?,
+            Some(_) => {
+                zeros(&mut b).and_then(|zeros| b.add(zeros, *state)).and_then(|initial| copy(&mut b, initial))?
+            }
+            None => copy(&mut b, *state)?,
+        };
+        b.mark_state(*state);
+    }
+    graph.set_inputs(id, &inputs);
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! Cuts part of a graph out as a function.
+
+use super::regions::Role;
+use crate::tf::{Function, Node, Port};
+use std::collections::{BTreeMap, BTreeSet};
+
+pub enum Edge {
+    Inside,
+    /// The piece gets this value as an argument, identified by the given port.
+    Argument(Port),
+}
+
+/// The nodes that some results need, up to the edges that are arguments.
+pub struct Piece<'a> {
+    source: &'a Function,
+    classify: &'a dyn Fn(Port) -> Edge,
+    results: Vec<Port>,
+    nodes: BTreeSet<usize>,
+    pub captures: BTreeSet<Port>,
+    /// Nodes beyond the boundary that must run before the piece does.
+    pub outer_controls: Vec<usize>,
+}
+
+impl<'a> Piece<'a> {
+    pub fn collect(source: &'a Function, results: &[Port], classify: &'a dyn Fn(Port) -> Edge) -> Piece<'a> {
+        let mut piece = Piece {
+            source,
+            classify,
+            results: results.to_vec(),
+            nodes: BTreeSet::new(),
+            captures: BTreeSet::new(),
+            outer_controls: Vec::new(),
+        };
+        let mut pending: Vec<_> = results.iter().map(|&port| (port, true)).collect();
+        while let Some((port, is_data)) = pending.pop() {
+            let node = &source.nodes[port.node];
+            match classify(port) {
+                Edge::Argument(outer) => {
+                    piece.outer_controls.extend(node.controls.iter().filter(|_| outer != port));
+                    if is_data { drop(piece.captures.insert(outer)) } else { piece.outer_controls.push(outer.node) }
+                }
+                Edge::Inside if piece.nodes.insert(port.node) => {
+                    pending.extend(node.inputs.iter().map(|&input| (input, true)));
+                    pending.extend(node.controls.iter().map(|&control| (Port::first(control), false)));
+                }
+                Edge::Inside => {}
+            }
+        }
+        piece
+    }
+
+    /// `parameters` must include all the captures.
+    pub fn into_function(self, parameters: &[Port]) -> Function {
+        let arguments: BTreeMap<_, _> = parameters.iter().copied().zip(0..).collect();
+        let copies: BTreeMap<_, _> = self.nodes.iter().copied().zip(parameters.len()..).collect();
+        let port = |&port: &Port| match (self.classify)(port) {
+            Edge::Argument(outer) => Port::first(arguments[&outer]),
+            Edge::Inside => Port { node: copies[&port.node], ..port },
+        };
+        let is_result = |index: usize| self.results.contains(&Port::first(index));
+        let copy = |&index: &usize| {
+            let node = &self.source.nodes[index];
+            // The nodes that end a loop's two parts pass their input on; those of inner loops stay as they are.
+            let ends_part = matches!(Role::of(node), Role::NextIteration | Role::LoopCond) && is_result(index);
+            Node {
+                op: if ends_part { "RefIdentity".into() } else { node.op.clone() },
+                inputs: node.inputs.iter().map(port).collect(),
+                controls: node.controls.iter().filter_map(|control| copies.get(control).copied()).collect(),
+                ..node.clone()
+            }
+        };
+        let argument = |port: &Port| Node {
+            name: self.source.nodes[port.node].name.clone(),
+            op: "_Arg".into(),
+            ..Node::default()
+        };
+        Function {
+            arity: parameters.len(),
+            nodes: parameters.iter().map(argument).chain(self.nodes.iter().map(copy)).collect(),
+            results: self.results.iter().map(port).collect(),
+            ..Function::default()
+        }
+    }
+}
