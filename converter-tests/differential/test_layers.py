@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check, check_saved, freeze, integers, normal, refusal, rng, save
+from harness import check, check_saved, integers, normal, rng, save
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 
@@ -258,8 +258,3 @@ def test_non_max_suppression(threshold):
     overlap = np.float32(threshold)
     check_and_fold(choose, boxes, scores, overlap)
     check(choose, boxes, scores, overlap, shapes=[[None, 4], [None], []], also=[[boxes[:9], scores[:9], overlap]])
-
-
-def test_integer_convolution_is_refused():
-    x, w = integers(0, 9, 1, 3, 3, 2), integers(0, 9, 2, 2, 2, 2)
-    assert "CONV_2D kernel does not take int32" in refusal(*freeze(lambda x: tf.nn.conv2d(x, w, 1, "SAME"), x))

@@ -105,6 +105,11 @@ impl Builder<'_> {
         self.apply(Code::SelectV2, &[condition, x, y])
     }
 
+    pub fn clamp(&mut self, x: Value, low: impl Into<Operand>, high: impl Into<Operand>) -> Result<Value> {
+        let raised = self.maximum(x, low)?;
+        self.minimum(raised, high)
+    }
+
     pub fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
         let from = self.dtype(x);
         if from == dtype {

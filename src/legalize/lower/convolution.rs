@@ -1,10 +1,12 @@
 //! Convolutions.
 
+mod composed;
 mod transposed;
 mod xla;
 
-use super::layout::{Border, Layout};
+use super::layout::Layout;
 use super::prelude::*;
+use super::windows::Sliding;
 use crate::ir::{Attrs, Dim};
 use crate::schema::Padding;
 use crate::schema::keys::*;
@@ -16,16 +18,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("DepthwiseConv2dNative", |b, n| in_layout(b, n, depthwise)),
         one("Conv2DBackpropInput", transposed::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
         one("Conv3DBackpropInputV2", transposed::lower::<3>),
+        one("DepthwiseConv2dNativeBackpropInput", composed::transposed_depthwise),
         one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config", "LhsT", "RhsT"]),
     ]
-}
-
-/// How a filter moves over `N` spatial axes.
-#[derive(Clone, Copy)]
-struct Sliding<const N: usize> {
-    strides: [i64; N],
-    dilations: [i64; N],
-    border: Border<N>,
 }
 
 impl<const N: usize> Sliding<N> {
@@ -92,6 +87,9 @@ fn zero_bias(b: &mut Builder, filter: Value, channel_axis: i64) -> Result<Value>
 }
 
 fn conv_2d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>) -> Result<Value> {
+    if b.dtype(x).is_integer() {
+        return composed::by_taps(b, x, filter, sliding);
+    }
     // With a group per channel, the depthwise kernel is far faster, and runs on older runtimes.
     if let [Some(channels @ 2..), Some(1), Some(outputs)] =
         [known_dim(b, x, 3), known_dim(b, filter, 2), known_dim(b, filter, 3)]
@@ -119,11 +117,14 @@ fn per_channel(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>, mu
 }
 
 fn conv_3d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<3>) -> Result<Value> {
+    if b.dtype(x).is_integer() {
+        return composed::by_taps(b, x, filter, sliding);
+    }
+    if group_count(known_dim(b, x, 4), known_dim(b, filter, 3)) > 1 {
+        return composed::by_planes(b, x, filter, sliding);
+    }
     let (x, padding) = sliding.border.apply(b, x, 0.0)?;
-    let groups = group_count(known_dim(b, x, 4), known_dim(b, filter, 3));
-    per_group(b, groups, [x, filter], |b, x, filter| {
-        b.emit(Code::Conv3d, &[x, filter, Value::ABSENT], sliding.options(padding))
-    })
+    b.emit(Code::Conv3d, &[x, filter, Value::ABSENT], sliding.options(padding))
 }
 
 /// Puts `step - 1` zeros between the neighbours along `axis`.

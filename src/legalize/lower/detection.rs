@@ -1,6 +1,10 @@
 //! Non-maximum suppression.
 
+mod combined;
+mod overlaps;
+
 use super::prelude::*;
+use crate::legalize::registry::structural;
 
 /// The kernel allocates as many results as are asked for, and models say "all" with a huge number.
 const MOST_PADDING: i64 = 1 << 16;
@@ -25,6 +29,8 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             results[1] = b.cast(results[1], b.dtype(operands[1]))?;
             Ok(results)
         }),
+        structural("CombinedNonMaxSuppression", combined::lower),
+        structural("NonMaxSuppressionWithOverlaps", overlaps::lower),
     ]
 }
 

@@ -1,4 +1,10 @@
-//! Ops that resample or rearrange images.
+//! Ops that resample, rearrange or recolour images.
+
+mod color;
+mod filters;
+mod patches;
+mod resize;
+mod sample;
 
 use super::layout::Layout;
 use super::prelude::*;
@@ -17,7 +23,33 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             resize(b, n, Code::ResizeBilinear, [x, size])
         }),
         one("ResizeNearestNeighbor", |b, n| resize(b, n, Code::ResizeNearestNeighbor, n.inputs()?)),
+        one("ResizeBicubic", resize::bicubic),
+        one("ResizeArea", resize::area),
+        one("ScaleAndTranslate", resize::scale_and_translate),
+        one("CropAndResize", sample::crop_and_resize),
+        one("ImageProjectiveTransformV2 ImageProjectiveTransformV3", sample::projective_transform),
+        one("ExtractImagePatches", patches::extract::<2>),
+        one("ExtractVolumePatches", patches::extract::<3>),
+        one("Dilation2D", patches::dilate),
+        one("RGBToHSV", color::rgb_to_hsv),
+        one("HSVToRGB", color::hsv_to_rgb),
+        one("AdjustHue", |b, n| color::adjust(b, n, color::turn_hue)),
+        one("AdjustSaturation", |b, n| color::adjust(b, n, color::scale_saturation)),
+        one("AdjustContrastv2", |b, n| color::adjust(b, n, color::scale_contrast)),
     ]
+}
+
+/// The float32 vector 0, 1, ... of a given length.
+fn float_iota(b: &mut Builder, len: Value) -> Result<Value> {
+    let len = b.cast(len, DType::I32)?;
+    let numbers = b.iota(len)?;
+    b.cast(numbers, DType::F32)
+}
+
+/// Whether coordinates are from zero to `last`, inclusive.
+fn is_within(b: &mut Builder, at: Value, last: Value) -> Result<Value> {
+    let (from_start, to_end) = (b.greater_equal(at, 0)?, b.less_equal(at, last)?);
+    b.and(from_start, to_end)
 }
 
 fn move_blocks(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {

@@ -14,12 +14,14 @@ pub(super) mod normalization;
 pub(super) mod pooling;
 pub(super) mod random;
 pub(super) mod reduce;
+mod repeat;
 pub(super) mod scatter;
 pub(super) mod search;
 pub(super) mod shape;
 pub(super) mod signal;
 pub(super) mod slicing;
 pub(super) mod structure;
+mod windows;
 
 /// What nearly every family's file uses.
 mod prelude {

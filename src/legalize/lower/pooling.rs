@@ -1,23 +1,60 @@
 //! Pooling.
 
+mod unpool;
+
 use super::layout::{Border, Layout};
 use super::prelude::*;
+use super::windows::{Sliding, Windows};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         one("MaxPool", |b, n| pool_2d(b, n, Code::MaxPool2d, n.input()?, [n.attr("ksize")?, n.attr("strides")?])),
         one("MaxPoolV2", |b, n| {
             let [x, size, strides] = n.inputs()?;
-            let window = [b.known_ints(size, "the window's size")?, b.known_ints(strides, "the strides")?];
-            pool_2d(b, n, Code::MaxPool2d, x, window)
+            pool_2d(b, n, Code::MaxPool2d, x, constant_window(b, size, strides)?)
         }),
         one("AvgPool", |b, n| pool_2d(b, n, Code::AveragePool2d, n.input()?, [n.attr("ksize")?, n.attr("strides")?])),
         one("MaxPool3D", |b, n| pool_3d(b, n, Code::MaxPool2d)),
         one("AvgPool3D", |b, n| pool_3d(b, n, Code::AveragePool2d)),
+        one("AvgPoolGrad", unpool::average::<2>),
+        one("AvgPool3DGrad", unpool::average::<3>),
+        one("MaxPoolGrad", |b, n| unpool::max::<2>(b, n, n.inputs()?, [n.attr("ksize")?, n.attr("strides")?])),
+        one("MaxPoolGradV2", |b, n| {
+            let [operands @ .., size, strides] = n.inputs::<5>()?;
+            unpool::max::<2>(b, n, operands, constant_window(b, size, strides)?)
+        }),
+        one("MaxPool3DGrad", |b, n| unpool::max::<3>(b, n, n.inputs()?, [n.attr("ksize")?, n.attr("strides")?])),
+        one("MaxPoolGradWithArgmax", unpool::by_positions).ignoring(&["ksize", "strides", "padding"]),
     ]
 }
 
+fn constant_window(b: &Builder, size: Value, strides: Value) -> Result<[Vec<i64>; 2]> {
+    Ok([b.known_ints(size, "the window's size")?, b.known_ints(strides, "the strides")?])
+}
+
+/// A window's size and course, from lists with an entry for each of the node's axes.
+fn window_steps<const N: usize>(
+    n: &Node,
+    layout: Layout<N>,
+    [size, strides]: [Vec<i64>; 2],
+) -> Result<([i64; N], Sliding<N>)> {
+    let sliding =
+        Sliding { strides: layout.spatial("strides", &strides, 1)?, dilations: [1; N], border: layout.border(n)? };
+    Ok((layout.spatial("ksize", &size, 1)?, sliding))
+}
+
+/// For integers that the pooling kernel's floats would round.
+fn exact_max_pool(b: &mut Builder, x: Value, size: [i64; 2], sliding: Sliding<2>) -> Result<Value> {
+    let (windows, channels) = (Windows::over(b, x, size, sliding)?, b.dim(x, 3)?);
+    let taps = windows.read(b, x, f64::NEG_INFINITY)?;
+    let maxima = b.reduce(Code::ReduceMax, taps, &[2], false)?;
+    windows.image(b, maxima, channels)
+}
+
 fn pool(b: &mut Builder, code: Code, x: Value, size: [i64; 2], strides: [i64; 2], border: Border<2>) -> Result<Value> {
+    if code == Code::MaxPool2d && matches!(b.dtype(x), DType::I32 | DType::I64) {
+        return exact_max_pool(b, x, size, Sliding { strides, dilations: [1; 2], border });
+    }
     // Only MaxPool has explicit padding.
     let (x, padding) = border.apply(b, x, f64::NEG_INFINITY)?;
     if size == [1, 1] && strides == [1, 1] {
