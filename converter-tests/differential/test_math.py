@@ -28,6 +28,10 @@ def both_signs(low, high):
     return np.concatenate([magnitudes(low, high), [0], -magnitudes(low, high)])
 
 
+def digamma(x):
+    return float(tf.math.digamma(np.float64(x)))
+
+
 @pytest.mark.parametrize(
     ("function", "exact", "x", "relative", "absolute"),
     [
@@ -38,6 +42,17 @@ def both_signs(low, high):
         (tf.math.log1p, math.log1p, np.append(magnitudes(1e-30, 1e38), -magnitudes(1e-30, 0.9999)), 1e-6, 0),
         (tf.math.softplus, lambda x: np.logaddexp(x, 0), both_signs(1e-30, 1e38), 5e-6, 1e-37),
         (tf.math.lgamma, math.lgamma, np.append(magnitudes(1e-30, 1e36), 1e-3 - magnitudes(2e-3, 30)), 2e-6, 3e-6),
+        (tf.math.digamma, digamma, magnitudes(1e-30, 1e38), 1e-6, 1e-6),
+        (tf.math.digamma, digamma, 1e-3 - magnitudes(2e-3, 30), 1e-6, 3e-6),
+        (tf.tan, math.tan, np.append(both_signs(1e-30, 1e4), np.arange(6000) * np.pi / 2), 1e-6, 0),
+        (tf.asin, math.asin, np.append(both_signs(1e-30, 1), 1 - magnitudes(1e-8, 1)), 1e-6, 0),
+        (tf.acos, math.acos, np.append(both_signs(1e-30, 1), 1 - magnitudes(1e-8, 1)), 1e-6, 0),
+        (tf.atan, math.atan, both_signs(1e-30, 1e38), 1e-6, 0),
+        (tf.sinh, math.sinh, both_signs(1e-30, 89.4), 5e-6, 0),
+        (tf.cosh, math.cosh, both_signs(1e-30, 89.4), 5e-6, 0),
+        (tf.asinh, math.asinh, both_signs(1e-30, 3e38), 1e-6, 0),
+        (tf.acosh, math.acosh, 1 + magnitudes(1e-8, 3e38), 1e-6, 0),
+        (tf.atanh, math.atanh, np.append(both_signs(1e-30, 0.999), 1 - magnitudes(1e-7, 1)), 1e-6, 0),
     ],
 )
 def test_expansions_are_accurate_across_the_float_range(function, exact, x, relative, absolute):
@@ -246,3 +261,42 @@ def test_constants_fold_to_what_tensorflow_computes():
         return [x, *results, tf.math.lgamma(c), tf.math.softplus(c), tf.math.expm1(c), tf.math.log1p(c * c)]
 
     assert set(check(function, normal(1)).ops) <= {"RESHAPE"}
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_bitwise_ops_are_exact(dtype):
+    def function(x, y, count):
+        bit = tf.bitwise
+        shifts = [bit.left_shift(x, count), bit.right_shift(x, count)]
+        return [bit.bitwise_and(x, y), bit.bitwise_or(x, y), bit.invert(x), raw.PopulationCount(x=x), *shifts]
+
+    x, y = whole_range(dtype, 60, 1), ~whole_range(dtype, 75)
+    x[:2, 0] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    count = np.arange(-3, 72).astype(dtype)
+    assert not check(function, x, y, count, shapes=[[None, 1], [75], [75]]).warnings
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32])
+def test_truncating_remainder_is_exact(dtype):
+    x, y = whole_range(np.int64 if dtype == np.int64 else np.int32, 2, 40).astype(dtype)
+    y = np.where(y == 0, 7, y).astype(dtype)
+    check(lambda x, y: [raw.Mod(x=x, y=y), raw.TruncateMod(x=x, y=y)], x[:, None], y, tolerance=0)
+
+
+def test_clip_and_approximate_equality():
+    def function(x, low, high):
+        clipped = raw.ClipByValue(t=x, clip_value_min=low, clip_value_max=high)
+        return [clipped, raw.ApproximateEqual(x=x, y=low, tolerance=0.7), raw.ApproximateEqual(x=x, y=x + 2e-5)]
+
+    check(function, *normal(3, 50))
+
+
+def test_outside_the_domain():
+    x = np.float32([-1e6, -3, -1.5, 2])
+    check(lambda x: [tf.asin(x), tf.acos(x), tf.acosh(x), tf.atanh(x), tf.math.digamma(x)], x)
+
+
+def test_constant_arguments_fold():
+    ops = [tf.tan, tf.asin, tf.acos, tf.atan, tf.sinh, tf.cosh, tf.asinh, tf.atanh, tf.math.digamma]
+    converted = check(lambda x: [x + op(tf.constant([-0.7, 0.2])) for op in ops], normal(2))
+    assert set(converted.ops) == {"ADD"}

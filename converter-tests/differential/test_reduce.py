@@ -43,3 +43,26 @@ def test_cumsum(dtype):
 @pytest.mark.parametrize("shape", [[None, 3], None])
 def test_l2_loss(shape):
     check(tf.nn.l2_loss, normal(2, 3), shapes=[shape])
+
+
+@pytest.mark.parametrize("scan", [tf.math.cumprod, tf.math.cumulative_logsumexp])
+@pytest.mark.parametrize(("length", "declared"), [(1, 1), (8, 8), (9, 9), (70, 70), (70, None)])
+def test_scans(scan, length, declared):
+    def function(x):
+        flags = [(exclusive, reverse) for exclusive in (False, True) for reverse in (False, True)]
+        return [scan(x, -2, *pair) for pair in flags]
+
+    x = 1 + 0.1 * normal(2, length, 3)
+    x[0] *= np.sign(normal(length, 3))
+    x[1, length // 2, 0] = 0
+    check(function, x, shapes=[[None, declared, 3]])
+
+
+def test_scans_of_extreme_values():
+    check(tf.math.cumprod, np.float32([0] + [1e20] * 30))
+    check(tf.math.cumprod, np.int64([3, -5, 7, 11] * 6))
+    check(tf.math.cumulative_logsumexp, np.float32([-np.inf, -900, -901, 0, -np.inf, 500, 499, 1, 2, 1e4]))
+
+
+def test_euclidean_norm():
+    check(lambda x: [tf.math.reduce_euclidean_norm(x, axes, True) for axes in (None, [], -1)], normal(3, 4))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
-from harness import check, convert, freeze, normal, refusal
+from harness import check, convert, freeze, normal
 
 
 def complex_normal(*shape, dtype=np.complex64):
@@ -31,8 +31,67 @@ def test_rfft2d(lengths):
     check(lambda x: tf.signal.rfft2d(x, lengths), normal(2, 5, 6), shapes=[[None, 5, 6]])
 
 
-def test_rfft2d_of_other_lengths_is_refused():
-    assert "powers of two" in refusal(*freeze(tf.signal.rfft2d, normal(3, 6)))
+def transforms(x, z):
+    length = tf.shape(x)[-1:]
+    return [tf.signal.rfft(x), tf.signal.fft(z), tf.signal.ifft(z), tf.signal.irfft(z, length)]
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (2,), (7,), (2, 3, 12), (3, 64), (2, 400), (2, 1024), (2, 1031), (20000,)])
+def test_transforms_of_any_length(shape):
+    check(transforms, normal(*shape), complex_normal(*shape), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("shape", [[None, None], None])
+def test_transforms_of_unknown_length(shape):
+    first, *others = [[normal(2, length), complex_normal(2, length)] for length in (6, 1, 16, 77)]
+    check(transforms, *first, shapes=[shape, shape], also=others, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("lengths", [[3, 4, 5], [2, 7, 4], [4, 1, 10]])
+def test_transforms_of_several_axes(lengths):
+    def function(x, z):
+        s = tf.signal
+        real = [s.rfft2d(x, lengths[1:]), s.rfft3d(x, lengths), s.irfft2d(z, lengths[1:]), s.irfft3d(z, lengths)]
+        return [*real, s.fft2d(z), s.ifft2d(z), s.fft3d(z), s.ifft3d(z)]
+
+    check(function, normal(2, 3, 4, 6), complex_normal(2, 3, 4, 6), shapes=[[None, 3, 4, 6]] * 2)
+
+
+def test_double_transforms_warn():
+    z = complex_normal(2, 6, dtype=np.complex128)
+    assert "float32" in check(lambda z: [tf.signal.fft(z), tf.signal.irfft(z, [8])], z).warnings
+
+
+def test_inverse_stft_stores_no_matrix():
+    def function(x):
+        return tf.signal.inverse_stft(tf.signal.stft(x, 1024, 256), 1024, 256)
+
+    converted = check(function, normal(1, 4096), shapes=[[1, None]], also=[[normal(1, 3000)]])
+    assert converted.path.stat().st_size < 100_000
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_functions(dtype):
+    weights = complex_normal(3, 2, dtype=dtype)
+
+    def function(x, y):
+        unary = [tf.math.conj, tf.math.angle, tf.exp, tf.math.log, tf.sqrt, tf.sign, tf.math.reciprocal, tf.cumsum]
+        sums = [tf.reduce_sum(x, 1), tf.reduce_mean(x), tf.math.reduce_euclidean_norm(x, 0)]
+        products = [tf.matmul(x, x, adjoint_a=True), tf.matmul(x, x, transpose_b=True), x[0] @ weights, x * y]
+        others = [x / y, x == x[:1], x != y, tf.complex(tf.math.real(x), tf.math.imag(y)), tf.linalg.adjoint(x)]
+        return [op(x) for op in unary] + sums + products + others
+
+    check(function, complex_normal(2, 4, 3, dtype=dtype), complex_normal(3, dtype=dtype), shapes=[[None, 4, 3], [3]])
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_numbers_move_exactly(dtype):
+    def function(x):
+        picked = [x[:, ::-2], tf.gather(x, [2, 0], axis=1), *tf.unstack(x, axis=1), tf.where(tf.abs(x) > 1, x, 0)]
+        grown = [tf.pad(x, [[1, 0], [0, 2]]), tf.tile(x, [2, 1]), tf.stack([x, x]), tf.ones_like(x), tf.zeros_like(x)]
+        return picked + grown
+
+    check(function, complex_normal(2, 3, dtype=dtype), shapes=[[None, 3]], tolerance=0)
 
 
 def samples(function, x):

@@ -76,6 +76,7 @@ const FAMILIES: &[Family] = &[
     ("Indexing", lower::indexing::rows),
     ("Reductions", lower::reduce::rows),
     ("Matrix products", lower::matmul::rows),
+    ("Linear algebra", lower::linalg::rows),
     ("Convolutions", lower::convolution::rows),
     ("Pooling", lower::pooling::rows),
     ("Normalization", lower::normalization::rows),

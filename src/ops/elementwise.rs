@@ -3,6 +3,7 @@
 mod cast;
 mod eval;
 mod extents;
+mod special;
 
 pub use eval::activate;
 
@@ -72,6 +73,15 @@ fn unary_rows() -> Vec<Row> {
         unary(Code::Expm1).eval(|s| float_unary(s, libm::expm1)),
         unary(Code::Log1p).eval(|s| float_unary(s, libm::log1p)),
         unary(Code::Lgamma).eval(|s| float_unary(s, libm::lgamma)),
+        unary(Code::Digamma).eval(|s| float_unary(s, special::digamma)),
+        unary(Code::Tan).eval(|s| float_unary(s, libm::tan)),
+        unary(Code::Asin).eval(|s| float_unary(s, libm::asin)),
+        unary(Code::Acos).eval(|s| float_unary(s, libm::acos)),
+        unary(Code::Sinh).eval(|s| float_unary(s, libm::sinh)),
+        unary(Code::Cosh).eval(|s| float_unary(s, libm::cosh)),
+        unary(Code::Asinh).eval(|s| float_unary(s, libm::asinh)),
+        unary(Code::Acosh).eval(|s| float_unary(s, libm::acosh)),
+        unary(Code::Atanh).eval(|s| float_unary(s, libm::atanh)),
     ]
 }
 
@@ -202,6 +212,7 @@ fn logic_rows() -> Vec<Row> {
         binary(Code::LogicalAnd, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
         binary(Code::LogicalOr, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x | y))),
         binary(Code::BitwiseXor, 4).dtypes(BITS).eval(|s| eval::integer_binary(s, |x, y| Some(x ^ y))),
+        binary(Code::BitwiseAnd, 4).dtypes(&[I32]).eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
         binary(Code::RightShift, 4).dtypes(BITS).eval(eval::right_shift),
         Row::new(Code::SelectV2, 3..=3, infer_select)
             .class(Class::Elementwise)

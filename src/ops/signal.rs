@@ -1,5 +1,7 @@
 //! Complex numbers and Fourier transforms.
 
+mod parts;
+
 use super::Site;
 use super::row::{Class, Limit, Row};
 use crate::error::unsupported;

@@ -4,6 +4,7 @@ mod complex;
 mod integer;
 mod order;
 mod special;
+mod trigonometry;
 
 use crate::conform::{Replacement, rank};
 use crate::ir::{Op, Value, attrs};
@@ -14,18 +15,19 @@ use anyhow::Result;
 
 pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let result = match (limit, op.code) {
+        (Limit::Internal, Code::BitwiseAnd) => Some(integer::bitwise_and(b, op.inputs[0], op.inputs[1])?),
+        (Limit::Internal, _) if let Some(result) = trigonometry::expand(b, op)? => Some(result),
         (Limit::Internal, _) => special::expand(b, op)?,
         (Limit::DType(dtype), Code::AddN) if !matches!(dtype, DType::F16 | DType::BF16) => {
             Some(op.inputs[1..].iter().try_fold(op.inputs[0], |sum, &x| b.add(sum, x))?)
         }
-        (Limit::DType(dtype), _) if dtype.is_complex() => complex::expand(b, op)?,
+        (Limit::DType(dtype), _) if dtype.is_complex() => return complex::expand(b, op, dtype),
         (Limit::DType(dtype @ (DType::F64 | DType::U64)), _) if let Some(result) = order::expand(b, op, dtype)? => {
             Some(result)
         }
         (Limit::DType(dtype), _) if dtype.is_integer() => integer::expand(b, op, dtype)?,
         (Limit::Other(_), Code::Cast) => Some(cast(b, op.inputs[0], b.dtype(op.output()))?),
         (Limit::Other(_), Code::Atan2 | Code::SelectV2) => Some(with_equal_shapes(b, op)?),
-        (Limit::Other(_), Code::Rfft2d) => complex::fourier_by_product(b, op)?,
         _ => None,
     };
     Ok(result.map(|result| vec![result]))

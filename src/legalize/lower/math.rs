@@ -1,5 +1,6 @@
 //! Elementwise arithmetic, comparisons and casts.
 
+mod bits;
 mod dequantize;
 
 use super::prelude::*;
@@ -9,7 +10,7 @@ use crate::ops::broadcast_dims;
 const COMPOSITION: &str = "_UnaryOpsComposition";
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    vec![
+    let arithmetic = vec![
         direct("Abs", Code::Abs),
         direct("Add AddV2", Code::Add),
         direct("Sub", Code::Sub),
@@ -51,13 +52,34 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Dequantize", dequantize::dequantize),
         one("ToBool", to_bool),
         direct("Atan2", Code::Atan2),
-        direct("BitwiseXor", Code::BitwiseXor),
-        direct("RightShift", Code::RightShift),
+        one("Atan", |b, n| {
+            let operands = [n.input()?, b.scalar_like(n.input()?, 1.0)];
+            b.apply(Code::Atan2, &operands)
+        }),
+        direct("Tan", Code::Tan),
+        direct("Asin", Code::Asin),
+        direct("Acos", Code::Acos),
+        direct("Sinh", Code::Sinh),
+        direct("Cosh", Code::Cosh),
+        direct("Asinh", Code::Asinh),
+        direct("Acosh", Code::Acosh),
+        direct("Atanh", Code::Atanh),
+        direct("Digamma", Code::Digamma),
         direct("Expm1", Code::Expm1),
         direct("Log1p", Code::Log1p),
         direct("Lgamma", Code::Lgamma),
         one("Inv Reciprocal", |b, n| b.div(1.0, n.input()?)),
         one("TruncateDiv", truncate_div),
+        one("Mod TruncateMod", truncate_mod),
+        one("ClipByValue", |b, n| {
+            let [x, low, high] = n.inputs()?;
+            b.minimum(high, x).and_then(|lowered| b.maximum(low, lowered))
+        }),
+        one("ApproximateEqual", |b, n| {
+            let difference = b.apply(Code::Sub, n.all_inputs())?;
+            let distance = b.abs(difference)?;
+            b.less(distance, f64::from(n.attr_or("tolerance", 1e-5f32)?))
+        }),
         one("DivNoNan", |b, n| zero_where_zero(b, n, 1, |b, x, y| b.div(x, y))),
         one("MulNoNan", |b, n| zero_where_zero(b, n, 1, |b, x, y| b.mul(x, y))),
         one("Xdivy", |b, n| zero_where_zero(b, n, 0, |b, x, y| b.div(x, y))),
@@ -71,8 +93,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("SqrtGrad", sqrt_grad),
         one("RsqrtGrad", rsqrt_grad),
         one(COMPOSITION, unary_composition),
-        one("AddN", |b, n| if let &[only] = n.all_inputs() { Ok(only) } else { b.apply(Code::AddN, n.all_inputs()) }),
-    ]
+        one("AddN AccumulateNV2", |b, n| {
+            if let &[only] = n.all_inputs() { Ok(only) } else { b.apply(Code::AddN, n.all_inputs()) }
+        })
+        .ignoring(&["shape"]),
+    ];
+    [arithmetic, bits::rows()].concat()
 }
 
 /// On request, tensors whose shapes do not broadcast are simply unequal.
@@ -134,6 +160,19 @@ fn truncate_div(b: &mut Builder, n: &Node) -> Result<Value> {
     }
     let (negative, up, down) = (b.less(quotient, 0.0)?, b.apply(Code::Ceil, &[quotient])?, b.floor(quotient)?);
     b.select(negative, up, down)
+}
+
+/// The remainder has the sign of the dividend. For floats, FLOOR_MOD is exact and a quotient is not.
+fn truncate_mod(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, y] = n.inputs()?;
+    if b.dtype(x).is_integer() {
+        let quotient = b.div(x, y)?;
+        let multiple = b.mul(quotient, y)?;
+        return b.sub(x, multiple);
+    }
+    let (dividend, divisor) = (b.abs(x)?, b.abs(y)?);
+    let (remainder, sign) = (b.floor_mod(dividend, divisor)?, b.sign(x)?);
+    b.mul(remainder, sign)
 }
 
 /// `formula`, except that the result is zero wherever input `decisive` is, whatever the other holds.

@@ -5,9 +5,10 @@ mod equation;
 
 use super::prelude::*;
 
+const TRANSPOSES: [&str; 2] = ["transpose_a", "transpose_b"];
+const ADJOINTS: [&str; 2] = ["adj_x", "adj_y"];
+
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    const TRANSPOSES: [&str; 2] = ["transpose_a", "transpose_b"];
-    const ADJOINTS: [&str; 2] = ["adj_x", "adj_y"];
     vec![
         one("MatMul", |b, n| product(b, n, TRANSPOSES, None)).ignoring(&["grad_a", "grad_b"]),
         one("SparseMatMul", |b, n| product(b, n, TRANSPOSES, Some(DType::F32)))
@@ -25,7 +26,12 @@ fn product(b: &mut Builder, n: &Node, transposes: [&str; 2], dtype: Option<DType
     let depth = b.ty(y).dims.as_ref().and_then(|dims| dims.iter().rev().nth(usize::from(!flip_y))?.value());
     let in_float = dtype == DType::I32 && is_exact_in_float(b.dtype(x), b.dtype(y), depth);
     let working = if in_float { DType::F32 } else { dtype };
-    let factors = [b.cast(x, working)?, b.cast(y, working)?];
+    let mut factors = [b.cast(x, working)?, b.cast(y, working)?];
+    for (factor, is_flipped) in factors.iter_mut().zip([flip_x, flip_y]) {
+        if is_flipped && transposes == ADJOINTS {
+            *factor = b.conjugate(*factor)?;
+        }
+    }
     let result = b.emit(Code::BatchMatmul, &factors, attrs![ADJ_X = flip_x, ADJ_Y = flip_y])?;
     b.cast(result, dtype)
 }

@@ -8,6 +8,7 @@ pub(super) mod diagonal;
 pub(super) mod image;
 pub(super) mod indexing;
 mod layout;
+pub(super) mod linalg;
 pub(super) mod math;
 pub(super) mod matmul;
 pub(super) mod normalization;

@@ -1,5 +1,7 @@
 //! Ops that reduce axes.
 
+mod scan;
+
 use super::layout::channels_first;
 use super::prelude::*;
 
@@ -15,6 +17,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Cumsum", |b, n| {
             b.emit(Code::Cumsum, n.all_inputs(), attrs![EXCLUSIVE = n.flag("exclusive")?, REVERSE = n.flag("reverse")?])
         }),
+        one("Cumprod", scan::cumprod),
+        one("CumulativeLogsumexp", scan::cumulative_logsumexp),
+        one("EuclideanNorm", euclidean_norm),
         one("L2Loss", l2_loss),
         one("BiasAddGrad", bias_add_grad),
     ]
@@ -23,6 +28,19 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 fn reduce(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
     let ([x, axes], keep_dims) = (n.inputs()?, n.flag("keep_dims")?);
     if b.ty(axes).count() == Some(0) { Ok(x) } else { b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims]) }
+}
+
+fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, axes] = n.inputs()?;
+    let dtype = b.dtype(x);
+    if dtype.is_integer() {
+        unsupported!("TFLite has no exact square root of integers");
+    }
+    let sizes = if dtype.is_complex() { b.apply(Code::ComplexAbs, &[x])? } else { x };
+    let squares = b.square(sizes)?;
+    let sum = b.emit(Code::Sum, &[squares, axes], attrs![KEEP_DIMS = n.flag("keep_dims")?])?;
+    let norm = b.sqrt(sum)?;
+    b.cast(norm, dtype)
 }
 
 fn l2_loss(b: &mut Builder, n: &Node) -> Result<Value> {

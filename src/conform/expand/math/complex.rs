@@ -1,33 +1,108 @@
-//! Complex numbers as pairs of floats along a last axis, which BITCAST adds and removes.
+//! Complex arithmetic on pairs of floats.
 
+use crate::conform::Replacement;
 use crate::ir::{Op, Value};
-use crate::ops::Builder;
+use crate::ops::{self, Builder, Class, Site};
 use crate::schema::Code;
 use crate::tensor::DType::{self, C64, F32, F64};
-use crate::tensor::Tensor;
 use anyhow::Result;
-use std::f64::consts::TAU;
 
-/// The matrix of a longer transform would pass 16 MiB.
-const LONGEST_BY_PRODUCT: usize = 2048;
+type Parts = [Value; 2];
 
 fn part_dtype(complex: DType) -> DType {
     if complex == C64 { F32 } else { F64 }
 }
 
-pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    Ok(Some(match (op.code, &op.inputs[..]) {
-        (Code::Add | Code::Sub | Code::Neg, &[x, ..]) => on_halves(b, op, part_dtype(b.dtype(x)))?,
-        (Code::Square, &[x]) => b.mul(x, x)?,
-        _ => return Ok(None),
-    }))
+pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Replacement {
+    use Code::*;
+    let row = ops::row(op.code)?;
+    let moves_whole = dtype == C64 && row.dtypes.contains(&DType::I64);
+    let copies = matches!(row.class, Class::View | Class::Move) || matches!(op.code, Select | SelectV2);
+    let result = match (op.code, &op.inputs[..]) {
+        (Add | Sub | Neg, _) => on_halves(b, op, part_dtype(dtype))?,
+        (Square, &[x]) => b.mul(x, x)?,
+        (Equal | NotEqual, _) => {
+            let [reals, imaginaries] = on_parts(b, op)?[0];
+            if op.code == Equal { b.and(reals, imaginaries)? } else { b.or(reals, imaginaries)? }
+        }
+        _ if is_linear(op.code) || (copies && !moves_whole) => {
+            return on_parts(b, op)?.into_iter().map(|parts| b.complex(parts)).collect::<Result<_>>().map(Some);
+        }
+        _ => match arithmetic(b, op)? {
+            Some(parts) => b.complex(parts)?,
+            None => return Ok(None),
+        },
+    };
+    Ok(Some(vec![result]))
 }
 
-/// Runs an elementwise op on both halves of each element.
+fn is_linear(code: Code) -> bool {
+    use Code::*;
+    matches!(code, Sum | Mean | Cumsum | ScatterNd | UnsortedSegmentSum | MatrixDiag | MatrixSetDiag | Pad)
+}
+
+/// Runs an elementwise op on both halves of each element, along a last axis that BITCAST adds and removes.
 pub fn on_halves(b: &mut Builder, op: &Op, half: DType) -> Result<Value> {
     let inputs: Vec<_> = op.inputs.iter().map(|&x| b.bitcast(x, half)).collect::<Result<_>>()?;
     let halves = b.emit(op.code, &inputs, op.attrs.clone())?;
     b.bitcast(halves, b.dtype(op.output()))
+}
+
+/// Runs an op on the real and on the imaginary parts of its data, and pairs the results.
+fn on_parts(b: &mut Builder, op: &Op) -> Result<Vec<Parts>> {
+    let data = ops::row(op.code)?.data_operands(&Site::of(b, op));
+    let mut run = |part| {
+        let mut inputs = op.inputs.clone();
+        for &operand in &data {
+            inputs[operand] = b.apply(part, &[inputs[operand]])?;
+        }
+        b.emit_several(op.code, &inputs, op.attrs.clone())
+    };
+    Ok(run(Code::Real)?.into_iter().zip(run(Code::Imag)?).map(Parts::from).collect())
+}
+
+fn arithmetic(b: &mut Builder, op: &Op) -> Result<Option<Parts>> {
+    Ok(Some(match (op.code, &op.inputs[..]) {
+        (Code::Mul | Code::BatchMatmul | Code::FullyConnected, &[x, y]) => {
+            let (x, y) = (b.parts(x)?, b.parts(y)?);
+            b.multiply_parts(x, y, |b, x, y| b.emit(op.code, &[x, y], op.attrs.clone()))?
+        }
+        (Code::Div, &[x, y]) => divide(b, x, y)?,
+        (Code::Exp, &[z]) => {
+            let [real, imaginary] = b.parts(z)?;
+            let (size, [cosine, sine]) = (b.exp(real)?, b.rotation(imaginary)?);
+            [b.mul(size, cosine)?, b.mul(size, sine)?]
+        }
+        (Code::Log, &[z]) => polar(b, z).and_then(|[size, angle]| Ok([b.log(size)?, angle]))?,
+        (Code::Sqrt, &[z]) => {
+            let [size, angle] = polar(b, z)?;
+            let (root, half) = (b.sqrt(size)?, b.mul(angle, 0.5)?);
+            let [cosine, sine] = b.rotation(half)?;
+            [b.mul(root, cosine)?, b.mul(root, sine)?]
+        }
+        (Code::Sign, &[z]) => {
+            let ([real, imaginary], size) = (b.parts(z)?, b.apply(Code::ComplexAbs, &[z])?);
+            let is_zero = b.equal(size, 0.0)?;
+            let divisor = b.select(is_zero, 1.0, size)?;
+            [b.div(real, divisor)?, b.div(imaginary, divisor)?]
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// The magnitude and the angle.
+fn polar(b: &mut Builder, z: Value) -> Result<[Value; 2]> {
+    let [real, imaginary] = b.parts(z)?;
+    Ok([b.apply(Code::ComplexAbs, &[z])?, b.apply(Code::Atan2, &[imaginary, real])?])
+}
+
+/// Divides by the magnitude twice, since its square may overflow or vanish.
+fn divide(b: &mut Builder, x: Value, y: Value) -> Result<Parts> {
+    let (x, [real, imaginary], size) = (b.parts(x)?, b.parts(y)?, b.apply(Code::ComplexAbs, &[y])?);
+    let negated = b.neg(imaginary)?;
+    let direction = [b.div(real, size)?, b.div(negated, size)?];
+    let [real, imaginary] = b.multiply_parts(x, direction, |b, x, y| b.mul(x, y))?;
+    Ok([b.div(real, size)?, b.div(imaginary, size)?])
 }
 
 /// To or from complex128.
@@ -36,36 +111,12 @@ pub fn cast(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
         let real = b.apply(Code::Real, &[x])?;
         return b.cast(real, to);
     }
-    let pairs = if b.dtype(x).is_complex() {
-        let pairs = b.bitcast(x, part_dtype(b.dtype(x)))?;
-        b.cast(pairs, part_dtype(to))?
-    } else {
+    if !b.dtype(x).is_complex() {
         let real = b.cast(x, part_dtype(to))?;
         let imaginary = b.fill_like(real, 0.0)?;
-        b.pack(&[real, imaginary], -1)?
-    };
-    b.bitcast(pairs, to)
-}
-
-/// A transform of single rows, whose length is no power of two, as a product with its matrix.
-pub fn fourier_by_product(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    let x = op.inputs[0];
-    let Some(&[1, length]) = b.fact(op.inputs[1]).ints().as_deref() else { return Ok(None) };
-    let (dims, len) = (b.dims(x)?, length as usize);
-    let (height, width) = (dims[dims.len() - 2], dims[dims.len() - 1]);
-    if len > LONGEST_BY_PRODUCT || !height.is(1) || width.value().is_some_and(|width| width < length) {
-        return Ok(None);
+        return b.complex([real, imaginary]);
     }
-    let bins = len / 2 + 1;
-    let factor = |index: usize| {
-        let (sin, cos) = libm::sincos(-TAU * (index / bins * (index % bins) % len) as f64 / len as f64);
-        [cos as f32, sin as f32]
-    };
-    let matrix = b.constant(Tensor::from_vec(&[len, 2 * bins], (0..len * bins).flat_map(factor).collect()));
-    let cropped = b.narrow(x, dims.len() - 1, 0, length)?;
-    let product = b.apply(Code::BatchMatmul, &[cropped, matrix])?;
-    let mut extents = b.dim_values(x)?;
-    extents.splice(dims.len() - 1.., [b.int(bins as i64), b.int(2)]);
-    let pairs = b.reshape_by(product, &extents)?;
-    b.bitcast(pairs, C64).map(Some)
+    let pairs = b.bitcast(x, part_dtype(b.dtype(x)))?;
+    let pairs = b.cast(pairs, part_dtype(to))?;
+    b.bitcast(pairs, to)
 }

@@ -22,7 +22,9 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
         (Code::Sign, I64) => clamp(b, x, -1.0, 1.0)?,
         (Code::Abs, I64) => b.neg(x).and_then(|negated| b.maximum(x, negated))?,
         (Code::SquaredDifference, I64) => b.sub(x, op.inputs[1]).and_then(|difference| b.square(difference))?,
-        (Code::BitwiseXor, I64 | U64) => on_halves(b, op, I32)?,
+        (Code::BitwiseXor | Code::BitwiseAnd, I64 | U64) => on_halves(b, op, I32)?,
+        (Code::BitwiseAnd, U32) => cast_and_compute(b, op, I32)?,
+        (Code::RightShift, U64) => unsigned_right_shift(b, x, op.inputs[1])?,
         (Code::RightShift, I64) => right_shift(b, x, op.inputs[1])?,
         (Code::Div | Code::FloorDiv, U32) => cast_and_compute(b, op, I64)?,
         (Code::Div | Code::FloorDiv, I64) if op.inputs.iter().all(|&operand| fits_int32(b, operand)) => {
@@ -90,6 +92,28 @@ fn right_shift(b: &mut Builder, x: Value, count: Value) -> Result<Value> {
     let (divisor, sign) = (b.gather(powers, bounded, 0)?, clamp(b, x, -1.0, 0.0)?);
     let (shifts_all, shifted) = (b.greater(count, 62.0)?, b.floor_div(x, divisor)?);
     b.select(shifts_all, sign, shifted)
+}
+
+/// Shifts as int64, and adds what clears the copies of the sign bit.
+fn unsigned_right_shift(b: &mut Builder, x: Value, count: Value) -> Result<Value> {
+    let carries = b.constant(Tensor::vector((0..64).map(|count| (1i128 << (64 - count)) as i64).collect()));
+    let count = b.minimum(count, 63.0)?;
+    let (signed, count) = (b.bitcast(x, I64)?, b.bitcast(count, I64)?);
+    let (shifted, is_negative) = (right_shift(b, signed, count)?, b.less(signed, 0.0)?);
+    let carry = b.gather(carries, count, 0)?;
+    let carry = b.select(is_negative, carry, 0.0)?;
+    let cleared = b.add(shifted, carry)?;
+    b.bitcast(cleared, U64)
+}
+
+/// `x + y = (x ^ y) + 2 (x & y)`. On halved operands nothing overflows, and only the lowest bit is left to add.
+pub fn bitwise_and(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let one = b.scalar_like(x, 1.0);
+    let halves = [b.apply(Code::RightShift, &[x, one])?, b.apply(Code::RightShift, &[y, one])?];
+    let (sum, differing) = (b.add(halves[0], halves[1])?, b.apply(Code::BitwiseXor, &halves)?);
+    let parities = [b.floor_mod(x, 2.0)?, b.floor_mod(y, 2.0)?];
+    let (upper, lowest) = (b.sub(sum, differing)?, b.mul(parities[0], parities[1])?);
+    b.add(upper, lowest)
 }
 
 /// Multiplies the squares that the exponent's bits pick. Six bits reach every power that fits.

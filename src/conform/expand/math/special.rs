@@ -31,9 +31,12 @@ const ERFC: [f64; 10] = [
 ];
 /// What Stirling's series adds to the leading terms, times `x`, in powers of `1 / x²`.
 const STIRLING: [f64; 3] = [1.0 / 1260.0, -1.0 / 360.0, 1.0 / 12.0];
+/// What `log(x) - 1 / 2x` exceeds `digamma(x)` by, in powers of `1 / x²`.
+const DIGAMMA: [f64; 4] = [1.0 / 252.0, -1.0 / 120.0, 1.0 / 12.0, 0.0];
 
 pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
     let function = match op.code {
+        Code::Digamma => digamma,
         Code::Erf => erf,
         Code::Erfc => erfc,
         Code::Expm1 => expm1,
@@ -144,4 +147,32 @@ fn lgamma_of_positive(b: &mut Builder, x: Value) -> Result<Value> {
     let log_product = b.log(product)?;
     let difference = b.sub(leading, log_product)?;
     b.add(difference, rest)
+}
+
+/// Below zero, `ψ(x) = ψ(1 - x) - π cot(πx)`.
+fn digamma(b: &mut Builder, x: Value) -> Result<Value> {
+    let (not_positive, mirrored, nearest) = (b.less_equal(x, 0.0)?, b.sub(1.0, x)?, b.round(x)?);
+    let (positive, fraction) = (b.select(not_positive, mirrored, x)?, b.sub(x, nearest)?);
+    let (direct, angle) = (digamma_of_positive(b, positive)?, b.mul(fraction, PI)?);
+    let [cosine, sine] = b.rotation(angle)?;
+    let cotangent = b.div(cosine, sine)?;
+    let term = b.mul(cotangent, PI)?;
+    let (is_pole, reflected) = (b.equal(fraction, 0.0)?, b.sub(direct, term)?);
+    let reflected = b.select(is_pole, f64::NAN, reflected)?;
+    b.select(not_positive, reflected, direct)
+}
+
+/// The asymptotic series at `x + 4`, less `1 / x + ... + 1 / (x + 3)`.
+fn digamma_of_positive(b: &mut Builder, x: Value) -> Result<Value> {
+    let shifted = b.add(x, 4.0)?;
+    let (log, inverse) = (b.log(shifted)?, b.div(1.0, shifted)?);
+    let (half, inverse_square) = (b.mul(inverse, 0.5)?, b.square(inverse)?);
+    let series = polynomial(b, inverse_square, &DIGAMMA)?;
+    let mut excess = b.add(series, half)?;
+    for step in (0..4i64).rev() {
+        let divisor = b.add(x, step)?;
+        let term = b.div(1.0, divisor)?;
+        excess = b.add(excess, term)?;
+    }
+    b.sub(log, excess)
 }
