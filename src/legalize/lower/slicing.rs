@@ -23,7 +23,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         several("ConcatOffset", concat_offsets),
         direct("Pad", Code::Pad),
         direct("PadV2", Code::Padv2),
-        one("MirrorPad", mirror_pad),
+        one("MirrorPad", |b, n| mirror_pad(b, n, n.inputs()?)),
     ]
 }
 
@@ -133,11 +133,11 @@ fn concat_offsets(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     n.all_inputs()[1..].iter().map(advance).collect()
 }
 
-fn mirror_pad(b: &mut Builder, n: &Node) -> Result<Value> {
+pub(super) fn mirror_pad(b: &mut Builder, n: &Node, operands: [Value; 2]) -> Result<Value> {
     let mode = match n.attr::<String>("mode")?.as_str() {
         "REFLECT" => MirrorPadMode::Reflect,
         "SYMMETRIC" => MirrorPadMode::Symmetric,
         other => bail!("'{other}' is not a mode of mirroring"),
     };
-    b.emit(Code::MirrorPad, n.all_inputs(), attrs![MODE = mode])
+    b.emit(Code::MirrorPad, &operands, attrs![MODE = mode])
 }
