@@ -256,3 +256,69 @@ def test_sparse_matmul(flip_a, flip_b):
 
     a, b = np.maximum(normal(3, 5), 0), normal(5, 4)
     check(product, a.T.copy() if flip_a else a, b.T.copy() if flip_b else b)
+
+
+def test_combined_suppression_of_nothing():
+    def choose(boxes, scores):
+        return list(tf.image.combined_non_max_suppression(boxes, scores, 3, 5, 0.5, 2.0))
+
+    shapes = [[None, None, 1, 4], [None, None, 2]]
+    check(choose, *detections(1, 4, 1, 2), shapes=shapes, also=[detections(1, 0, 1, 2)])
+
+
+def test_open_channels():
+    def look(x):
+        crops = tf.image.crop_and_resize(x, [[0.1, 0.2, 0.9, 1.1]], [0], [3, 4])
+        patches = tf.image.extract_patches(x, [1, 2, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1], "SAME")
+        return [crops, patches, raw.ResizeArea(images=x, size=[2, 3]), tf.image.rgb_to_hsv(x)]
+
+    check(look, uniform(1, 5, 4, 3), shapes=[[None] * 4], also=[[uniform(2, 3, 7, 3)]])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.uint8, np.int64])
+def test_other_dtypes(dtype):
+    def look(x):
+        crops = tf.image.crop_and_resize(x, [[0.1, 0.2, 0.9, 1.1]], [0], [3, 4])
+        patches = tf.image.extract_patches(x, [1, 2, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1], "SAME")
+        return [crops, patches, tf.nn.dilation2d(x, np.ones((3, 3, 2), dtype), [1] * 4, "SAME", "NHWC", [1] * 4)]
+
+    check(look, integers(0, 256, 1, 5, 5, 2, dtype=dtype))
+
+
+@pytest.mark.parametrize("layer", ["max", "avg", "depthwise"])
+def test_transposed_layers_with_channels_first(layer):
+    filters = normal(3, 2, 3, 2)
+
+    def apply(x, data_format, strides):
+        if layer == "depthwise":
+            return tf.nn.depthwise_conv2d(x, filters, strides, "SAME", data_format)
+        return getattr(tf.nn, f"{layer}_pool2d")(x, [3, 2], strides, "SAME", data_format)
+
+    def channels_first(x):
+        if not tf.executing_eagerly():
+            return apply(x, "NCHW", [1, 1, 2, 2])
+        # TensorFlow's CPU kernels need the channels last.
+        return tf.transpose(apply(tf.transpose(x, [0, 2, 3, 1]), "NHWC", [1, 2, 2, 1]), [0, 3, 1, 2])
+
+    check(gradient(channels_first), normal(2, 3, 6, 5))
+
+
+@pytest.mark.parametrize("mode", ["REFLECT", "SYMMETRIC"])
+def test_convolutions_fused_for_inference(mode):
+    options = {"paddings": [[0, 0], [2, 1], [0, 2], [0, 0]], "filter": normal(3, 2, 2, 4), "mode": mode}
+    options |= {"strides": [1, 2, 1, 1], "padding": "SAME"}
+
+    def layers(x):
+        resized = [
+            raw.FusedResizeAndPadConv2D(input=x, size=[7, 9], resize_align_corners=aligned, **options)
+            for aligned in (False, True)
+        ]
+        return [raw.FusedPadConv2D(input=x, **options), *resized]
+
+    def batched(x):
+        if not tf.executing_eagerly():
+            return layers(x)
+        # TensorFlow's kernel can repeat the first image's results for the others.
+        return [tf.concat(results, 0) for results in zip(*map(layers, tf.split(x, 2)), strict=True)]
+
+    check(batched, normal(2, 4, 5, 2))

@@ -19,6 +19,13 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Conv2DBackpropInput", transposed::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
         one("Conv3DBackpropInputV2", transposed::lower::<3>),
         one("DepthwiseConv2dNativeBackpropInput", composed::transposed_depthwise),
+        one("FusedPadConv2D", |b, n| mirrored_conv(b, n, n.inputs()?)),
+        one("FusedResizeAndPadConv2D", |b, n| {
+            let [x, size, amounts, filter] = n.inputs()?;
+            let x =
+                b.emit(Code::ResizeBilinear, &[x, size], attrs![ALIGN_CORNERS = n.flag("resize_align_corners")?])?;
+            mirrored_conv(b, n, [x, amounts, filter])
+        }),
         one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config", "LhsT", "RhsT"]),
     ]
 }
@@ -100,6 +107,11 @@ fn conv_2d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>) -> Res
     let filter = b.transpose(filter, &[3, 0, 1, 2])?;
     let bias = zero_bias(b, filter, 0)?;
     b.emit(Code::Conv2d, &[x, filter, bias], sliding.options(padding))
+}
+
+fn mirrored_conv(b: &mut Builder, n: &Node, [x, amounts, filter]: [Value; 3]) -> Result<Value> {
+    let x = super::slicing::mirror_pad(b, n, [x, amounts])?;
+    conv_2d(b, x, filter, Sliding::of(n, Layout::of(n)?)?)
 }
 
 fn depthwise(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<2>) -> Result<Value> {

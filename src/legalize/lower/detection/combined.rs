@@ -10,7 +10,7 @@ const MOST_UNROLLED_IMAGES: i64 = 4;
 const MOST_UNROLLED_CLASSES: i64 = 256;
 
 pub fn lower(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let [boxes, scores, per_class, mut total, overlap, least_score] = s.tensors(n.items()?)?;
+    let [mut boxes, mut scores, per_class, mut total, overlap, least_score] = s.tensors(n.items()?)?;
     let b = &mut s.b;
     ensure!(b.rank(boxes)? == 4 && b.rank(scores)? == 3, "the boxes must have four axes, and the scores three");
     let is_positive = |size| b.fact(size).int().is_none_or(|size| size > 0);
@@ -19,6 +19,11 @@ pub fn lower(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         let (classes, per_class) = (b.dim(scores, 2)?, b.minimum(per_class, total)?);
         let all = b.mul(per_class, classes)?;
         total = b.minimum(total, all)?;
+    }
+    if b.dims(scores)?[1].value().is_none_or(|count| count == 0) {
+        // Several kernels fail on empty tensors, so there is one more box, which is never chosen.
+        let margins = [[b.int(0), b.int(1)]];
+        (boxes, scores) = (pad_spatial(b, boxes, &margins, 0.0)?, pad_spatial(b, scores, &margins, f64::NEG_INFINITY)?);
     }
     let candidates = b.dim(scores, 1)?;
     let limits = [b.minimum(per_class, candidates)?, overlap_limit(b, overlap, None)?, least_score];
@@ -93,8 +98,7 @@ fn best(b: &mut Builder, boxes: Value, [indices, scores, counts]: [Value; 3], to
     let (scores, kept) = (b.select(is_chosen, scores, f64::NEG_INFINITY)?, b.minimum(total, slots)?);
     let (scores, indices) = (b.reshape_by(scores, &[batch, slots])?, b.reshape_by(indices, &[batch, slots])?);
     let top = b.emit_several(Code::TopkV2, &[scores, kept], attrs![])?;
-    let divisor = b.maximum(per_class, 1)?;
-    let class = b.floor_div(top[1], divisor)?;
+    let class = b.floor_div(top[1], per_class)?;
     let indices = b.emit(Code::Gather, &[indices, top[1]], attrs![AXIS = 1, BATCH_DIMS = 1])?;
     let boxes = pick_boxes(b, boxes, indices, class)?;
 
