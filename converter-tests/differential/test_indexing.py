@@ -193,3 +193,25 @@ def test_xla_ops():
         ]
 
     check(ops, normal(3, 4, 5), integers(-2, 7, 6, 2))
+
+
+@pytest.mark.parametrize("length", [65, 128, 1000])
+def test_searchsorted_in_long_rows(length):
+    def function(rows, values):
+        return [tf.searchsorted(rows, values, side) for side in ("left", "right")]
+
+    check(
+        function, np.sort(integers(0, 90, 2, length)), integers(-3, 95, 2, 400), shapes=[[None, length], [None, None]]
+    )
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_sparse_and_ragged_bincount(binary):
+    def function(values, weights, splits, indices):
+        common = {"values": values, "size": 4, "weights": weights[:0] if binary else weights, "binary_output": binary}
+        sparse = [tf.raw_ops.SparseBincount(indices=indices[:, -n:], dense_shape=[5, 9][-n:], **common) for n in (1, 2)]
+        return [tf.raw_ops.RaggedBincount(splits=splits, **common), *sparse]
+
+    indices = np.stack([np.sort(integers(0, 5, 9)), np.arange(9)], 1)
+    inputs = integers(0, 6, 9), normal(9), np.int64([0, 0, 4, 4, 9, 9]), indices
+    check(function, *inputs, shapes=[[None], [None], [None], [None, 2]])

@@ -28,8 +28,8 @@ def both_signs(low, high):
     return np.concatenate([magnitudes(low, high), [0], -magnitudes(low, high)])
 
 
-def digamma(x):
-    return float(tf.math.digamma(np.float64(x)))
+def in_float64(function):
+    return lambda x: float(function(np.float64(x)))
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,12 @@ def digamma(x):
         (tf.math.log1p, math.log1p, np.append(magnitudes(1e-30, 1e38), -magnitudes(1e-30, 0.9999)), 1e-6, 0),
         (tf.math.softplus, lambda x: np.logaddexp(x, 0), both_signs(1e-30, 1e38), 5e-6, 1e-37),
         (tf.math.lgamma, math.lgamma, np.append(magnitudes(1e-30, 1e36), 1e-3 - magnitudes(2e-3, 30)), 2e-6, 3e-6),
-        (tf.math.digamma, digamma, magnitudes(1e-30, 1e38), 1e-6, 1e-6),
-        (tf.math.digamma, digamma, 1e-3 - magnitudes(2e-3, 30), 1e-6, 3e-6),
+        (tf.math.digamma, in_float64(tf.math.digamma), magnitudes(1e-30, 1e38), 1e-6, 1e-6),
+        (tf.math.digamma, in_float64(tf.math.digamma), 1e-3 - magnitudes(2e-3, 30), 1e-6, 3e-6),
+        (tf.math.bessel_i0e, in_float64(tf.math.bessel_i0e), both_signs(1e-30, 1e38), 2e-6, 0),
+        (tf.math.bessel_i1e, in_float64(tf.math.bessel_i1e), both_signs(1e-30, 1e38), 2e-6, 0),
+        (tf.math.erfinv, in_float64(tf.math.erfinv), both_signs(1e-8, 1 - 1e-7), 2e-6, 0),
+        (tf.math.ndtri, in_float64(tf.math.ndtri), magnitudes(1e-37, 1 - 1e-7), 2e-6, 0),
         (tf.tan, math.tan, np.append(both_signs(1e-30, 1e4), np.arange(6000) * np.pi / 2), 1e-6, 0),
         (tf.asin, math.asin, np.append(both_signs(1e-30, 1), 1 - magnitudes(1e-8, 1)), 1e-6, 0),
         (tf.acos, math.acos, np.append(both_signs(1e-30, 1), 1 - magnitudes(1e-8, 1)), 1e-6, 0),
@@ -298,5 +302,17 @@ def test_outside_the_domain():
 
 def test_constant_arguments_fold():
     ops = [tf.tan, tf.asin, tf.acos, tf.atan, tf.sinh, tf.cosh, tf.asinh, tf.atanh, tf.math.digamma]
-    converted = check(lambda x: [x + op(tf.constant([-0.7, 0.2])) for op in ops], normal(2))
+    ops += [tf.math.erfinv, tf.math.bessel_i0, tf.math.bessel_i1, lambda x: tf.math.ndtri(tf.abs(x))]
+    ops += [lambda x: tf.math.bessel_i0e(50 * x), lambda x: tf.math.bessel_i1e(50 * x)]
+    converted = check(lambda x: [x + op(tf.constant([-0.7, 0.2])) for op in ops], np.zeros(2, "f"), tolerance=1e-6)
     assert set(converted.ops) == {"ADD"}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float16, 1e-2), (tf.bfloat16, 5e-2)])
+def test_short_floats_compute_in_float32(dtype, tolerance):
+    def function(x):
+        x = tf.cast(x, dtype)
+        results = [tf.tan(x), tf.sinh(x), tf.math.cumprod(x), tf.nn.softmax(x @ x), tf.pad(x, [[1, 0], [0, 1]])]
+        return [tf.cast(result, tf.float32) for result in results]
+
+    assert not check(function, 0.3 * normal(3, 3), tolerance=tolerance).warnings

@@ -36,15 +36,17 @@ def transforms(x, z):
     return [tf.signal.rfft(x), tf.signal.fft(z), tf.signal.ifft(z), tf.signal.irfft(z, length)]
 
 
-@pytest.mark.parametrize("shape", [(2, 1), (2,), (7,), (2, 3, 12), (3, 64), (2, 400), (2, 1024), (2, 1031), (20000,)])
+@pytest.mark.parametrize(
+    "shape", [(2, 1), (2,), (7,), (2, 3, 12), (3, 64), (2, 400), (2, 1024), (2, 1031), (2, 2, 1200), (20011,)]
+)
 def test_transforms_of_any_length(shape):
     check(transforms, normal(*shape), complex_normal(*shape), tolerance=2e-5)
 
 
-@pytest.mark.parametrize("shape", [[None, None], None])
-def test_transforms_of_unknown_length(shape):
+def test_transforms_of_unknown_length():
     first, *others = [[normal(2, length), complex_normal(2, length)] for length in (6, 1, 16, 77)]
-    check(transforms, *first, shapes=[shape, shape], also=others, tolerance=2e-5)
+    check(transforms, *first, shapes=[[None, None]] * 2, also=others, tolerance=2e-5)
+    check(transforms, *first, shapes=[None, None], tolerance=2e-5)
 
 
 @pytest.mark.parametrize("lengths", [[3, 4, 5], [2, 7, 4], [4, 1, 10]])
@@ -79,6 +81,7 @@ def test_complex_functions(dtype):
         sums = [tf.reduce_sum(x, 1), tf.reduce_mean(x), tf.math.reduce_euclidean_norm(x, 0)]
         products = [tf.matmul(x, x, adjoint_a=True), tf.matmul(x, x, transpose_b=True), x[0] @ weights, x * y]
         others = [x / y, x == x[:1], x != y, tf.complex(tf.math.real(x), tf.math.imag(y)), tf.linalg.adjoint(x)]
+        others += [x**y, (0 * x) ** 2, tf.math.rsqrt(x), tf.math.squared_difference(x, y)]
         return [op(x) for op in unary] + sums + products + others
 
     check(function, complex_normal(2, 4, 3, dtype=dtype), complex_normal(3, dtype=dtype), shapes=[[None, 4, 3], [3]])
@@ -115,3 +118,15 @@ def test_uniform_stays_below_one(dtype):
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_multinomial(dtype):
     check(lambda logits: tf.random.categorical(logits, 5, dtype), np.float32([[0, 99, 0], [0, 0, 99]]))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-3, 4), (-(2**31), 2**31 - 1)])
+def test_uniform_integers_cover_their_range(low, high):
+    [[values], _] = samples(lambda shape: tf.random.uniform(shape, low, high, tf.int32), np.int32([20000]))
+    assert low <= values.min() < low + (high - low) / 7 and high - (high - low) / 7 <= values.max() < high
+    assert np.bincount(values % 7).min() > 2500 and (values % 2).mean() > 0.4
+
+
+def test_truncated_normal():
+    [[values], _] = samples(tf.random.truncated_normal, np.int32([20000]))
+    assert 1.95 < np.abs(values).max() < 2.00001 and abs(values.mean()) < 0.04 and abs(values.std() - 0.8796) < 0.03

@@ -64,6 +64,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Asinh", Code::Asinh),
         direct("Acosh", Code::Acosh),
         direct("Atanh", Code::Atanh),
+        direct("Erfinv", Code::Erfinv),
+        direct("Ndtri", Code::Ndtri),
+        direct("BesselI0e", Code::BesselI0e),
+        direct("BesselI1e", Code::BesselI1e),
+        one("BesselI0", |b, n| unscaled_bessel(b, n.input()?, Code::BesselI0e)),
+        one("BesselI1", |b, n| unscaled_bessel(b, n.input()?, Code::BesselI1e)),
         direct("Digamma", Code::Digamma),
         direct("Expm1", Code::Expm1),
         direct("Log1p", Code::Log1p),
@@ -173,6 +179,12 @@ fn truncate_mod(b: &mut Builder, n: &Node) -> Result<Value> {
     let (dividend, divisor) = (b.abs(x)?, b.abs(y)?);
     let (remainder, sign) = (b.floor_mod(dividend, divisor)?, b.sign(x)?);
     b.mul(remainder, sign)
+}
+
+fn unscaled_bessel(b: &mut Builder, x: Value, scaled: Code) -> Result<Value> {
+    let size = b.abs(x)?;
+    let (scaled, scale) = (b.apply(scaled, &[x])?, b.exp(size)?);
+    b.mul(scaled, scale)
 }
 
 /// `formula`, except that the result is zero wherever input `decisive` is, whatever the other holds.

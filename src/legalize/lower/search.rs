@@ -2,6 +2,9 @@
 
 use super::prelude::*;
 
+/// A longer sorted row is bisected, rather than compared whole with every value.
+const LONGEST_COMPARED: i64 = 64;
+
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         one("ArgMax", |b, n| extreme(b, n, Code::ArgMax)),
@@ -105,7 +108,25 @@ fn list_diff(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
 /// For each value, how many entries of its sorted row come before it.
 fn count_before(b: &mut Builder, n: &Node, precedes: Code) -> Result<Value> {
     let [sorted, values] = n.inputs()?;
+    let (len, dtype) = (b.dim(sorted, 1)?, n.attr_or("out_type", DType::I32)?);
+    if let Some(len) = b.fact(len).int().filter(|&len| len > LONGEST_COMPARED) {
+        return bisect(b, [sorted, values], len, precedes).and_then(|counts| b.cast(counts, dtype));
+    }
     let pairs = [b.expand_dims(sorted, 1)?, b.expand_dims(values, 2)?];
     let is_before = b.apply(precedes, &pairs)?;
-    count_true(b, is_before, n.attr_or("out_type", DType::I32)?)
+    count_true(b, is_before, dtype)
+}
+
+/// Advances each count by ever smaller powers of two, wherever the last entry that it would pass precedes the value.
+fn bisect(b: &mut Builder, [sorted, values]: [Value; 2], len: i64, precedes: Code) -> Result<Value> {
+    let operands = [b.shape(values)?, b.int(0)];
+    let start = b.apply(Code::Fill, &operands)?;
+    (0..=len.ilog2()).rev().try_fold(start, |counts, bit| {
+        let advanced = b.add(counts, 1i64 << bit)?;
+        let advanced = b.minimum(advanced, len)?;
+        let last = b.sub(advanced, 1)?;
+        let entries = b.emit(Code::Gather, &[sorted, last], attrs![AXIS = 1, BATCH_DIMS = 1])?;
+        let is_before = b.apply(precedes, &[entries, values])?;
+        b.select(is_before, advanced, counts)
+    })
 }

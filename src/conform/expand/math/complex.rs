@@ -21,6 +21,13 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Replacement {
     let result = match (op.code, &op.inputs[..]) {
         (Add | Sub | Neg, _) => on_halves(b, op, part_dtype(dtype))?,
         (Square, &[x]) => b.mul(x, x)?,
+        (Pow, &[x, y]) => power(b, x, y)?,
+        (Rsqrt, &[x]) => b.sqrt(x).and_then(|root| b.div(1.0, root))?,
+        (SquaredDifference, &[x, y]) => {
+            let difference = b.sub(x, y)?;
+            let conjugate = b.conjugate(difference)?;
+            b.mul(difference, conjugate)?
+        }
         (Equal | NotEqual, _) => {
             let [reals, imaginaries] = on_parts(b, op)?[0];
             if op.code == Equal { b.and(reals, imaginaries)? } else { b.or(reals, imaginaries)? }
@@ -88,6 +95,14 @@ fn arithmetic(b: &mut Builder, op: &Op) -> Result<Option<Parts>> {
         }
         _ => return Ok(None),
     }))
+}
+
+/// `exp(y log(x))`, except at zero, which has no logarithm.
+fn power(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let (log, is_zero, is_empty_product) = (b.log(x)?, b.equal(x, 0.0)?, b.equal(y, 0.0)?);
+    let exponent = b.mul(y, log)?;
+    let (power, of_zero) = (b.exp(exponent)?, b.cast(is_empty_product, b.dtype(x))?);
+    b.select(is_zero, of_zero, power)
 }
 
 /// The magnitude and the angle.

@@ -49,7 +49,7 @@ pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
 }
 
 /// The highest power comes first.
-fn polynomial(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<Value> {
+pub fn polynomial(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<Value> {
     let leading = b.scalar_like(x, coefficients[0]);
     coefficients[1..].iter().try_fold(leading, |sum, &coefficient| {
         let raised = b.mul(x, sum)?;

@@ -32,9 +32,10 @@ fn tan(b: &mut Builder, x: Value) -> Result<Value> {
     let (is_reducible, nearest) = (b.less(size, REDUCIBLE)?, b.round(scaled)?);
     let turns = b.select(is_reducible, nearest, 0.0)?;
     let (mut angle, mut rest) = (x, FRAC_PI_2);
+    let rounding = libm::cos(FRAC_PI_2); // what the float64 constant falls short by
     // Every piece of π / 2 but the last has at most 11 bits, so that its multiples are exact.
     for bits in [10, 21, 32, 60] {
-        let piece = libm::ldexp(libm::ldexp(rest, bits).round(), -bits);
+        let piece = libm::ldexp(libm::ldexp(rest + rounding, bits).round(), -bits);
         let multiple = b.mul(turns, piece)?;
         (angle, rest) = (b.sub(angle, multiple)?, rest - piece);
     }

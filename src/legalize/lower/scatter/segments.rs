@@ -31,6 +31,8 @@ pub(super) fn rows() -> Vec<Lowering> {
             count_into(b, ids, bins, weights)
         }),
         one("DenseBincount", dense_bincount),
+        one("SparseBincount", sparse_bincount),
+        one("RaggedBincount", ragged_bincount),
     ]
 }
 
@@ -131,16 +133,13 @@ fn weights_or_ones(b: &mut Builder, weights: Value, ids: Value) -> Result<Value>
     b.gather(pool, places, 0)
 }
 
-fn dense_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [values, bins, weights] = n.inputs()?;
+/// `rows` holds the row of each value and the number of rows, if each row is counted on its own.
+fn bincount(b: &mut Builder, n: &Node, [values, bins, weights]: [Value; 3], rows: Option<[Value; 2]>) -> Result<Value> {
     let (ids, bins) = (bin_ids(b, values, bins)?, b.narrow_indices(bins)?);
     let is_binary = n.flag("binary_output")?;
     let weights = if is_binary { b.constant(Tensor::zeros(b.dtype(weights), &[0])) } else { weights };
-    let counts = if b.rank(values)? == 2 {
-        let rows = b.dim(values, 0)?;
-        let (row, total) = (b.iota(rows)?, b.mul(rows, bins)?);
-        let first = b.mul(row, bins)?;
-        let first = b.expand_dims(first, 1)?;
+    let counts = if let Some([row, rows]) = rows {
+        let (first, total) = (b.mul(row, bins)?, b.mul(rows, bins)?);
         let ids = b.add(ids, first)?;
         let counts = count_into(b, ids, total, weights)?;
         b.reshape_by(counts, &[rows, bins])?
@@ -148,4 +147,39 @@ fn dense_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
         count_into(b, ids, bins, weights)?
     };
     if is_binary { b.minimum(counts, 1) } else { Ok(counts) }
+}
+
+fn dense_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
+    let operands @ [values, _, _] = n.inputs()?;
+    if b.rank(values)? != 2 {
+        return bincount(b, n, operands, None);
+    }
+    let rows = b.dim(values, 0)?;
+    let row = b.iota(rows)?;
+    let row = b.expand_dims(row, 1)?;
+    bincount(b, n, operands, Some([row, rows]))
+}
+
+fn sparse_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [indices, values, shape, bins, weights] = n.inputs()?;
+    let rank = b.dim(shape, 0)?;
+    if b.known_int(rank, "the rank of the sparse tensor")? == 1 {
+        return bincount(b, n, [values, bins, weights], None);
+    }
+    let (first, rows) = (b.int(0), b.element(shape, 0)?);
+    let row = b.gather(indices, first, 1)?;
+    let rows = [b.narrow_indices(row)?, b.narrow_indices(rows)?];
+    bincount(b, n, [values, bins, weights], Some(rows))
+}
+
+/// A value's row is the number of rows that end at or before it.
+fn ragged_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [splits, values, bins, weights] = n.inputs()?;
+    let (splits, len) = (b.narrow_indices(splits)?, b.dim(values, 0)?);
+    let (ends, places) = (b.narrow(splits, 0, 1, -1)?, b.add(len, 1)?);
+    let ones = b.fill_like(ends, 1.0)?;
+    let operands = [b.apply(Code::UnsortedSegmentSum, &[ones, ends, places])?, b.int(0)];
+    let operands = [b.apply(Code::Cumsum, &operands)?, b.ints(&[0]), b.vector(&[len])?];
+    let rows = [b.apply(Code::Slice, &operands)?, b.dim(ends, 0)?];
+    bincount(b, n, [values, bins, weights], Some(rows))
 }

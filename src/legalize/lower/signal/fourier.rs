@@ -13,6 +13,8 @@ pub type Parts = [Value; 2];
 enum Method {
     Kernel,
     Matrix(usize),
+    /// Two shorter transforms, whose lengths multiply to this one.
+    Factors([usize; 2]),
     /// Serves every length, even one that only the run tells.
     Convolution,
 }
@@ -32,7 +34,7 @@ impl Length {
             Some(0) => unsupported!("tf2lite cannot convert a transform of length 0"),
             Some(len @ 2..) if len.count_ones() == 1 => Method::Kernel,
             Some(len @ ..=LONGEST_BY_MATRIX) => Method::Matrix(len as usize),
-            _ => Method::Convolution,
+            len => len.and_then(factors).map_or(Method::Convolution, Method::Factors),
         };
         Ok(Length { extent, method })
     }
@@ -57,6 +59,12 @@ impl Length {
         let opposite = b.sub(self.extent, places)?;
         Ok([b.minimum(places, opposite)?, b.sub(opposite, places)?])
     }
+}
+
+/// The most even split into two lengths that matrices serve.
+fn factors(len: i64) -> Option<[usize; 2]> {
+    let lesser = (2..=len.isqrt()).rfind(|factor| len % factor == 0)?;
+    (len / lesser <= LONGEST_BY_MATRIX).then_some([lesser as usize, (len / lesser) as usize])
 }
 
 pub fn each(z: Parts, mut change: impl FnMut(Value) -> Result<Value>) -> Result<Parts> {
@@ -90,12 +98,12 @@ pub fn by_kernel(b: &mut Builder, x: Value, length: Length) -> Result<Value> {
     b.squeeze(spectra, &[-2])
 }
 
-/// The parts of the matrix that gives the first `bins` frequencies.
-fn matrix(b: &mut Builder, dtype: DType, bins: usize, len: usize) -> Parts {
+/// The parts of the matrix `exp(-2πi row column / len)`.
+fn matrix(b: &mut Builder, dtype: DType, [rows, columns]: [usize; 2], len: usize) -> Parts {
     [libm::cos, libm::sin].map(|part| {
         let turn: Vec<_> = (0..len).map(|step| part(-TAU * step as f64 / len as f64)).collect();
-        let entries = (0..bins * len).map(|index| turn[index / len * (index % len) % len]);
-        b.constant(Tensor::from_vec(&[bins, len], entries.collect()).cast(dtype))
+        let entries = (0..rows * columns).map(|index| turn[index / columns * (index % columns) % len]);
+        b.constant(Tensor::from_vec(&[rows, columns], entries.collect()).cast(dtype))
     })
 }
 
@@ -109,12 +117,12 @@ pub fn half_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts>
     match length.method {
         Method::Kernel => by_kernel(b, x, length).and_then(|spectrum| b.parts(spectrum)),
         Method::Matrix(len) => {
-            let (x, matrix) = (crop(b, x, length.extent)?, matrix(b, b.dtype(x), len / 2 + 1, len));
+            let (x, matrix) = (crop(b, x, length.extent)?, matrix(b, b.dtype(x), [len / 2 + 1, len], len));
             each(matrix, |part| apply_matrix(b, x, part))
         }
-        Method::Convolution => {
+        Method::Factors(_) | Method::Convolution => {
             let (zeros, bins) = (b.fill_like(x, 0.0)?, length.bins(b)?);
-            each(by_convolution(b, [x, zeros], length)?, |part| crop(b, part, bins))
+            each(forward(b, [x, zeros], length)?, |part| crop(b, part, bins))
         }
     }
 }
@@ -134,12 +142,28 @@ pub fn forward(b: &mut Builder, z: Parts, length: Length) -> Result<Parts> {
             let (of_real, of_imaginary) = (whole_spectrum(b, z[0], length)?, whole_spectrum(b, z[1], length)?);
             Ok([b.sub(of_real[0], of_imaginary[1])?, b.add(of_real[1], of_imaginary[0])?])
         }
-        Method::Matrix(len) => {
-            let (z, matrix) = (each(z, |part| crop(b, part, length.extent))?, matrix(b, b.dtype(z[0]), len, len));
-            b.multiply_parts(z, matrix, apply_matrix)
+        Method::Matrix(len) => each(z, |part| crop(b, part, length.extent)).and_then(|z| by_matrix(b, z, len)),
+        Method::Factors(factors) => {
+            each(z, |part| crop(b, part, length.extent)).and_then(|z| by_factors(b, z, factors))
         }
         Method::Convolution => by_convolution(b, z, length),
     }
+}
+
+fn by_matrix(b: &mut Builder, z: Parts, len: usize) -> Result<Parts> {
+    let matrix = matrix(b, b.dtype(z[0]), [len, len], len);
+    b.multiply_parts(z, matrix, apply_matrix)
+}
+
+/// One step of Cooley and Tukey's method: with the signal as a grid, transforms the columns and then the rows.
+fn by_factors(b: &mut Builder, z: Parts, [rows, columns]: [usize; 2]) -> Result<Parts> {
+    let flip = |b: &mut Builder, z| each(z, |part| b.transpose(part, &[0, 2, 1]));
+    let (shape, twiddles) = (b.shape(z[0])?, matrix(b, b.dtype(z[0]), [columns, rows], rows * columns));
+    let grid = each(z, |part| b.reshape_to(part, &[-1, rows as i64, columns as i64]))?;
+    let by_column = flip(b, grid).and_then(|z| by_matrix(b, z, rows))?;
+    let turned = times(b, by_column, twiddles)?;
+    let by_row = flip(b, turned).and_then(|z| by_matrix(b, z, columns))?;
+    each(flip(b, by_row)?, |part| b.reshape(part, shape))
 }
 
 /// Swapping the parts before and after a transform reverses its direction.
