@@ -316,3 +316,10 @@ def test_short_floats_compute_in_float32(dtype, tolerance):
         return [tf.cast(result, tf.float32) for result in results]
 
     assert not check(function, 0.3 * normal(3, 3), tolerance=tolerance).warnings
+
+
+def test_float64_moves_exactly():
+    def function(x):
+        return [*tf.unstack(x), x[:, ::-1], tf.concat([x, x], 0), tf.transpose(x), tf.pad(x, [[1, 0], [0, 1]])]
+
+    assert not check(function, 1e200 * normal(2, 3, dtype=np.float64), tolerance=0).warnings

@@ -14,7 +14,9 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
             let operands = [b.shape(op.inputs[0])?, b.zero_like(op.inputs[0])];
             b.apply(Code::Fill, &operands)?
         }
-        (Code::Unpack, Limit::DType(DType::I64) | Limit::Other(_)) => return unpack_by_split(b, op).map(Some),
+        (Code::Unpack, Limit::DType(DType::I64 | DType::U64 | DType::F64) | Limit::Other(_)) => {
+            return unpack_by_split(b, op).map(Some);
+        }
         (Code::Gather, Limit::Other(_)) | (_, Limit::DType(DType::String)) => return move_by_position(b, op),
         (Code::ReverseV2, Limit::Other(_)) => return Ok(reverse_in_turn(b, op)?.map(|result| vec![result])),
         (Code::StridedSlice, Limit::Other(_)) => end_before_start(b, op)?,
