@@ -6,7 +6,7 @@
 //! use tf2lite::{Options, Source};
 //!
 //! let mut options = Options::default();
-//! options.shapes.push(("image".into(), vec![1, 8, 8, 1]));
+//! options.shapes.push(("image".into(), vec![1, 16, 16, 1]));
 //! let model = Source::open("models/digits")?.convert(&options)?;
 //!
 //! assert_eq!(model.report().signatures[0].outputs[0].shape, Some(vec![1, 10]));

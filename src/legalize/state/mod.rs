@@ -16,7 +16,7 @@ use super::{Context, Item, Scope};
 use crate::ir::{Graph, OpId, Origin, Type, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use crate::tf::{Port, Shape};
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -111,18 +111,27 @@ impl Cell {
         b.emit(Code::VarHandle, &[], attrs![CONTAINER = String::new(), SHARED_NAME = self.name.clone()])
     }
 
+    /// XNNPACK takes over assignments of floats, and assumes that their shape never changes. It leaves integers alone.
+    fn stored_dtype(&self) -> DType {
+        match self.ty.dtype {
+            DType::F32 if self.ty.shape().is_none() => DType::I32,
+            DType::F16 if self.ty.shape().is_none() => DType::I16,
+            dtype => dtype,
+        }
+    }
+
     fn read(&self, b: &mut Builder) -> Result<Value> {
         let handle = self.handle(b)?;
-        if self.ty.shape().is_some() {
-            return Ok(b.emit_declared(Code::ReadVariable, &[handle], attrs![], vec![self.ty.clone()])?[0]);
-        }
         // The kernel follows a variable's changing shape only for a result that is declared without one.
-        let content = b.emit_declared(Code::ReadVariable, &[handle], attrs![], vec![Type::unranked(self.ty.dtype)])?[0];
-        b.assume_type(content, &Shape(self.ty.sizes()).with_dtype(self.ty.dtype))
+        let declared = if self.ty.shape().is_some() { self.ty.clone() } else { Type::unranked(self.stored_dtype()) };
+        let stored = b.emit_declared(Code::ReadVariable, &[handle], attrs![], vec![declared])?[0];
+        let shaped = b.assume_type(stored, &Shape(self.ty.sizes()).with_dtype(self.stored_dtype()))?;
+        b.bitcast(shaped, self.ty.dtype)
     }
 
     fn write(&self, b: &mut Builder, value: Value) -> Result<()> {
-        let handle = self.handle(b)?;
-        b.emit_declared(Code::AssignVariable, &[handle, value], attrs![], Vec::new()).map(drop)
+        let value = if self.ty.shape().is_some() { b.assume_type(value, &self.ty)? } else { value };
+        let operands = [self.handle(b)?, b.bitcast(value, self.stored_dtype())?];
+        b.emit_declared(Code::AssignVariable, &operands, attrs![], Vec::new()).map(drop)
     }
 }

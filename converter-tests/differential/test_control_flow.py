@@ -1,0 +1,159 @@
+"""Conditionals, loops and lists, in TF2's form and in TF1's."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import as_array, check, compare, convert, freeze, normal, refusal, specs, write_graph
+
+v1 = tf.compat.v1
+
+
+@contextlib.contextmanager
+def dataflow_graph():
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph
+    finally:
+        v1.enable_control_flow_v2()
+
+
+def check_dataflow(function, *inputs, shapes=None, also=()):
+    """Like `check`, with Switch, Merge and TensorArray ops in place of functions and lists."""
+    runs = [[as_array(x) for x in run] for run in (inputs, *also)]
+    with dataflow_graph() as graph, v1.Session() as session:
+        feeds = [v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in specs(runs[0], shapes)]
+        results = tf.nest.flatten(function(*feeds))
+        expected = [session.run(results, dict(zip(feeds, run, strict=True))) for run in runs]
+    assert not graph.as_graph_def().library.function
+    names = [",".join(tensor.name for tensor in tensors) for tensors in (feeds, results)]
+    converted = convert(write_graph(graph.as_graph_def()), "--inputs", names[0], "--outputs", names[1])
+    numbered = lambda values: {str(i): x for i, x in enumerate(values)}  # noqa: E731
+    compare(converted.path, [(None, numbered(run)) for run in runs], list(map(numbered, expected)))
+    return converted
+
+
+both_forms = pytest.mark.parametrize("verify", [check, check_dataflow], ids=["tf2", "tf1"])
+count = np.int32
+
+
+@both_forms
+def test_nested_conditionals_with_results_of_different_shapes(verify):
+    def model(x, n):
+        inner = lambda: tf.cond(n > 5, lambda: (x, x[:1]), lambda: (x + 1, tf.concat([x, x], 0)))  # noqa: E731
+        return tf.cond(n > 0, inner, lambda: (tf.ones_like(x), x * 2))
+
+    verify(model, normal(2, 3), count(9), also=[(normal(2, 3), count(n)) for n in (1, -1, 7)])
+
+
+@both_forms
+def test_one_predicate_serves_two_conditionals_in_a_row(verify):
+    def model(x, flag):
+        y = tf.cond(flag, lambda: x + 1, lambda: x * 3)
+        return tf.cond(flag, lambda: tf.tanh(y), lambda: y - x)
+
+    verify(model, normal(3), np.True_, also=[(normal(3), np.False_)])
+
+
+@both_forms
+def test_a_constant_predicate_is_inlined(verify):
+    assert verify(lambda x: tf.cond(tf.size(x) > 9, lambda: tf.sin(x), lambda: tf.cos(x)), normal(3)).ops == {"COS": 1}
+
+
+def test_case_takes_the_last_branch_for_any_other_index():
+    def model(x, index):
+        return tf.switch_case(index, [lambda k=k: x * (k + 2.0) for k in range(5)])
+
+    check(model, normal(2), count(0), also=[(normal(2), count(index)) for index in (1, 2, 3, 4, 5, -1)])
+
+
+@both_forms
+def test_variables_that_swap_places(verify):
+    def model(a, b, n):
+        return tf.while_loop(lambda i, *_: i < n, lambda i, a, b, c: (i + 1, b + c, a, b), (0, a, b, a))[1:]
+
+    verify(model, normal(2), normal(2), count(3), also=[(normal(2), normal(2), count(n)) for n in (0, 1, 4)])
+
+
+@both_forms
+def test_a_variable_that_grows_from_nothing(verify):
+    def model(x, n):
+        grow = lambda i, rows: (i + 1, tf.concat([rows, x[None] * tf.cast(i + 1, tf.float32)], 0))  # noqa: E731
+        shapes = (tf.TensorShape([]), tf.TensorShape([None, 3]))
+        return tf.while_loop(lambda i, _: i < n, grow, (0, tf.zeros([0, 3])), shapes)[1]
+
+    verify(model, normal(3), count(3), also=[(normal(3), count(n)) for n in (1, 0, 5)])
+
+
+@both_forms
+def test_nested_loops_keep_their_weights_constant(verify):
+    weights = normal(3, 3)
+
+    def model(x, n):
+        captured = tf.constant(weights)
+        inner = lambda i, x: tf.while_loop(lambda j, _: j < i, lambda j, x: (j + 1, tf.tanh(x @ captured)), (0, x))[1]  # noqa: E731
+        return tf.while_loop(lambda i, _: i < n, lambda i, x: (i + 1, inner(i, x)), (0, x))[1]
+
+    ops = verify(model, normal(2, 3), count(4), also=[(normal(2, 3), count(0))]).ops
+    assert ops["FULLY_CONNECTED"] == 1 and ops["WHILE"] == 2
+
+
+@both_forms
+def test_unused_loop_variables_are_dropped(verify):
+    def model(x, n):
+        return tf.while_loop(lambda i, *_: i < n, lambda i, a, b: (i + 1, a * 2, tf.sin(b + a)), (0, x, x))[1]
+
+    ops = verify(model, normal(2), count(3)).ops
+    assert "SIN" not in ops and ops["ADD"] == 1
+
+
+@both_forms
+def test_map_and_scan_over_open_lengths_and_batches(verify):
+    def model(x):
+        return tf.scan(lambda total, row: tf.tanh(total + row), x, reverse=True), tf.map_fn(lambda row: row[:, 1:], x)
+
+    ops = verify(model, normal(4, 2, 3), shapes=[[None, None, 3]], also=[[normal(1, 5, 3)], [normal(6, 1, 3)]]).ops
+    assert ops["DYNAMIC_UPDATE_SLICE"] >= 2 and "CONCATENATION" not in ops
+
+
+@both_forms
+def test_a_list_that_grows_and_is_written_in_one_branch(verify):
+    def model(x):
+        def step(i, kept):
+            return i + 1, tf.cond(x[i, 0] > 0, lambda: kept.write(kept.size(), x[i]), lambda: kept)
+
+        empty = tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[2])
+        return tf.while_loop(lambda i, _: i < tf.shape(x)[0], step, (0, empty))[1].stack()
+
+    check_inputs = [np.array([[1, 2], [-3, 4], [5, 6]], np.float32), np.abs(normal(5, 2))]
+    verify(model, check_inputs[0], shapes=[[None, 2]], also=[[check_inputs[1]]])
+
+
+@both_forms
+def test_a_list_known_at_conversion_is_a_pack(verify):
+    def model(x, y):
+        return tf.TensorArray(tf.float32, 2).write(1, x).write(0, y).stack()
+
+    assert verify(model, normal(3), normal(3)).ops == {"PACK": 1}
+
+
+def test_known_elements_of_different_lengths_concatenate():
+    check(lambda x, y: tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, y).concat(), normal(3, 2), normal(1, 2))
+
+
+def test_elements_that_differ_in_shape_from_turn_to_turn_are_refused():
+    def model(x):
+        step = lambda i, parts: (i + 1, parts.write(i, x[: i + 1]))  # noqa: E731
+        return tf.while_loop(lambda i, _: i < 3, step, (0, tf.TensorArray(tf.float32, 3, infer_shape=False)))[1].concat()
+
+    assert "differ in shape" in refusal(*freeze(model, normal(3, 2)))
+
+
+def test_the_gradient_of_a_dataflow_loop_uses_stacks():
+    def model(x, n):
+        y = tf.while_loop(lambda i, _: i < n, lambda i, y: (i + 1, tf.sin(y) * x), (0, x))[1]
+        return tf.gradients(y, x)
+
+    check_dataflow(model, normal(2, 3), count(3), also=[(normal(2, 3), count(1))])

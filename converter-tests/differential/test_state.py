@@ -1,0 +1,99 @@
+"""Variables that signatures write, and hash tables."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import check_saved, convert, integers, normal, refusal, save, scratch_path
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_reads_and_writes_keep_their_order(shape):
+    total, frozen = tf.Variable(normal(*shape)), tf.Variable(normal(*shape))
+
+    def model(x):
+        before = total.read_value()
+        total.assign(x * frozen + before)
+        middle = total.read_value()
+        total.assign_sub(tf.tanh(before))
+        total.assign_add(x)
+        return {"before": before * 1.5, "middle": middle + before, "after": total * 2}
+
+    model = save(model, normal(*shape), holds=[total, frozen])
+    assert check_saved(model, *({"x0": normal(*shape)} for _ in range(3))).ops["VAR_HANDLE"] == 2
+
+
+def test_a_write_whose_value_needs_no_read_still_follows_it():
+    last = tf.Variable(normal(4))
+
+    def model(x):
+        previous = tf.sin(tf.cast(tf.cast(last * 8, tf.int32), tf.float32)) + last
+        last.assign(x)
+        return previous
+
+    check_saved(save(model, normal(4), holds=last), *({"x0": normal(4)} for _ in range(3)))
+
+
+def test_signatures_share_a_variable():
+    module, path = tf.Module(), scratch_path()
+    module.total = tf.Variable(normal(2))
+    signatures = {
+        "add": tf.function(lambda x: {"y": module.total.assign_add(x)}),
+        "scale": tf.function(lambda x: {"y": module.total * x}),
+    }
+    spec = tf.TensorSpec([2], name="x")
+    tf.saved_model.save(module, str(path), {key: f.get_concrete_function(spec) for key, f in signatures.items()})
+    check_saved(path, *((key, {"x": normal(2)}) for key in ("scale", "add", "scale", "add", "add", "scale")))
+    assert "READ_VARIABLE" not in convert(path, "--signature", "scale").ops
+
+
+def test_a_variable_whose_shape_changes():
+    history = tf.Variable(normal(1, 2), shape=[None, 2])
+    model = save(lambda x: history.assign(tf.concat([history, x * 2], 0)) + 1, normal(2, 2), holds=history)
+    check_saved(model, *({"x0": normal(2, 2)} for _ in range(3)))
+
+
+def test_scattering_into_a_variable_inside_a_loop():
+    rows = tf.Variable(normal(5, 2))
+
+    def model(at, x):
+        def step(i):
+            rows.scatter_add(tf.IndexedSlices(x, at))
+            return [i + 1]
+
+        rows.scatter_update(tf.IndexedSlices(x[:1], at[:1]))
+        tf.while_loop(lambda i: i < 2, step, [0])
+        return rows.read_value()
+
+    calls = [{"x0": integers(0, 5, 3), "x1": normal(3, 2)} for _ in range(2)]
+    check_saved(save(model, *calls[0].values(), holds=rows), *calls)
+
+
+WORDS, NUMBERS = np.array([b"ant", b"bee", b"cat", b"dog", b"eel"]), np.array([40, -3, 7, 1 << 40, 8])
+
+
+@pytest.mark.parametrize("keys", [WORDS, NUMBERS, np.int32([9, 2, 5, -1, 0])], ids=["string", "int64", "int32"])
+@pytest.mark.parametrize("values", [WORDS[::-1], NUMBERS * 2, np.float32([1, 2, 3, 4, 5])], ids=["s", "i", "f"])
+def test_tables_of_every_kind(keys, values):
+    initializer = tf.lookup.KeyValueTensorInitializer(tf.constant(keys[:3]), tf.constant(values[:3]))
+    table = tf.lookup.StaticHashTable(initializer, tf.constant(values[4]))
+    wanted = keys[[3, 0, 2, 4, 1, 0]].reshape(2, 3)
+    check_saved(save(lambda x: (table.lookup(x), table.size()), wanted, holds=table), {"x0": wanted})
+
+
+def vocabulary_model(content):
+    vocabulary = scratch_path(".txt")
+    vocabulary.write_bytes(content)
+    table = tf.lookup.StaticHashTable(tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1), -1)
+    return save(table.lookup, WORDS, holds=table), vocabulary
+
+
+def test_a_vocabulary_with_windows_line_ends():
+    check_saved(vocabulary_model(b"cat\r\nant\r\neel")[0], {"x0": WORDS})
+
+
+def test_an_asset_outside_the_model_is_not_read():
+    model, original = vocabulary_model(b"cat\n")
+    asset = model / "assets" / original.name
+    asset.unlink()
+    asset.symlink_to(original)
+    assert "not in the model's folder" in refusal(model)
