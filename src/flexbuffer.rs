@@ -49,6 +49,20 @@ impl Flex {
         Flex::Map(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
 
+    /// A map's entry. Like the kernels, it takes a missing one for null.
+    pub fn get(&self, key: &str) -> &Flex {
+        if let Flex::Map(entries) = self { entries.get(key) } else { None }.unwrap_or(&Flex::Null)
+    }
+
+    pub fn number(&self) -> Option<f64> {
+        match *self {
+            Flex::Bool(flag) => Some(flag.into()),
+            Flex::Int(value) => Some(value as f64),
+            Flex::Float(value) => Some(value),
+            _ => None,
+        }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut encoder = Encoder { out: Vec::new(), width: if self.needs_64_bits() { 8 } else { 4 } };
         let root = encoder.value(self);

@@ -17,8 +17,11 @@
 #![warn(missing_docs)]
 
 mod api;
+mod check;
 mod conform;
+mod data;
 mod error;
+mod eval;
 mod files;
 mod flexbuffer;
 mod ir;
@@ -36,8 +39,10 @@ mod tflite;
 mod internal_tests;
 
 pub use api::{
-    CustomOpUse, Model, OpFamily, Options, Provider, Report, Signature, Source, Stage, TensorInfo, supported_ops,
+    CheckOptions, CustomOpUse, Inspection, Model, OpFamily, Options, Provider, Report, Signature, Source, Stage,
+    TensorInfo, diff, supported_ops, verify,
 };
+pub use check::{Agreement, Change, ChangeKind, Comparison, OpCost};
 pub use error::{Error, ErrorKind};
 pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use tensor::DType;

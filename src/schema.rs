@@ -122,7 +122,8 @@ impl fmt::Display for Code {
     }
 }
 
-const TENSOR_TYPES: [(DType, TensorType); 18] = [
+const TENSOR_TYPES: [(DType, TensorType); 19] = [
+    (DType::I4, TensorType::Int4),
     (DType::F32, TensorType::Float32),
     (DType::F16, TensorType::Float16),
     (DType::BF16, TensorType::Bfloat16),

@@ -84,7 +84,7 @@ def test_a_malformed_annotation_falls_back_to_a_real_body_only():
 
 def test_an_annotation_left_as_text_is_read():
     text = annotation("Gate", tfl_fusable_op="b: true", level="i: 3")
-    function = tf.function(tf.tanh, experimental_implements="placeholder")
+    function = tf.function(lambda x: tf.tanh(x), experimental_implements="placeholder")
     path, *flags = freeze(lambda x: function(x), normal(2))
     graph = graph_pb2.GraphDef.FromString(path.read_bytes())
     graph.library.function[0].attr["_implements"].s = text.encode()
@@ -94,7 +94,7 @@ def test_an_annotation_left_as_text_is_read():
 
 def test_text_ops_keep_their_options():
     text = annotation("tftext:Ngrams", width="i: 2", string_separator='s: " "', axis="i: -1", reduction_type='s: "J"')
-    converted = convert(annotated(text, tf.strings.lower, np.array([b"a", b"b"])))
+    converted = convert(annotated(text, lambda x: tf.strings.lower(x), np.array([b"a", b"b"])))
     expected = {"width": 2, "string_separator": " ", "axis": -1, "reduction_type": "J"}
     assert flexbuffers.Loads(custom_options(converted.path.read_bytes())["tftext:Ngrams"]) == expected
     tokenizer = annotated("tftext:WhitespaceTokenizer", lambda x: (x, tf.cast(tf.shape(x), tf.int64)), np.array([b"a"]))

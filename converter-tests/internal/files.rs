@@ -75,6 +75,9 @@ fn outcome(source: &str, pass: fn(&mut Module) -> Result<()>) -> Result<String> 
     pass(&mut module)?;
     ops::verify(&module)?;
     let printed = text::print(&module);
-    assert_eq!(text::print(&text::parse(&printed)?), printed, "the text form does not survive a round trip");
+    // A large constant prints as its checksum, from which its values cannot be recovered.
+    if !printed.contains("{...") {
+        assert_eq!(text::print(&text::parse(&printed)?), printed, "the text form does not survive a round trip");
+    }
     Ok(if graphs(&module) == before { "unchanged\n".into() } else { graphs(&module) })
 }

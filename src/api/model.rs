@@ -1,8 +1,8 @@
 //! A converted model, and the ways to store it.
 
 use super::Report;
+use super::pipeline::Outcome;
 use crate::error::Error;
-use crate::ir::Module;
 use crate::tflite::{self, Image};
 use anyhow::Context;
 use std::fs::{self, File};
@@ -16,9 +16,9 @@ pub struct Model {
 }
 
 impl Model {
-    pub(super) fn new(module: &Module, warnings: Vec<String>) -> anyhow::Result<Model> {
-        let image = tflite::write(module)?;
-        Ok(Model { report: Report::new(module, image.len(), warnings)?, image })
+    pub(super) fn new(Outcome { module, warnings }: Outcome) -> anyhow::Result<Model> {
+        let image = tflite::write(&module)?;
+        Ok(Model { report: Report::new(&module, image.len(), warnings)?, image })
     }
 
     /// What the model takes, gives and needs.

@@ -1,12 +1,13 @@
 //! Runs the stages in order.
 
-use super::{Options, Stage};
+use super::source::{File, Form};
+use super::{Options, Source, Stage};
 use crate::conform::Findings;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, error, listed};
 use crate::ir::Module;
 use crate::tf::{Located, Program, Selection};
 use crate::{conform, legalize, ops, optimize};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 /// Inlining recurses once per level of calls, up to its limit. Only the part in use takes memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -17,18 +18,28 @@ pub fn guarded<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T, Er
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
         let outcome =
             thread.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?.join();
-        outcome
-            .unwrap_or_else(|panic| {
-                let message =
-                    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-                Err(crate::error::error!(Internal, "internal error: {}", message.unwrap_or("unknown")))
-            })
-            .map_err(Error::from_internal)
+        let outcome = outcome.unwrap_or_else(|panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(error!(Internal, "internal error: {}", message.unwrap_or("unknown")))
+        });
+        outcome.map_err(Error::from_internal)
     })
 }
 
-/// The module after `last`, and the warnings so far.
-pub fn run(source: &Located, options: &Options, last: Stage) -> Result<(Module, Vec<String>)> {
+pub struct Outcome {
+    pub module: Module,
+    pub warnings: Vec<String>,
+}
+
+/// Runs the stages up to `last`.
+pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
+    match &source.form {
+        Form::TensorFlow(located) => from_tensorflow(located, options, last),
+        Form::Tflite(bytes) => from_file(source.read(bytes)?, options, last),
+    }
+}
+
+fn from_tensorflow(located: &Located, options: &Options, last: Stage) -> Result<Outcome> {
     let selection = Selection {
         tags: options.tags.clone(),
         signatures: options.signatures.clone(),
@@ -36,7 +47,7 @@ pub fn run(source: &Located, options: &Options, last: Stage) -> Result<(Module, 
         outputs: options.outputs.clone(),
         shapes: options.shapes.clone(),
     };
-    let program = Program::load(source, &selection)?;
+    let program = Program::load(located, &selection)?;
     let mut settings = legalize::Settings {
         allow_custom_ops: options.allow_custom_ops,
         allow_flex: options.allow_flex,
@@ -46,30 +57,71 @@ pub fn run(source: &Located, options: &Options, last: Stage) -> Result<(Module, 
     };
     loop {
         let mut findings = Findings { warnings: program.warnings.clone(), refused: Vec::new() };
-        let module = attempt(&program, &settings, last, &mut findings);
+        let outcome = attempt(&program, &settings, options, last, &mut findings);
         // Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or the app.
         let known = settings.foreign_nodes.len();
         settings.foreign_nodes.extend(findings.refused);
         if settings.foreign_nodes.len() == known || !(options.allow_flex || options.allow_custom_ops) {
-            return Ok((module?, findings.warnings));
+            return outcome;
         }
     }
 }
 
-fn attempt(program: &Program, settings: &legalize::Settings, last: Stage, findings: &mut Findings) -> Result<Module> {
+fn attempt(
+    program: &Program,
+    settings: &legalize::Settings,
+    options: &Options,
+    last: Stage,
+    findings: &mut Findings,
+) -> Result<Outcome> {
     let (legalized, checksums) = (legalize::legalize(program, settings), program.take_checksums());
     let mut verified = Ok(());
-    let module = rayon::in_place_scope(|scope| {
+    let outcome = rayon::in_place_scope(|scope| {
         scope.spawn(|_| verified = checksums.verify());
         let (module, warnings) = legalized?;
         findings.warnings.extend(warnings);
-        transform(module, last, findings)
+        transform(module, options, last, findings)
     });
     // Damaged weights may be what made a later stage fail, so they are reported first.
-    verified.and(module)
+    verified.and(outcome)
 }
 
-fn transform(mut module: Module, last: Stage, findings: &mut Findings) -> Result<Module> {
+fn from_file(File { mut module, warnings, .. }: File, options: &Options, last: Stage) -> Result<Outcome> {
+    let cuts = !(options.inputs.is_empty()
+        && options.outputs.is_empty()
+        && options.shapes.is_empty()
+        && options.tags.is_empty());
+    ensure!(!cuts, error!(InvalidOptions, "--inputs, --outputs, --shape and --tags apply only to TensorFlow models"));
+    let keys: Vec<_> = module.entries.iter().filter_map(|entry| entry.key.clone()).collect();
+    if let Some(missing) = options.signatures.iter().find(|key| !keys.contains(key)) {
+        return Err(error!(InvalidOptions, "--signature: the model has no '{missing}'; it has {}", listed(keys)));
+    }
+    module.entries.retain(|entry| {
+        options.signatures.is_empty() || entry.key.as_ref().is_some_and(|key| options.signatures.contains(key))
+    });
+
+    // Apps may know inputs and outputs by their tensors' names, which rewriting would lose.
+    let ports = |module: &Module, entry: usize| {
+        let graph = &module.graphs[module.entries[entry].graph];
+        [&graph.inputs, graph.outputs()]
+            .concat()
+            .into_iter()
+            .map(|value| (value, graph.value_name(value).map(Into::into)))
+            .collect::<Vec<_>>()
+    };
+    let before: Vec<_> = (0..module.entries.len()).map(|entry| ports(&module, entry)).collect();
+    ops::unpin(&mut module);
+    let mut outcome = transform(module, options, last, &mut Findings { warnings, refused: Vec::new() })?;
+    for (entry, named) in before.into_iter().enumerate() {
+        let (graph, now) = (outcome.module.entries[entry].graph, ports(&outcome.module, entry));
+        for ((value, _), (_, name)) in now.into_iter().zip(named).rev() {
+            name.into_iter().for_each(|name| outcome.module.graphs[graph].set_value_name(value, name));
+        }
+    }
+    Ok(outcome)
+}
+
+fn transform(mut module: Module, options: &Options, last: Stage, findings: &mut Findings) -> Result<Outcome> {
     if last != Stage::Legalize {
         optimize::optimize(&mut module);
     }
@@ -80,5 +132,5 @@ fn transform(mut module: Module, last: Stage, findings: &mut Findings) -> Result
         conform::check(&module)?;
     }
     ops::verify(&module)?;
-    Ok(module)
+    Ok(Outcome { module, warnings: std::mem::take(&mut findings.warnings) })
 }

@@ -1,15 +1,16 @@
 //! `tf2lite convert`
 
+use super::compare::snr_gate;
 use super::source::SourceFlags;
 use super::{Failure, complain, say, summary};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use tf2lite::{Source, Stage};
+use tf2lite::{Agreement, CheckOptions, ErrorKind, Model, Options, Source, Stage};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A SavedModel's folder, or a frozen graph's file
+    /// A SavedModel's folder, a frozen graph or a .tflite file
     model: PathBuf,
     /// The file to write [default: the model's name with .tflite, in the current folder]
     #[arg(short, long, value_name = "FILE")]
@@ -20,6 +21,12 @@ pub struct Arguments {
     /// Print the summary, or the error, as JSON
     #[arg(long, conflicts_with_all = ["quiet", "dump_after"])]
     pub json: bool,
+    /// Run the result against the unoptimized source, and write nothing if they differ
+    #[arg(long)]
+    verify: bool,
+    /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
+    #[arg(long, value_name = "FILE.npz", requires = "verify")]
+    data: Option<PathBuf>,
     /// Print the graph as text after a stage
     #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(["legalize", "optimize", "conform"]).map(stage))]
     dump_after: Option<Stage>,
@@ -49,15 +56,30 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         say(&source.dump(&options, stage)?);
     }
     let model = source.convert(&options)?;
+    let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
     model.save(&out)?;
 
     model.report().warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
     if arguments.json {
-        say(&format!("{:#}\n", summary::json(model.report(), &out, start.elapsed())));
+        let mut json = summary::json(model.report());
+        (json["format"], json["file"], json["seconds"]) =
+            (1.into(), out.to_string_lossy().into(), start.elapsed().as_secs_f64().into());
+        say(&format!("{json:#}\n"));
     } else if !arguments.quiet && arguments.dump_after.is_none() {
+        verified.iter().flatten().for_each(|output| say(&format!("  verified {}: {}\n", output.name, output.ratio())));
         say(&summary::text(model.report(), &out, start.elapsed()));
     }
     Ok(())
+}
+
+fn verify(source: &Source, model: &Model, arguments: &Arguments, options: Options) -> Result<Vec<Agreement>, Failure> {
+    let mut check = CheckOptions::default();
+    (check.source, check.data) = (options, arguments.data.clone());
+    let comparison = tf2lite::verify(source, &Source::from_bytes(model.to_bytes())?, &check)?;
+    let Some(failure) = snr_gate(&comparison, comparison.expected_snr_db) else { return Ok(comparison.outputs) };
+    let place =
+        comparison.first_divergence.map_or(String::new(), |layer| format!("\nit parts from its source at {layer}"));
+    Err(Failure { kind: ErrorKind::Unsupported, message: format!("the model fails --verify: {failure}{place}") })
 }
 
 fn default_output(model: &Path) -> PathBuf {

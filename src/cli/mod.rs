@@ -1,14 +1,17 @@
 //! The command line. It uses only the library's public interface, and is the only part that prints.
 
+mod compare;
 mod convert;
+mod inspect;
 mod ops;
 mod source;
 mod summary;
 
 use clap::{Parser, Subcommand};
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
-use tf2lite::{Error, ErrorKind};
+use tf2lite::{Error, ErrorKind, Source};
 
 /// Converts TensorFlow models to TFLite.
 #[derive(Parser)]
@@ -22,6 +25,12 @@ struct Arguments {
 enum Command {
     /// Convert a SavedModel or a frozen graph to a .tflite file
     Convert(convert::Arguments),
+    /// Show how two models differ; exits 0 for the same, 1 for different, 2 for trouble
+    Diff(compare::DiffArguments),
+    /// Describe a model, and for a TensorFlow one whether it converts
+    Inspect(inspect::Arguments),
+    /// Run a .tflite file against its source; exits 0 if they agree, 1 if not, 2 for trouble
+    Verify(compare::VerifyArguments),
     /// List the TensorFlow ops that tf2lite converts
     Ops(ops::Arguments),
 }
@@ -77,13 +86,32 @@ pub fn main() -> ExitCode {
         Command::Convert(arguments) => {
             convert::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
         }
+        Command::Diff(arguments) => verdict(compare::diff(&arguments), arguments.common.json),
+        Command::Inspect(arguments) => {
+            inspect::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
+        }
+        Command::Verify(arguments) => verdict(compare::verify(&arguments), arguments.common.json),
         Command::Ops(arguments) => ops::run(&arguments),
     })
 }
 
-/// Prints to standard output. A reader that has gone, such as `head`, is no error.
+/// For a check, 1 means that the models differ, so any trouble is 2.
+fn verdict(passed: Result<bool, Failure>, json: bool) -> u8 {
+    passed.map_or_else(|failure| failure.report(json).max(WRONG_USAGE), |passed| if passed { 0 } else { FAILED })
+}
+
+/// Writes a page, unless that would destroy one of the models.
+fn store(path: &Path, content: &str, sources: &[&Source]) -> Result<(), Failure> {
+    if sources.iter().any(|source| source.owns(path)) {
+        return Err(Failure::usage(format!("{} is part of a model\ngive --html another file", path.display())));
+    }
+    std::fs::write(path, content)
+        .map_err(|error| Failure { kind: ErrorKind::Io, message: format!("cannot write {}: {error}", path.display()) })
+}
+
+/// Prints to standard output, with colours only on a terminal. A reader that has gone, such as `head`, is no error.
 fn say(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+    let _ = anstream::stdout().write_all(text.as_bytes());
 }
 
 fn complain(line: &str) {

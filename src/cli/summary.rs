@@ -1,10 +1,21 @@
-//! What `convert` prints when it succeeds.
+//! A converted model, described for people and as JSON.
 
 use serde_json::{Value, json};
 use std::{path::Path, time::Duration};
 use tf2lite::{CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
+    format!(
+        "{}wrote {}: {}, in {:.0} ms\n",
+        interface(report),
+        out.display(),
+        totals(report),
+        elapsed.as_secs_f64() * 1e3
+    )
+}
+
+/// A line for each input, output and custom op.
+pub fn interface(report: &Report) -> String {
     let mut text = String::new();
     for signature in &report.signatures {
         if let Some(key) = signature.key.as_ref().filter(|_| report.signatures.len() > 1) {
@@ -21,15 +32,14 @@ pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
     for op in &report.custom_ops {
         text += &format!("  custom op {}: {}\n", op.name.escape_debug(), provider(op.provider).1);
     }
+    text
+}
+
+pub fn totals(report: &Report) -> String {
     let runtime =
         report.min_runtime.as_ref().map_or(String::new(), |version| format!(", for runtime {version} or later"));
-    let (ops, milliseconds) = (report.ops.values().sum::<usize>(), elapsed.as_secs_f64() * 1e3);
-    let plural = if ops == 1 { "" } else { "s" };
-    text + &format!(
-        "wrote {}: {ops} op{plural}, {}{runtime}, in {milliseconds:.0} ms\n",
-        out.display(),
-        size(report.bytes)
-    )
+    let ops = report.ops.values().sum::<usize>();
+    format!("{ops} op{}, {}{runtime}", if ops == 1 { "" } else { "s" }, size(report.bytes))
 }
 
 fn tensor_type(tensor: &TensorInfo) -> String {
@@ -48,21 +58,19 @@ fn provider(provider: Provider) -> (&'static str, &'static str) {
     }
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     let unit = [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)].into_iter().find(|(_, scale)| bytes as f64 >= *scale);
     unit.map_or(format!("{bytes} bytes"), |(name, scale)| format!("{:.1} {name}", bytes as f64 / scale))
 }
 
-pub fn json(report: &Report, out: &Path, elapsed: Duration) -> Value {
+pub fn json(report: &Report) -> Value {
     let tensor = |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape, "role": tensor.role });
     let custom_op = |op: &CustomOpUse| json!({ "name": op.name, "provider": provider(op.provider).0 });
     let tensors = |tensors: &[TensorInfo]| tensors.iter().map(tensor).collect::<Value>();
     let signature =
         |s: &Signature| json!({ "key": s.key, "inputs": tensors(&s.inputs), "outputs": tensors(&s.outputs) });
     json!({
-        "file": out.to_string_lossy(),
         "bytes": report.bytes,
-        "seconds": elapsed.as_secs_f64(),
         "signatures": report.signatures.iter().map(signature).collect::<Value>(),
         "ops": report.ops,
         "custom_ops": report.custom_ops.iter().map(custom_op).collect::<Value>(),

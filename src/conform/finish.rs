@@ -19,7 +19,9 @@ fn fill_large_splats(graph: &mut Graph) -> Result<()> {
     for id in graph.op_ids().chain([OpId::RETURN]).collect::<Vec<_>>() {
         let op = graph.op(id).clone();
         // Delegates take a layer only if its weights are stored.
-        if matches!(op.code, Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected) {
+        if op.is_pinned()
+            || matches!(op.code, Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected)
+        {
             continue;
         }
         let mut b = Builder::before(graph, id);

@@ -12,6 +12,7 @@ pub fn prepare(module: &mut Module) -> Result<()> {
         for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
             let op = module.graphs[index].op(id).clone();
             match op.code {
+                _ if op.is_pinned() => {}
                 Code::While => prepare_loop(module, index, id, &op)?,
                 Code::UnidirectionalSequenceLstm => reset_states(&mut module.graphs[index], id, &op)?,
                 _ => {}

@@ -53,7 +53,7 @@ pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
 }
 
 fn exceeded_limit(graph: &Graph, op: &Op) -> Result<Option<Limit>> {
-    Ok(ops::row(op.code)?.exceeded_limit(&Site::of(graph, op)))
+    Ok(if op.is_pinned() { None } else { ops::row(op.code)?.exceeded_limit(&Site::of(graph, op)) })
 }
 
 fn conform_op(graph: &mut Graph, id: OpId, generation: usize, warnings: &mut Vec<String>) -> Result<()> {

@@ -9,6 +9,12 @@ pub const CUSTOM_CODE: Key<String> = Key::new("custom_code", 0);
 /// The bytes that a custom op's kernel reads.
 pub const CUSTOM_OPTIONS: Key<Bytes> = Key::new("custom_options", 0);
 
+/// Marks an op that is ready to run at this version, and that no stage may touch: one that a file holds in a form which
+/// no row describes, or one that works on quantized tensors.
+pub const PINNED_VERSION: Key<i64> = Key::new("pinned_version", 0);
+/// How many of the op's last results are only scratch tensors that carry quantization parameters.
+pub const INTERMEDIATES: Key<i64> = Key::new("intermediates", 0);
+
 /// Booleans and enums are stored as integers.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Attr {
@@ -72,6 +78,11 @@ impl Attrs {
 
     pub fn with<T: AttrType>(mut self, key: Key<T>, value: T) -> Attrs {
         self.insert(key.name, value.into_attr());
+        self
+    }
+
+    pub fn without<T>(mut self, key: Key<T>) -> Attrs {
+        self.0.retain(|entry| entry.0 != key.name);
         self
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Attrs, Fact, Origin, Type};
 use crate::schema::Code;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Quantization, Tensor};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -44,6 +44,10 @@ impl Op {
         self.outputs[0]
     }
 
+    pub fn is_pinned(&self) -> bool {
+        self.attrs.get(super::PINNED_VERSION) > 0
+    }
+
     /// The builtin's name, or the custom op's.
     pub fn name(&self) -> String {
         if self.code == Code::Custom { self.attrs.get(super::CUSTOM_CODE) } else { self.code.name().into() }
@@ -58,6 +62,7 @@ struct ValueEntry {
     uses: Vec<(OpId, u32)>,
     name: Option<Arc<str>>,
     is_state: bool,
+    quantization: Option<Arc<Quantization>>,
 }
 
 #[derive(Clone)]
@@ -89,7 +94,14 @@ impl Graph {
 
     /// A value that no op produces: a constant, or one that is yet to be listed among the inputs.
     pub fn add_value(&mut self, fact: Fact) -> Value {
-        self.values.push(ValueEntry { fact, producer: None, uses: Vec::new(), name: None, is_state: false });
+        self.values.push(ValueEntry {
+            fact,
+            producer: None,
+            uses: Vec::new(),
+            name: None,
+            is_state: false,
+            quantization: None,
+        });
         Value(self.values.len() as u32 - 1)
     }
 
@@ -257,6 +269,15 @@ impl Graph {
 
     pub fn mark_state(&mut self, value: Value) {
         self.values[value.index()].is_state = true;
+    }
+
+    /// Only pinned ops read or write a quantized value.
+    pub fn quantization(&self, value: Value) -> Option<&Arc<Quantization>> {
+        self.values[value.index()].quantization.as_ref()
+    }
+
+    pub fn set_quantization(&mut self, value: Value, quantization: Arc<Quantization>) {
+        self.values[value.index()].quantization = Some(quantization);
     }
 
     pub fn value_name(&self, value: Value) -> Option<&str> {

@@ -1,11 +1,16 @@
 //! A whole model: its graphs, and which of them an app can call.
 
 use super::{Attr, Graph, Op};
+use bytes::Bytes;
 
 #[derive(Clone, Default)]
 pub struct Module {
     pub graphs: Vec<Graph>,
     pub entries: Vec<Entry>,
+    /// Named blobs that a file carries for other software.
+    pub metadata: Vec<(String, Bytes)>,
+    /// A zip archive that follows the model in its file.
+    pub archive: Option<Bytes>,
 }
 
 /// A graph that an app calls, with a name for each of its inputs and results.

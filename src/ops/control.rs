@@ -37,6 +37,8 @@ impl Effects {
         if is_effect_only || op.callees().any(|(_, callee)| self.graph_writes[callee]) {
             return Purity::Writes;
         }
-        super::row(op.code).map_or(Purity::Writes, |row| row.purity)
+        // A pinned op may hold state or quantization that its options do not show.
+        let least = if op.is_pinned() { Purity::Reads } else { Purity::Pure };
+        super::row(op.code).map_or(Purity::Writes, |row| row.purity.max(least))
     }
 }

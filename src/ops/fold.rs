@@ -3,9 +3,10 @@
 use super::row::{Class, Elements, Purity, Row};
 use super::{Site, elementwise};
 use crate::error::{ErrorKind, kind_of};
-use crate::ir::{Fact, MAX_TRACKED_ELEMENTS, Type};
+use crate::ir::{Attrs, Fact, MAX_TRACKED_ELEMENTS, Type};
+use crate::schema::Code;
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, checked_len};
 use anyhow::Result;
 
 /// Results up to this size always fold. Larger ones must not be much larger than what they are made from.
@@ -58,14 +59,25 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
     if !is_affordable(row, &site) {
         return Ok(None);
     }
-    match evaluate(row, &site) {
+    match compute(row, &site) {
         Err(error) if kind_of(&error) == ErrorKind::Unsupported => Ok(None),
         results => results.map(Some),
     }
 }
 
-/// Computes an op whose operands are all constant.
-pub fn evaluate(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
+/// Runs one op. `None` is an absent operand.
+pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+    let (row, facts) =
+        (super::row(code)?, operands.iter().map(|operand| operand.clone().map(Fact::from)).collect::<Vec<_>>());
+    let mut site = Site { attrs, inputs: facts.iter().map(Option::as_ref).collect(), outputs: Vec::new() };
+    let types = row.infer(&site)?.unwrap_or_default();
+    types.iter().filter_map(Type::shape).try_for_each(|shape| checked_len(&shape).map(drop))?;
+    site.outputs = types.iter().collect();
+    let empty: Option<Vec<_>> = types.iter().map(empty_tensor).collect();
+    empty.filter(|empty| !empty.is_empty()).map_or_else(|| compute(row, &site), Ok)
+}
+
+fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
     let Some(eval) = &row.eval else { crate::error::unsupported!("tf2lite cannot evaluate {}", row.code) };
     let mut results = eval.compute(site)?;
     if row.fuses_activation {

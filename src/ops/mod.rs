@@ -14,6 +14,7 @@ mod gather;
 mod join;
 mod matmul;
 mod neural;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
@@ -27,16 +28,21 @@ mod signal;
 mod site;
 mod slice;
 mod state;
+mod unpin;
 mod verify;
 
 pub use builder::Builder;
 pub use control::Effects;
 pub use convolution::Window;
+pub use fold::evaluate;
+pub use join::concat;
+pub use quantized::Grid;
 pub use recurrent::lstm;
 pub use row::{Class, Limit, Purity, Row};
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
 pub use slice::{Step, piece_count, slice_steps};
+pub use unpin::unpin;
 pub use verify::verify;
 
 use crate::error::unsupported;
@@ -63,6 +69,7 @@ const FAMILIES: &[fn() -> Vec<Row>] = &[
     detection::rows,
     slice::rows,
     state::rows,
+    quantized::rows,
     recurrent::rows,
 ];
 

@@ -27,11 +27,14 @@ fn problems(module: &Module, graph: &Graph) -> Vec<String> {
 fn check(module: &Module, graph: &Graph, op: &Op, defined: &[bool]) -> Result<()> {
     for (index, &input) in op.inputs.iter().enumerate() {
         ensure!(
-            defined[input.index()] || graph.as_constant(input).is_some(),
+            defined[input.index()] || graph.as_constant(input).is_some() || graph.is_state(input),
             "operand {index} is not computed before it"
         );
     }
     ensure!(op.callees().all(|(_, callee)| callee < module.graphs.len()), "it runs a graph that does not exist");
+    if op.is_pinned() {
+        return Ok(());
+    }
     let Some(inferred) = row(op.code)?.infer(&Site::of(graph, op))? else { return Ok(()) };
     ensure!(inferred.len() == op.outputs.len(), "it has {} results, not {}", op.outputs.len(), inferred.len());
     for (&output, inferred) in op.outputs.iter().zip(&inferred) {

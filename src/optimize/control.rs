@@ -17,7 +17,7 @@ pub fn sole_callers(module: &Module, code: Code) -> Vec<(usize, OpId)> {
         .enumerate()
         .flat_map(|(index, graph)| graph.op_ids().map(move |id| (index, id, graph.op(id))));
     sites
-        .filter(|(.., op)| op.code == code && op.callees().all(|(_, callee)| callers[callee] == 1))
+        .filter(|(.., op)| op.code == code && !op.is_pinned() && op.callees().all(|(_, callee)| callers[callee] == 1))
         .map(|(index, id, _)| (index, id))
         .collect()
 }

@@ -11,8 +11,10 @@ pub fn require(condition: bool) -> Option<()> {
     condition.then_some(())
 }
 
+/// Whether the op does more than its code says, so that no rule may match it. An LSTM's activation is part of its cell.
 pub fn has_activation(op: &Op) -> bool {
-    op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None
+    op.is_pinned()
+        || (op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None && op.code != Code::UnidirectionalSequenceLstm)
 }
 
 /// Whether two constants agree as closely as float32 and a few printed digits allow.

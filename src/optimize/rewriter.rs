@@ -163,7 +163,7 @@ fn runs(graph: &Graph, id: OpId) -> bool {
 /// The results as constants, where an earlier rewrite made them known.
 fn fold(graph: &mut Graph, id: OpId, op: &Op) -> Option<Vec<Value>> {
     let is_constant = |input: &Value| *input == Value::ABSENT || graph.as_constant(*input).is_some();
-    if op.outputs.is_empty() || !(op.code == Code::Shape || op.inputs.iter().all(is_constant)) {
+    if op.is_pinned() || op.outputs.is_empty() || !(op.code == Code::Shape || op.inputs.iter().all(is_constant)) {
         return None;
     }
     let mut b = Builder::before(graph, id);

@@ -11,7 +11,10 @@ pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
     let mut merged = false;
     for id in graph.op_ids().collect::<Vec<_>>() {
         let first_equal = |&input: &Value| {
-            graph.as_constant(input).map_or(input, |tensor| *constants.entry(tensor.clone()).or_insert(input))
+            graph
+                .as_constant(input)
+                .filter(|_| graph.quantization(input).is_none())
+                .map_or(input, |tensor| *constants.entry(tensor.clone()).or_insert(input))
         };
         let inputs: Vec<_> = graph.op(id).inputs.iter().map(first_equal).collect();
         if inputs != graph.op(id).inputs {

@@ -19,7 +19,7 @@ macro_rules! dtypes {
                 match self { $(DType::$variant => $name,)* }
             }
 
-            /// Bytes per element; zero for the types without a fixed size.
+            /// Bytes per element in memory, where int4 is not packed; zero for the types without a fixed size.
             pub(crate) fn size(self) -> usize {
                 match self { $(DType::$variant => $size,)* }
             }
@@ -32,6 +32,7 @@ dtypes! {
     F16 "float16" 2 "IEEE half precision.",
     BF16 "bfloat16" 2 "The upper half of a single-precision float.",
     F64 "float64" 8 "IEEE double precision.",
+    I4 "int4" 1 "Signed 4-bit integer, for weights.",
     I8 "int8" 1 "Signed 8-bit integer.",
     I16 "int16" 2 "Signed 16-bit integer.",
     I32 "int32" 4 "Signed 32-bit integer.",
@@ -58,7 +59,7 @@ impl DType {
     }
 
     pub(crate) fn is_signed_integer(self) -> bool {
-        matches!(self, DType::I8 | DType::I16 | DType::I32 | DType::I64)
+        matches!(self, DType::I4 | DType::I8 | DType::I16 | DType::I32 | DType::I64)
     }
 
     pub(crate) fn is_unsigned(self) -> bool {

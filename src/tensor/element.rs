@@ -104,7 +104,7 @@ fn load(dtype: DType, bytes: &[u8]) -> Number {
             Number::Float { real: read::<f32>(&bytes[..4]).into(), imaginary: read::<f32>(&bytes[4..]).into() }
         }
         DType::C128 => Number::Float { real: read(&bytes[..8]), imaginary: read(&bytes[8..]) },
-        DType::I8 => Number::Integer(read::<i8>(bytes).into()),
+        DType::I4 | DType::I8 => Number::Integer(read::<i8>(bytes).into()),
         DType::I16 => Number::Integer(read::<i16>(bytes).into()),
         DType::I32 => Number::Integer(read::<i32>(bytes).into()),
         DType::I64 => Number::Integer(read::<i64>(bytes).into()),

@@ -23,9 +23,12 @@ fn same_data(a: &Data, b: &Data) -> bool {
         (Data::Strings(a), Data::Strings(b)) => a == b,
         (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
         (Data::Scaled { base, factors, run }, Data::Scaled { base: other, factors: others, run: other_run }) => {
-            run == other_run && bytemuck::cast_slice::<_, u32>(factors) == bytemuck::cast_slice(others) && base == other
+            run == other_run
+                && bytemuck::cast_slice::<_, u32>(factors) == bytemuck::cast_slice::<_, u32>(others)
+                && base == other
         }
         (Data::Cast(a), Data::Cast(b)) => a == b,
+        (Data::Rounded(a), Data::Rounded(b)) => a == b,
         _ => false,
     }
 }
@@ -39,6 +42,7 @@ impl Hash for Tensor {
             }
             Data::Stored(bytes) | Data::Splat(bytes) => bytes.hash(state),
             Data::Strings(strings) => strings.hash(state),
+            Data::Rounded(rounding) => rounding.base.hash(state),
             Data::Strided(view) => (&view.layout, &view.base).hash(state),
             Data::Scaled { base, .. } | Data::Cast(base) => base.hash(state),
         }

@@ -3,10 +3,12 @@
 mod dtype;
 mod element;
 mod identity;
+mod quantized;
 mod strided;
 
 pub use dtype::DType;
 pub use element::Element;
+pub use quantized::Quantization;
 pub use strided::{Span, row_major_strides};
 
 use anyhow::{Result, ensure};
@@ -46,6 +48,7 @@ enum Data {
         run: usize,
     },
     Cast(Tensor),
+    Rounded(quantized::Rounding),
 }
 
 /// The number of elements of `shape`, or an error past [`MAX_ELEMENTS`].
@@ -152,6 +155,7 @@ impl Tensor {
             Data::Stored(bytes) => out.copy_from_slice(&bytes[start * size..][..out.len()]),
             Data::Splat(element) => out.chunks_exact_mut(size).for_each(|slot| slot.copy_from_slice(element)),
             Data::Strided(view) => view.read(start, out),
+            Data::Rounded(rounding) => rounding.read(self.dtype, start, out),
             Data::Scaled { base, factors, run } => {
                 base.read(start, out);
                 scale(out.as_chunks_mut().0, start, factors, *run);

@@ -6,4 +6,4 @@ mod print;
 
 #[cfg(test)]
 pub use parse::parse;
-pub use print::print;
+pub use print::{option_value, print};

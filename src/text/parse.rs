@@ -152,7 +152,10 @@ impl<'a> Parser<'a> {
                 self.list("{", "}", Self::string).map(|strings| Tensor::from_strings(&[strings.len()], strings))?
             }
             dtype if dtype.size() == 0 => anyhow::bail!("a {dtype} tensor cannot be a constant"),
-            dtype if self.eat("{...}") => Tensor::vector((0..len).map(|_| self.invent()).collect()).cast(dtype),
+            dtype if self.eat("{...") => {
+                self.rest = self.rest.split_once('}').context("expected '}'")?.1;
+                Tensor::vector((0..len).map(|_| self.invent()).collect()).cast(dtype)
+            }
             dtype if dtype.is_float() => Tensor::vector(self.list("{", "}", Self::number::<f64>)?).cast(dtype),
             dtype => Tensor::vector(self.list("{", "}", Self::number::<i64>)?).cast(dtype),
         };

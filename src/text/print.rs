@@ -1,10 +1,11 @@
 //! Prints a module. Values and symbols are numbered in order of appearance, so equal graphs print alike.
 
 use crate::ir::{Attr, Dim, Graph, Module, Op, Type, Value};
+use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
 use rustc_hash::FxHashMap;
 
-/// Larger constants are shown by their type alone.
+/// Larger constants are shown by a checksum.
 const MOST_SHOWN_ELEMENTS: usize = 32;
 
 pub fn print(module: &Module) -> String {
@@ -52,7 +53,9 @@ impl Printer<'_> {
     }
 
     fn definitions(&mut self, values: &[Value]) -> String {
-        join(values.iter().map(|&value| format!("{}: {}", self.operand(value), self.ty(self.graph.ty(value)))))
+        join(values.iter().map(|&value| {
+            format!("{}: {}{}", self.operand(value), self.ty(self.graph.ty(value)), self.quantization(value))
+        }))
     }
 
     fn operands(&mut self, values: &[Value]) -> String {
@@ -64,10 +67,14 @@ impl Printer<'_> {
             return "none".into();
         }
         if let Some(tensor) = self.graph.as_constant(value) {
-            return format!("{}{{{}}}", self.ty(self.graph.ty(value)), elements(tensor));
+            return format!("{}{{{}}}{}", self.ty(self.graph.ty(value)), elements(tensor), self.quantization(value));
         }
         let next = self.values.len();
         format!("%{}", self.values.entry(value).or_insert(next))
+    }
+
+    fn quantization(&self, value: Value) -> String {
+        self.graph.quantization(value).map_or(String::new(), |quantization| format!(" <{quantization}>"))
     }
 
     fn ty(&mut self, ty: &Type) -> String {
@@ -88,7 +95,13 @@ impl Printer<'_> {
 fn elements(tensor: &Tensor) -> String {
     let shown = tensor.splat_element().unwrap_or_else(|| tensor.clone());
     let mut items: Vec<_> = match shown.dtype() {
-        dtype if shown.len() > MOST_SHOWN_ELEMENTS || dtype.is_complex() => return "...".into(),
+        dtype if shown.len() > MOST_SHOWN_ELEMENTS || dtype.is_complex() => {
+            let checksum = shown
+                .strings()
+                .iter()
+                .fold(crc32c::crc32c(&shown.bytes()), |sum, string| crc32c::crc32c_append(sum, string));
+            return format!("...{checksum:08x}");
+        }
         DType::String => shown.strings().iter().map(|string| quoted(string)).collect(),
         DType::F64 => shown.values::<f64>().iter().map(|x| format!("{x:?}")).collect(),
         dtype if dtype.is_float() => shown.values::<f32>().iter().map(|x| format!("{x:?}")).collect(),
@@ -101,19 +114,20 @@ fn elements(tensor: &Tensor) -> String {
 }
 
 fn options(op: &Op) -> String {
-    let option = |(name, attr): (&str, &Attr)| {
-        let field = op.code.fields().iter().find(|field| field.name == name);
-        let value = match attr {
-            Attr::Int(value) if field.is_some_and(|field| field.default == *value) => return None,
-            Attr::Int(value) => field
-                .and_then(|field| field.value_names.get(*value as usize))
-                .map_or(value.to_string(), |name| name.to_string()),
-            Attr::Float(value) => format!("{value:?}"),
-            Attr::Ints(values) => format!("{values:?}"),
-            Attr::Floats(values) => format!("{values:?}"),
-            Attr::Bytes(bytes) => quoted(bytes),
-        };
-        Some(format!(" {name}={value}"))
+    let is_default = |name: &str, attr: &Attr| {
+        op.code.fields().iter().any(|field| field.name == name && *attr == Attr::Int(field.default))
     };
-    op.attrs.iter().filter_map(option).collect()
+    let set = op.attrs.iter().filter(|(name, attr)| !is_default(name, attr));
+    set.map(|(name, attr)| format!(" {name}={}", option_value(op.code, name, attr))).collect()
+}
+
+pub fn option_value(code: Code, name: &str, attr: &Attr) -> String {
+    let value_names = code.fields().iter().find(|field| field.name == name).map_or(&[][..], |field| field.value_names);
+    match attr {
+        Attr::Int(value) => value_names.get(*value as usize).map_or(value.to_string(), ToString::to_string),
+        Attr::Float(value) => format!("{value:?}"),
+        Attr::Ints(values) => format!("{values:?}"),
+        Attr::Floats(values) => format!("{values:?}"),
+        Attr::Bytes(bytes) => quoted(bytes),
+    }
 }

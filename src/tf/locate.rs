@@ -1,7 +1,7 @@
 //! Finds the model that a path means, and tells its form by content.
 
 use super::text;
-use crate::files;
+
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use std::path::{Path, PathBuf};
@@ -53,12 +53,6 @@ impl Located {
         let binary =
             text::to_binary(&text, root).with_context(|| format!("{} is not a valid text model", file.display()))?;
         Ok(Located { file, bytes: binary.into(), is_saved_model })
-    }
-
-    pub fn open(path: &Path) -> Result<Located> {
-        let file = Located::main_file(path)?;
-        let bytes = files::map(&file)?;
-        Located::new(file, bytes)
     }
 
     pub fn owns(&self, path: &Path) -> bool {

@@ -6,6 +6,7 @@ mod function;
 mod library;
 mod locate;
 mod op_defs;
+mod outline;
 mod program;
 mod raise;
 mod restore;
@@ -17,6 +18,7 @@ mod text;
 pub use attr::{FromAttr, FunctionRef, Shape, find as find_attr, require as require_attr};
 pub use function::{Function, Node, Port};
 pub use locate::Located;
+pub use outline::{Outline, outline};
 pub use program::{Program, Selection};
 pub use signature::{Feed, Signature};
 

@@ -41,17 +41,15 @@ pub struct Program {
 
 impl Program {
     pub fn load(located: &Located, selection: &Selection) -> Result<Program> {
-        let in_file = || format!("{} is not a valid model", located.file.display());
-        let mut meta = decode(located, &selection.tags)?;
-        let graph = meta.graph_def.take().unwrap_or_default();
-        let op_list = meta.meta_info_def.take().and_then(|info| info.stripped_op_list).unwrap_or_default();
-        let library = Library::new(graph.library.unwrap_or_default().function, op_list.op).with_context(in_file)?;
-        let root = Function::from_graph(graph.node, &library).with_context(in_file)?;
-        let names = Names::new(&root, graph.versions.map_or(0, |versions| versions.producer));
+        let (meta, root, library) = open_graph(located, &selection.tags)?;
+        let versions = meta.graph_def.as_ref().and_then(|graph| graph.versions);
+        let names = Names::new(&root, versions.map_or(0, |versions| versions.producer));
 
         let restore_op = meta.saver_def.as_ref().and_then(|saver| names.port(&saver.restore_op_name).ok());
-        let bindings =
-            restore_op.map(|port| restore::bindings(&root, port.node, &library)).transpose().with_context(in_file)?;
+        let bindings = restore_op
+            .map(|port| restore::bindings(&root, port.node, &library))
+            .transpose()
+            .with_context(|| invalid(located))?;
         // A frozen graph names no init op, but usually keeps the one that TF1 makes for tables.
         let init = init_name(&meta).map(String::as_str).or((!located.is_saved_model).then_some("init_all_tables"));
         let init = init.and_then(|name| names.port(name).ok()).map(|port| port.node);
@@ -121,6 +119,21 @@ impl Program {
             .map(|checkpoint| std::mem::take(&mut checkpoint.unverified))
             .unwrap_or_default()
     }
+}
+
+fn invalid(located: &Located) -> String {
+    format!("{} is not a valid model", located.file.display())
+}
+
+/// The graph with the given tags. Its nodes and functions move out of the meta graph.
+pub(super) fn open_graph(located: &Located, tags: &[String]) -> Result<(MetaGraph, Function, Library)> {
+    let mut meta = decode(located, tags)?;
+    let op_list = meta.meta_info_def.take().and_then(|info| info.stripped_op_list).unwrap_or_default();
+    let graph = meta.graph_def.get_or_insert_default();
+    let library = Library::new(graph.library.take().unwrap_or_default().function, op_list.op)
+        .with_context(|| invalid(located))?;
+    let root = Function::from_graph(std::mem::take(&mut graph.node), &library).with_context(|| invalid(located))?;
+    Ok((meta, root, library))
 }
 
 /// A frozen graph is treated as a SavedModel that has nothing but a graph.

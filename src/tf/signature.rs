@@ -219,16 +219,19 @@ fn from_options(base: Option<Signature>, names: &Names, selection: &Selection) -
     Ok(signature)
 }
 
-/// The one node that nothing reads, leaving aside those that compute no result.
-fn only_output(graph: &Function) -> Result<(String, Port)> {
+/// The nodes that nothing reads, leaving aside those that compute no result.
+pub fn final_nodes(graph: &Function) -> Vec<(usize, &Node)> {
     const NOT_RESULTS: [&str; 10] =
         ["NoOp", "Const", "Placeholder", "Assert", "Assign", "Save", "Var", "Exit", "Switch", "IsVariable"];
     let mut is_read = vec![false; graph.nodes.len()];
     graph.nodes.iter().flat_map(Node::predecessors).for_each(|index| is_read[index] = true);
     let is_result =
         |node: &Node| !NOT_RESULTS.iter().any(|prefix| node.op.starts_with(prefix)) && !node.op.ends_with("Summary");
-    let ends: Vec<_> =
-        graph.nodes.iter().enumerate().filter(|(index, node)| !is_read[*index] && is_result(node)).collect();
+    graph.nodes.iter().enumerate().filter(|(index, node)| !is_read[*index] && is_result(node)).collect()
+}
+
+fn only_output(graph: &Function) -> Result<(String, Port)> {
+    let ends = final_nodes(graph);
     match ends[..] {
         [(index, node)] => Ok((node.name.to_string(), Port::first(index))),
         _ => bail!(error!(

@@ -1,9 +1,12 @@
 //! The `.tflite` file format.
 
+mod archive;
 mod image;
 mod names;
 mod options;
+mod read;
 mod write;
 
 pub use image::Image;
+pub use read::{is_tflite, read};
 pub use write::{min_runtime, op_versions, write};

@@ -1,11 +1,12 @@
 //! Lays a module out as a file. Only the graph goes through `flatbuffers`; the weights follow it, pointed to from within.
 
 use super::image::{Blob, Image};
-use super::{names, options};
-use crate::ir::{CUSTOM_OPTIONS, Entry, Graph, Module, Op, Value};
+use super::{archive, names, options};
+use crate::error::{error, unsupported};
+use crate::ir::{CUSTOM_OPTIONS, Entry, Graph, INTERMEDIATES, Module, Op, PINNED_VERSION, Value};
 use crate::ops::{self, Site};
 use crate::schema::{Code, Numbered, slot};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Result, ensure};
 use byteorder::{ByteOrder, LittleEndian};
 use flatbuffers::{FlatBufferBuilder, TableFinishedWIPOffset, WIPOffset};
@@ -20,6 +21,14 @@ const STREAMED_BYTES: usize = 4096;
 const MOST_INLINE_BYTES: u64 = (1 << 31) - (1 << 28);
 /// Kernels may read a vector's width past the end of a buffer.
 const TAIL_BYTES: u64 = 16;
+/// Metadata that describes one file's layout, or refers to its ops and tensors by number.
+const DERIVED_METADATA: [&str; 5] = [
+    "min_runtime_version",
+    "buffer_location",
+    "model_control_dependencies",
+    "OfflineMemoryAllocation",
+    "debug_metadata",
+];
 
 /// Each op by code and name, with the highest version that any use of it needs.
 pub fn op_versions(module: &Module) -> Result<BTreeMap<(Code, String), u32>> {
@@ -27,7 +36,12 @@ pub fn op_versions(module: &Module) -> Result<BTreeMap<(Code, String), u32>> {
     for graph in &module.graphs {
         for op in graph.ops() {
             let version = versions.entry((op.code, op.name())).or_insert(1);
-            *version = ops::row(op.code)?.needed_version(&Site::of(graph, op)).max(*version);
+            let needed = if op.is_pinned() {
+                op.attrs.get(PINNED_VERSION) as u32
+            } else {
+                ops::row(op.code)?.needed_version(&Site::of(graph, op))
+            };
+            *version = needed.max(*version);
         }
     }
     Ok(versions)
@@ -65,6 +79,8 @@ fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image> {
     let runtime = format!("{:\0<16}", min_runtime(&versions).unwrap_or_default());
     let mut metadata = vec![writer.metadata("min_runtime_version", runtime.as_bytes())];
     metadata.extend(is_large.then(|| writer.metadata("buffer_location", b"outside flatbuffers")));
+    let carried = module.metadata.iter().filter(|(name, _)| !DERIVED_METADATA.contains(&name.as_str()));
+    metadata.extend(carried.map(|(name, content)| writer.metadata(name, content)));
     let opcodes: Vec<_> = versions.iter().map(|((code, name), version)| writer.opcode(*code, name, *version)).collect();
     let (buffers, places) = writer.buffer_tables(is_large);
 
@@ -84,7 +100,15 @@ fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image> {
         lists.into_iter().for_each(|(slot, list)| out.push_slot_always(slot, list));
     });
     out.finish(model, Some("TFL3"));
-    lay_out(writer.out.finished_data().to_vec(), writer.buffers.into_iter().zip(places).collect())
+    let mut image = lay_out(writer.out.finished_data().to_vec(), writer.buffers.into_iter().zip(places).collect())?;
+    if let Some(archive) = &module.archive {
+        let Some(moved) = archive::moved(archive, image.len as i64) else {
+            unsupported!("its archive would lie past 4 GiB")
+        };
+        image.blobs.push(Blob { offset: image.len, tensor: Tensor::vector(moved) });
+        image.len += archive.len() as u64;
+    }
+    Ok(image)
 }
 
 fn table<'b>(out: &mut FlatBufferBuilder<'b>, fields: impl FnOnce(&mut FlatBufferBuilder<'b>)) -> Table {
@@ -112,8 +136,13 @@ struct Writer {
 
 impl Writer {
     fn buffer(&mut self, tensor: &Tensor) -> Result<u32> {
-        let flat =
-            if tensor.dtype() == DType::String { pack_strings(tensor)? } else { tensor.reshaped(&[tensor.len()]) };
+        let flat = match tensor.dtype() {
+            DType::String => pack_strings(tensor)?,
+            DType::I4 => Tensor::vector(
+                tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).unwrap_or(&0) << 4).collect(),
+            ),
+            _ => tensor.reshaped(&[tensor.len()]),
+        };
         Ok(if flat.is_empty() { 0 } else { self.flat_buffer(flat) })
     }
 
@@ -156,6 +185,7 @@ impl Writer {
         let buffer = graph.as_constant(value).map_or(Ok(0), |tensor| self.buffer(tensor))?;
         let sizes: Vec<_> =
             ty.dims.iter().flatten().map(|dim| dim.value().map_or(Ok(-1), i32::try_from)).collect::<Result<_, _>>()?;
+        let quantization = graph.quantization(value).map(|quantization| self.quantization(quantization));
         let out = &mut self.out;
         let name = out.create_string(name);
         let shape = out.create_vector_from_iter(sizes.iter().map(|size| size.abs()));
@@ -165,15 +195,28 @@ impl Writer {
             out.push_slot(slot::tensor::BUFFER, buffer, 0);
             out.push_slot_always(slot::tensor::NAME, name);
             signature.into_iter().for_each(|signature| out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature));
+            quantization.into_iter().for_each(|table| out.push_slot_always(slot::tensor::QUANTIZATION, table));
             out.push_slot(slot::tensor::TYPE, ty.dtype.number() as i8, 0);
             out.push_slot(slot::tensor::IS_VARIABLE, graph.is_state(value), false);
             out.push_slot(slot::tensor::HAS_RANK, ty.dims.is_some(), false);
         }))
     }
 
+    fn quantization(&mut self, quantization: &Quantization) -> Table {
+        let (scales, zero_points) =
+            (self.out.create_vector(&quantization.scales), self.out.create_vector(&quantization.zero_points));
+        table(&mut self.out, |out| {
+            out.push_slot_always(slot::quantization_parameters::SCALE, scales);
+            out.push_slot_always(slot::quantization_parameters::ZERO_POINT, zero_points);
+            out.push_slot(slot::quantization_parameters::QUANTIZED_DIMENSION, quantization.axis as i32, 0);
+        })
+    }
+
     fn operator(&mut self, op: &Op, ids: &[i32]) -> Table {
         let opcode = self.opcodes[&(op.code, op.name())];
-        let (inputs, outputs) = (self.tensor_list(&op.inputs, ids), self.tensor_list(&op.outputs, ids));
+        let (outputs, intermediates) = op.outputs.split_at(op.outputs.len() - op.attrs.get(INTERMEDIATES) as usize);
+        let (inputs, outputs) = (self.tensor_list(&op.inputs, ids), self.tensor_list(outputs, ids));
+        let intermediates = (!intermediates.is_empty()).then(|| self.tensor_list(intermediates, ids));
         let out = &mut self.out;
         let builtin = op.code.options().map(|descriptor| (descriptor, options::write(out, descriptor, &op.attrs)));
         let custom = (op.code == Code::Custom).then(|| out.create_vector(&op.attrs.get(CUSTOM_OPTIONS)));
@@ -181,6 +224,7 @@ impl Writer {
             out.push_slot(slot::operator::OPCODE_INDEX, opcode, 0);
             out.push_slot_always(slot::operator::INPUTS, inputs);
             out.push_slot_always(slot::operator::OUTPUTS, outputs);
+            intermediates.into_iter().for_each(|list| out.push_slot_always(slot::operator::INTERMEDIATES, list));
             custom.into_iter().for_each(|custom| out.push_slot_always(slot::operator::CUSTOM_OPTIONS, custom));
             if let Some((descriptor, options)) = builtin {
                 let slot = if descriptor.second_union {
@@ -268,10 +312,7 @@ fn lay_out(mut head: Vec<u8>, mut buffers: Vec<(Tensor, Place)>) -> Result<Image
         match place {
             Place::Absolute(from_end) => LittleEndian::write_u64(&mut head[flatbuffer_len - from_end..], offset),
             Place::Relative(from_end) => {
-                ensure!(
-                    end < 1 << 31,
-                    crate::error::error!(Unsupported, "the graph and its small constants exceed 2 GiB")
-                );
+                ensure!(end < 1 << 31, error!(Unsupported, "the graph and its small constants exceed 2 GiB"));
                 let field = flatbuffer_len - from_end;
                 LittleEndian::write_u32(&mut head[field..], (offset - 4) as u32 - field as u32);
             }
@@ -294,9 +335,7 @@ fn pack_strings(tensor: &Tensor) -> Result<Tensor> {
     let mut bytes = Vec::new();
     for number in [strings.len(), header].into_iter().chain(ends) {
         bytes.extend(
-            i32::try_from(number)
-                .map_err(|_| crate::error::error!(Unsupported, "a string constant exceeds 2 GiB"))?
-                .to_le_bytes(),
+            i32::try_from(number).map_err(|_| error!(Unsupported, "a string constant exceeds 2 GiB"))?.to_le_bytes(),
         );
     }
     bytes.extend(strings.iter().flatten());

@@ -1,0 +1,108 @@
+//! Comparing and describing models.
+
+use super::source::Form;
+use super::{Options, Report, Source, Stage, pipeline};
+use crate::check::{self, Comparison, Data, OpCost};
+use crate::data::{self, Batch};
+use crate::error::{Error, printable};
+use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+/// How to compare two models. Start from [`CheckOptions::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// Makes [`diff`] run both models too. [`verify`] always does.
+    pub numeric: bool,
+    /// An `.npz` or `.npy` file, or a folder of them, with the inputs to run on. By default they are seeded.
+    pub data: Option<PathBuf>,
+    /// How a TensorFlow model is to be read.
+    pub source: Options,
+}
+
+impl CheckOptions {
+    fn batches(&self) -> Result<Vec<Batch>> {
+        let files = self.data.as_deref().map(data::files_at).transpose()?.unwrap_or_default();
+        files.iter().map(|file| Batch::read(file).with_context(|| file.display().to_string())).collect()
+    }
+}
+
+fn named(sources: [&Source; 2]) -> Comparison {
+    Comparison { models: sources.map(|source| printable(&source.name.to_string_lossy())), ..Comparison::default() }
+}
+
+/// How `second` differs from `first`. Both may come from any converter; a TensorFlow model is converted first.
+pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
+    pipeline::guarded(|| {
+        let (before, after) = (first.as_file(&options.source)?, second.as_file(&options.source)?);
+        let changes = check::changes(&before.module, &after.module)?;
+        let mut comparison = Comparison { changes, bytes: Some([before.bytes, after.bytes]), ..named([first, second]) };
+        if options.numeric || options.data.is_some() {
+            let data = Data { batches: &options.batches()?, uses_expected_outputs: false };
+            check::compare_results([&before.module, &after.module], &data, &mut comparison)?;
+        }
+        Ok(comparison)
+    })
+}
+
+/// Runs `source`, without any optimization, against the converted `model`. Where the data also has arrays named as
+/// outputs, the model's results are compared with those too.
+pub fn verify(source: &Source, model: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
+    pipeline::guarded(|| {
+        let (reference, file) =
+            (pipeline::run(source, &options.source, Stage::Legalize)?, model.as_file(&options.source)?);
+        let (mut comparison, data) =
+            (named([source, model]), Data { batches: &options.batches()?, uses_expected_outputs: true });
+        check::compare_results([&reference.module, &file.module], &data, &mut comparison)?;
+        Ok(comparison)
+    })
+}
+
+/// What a model holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// `SavedModel`, `GraphDef` or `TFLite`.
+    pub format: &'static str,
+    /// The `.tflite` file that the source is or converts to, or else what blocks its conversion.
+    pub model: Result<Report, Error>,
+    /// That file's ops, the costliest first.
+    pub costs: Vec<OpCost>,
+    /// How often each TensorFlow op occurs.
+    pub tensorflow_ops: BTreeMap<String, usize>,
+    /// All the signatures of a SavedModel.
+    pub signature_keys: Vec<String>,
+    /// The placeholders of a graph without signatures.
+    pub likely_inputs: Vec<String>,
+    /// Its nodes that nothing reads.
+    pub likely_outputs: Vec<String>,
+}
+
+impl Source {
+    /// Describes the model. For a TensorFlow one, that includes whether it converts with `options`.
+    pub fn inspect(&self, options: &Options) -> Result<Inspection, Error> {
+        let mut costs = Vec::new();
+        let model = pipeline::guarded(|| match &self.form {
+            Form::Tflite(bytes) => {
+                let file = self.read(bytes)?;
+                costs = check::op_costs(&file.module);
+                Report::new(&file.module, file.bytes, file.warnings)
+            }
+            Form::TensorFlow(_) => {
+                let outcome = pipeline::run(self, options, Stage::Conform)?;
+                costs = check::op_costs(&outcome.module);
+                Ok(super::Model::new(outcome)?.report().clone())
+            }
+        });
+        let (format, outline) = match &self.form {
+            Form::Tflite(_) => ("TFLite", model.clone().map(|_| Default::default())?),
+            Form::TensorFlow(located) => (
+                if located.is_saved_model { "SavedModel" } else { "GraphDef" },
+                pipeline::guarded(|| crate::tf::outline(located, &options.tags))?,
+            ),
+        };
+        let crate::tf::Outline { ops, signature_keys, likely_inputs, likely_outputs } = outline;
+        Ok(Inspection { format, model, costs, tensorflow_ops: ops, signature_keys, likely_inputs, likely_outputs })
+    }
+}

@@ -1,0 +1,112 @@
+//! Compares and describes models. The types here are public, through `api`.
+
+mod census;
+mod html;
+mod interface;
+mod json;
+mod matching;
+mod numeric;
+mod structure;
+
+pub use census::{OpCost, op_costs};
+pub use numeric::{Data, compare_results};
+pub use structure::changes;
+
+/// How two models differ, from [`diff`](crate::diff) or [`verify`](crate::verify).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The two models' names.
+    pub models: [String; 2],
+    /// Their file sizes; `None` where the first is no `.tflite` file.
+    pub bytes: Option<[u64; 2]>,
+    /// What matters most comes first. Renaming or reordering what is inside a model is no change.
+    pub changes: Vec<Change>,
+    /// How well each output agrees, if the models were run.
+    pub outputs: Vec<Agreement>,
+    /// The second model's inner tensors that have a counterpart, in the order in which they are computed.
+    pub layers: Vec<Agreement>,
+    /// The first of `layers` that departs from its counterpart by more than rounding explains.
+    pub first_divergence: Option<String>,
+    /// The ratio that rounding alone stays above: lower where a model is quantized.
+    pub expected_snr_db: f64,
+}
+
+impl Comparison {
+    /// The lowest ratio of any output; infinite if there is none.
+    pub fn worst_snr_db(&self) -> f64 {
+        self.outputs.iter().map(|output| output.snr_db).fold(f64::INFINITY, f64::min)
+    }
+}
+
+/// One difference between two models.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Change {
+    /// What sort of difference it is.
+    pub kind: ChangeKind,
+    /// The input, op or tensor that it concerns.
+    pub subject: String,
+    /// What happened to it, for people to read.
+    pub detail: String,
+}
+
+impl Change {
+    fn new(kind: ChangeKind, subject: &str, detail: impl AsRef<str>) -> Change {
+        Change { kind, subject: crate::error::printable(subject), detail: crate::error::printable(detail.as_ref()) }
+    }
+}
+
+/// The sorts of difference, from the most to the least likely to break an app.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// Signatures, and the names, order, types, shapes and quantization of inputs and outputs.
+    Interface,
+    /// What the runtime must have: ops, their versions, and custom or Flex kernels.
+    Runtime,
+    /// An op is added, removed or connected differently.
+    Ops,
+    /// An op's options.
+    Options,
+    /// An inner tensor's type, shape or quantization.
+    Tensors,
+    /// A constant's values.
+    Weights,
+    /// Metadata, and the archive that follows a model.
+    Metadata,
+}
+
+impl ChangeKind {
+    /// The word for it in JSON and on the command line.
+    pub fn name(self) -> &'static str {
+        ["interface", "runtime", "ops", "options", "tensors", "weights", "metadata"][self as usize]
+    }
+}
+
+/// How closely a tensor follows its reference, over all samples.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Agreement {
+    /// The tensor's name.
+    pub name: String,
+    /// The signal-to-noise ratio in decibels: infinite for equal values, and minus infinity for different shapes.
+    pub snr_db: f64,
+    /// The largest absolute difference.
+    pub max_error: f64,
+}
+
+impl Agreement {
+    pub(crate) fn new(name: &str, noise: crate::eval::Noise) -> Agreement {
+        Agreement { name: crate::error::printable(name), snr_db: noise.snr_db(), max_error: noise.max_error }
+    }
+}
+
+/// The file's name for an op's first result, or else the node that it came from.
+fn label(graph: &crate::ir::Graph, op: &crate::ir::Op) -> String {
+    const MOST_CHARS: usize = 80;
+    let name =
+        op.outputs.first().and_then(|&output| graph.value_name(output)).map_or_else(|| op.origin.path(), Into::into);
+    let short: String = name.split(';').next().unwrap_or("").chars().take(MOST_CHARS).collect();
+    if short.is_empty() { op.name() } else { format!("{} '{short}'", op.name()) }
+}

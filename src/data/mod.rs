@@ -1,0 +1,146 @@
+//! Sample inputs for a model: from files, from a caller or invented.
+
+mod npy;
+
+use crate::error::{listed, suggestion};
+use crate::eval::Random;
+use crate::files;
+use crate::ir::{Entry, Graph, Type, Value};
+use crate::tensor::{DType, Span, Tensor, checked_len};
+use anyhow::{Context, Result, bail, ensure};
+use std::path::{Path, PathBuf};
+
+/// Named arrays that hold one sample or several: the content of one file.
+#[derive(Clone, Default)]
+pub struct Batch(pub Vec<(String, Tensor)>);
+
+/// `path` itself, or the `.npy` and `.npz` files in that folder, in order.
+pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let is_data = |file: &PathBuf| {
+        let is_hidden = file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        !is_hidden
+            && file
+                .extension()
+                .is_some_and(|extension| ["npy", "npz"].iter().any(|known| extension.eq_ignore_ascii_case(known)))
+    };
+    let children = path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
+    let mut files: Vec<_> = children.flatten().map(|child| child.path()).filter(is_data).collect();
+    files.sort();
+    ensure!(!files.is_empty(), "{} holds no .npy or .npz file", path.display());
+    Ok(files)
+}
+
+/// What an app feeds to an input, before any quantization.
+fn fed_type(graph: &Graph, input: Value) -> Type {
+    if graph.quantization(input).is_some() { graph.ty(input).with_dtype(DType::F32) } else { graph.ty(input).clone() }
+}
+
+impl Batch {
+    pub fn read(path: &Path) -> Result<Batch> {
+        npy::arrays(files::map(path)?).map(Batch)
+    }
+
+    /// The array called `name`, with or without the prefix that tells inputs from outputs.
+    pub fn find(&self, prefix: &str, name: &str) -> Option<&Tensor> {
+        let names = [format!("{prefix}:{name}"), name.into(), name.trim_end_matches(":0").into()];
+        names.iter().find_map(|wanted| self.0.iter().find(|(own, _)| own == wanted)).map(|(_, array)| array)
+    }
+
+    fn input(&self, entry: &Entry, position: usize) -> Result<&Tensor> {
+        let name = &entry.inputs[position];
+        let unnamed = || {
+            self.0
+                .iter()
+                .find(|(own, _)| *own == format!("arr_{position}") || (own.is_empty() && entry.inputs.len() == 1))
+        };
+        let names = || self.0.iter().map(|(own, _)| own.as_str());
+        let found = self.find("in", name).or_else(|| unnamed().map(|(_, array)| array));
+        found.with_context(|| {
+            format!("it has no array for input '{name}', but has {}{}", listed(names()), suggestion(name, names()))
+        })
+    }
+
+    pub fn has_inputs_of(&self, entry: &Entry) -> bool {
+        (0..entry.inputs.len()).all(|position| self.input(entry, position).is_ok())
+    }
+
+    /// The inputs of each run. With `keep_whole`, arrays that fit the inputs as they are make one run.
+    pub fn samples(&self, graph: &Graph, entry: &Entry, keep_whole: bool) -> Result<Vec<Vec<Tensor>>> {
+        let arrays = (0..entry.inputs.len()).map(|position| self.input(entry, position)).collect::<Result<Vec<_>>>()?;
+        let types: Vec<_> = graph.inputs.iter().map(|&input| fed_type(graph, input)).collect();
+        let keep_whole = keep_whole && arrays.iter().zip(&types).all(|(array, ty)| fits(array.shape(), ty));
+        let column = |position: usize| {
+            split(arrays[position], &types[position], keep_whole)
+                .with_context(|| format!("input '{}'", entry.inputs[position]))
+        };
+        let columns = (0..arrays.len()).map(column).collect::<Result<Vec<_>>>()?;
+        // An input with one sample, such as a threshold, has it in every run.
+        let count = columns.iter().map(Vec::len).max().unwrap_or(1);
+        if let Some(odd) = columns.iter().position(|column| ![1, count].contains(&column.len())) {
+            bail!("input '{}' has {} samples, and another has {count}", entry.inputs[odd], columns[odd].len());
+        }
+        Ok((0..count).map(|run| columns.iter().map(|column| column[run % column.len()].clone()).collect()).collect())
+    }
+}
+
+fn fits(shape: &[usize], ty: &Type) -> bool {
+    ty.merge(&Type::new(ty.dtype, crate::ir::dims_of(shape))).is_some()
+}
+
+/// Cuts an array into samples: batches along its first axis, one per index of an extra axis, or just itself.
+fn split(array: &Tensor, ty: &Type, keep_whole: bool) -> Result<Vec<Tensor>> {
+    let is_castable =
+        array.dtype() == ty.dtype || (array.dtype().size().min(ty.dtype.size()) > 0 && !array.dtype().is_complex());
+    ensure!(is_castable, "the data is {}, but the model takes {ty}", array.dtype());
+    ensure!(keep_whole || !array.is_empty(), "there are no samples");
+    let (array, shape) = (array.cast(ty.dtype), array.shape());
+    let batch = ty.dims.iter().flatten().next().and_then(|dim| dim.value()).map_or(1, |size| size.max(1) as usize);
+    let pieces = |len: usize, shape: &[usize]| {
+        (0..array.shape()[0] / len)
+            .map(|index| array.narrowed(0, Span::run(index * len, len)).reshaped(shape))
+            .collect()
+    };
+    Ok(match shape {
+        _ if keep_whole => vec![array.clone()],
+        [count, rest @ ..] if count % batch == 0 && fits(&[&[batch], rest].concat(), ty) => {
+            pieces(batch, &[&[batch], rest].concat())
+        }
+        [_, rest @ ..] if fits(rest, ty) => pieces(1, rest),
+        _ if fits(shape, ty) => vec![array.clone()],
+        _ if fits(&[&[1], shape].concat(), ty) => vec![array.reshaped(&[&[1], shape].concat())],
+        [count, rest @ ..] if *count > batch && fits(&[&[batch], rest].concat(), ty) => {
+            pieces(batch, &[&[batch], rest].concat())
+        }
+        _ => bail!("the data has the shape {shape:?}, but the model takes {ty}"),
+    })
+}
+
+/// Seeded inputs: floats from -1 to 1, a quantized input's whole range, and integers that are safe as indices.
+/// `other` is what a second model takes in the same place, and fixes sizes that `graph` leaves open.
+pub fn invented(graph: &Graph, input: Value, other: &Type, random: &mut Random) -> Result<Tensor> {
+    /// Large enough to survive the strides of an image network.
+    const OPEN_SIZE: usize = 32;
+    let ty = fed_type(graph, input);
+    let sizes = ty.merge(&other.with_dtype(ty.dtype)).unwrap_or(ty.clone()).sizes().unwrap_or_default();
+    let shape: Vec<_> = sizes
+        .iter()
+        .enumerate()
+        .map(|(axis, &size)| size.try_into().unwrap_or(if axis == 0 { 1 } else { OPEN_SIZE }))
+        .collect();
+    let (len, (lowest, highest)) = (checked_len(&shape)?, graph.dtype(input).limits());
+    let (low, high) = match (graph.quantization(input), ty.dtype) {
+        (_, DType::String) => return Ok(Tensor::zeros(ty.dtype, &shape)),
+        (_, DType::Resource | DType::Variant) => bail!("a {} input cannot be invented", ty.dtype),
+        (Some(stored), _) => {
+            [lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]).into()
+        }
+        (_, DType::U8) => (0.0, 256.0),
+        (_, dtype) if dtype.is_float() || dtype.is_complex() => (-1.0, 1.0),
+        _ => (0.0, 2.0),
+    };
+    let values = Tensor::from_vec(&shape, (0..len).map(|_| low + (high - low) * random.uniform()).collect());
+    Ok(if ty.dtype == DType::Bool { values.cast(DType::U8) } else { values }.cast(ty.dtype))
+}

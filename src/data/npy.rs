@@ -1,0 +1,111 @@
+//! Reads NumPy's `.npy` files, and `.npz` archives of them.
+
+use crate::tensor::{DType, Tensor, checked_len};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use std::io::{Cursor, Read};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+const MOST_DECOMPRESSED_BYTES: u64 = 8 << 30;
+
+/// The arrays in a file, with their names; the only one of an `.npy` has none.
+pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
+    if file.starts_with(MAGIC) {
+        return Ok(vec![(String::new(), array(file)?)]);
+    }
+    let mut archive = zip::ZipArchive::new(Cursor::new(&file[..]))
+        .ok()
+        .context("it is neither an .npy file nor an .npz archive\nsave it with numpy.savez")?;
+    let read = |index| {
+        let mut member = archive.by_index(index)?;
+        let name = member.name().trim_end_matches(".npy").to_string();
+        let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
+            // Left in the mapped file, so that memory does not grow with the number of samples.
+            Some(start) => file
+                .get(start as usize..)
+                .and_then(|rest| rest.get(..member.size() as usize))
+                .map(|part| file.slice_ref(part))
+                .context("it is cut short")?,
+            None => {
+                ensure!(
+                    member.size() <= MOST_DECOMPRESSED_BYTES,
+                    "'{name}' is past the limit of {MOST_DECOMPRESSED_BYTES} decompressed bytes"
+                );
+                let (mut content, size) = (Vec::new(), member.size());
+                (&mut member)
+                    .take(size)
+                    .read_to_end(&mut content)
+                    .map_err(|error| anyhow::anyhow!("'{name}' is damaged: {error}"))?;
+                content.into()
+            }
+        };
+        array(content).with_context(|| format!("array '{name}'")).map(|tensor| (name, tensor))
+    };
+    (0..zip::ZipArchive::new(Cursor::new(&file[..]))?.len()).map(read).collect()
+}
+
+fn array(file: Bytes) -> Result<Tensor> {
+    let (header, data) = split(&file).context("it is cut short, or no .npy file")?;
+    let field = |key: &str| Some(header.split_once(&format!("'{key}':"))?.1.trim_start());
+    let descr = field("descr")
+        .and_then(|rest| rest.strip_prefix('\'')?.split('\'').next())
+        .context("its elements are records, not numbers")?;
+    let sizes = field("shape").and_then(|rest| rest.strip_prefix('(')?.split(')').next()).context("it has no shape")?;
+    let sizes = sizes.split(',').map(|size| size.trim().trim_end_matches('L')).filter(|size| !size.is_empty());
+    let mut shape: Vec<usize> = sizes.map(str::parse).collect::<Result<_, _>>().context("its shape is invalid")?;
+    let is_fortran = field("fortran_order").is_some_and(|rest| rest.starts_with("True"));
+    if is_fortran {
+        shape.reverse();
+    }
+    let tensor = elements(descr, &shape, data)?;
+    Ok(if is_fortran { tensor.permuted(&(0..shape.len()).rev().collect::<Vec<_>>()) } else { tensor })
+}
+
+fn split(file: &Bytes) -> Option<(&str, Bytes)> {
+    let rest = file.strip_prefix(MAGIC)?;
+    let (len, rest) = rest.get(2..)?.split_at_checked(if rest[0] == 1 { 2 } else { 4 })?;
+    let (header, data) = rest.split_at_checked(len.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte)))?;
+    Some((str::from_utf8(header).ok()?, file.slice_ref(data)))
+}
+
+/// `descr` is a byte order, a kind and a size, such as `<f4`.
+fn elements(descr: &str, shape: &[usize], data: Bytes) -> Result<Tensor> {
+    let (kind, size) = descr.trim_start_matches(['<', '>', '|', '=']).split_at_checked(1).unwrap_or_default();
+    let size = size.parse::<u16>().map_or(0, usize::from) * if kind == "U" { 4 } else { 1 };
+    let word = match kind {
+        "c" => size / 2,
+        "U" => 4,
+        "S" => 1,
+        _ => size,
+    };
+    let name = match kind {
+        _ if word == 0 || size == 0 => {
+            bail!("its elements are of type '{descr}'\nsave numbers or fixed-width strings, not Python objects")
+        }
+        "b" => "bool".into(),
+        "S" | "U" => "string".into(),
+        _ => format!(
+            "{}{}",
+            ["int", "uint", "float", "complex"]
+                ["iufc".find(kind).with_context(|| format!("its elements are of type '{descr}'"))?],
+            8 * size
+        ),
+    };
+    let dtype = *DType::ALL
+        .iter()
+        .find(|dtype| dtype.name() == name)
+        .with_context(|| format!("its elements are of type '{descr}'"))?;
+    let mut data = data.slice_ref(data.get(..checked_len(shape)? * size).context("it is cut short")?);
+    if descr.starts_with('>') {
+        data = data.chunks(word).flat_map(|word| word.iter().rev().copied()).collect();
+    }
+    if dtype != DType::String {
+        return Tensor::from_bytes(dtype, shape, data);
+    }
+    let string = |padded: &[u8]| -> Bytes {
+        let characters = padded.as_chunks().0.iter().filter_map(|&unit| char::from_u32(u32::from_le_bytes(unit)));
+        let text = if kind == "U" { characters.collect::<String>().into_bytes() } else { padded.to_vec() };
+        text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].to_vec().into()
+    };
+    Ok(Tensor::from_strings(shape, data.chunks(size).map(string).collect()))
+}

@@ -1,0 +1,51 @@
+//! How closely one tensor follows another.
+
+use crate::tensor::Tensor;
+
+/// Sums that add up over samples.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Noise {
+    signal: f64,
+    noise: f64,
+    pub max_error: f64,
+}
+
+impl Noise {
+    /// NaN agrees with NaN, and an infinity with itself. Tensors of different shapes are infinitely far apart.
+    pub fn between(wanted: &Tensor, found: &Tensor) -> Noise {
+        let apart = Noise { signal: 0.0, noise: f64::INFINITY, max_error: f64::INFINITY };
+        if wanted.shape() != found.shape() || wanted.dtype().size().min(found.dtype().size()) == 0 {
+            return if wanted == found { Noise::default() } else { apart };
+        }
+        let parts = |tensor: &Tensor| match tensor.dtype() {
+            dtype if dtype.is_complex() => tensor
+                .cast(crate::DType::C128)
+                .bytes()
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&part| f64::from_le_bytes(part))
+                .collect(),
+            _ => tensor.values::<f64>().into_owned(),
+        };
+        let element = |(wanted, found): (f64, f64)| match (wanted - found).abs() {
+            error if error.is_finite() => Noise { signal: wanted * wanted, noise: error * error, max_error: error },
+            _ if wanted == found || (wanted.is_nan() && found.is_nan()) => Noise::default(),
+            _ => apart,
+        };
+        parts(wanted).into_iter().zip(parts(found)).map(element).fold(Noise::default(), Noise::plus)
+    }
+
+    pub fn plus(self, other: Noise) -> Noise {
+        Noise {
+            signal: self.signal + other.signal,
+            noise: self.noise + other.noise,
+            max_error: self.max_error.max(other.max_error),
+        }
+    }
+
+    /// The signal-to-noise ratio in decibels: infinite for equal tensors.
+    pub fn snr_db(self) -> f64 {
+        if self.noise == 0.0 { f64::INFINITY } else { 10.0 * (self.signal / self.noise).log10() }
+    }
+}

@@ -1,0 +1,184 @@
+//! Runs a module, for calibration and for comparing models. It shares every kernel with constant folding.
+//!
+//! Quantized ops are simulated: their operands are restored to real numbers, and their results rounded to the stored
+//! form and back. So every tensor that this module takes or gives is a real one.
+
+mod agreement;
+mod custom;
+mod random;
+mod resources;
+
+pub use agreement::Noise;
+pub use random::Random;
+
+use crate::error::unsupported;
+use crate::ir::{Graph, Module, Op, Value};
+use crate::ops;
+use crate::schema::Code;
+use crate::schema::keys::*;
+use crate::tensor::{DType, Tensor};
+use anyhow::{Context, Result, ensure};
+use resources::Resources;
+use std::sync::OnceLock;
+
+/// Stops a loop that would never end on invented inputs.
+const MAX_ITERATIONS: usize = 1_000_000;
+const MAX_DEPTH: usize = 200;
+
+/// Sees each input and each result: the graph's index, the value and its content.
+pub type Observer<'a> = &'a mut dyn FnMut(usize, Value, &Tensor);
+
+/// What all runs of one module share, on any number of threads.
+pub struct Evaluator<'m> {
+    module: &'m Module,
+    /// By graph and value. A constant's recipe runs once, when it is first needed.
+    constants: Vec<Vec<OnceLock<Tensor>>>,
+}
+
+impl<'m> Evaluator<'m> {
+    pub fn new(module: &'m Module) -> Self {
+        Evaluator {
+            module,
+            constants: module.graphs.iter().map(|graph| vec![OnceLock::new(); graph.value_capacity()]).collect(),
+        }
+    }
+
+    /// A model freshly loaded. Its variables last from one run to the next.
+    pub fn session(&self) -> Session<'_> {
+        Session { evaluator: self, resources: Resources::default(), random: Random::new(0), depth: 0 }
+    }
+
+    fn constant(&self, index: usize, value: Value) -> Option<Tensor> {
+        let graph = &self.module.graphs[index];
+        let stored = graph.as_constant(value)?;
+        let prepare = || match graph.quantization(value) {
+            Some(quantization) => stored.dequantized(quantization),
+            // A copy is aligned, so that kernels can use it in place.
+            None if stored.dtype() == DType::F32 && stored.splat_element().is_none() => {
+                Tensor::from_vec(stored.shape(), stored.values::<f32>().into_owned())
+            }
+            None => stored.clone(),
+        };
+        Some(self.constants[index][value.index()].get_or_init(prepare).clone())
+    }
+}
+
+pub struct Session<'e> {
+    evaluator: &'e Evaluator<'e>,
+    resources: Resources,
+    random: Random,
+    depth: usize,
+}
+
+impl Session<'_> {
+    pub fn run(&mut self, index: usize, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+        let graph = &self.evaluator.module.graphs[index];
+        ensure!(
+            inputs.len() == graph.inputs.len(),
+            "graph '{}' takes {} inputs, not {}",
+            graph.name,
+            graph.inputs.len(),
+            inputs.len()
+        );
+        let mut frame = Frame { evaluator: self.evaluator, index, graph, slots: vec![None; graph.value_capacity()] };
+        frame.store(&graph.inputs, inputs, observer);
+        for op in graph.ops() {
+            let operands = frame.take(&op.inputs)?;
+            let results = self.op(graph, op, operands, observer).with_context(|| op.origin.to_string())?;
+            frame.store(&op.outputs, results, observer);
+        }
+        frame.take(graph.outputs())?.into_iter().collect::<Option<_>>().context("a result is absent")
+    }
+
+    fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+        ensure!(self.depth < MAX_DEPTH, "subgraphs nest past the limit of {MAX_DEPTH} levels");
+        self.depth += 1;
+        let results = self.run(index as usize, inputs, observer);
+        self.depth -= 1;
+        results
+    }
+
+    fn op(&mut self, graph: &Graph, op: &Op, operands: Vec<Option<Tensor>>, observer: Observer) -> Result<Vec<Tensor>> {
+        let present = || operands.iter().cloned().collect::<Option<Vec<_>>>().context("an operand is absent");
+        match op.code {
+            Code::If => {
+                let inputs = present()?;
+                let branch = if holds(&inputs)? { THEN_SUBGRAPH_INDEX } else { ELSE_SUBGRAPH_INDEX };
+                self.call(op.attrs.get(branch), inputs[1..].to_vec(), observer)
+            }
+            Code::While => {
+                let mut variables = present()?;
+                for _ in 0..MAX_ITERATIONS {
+                    if !holds(&self.call(op.attrs.get(COND_SUBGRAPH_INDEX), variables.clone(), observer)?)? {
+                        return Ok(variables);
+                    }
+                    variables = self.call(op.attrs.get(BODY_SUBGRAPH_INDEX), variables, observer)?;
+                }
+                unsupported!("the loop runs past the limit of {MAX_ITERATIONS} iterations")
+            }
+            Code::CallOnce if self.resources.is_first_call(op.attrs.get(INIT_SUBGRAPH_INDEX)) => {
+                self.call(op.attrs.get(INIT_SUBGRAPH_INDEX), Vec::new(), observer)
+            }
+            Code::CallOnce => Ok(Vec::new()),
+            Code::Custom => custom::evaluate(op, &present()?),
+            Code::RandomUniform | Code::RandomStandardNormal | Code::Multinomial => {
+                Ok(vec![self.random.evaluate(graph, op, &present()?)?])
+            }
+            code if Resources::handles(code) => self.resources.evaluate(op, &present()?),
+            code => ops::evaluate(code, &op.attrs, &operands),
+        }
+    }
+}
+
+/// Reads the first tensor as a predicate.
+fn holds(tensors: &[Tensor]) -> Result<bool> {
+    Ok(tensors
+        .first()
+        .filter(|pred| pred.len() == 1)
+        .and_then(Tensor::uniform_value)
+        .context("the predicate is not one boolean")?
+        != 0.0)
+}
+
+/// The live values of one run of a graph, each with the number of reads still to come.
+struct Frame<'a> {
+    evaluator: &'a Evaluator<'a>,
+    index: usize,
+    graph: &'a Graph,
+    slots: Vec<Option<(Tensor, usize)>>,
+}
+
+impl Frame<'_> {
+    fn store(&mut self, values: &[Value], tensors: Vec<Tensor>, observer: Observer) {
+        for (&value, tensor) in values.iter().zip(tensors) {
+            let tensor = match self
+                .graph
+                .quantization(value)
+                .filter(|quantization| quantization.fits(tensor.shape()) && tensor.dtype().size() > 0)
+            {
+                Some(quantization) => tensor.quantized(quantization, self.graph.dtype(value)).dequantized(quantization),
+                None => tensor.materialized(),
+            };
+            observer(self.index, value, &tensor);
+            self.slots[value.index()] = Some((tensor, self.graph.users(value).len())).filter(|slot| slot.1 > 0);
+        }
+    }
+
+    fn take(&mut self, values: &[Value]) -> Result<Vec<Option<Tensor>>> {
+        values.iter().map(|&value| (value != Value::ABSENT).then(|| self.take_one(value)).transpose()).collect()
+    }
+
+    fn take_one(&mut self, value: Value) -> Result<Tensor> {
+        if let Some((tensor, reads)) = self.slots[value.index()].take() {
+            self.slots[value.index()] = (reads > 1).then(|| (tensor.clone(), reads - 1));
+            return Ok(tensor);
+        }
+        // A recurrent state that nothing sets is as it is after a reset.
+        let fresh_state =
+            || Some(Tensor::zeros(DType::F32, &self.graph.ty(value).shape().filter(|_| self.graph.is_state(value))?));
+        self.evaluator
+            .constant(self.index, value)
+            .or_else(fresh_state)
+            .context("a tensor is read that nothing computes")
+    }
+}

@@ -1,0 +1,124 @@
+//! Integers that stand for real numbers: real = scale * (stored - zero point).
+
+use super::{DType, Data, Tensor};
+use std::hash::{Hash, Hasher};
+
+/// One scale and zero point, or one of each per index of `axis`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Quantization {
+    pub scales: Vec<f32>,
+    pub zero_points: Vec<i64>,
+    pub axis: usize,
+}
+
+impl Quantization {
+    pub fn per_tensor(scale: f32, zero_point: i64) -> Quantization {
+        Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0 }
+    }
+
+    pub fn is_per_channel(&self) -> bool {
+        self.scales.len() > 1
+    }
+
+    pub fn fits(&self, shape: &[usize]) -> bool {
+        self.scales.len() == self.zero_points.len()
+            && (self.scales.len() == 1 || shape.get(self.axis) == Some(&self.scales.len()))
+    }
+
+    /// How many consecutive elements share their parameters.
+    fn run(&self, shape: &[usize]) -> usize {
+        shape.iter().skip(if self.is_per_channel() { self.axis + 1 } else { 0 }).product::<usize>().max(1)
+    }
+}
+
+impl Hash for Quantization {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (bytemuck::cast_slice::<_, u32>(&self.scales), &self.zero_points, self.axis).hash(state);
+    }
+}
+
+/// The recipe that rounds a float32 tensor.
+#[derive(Debug, PartialEq)]
+pub(super) struct Rounding {
+    pub base: Tensor,
+    quantization: Quantization,
+    run: usize,
+}
+
+impl DType {
+    /// The least and the greatest value of an integer type.
+    pub(crate) fn limits(self) -> (i64, i64) {
+        let unused = 64 - if self == DType::I4 { 4 } else { 8 * self.size().max(1) as u32 }.min(64);
+        if self.is_unsigned() {
+            (0, (u64::MAX >> unused.max(1)) as i64)
+        } else {
+            (i64::MIN >> unused, i64::MAX >> unused)
+        }
+    }
+}
+
+impl Tensor {
+    /// Rounds half away from zero and saturates, as the runtime does. `quantization` must fit the shape.
+    pub fn quantized(&self, quantization: &Quantization, dtype: DType) -> Tensor {
+        let rounding = Rounding {
+            base: self.cast(DType::F32),
+            quantization: quantization.clone(),
+            run: quantization.run(&self.shape),
+        };
+        Tensor::recipe(dtype, &self.shape, Data::Rounded(rounding))
+    }
+
+    /// As float32. `quantization` must fit the shape.
+    pub fn dequantized(&self, quantization: &Quantization) -> Tensor {
+        let mut values = self.values::<f32>().into_owned();
+        let parameters = quantization.scales.iter().zip(&quantization.zero_points).cycle();
+        for (run, (scale, &zero_point)) in values.chunks_mut(quantization.run(&self.shape)).zip(parameters) {
+            run.iter_mut().for_each(|value| *value = (*value - zero_point as f32) * scale);
+        }
+        Tensor::from_vec(&self.shape, values)
+    }
+}
+
+impl Rounding {
+    pub fn read(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
+        let mut reals = vec![0f32; out.len() / dtype.size()];
+        self.base.read(index, bytemuck::cast_slice_mut(&mut reals));
+        let ((low, high), mut reals) = (dtype.limits(), &reals[..]);
+        while !reals.is_empty() {
+            let (channel, len) =
+                (index / self.run % self.quantization.scales.len(), (self.run - index % self.run).min(reals.len()));
+            let (scale, zero_point) = (self.quantization.scales[channel], self.quantization.zero_points[channel]);
+            let (part, rest) = out.split_at_mut(len * dtype.size());
+            if dtype.size() == 1 {
+                // Weights are large, so this path avoids everything that does not vectorize.
+                let (low, high) = (low.saturating_sub(zero_point) as f32, high.saturating_sub(zero_point) as f32);
+                part.iter_mut().zip(reals).for_each(|(slot, real)| {
+                    *slot = round_small((real / scale).max(low).min(high)).wrapping_add(zero_point as u8)
+                });
+            } else {
+                for (slot, real) in part.chunks_exact_mut(dtype.size()).zip(reals) {
+                    let stored = ((f64::from(*real) / f64::from(scale)).round() as i64)
+                        .saturating_add(zero_point)
+                        .clamp(low, high);
+                    slot.copy_from_slice(&stored.to_le_bytes()[..slot.len()]);
+                }
+            }
+            (index, out, reals) = (index + len, rest, &reals[len..]);
+        }
+    }
+}
+
+/// The low byte of `x` rounded half away from zero. Adding 1.5 * 2^23 leaves the nearest integer in the low bits, ties
+/// going to even; the factor moves a tie just past the middle first.
+fn round_small(x: f32) -> u8 {
+    (x * (1.0 + f32::EPSILON) + 12_582_912.0).to_bits() as u8
+}
+
+impl std::fmt::Display for Quantization {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.scales[..] {
+            [scale] => write!(f, "scale {scale:?}, zero point {}", self.zero_points[0]),
+            _ => write!(f, "{} scales along axis {}", self.scales.len(), self.axis),
+        }
+    }
+}
