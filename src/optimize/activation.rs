@@ -1,12 +1,12 @@
 //! Recognises activation functions that exporters spell out.
 
-use super::pattern::{is_near, require};
+use super::pattern::{both_orders, is_near, require};
 use super::rewriter::{Rule, rules};
 use crate::ir::{Op, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
 
-pub const RULES: &[Rule] = rules![clamp_as_relu: Maximum | Minimum | Relu, hard_swish: Mul | Div, gelu: Mul | Div];
+pub const RULES: &[Rule] = rules![clamp_as_relu: Maximum | Minimum | Relu, hard_swish: Mul | Div, gelu: Mul | Div, logistic: Div, leaky_maximum: Maximum, leaky_choice: SelectV2 | Select, leaky_sum: Add | Sub];
 
 /// The bounds that a Relu, a Maximum or a Minimum with a number puts on its operand.
 fn bounds(b: &Builder, op: &Op) -> Option<(Value, f64, f64)> {
@@ -66,6 +66,7 @@ impl Product {
         let number = || b.with_number(op);
         let operands = match op.code {
             Code::Mul => number().map_or(op.inputs.clone(), |(x, number)| self.times(number, x)),
+            Code::Square => vec![op.inputs[0]; 2],
             Code::Neg => self.times(-1.0, op.inputs[0]),
             Code::Div if let Some((x, number)) = number().filter(|&(x, _)| x == op.inputs[0]) => {
                 self.times(number.recip(), x)
@@ -125,7 +126,7 @@ fn gelu_gate(b: &Builder, x: Value, gate: Value) -> Option<bool> {
         (Code::Erfc, false) => argument.is(-FRAC_1_SQRT_2, &[x]).then_some(false),
         (Code::Tanh, true) if is_near(argument.number, FRAC_2_PI.sqrt()) && argument.factors.len() == 1 => {
             let sum = b.solely_made_by(argument.factors[0], Code::Add)?;
-            let (_, cubic) = super::pattern::both_orders(&sum).find(|&(linear, _)| linear == x)?;
+            let (_, cubic) = both_orders(&sum).find(|&(linear, _)| linear == x)?;
             let cubic = Product::of_value(b, cubic);
             let is_cube = |value| {
                 b.made_by(value, Code::Pow)
@@ -137,4 +138,58 @@ fn gelu_gate(b: &Builder, x: Value, gate: Value) -> Option<bool> {
         }
         _ => None,
     }
+}
+
+/// `1 / (1 + exp(-x))`
+fn logistic(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (divisor, _) = b.with_number(op).filter(|&found| found == (op.inputs[1], 1.0) && b.is_f32(op.output()))?;
+    let x = b.negated(b.made_by(minus_number(b, divisor, 1.0)?, Code::Exp)?.inputs[0])?;
+    b.apply(Code::Logistic, &[x]).ok()
+}
+
+/// The operand and the finite constant of a product that has the operand's shape and is used nowhere else.
+fn sloped(b: &Builder, value: Value) -> Option<(Value, Value)> {
+    let (x, slope) = b.with_constant(&*b.solely_made_by(value, Code::Mul)?)?;
+    (b.finite_constant(slope).is_some() && b.absorbs(x, slope)).then_some((x, slope))
+}
+
+/// `x` where it is positive, and `slope * x` elsewhere.
+fn leaky_relu(b: &mut Builder, x: Value, slope: Value) -> Option<Value> {
+    match b.uniform_value(slope) {
+        Some(alpha) => b.emit(Code::LeakyRelu, &[x], attrs![ALPHA = alpha as f32]).ok(),
+        None => require(b.ty(x).rank()? <= 4).and_then(|()| b.apply(Code::Prelu, &[x, slope]).ok()),
+    }
+}
+
+/// `max(x, slope * x)`. A slope of zero would make NaN of an infinite `x`.
+fn leaky_maximum(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (x, slope) = both_orders(op).find_map(|(x, other)| sloped(b, other).filter(|found| found.0 == x))?;
+    require(b.as_constant(slope)?.values::<f32>().iter().all(|&slope| 0.0 < slope && slope <= 1.0))?;
+    leaky_relu(b, x, slope)
+}
+
+/// `x > 0 ? x : slope * x`, with any of the four orderings.
+fn leaky_choice(b: &mut Builder, op: &Op) -> Option<Value> {
+    let test = b.source(op.inputs[0])?;
+    let (positive, negative) = match test.code {
+        Code::Greater | Code::GreaterEqual => (op.inputs[1], op.inputs[2]),
+        Code::Less | Code::LessEqual => (op.inputs[2], op.inputs[1]),
+        _ => return None,
+    };
+    let (x, slope) = sloped(b, negative)?;
+    require(x == positive && x == test.inputs[0] && b.with_number(&test)? == (x, 0.0))?;
+    leaky_relu(b, x, slope)
+}
+
+/// `relu(x)` plus or minus a multiple of `relu(-x)` or of `min(x, 0)`.
+fn leaky_sum(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (x, factor, is_flipped) =
+        both_orders(op).take(if op.code == Code::Sub { 1 } else { 2 }).find_map(|(y, z)| {
+            let (x, (part, factor)) = (b.made_by(y, Code::Relu)?.inputs[0], sloped(b, z)?);
+            let part = b.source(part)?;
+            let is_flipped = part.code == Code::Relu && b.negated(part.inputs[0]) == Some(x);
+            (is_flipped || bounds(b, &part) == Some((x, f64::NEG_INFINITY, 0.0))).then_some((x, factor, is_flipped))
+        })?;
+    let slope = if is_flipped == (op.code == Code::Sub) { factor } else { b.neg(factor).ok()? };
+    leaky_relu(b, x, slope)
 }

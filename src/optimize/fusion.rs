@@ -3,15 +3,15 @@
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
 use crate::ir::{Op, Value};
-use crate::ops::{self, Builder};
+use crate::ops::Builder;
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 
 pub const RULES: &[Rule] = rules![fuse_activation: Relu | Relu6 | ReluN1To1];
 
 fn fuse_activation(b: &mut Builder, op: &Op) -> Option<Value> {
-    let layer = b.sole_source(op.inputs[0])?;
-    require(ops::row(layer.code).ok()?.fuses_activation)?;
+    require(b.can_take_activation(op.inputs[0]))?;
+    let layer = b.source(op.inputs[0])?;
     let activation = match op.code {
         Code::Relu => Activation::Relu,
         Code::Relu6 => Activation::Relu6,

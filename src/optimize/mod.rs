@@ -2,11 +2,18 @@
 
 mod activation;
 mod algebra;
+mod broadcasts;
 mod control;
 mod dense;
 mod dilation;
+mod extents;
 mod fusion;
+mod hoisting;
+mod layout;
+mod logic;
 mod lstm;
+mod movement;
+mod normalization;
 mod padding;
 mod pattern;
 mod reshapes;
@@ -14,17 +21,22 @@ mod rewriter;
 mod sharing;
 mod weights;
 
-use crate::ir::Module;
+use crate::ir::{Graph, Module};
 use crate::ops::Effects;
 use rewriter::{Rewriter, Rule};
 
 /// Where several rules share a root, the earlier one is tried first.
 const SIMPLIFICATIONS: &[&[Rule]] = &[
     algebra::RULES,
+    logic::RULES,
+    broadcasts::RULES,
     reshapes::RULES,
+    movement::RULES,
     dense::RULES,
     weights::RULES,
     activation::RULES,
+    normalization::RULES,
+    hoisting::RULES,
     padding::RULES,
     lstm::RULES,
     dilation::RULES,
@@ -56,12 +68,24 @@ fn simplify(module: &mut Module, keep_runnable: bool) {
     let effects = Effects::of(module);
     let rewriter = Rewriter::new(SIMPLIFICATIONS, &effects, keep_runnable);
     for graph in &mut module.graphs {
-        sharing::merge_equal_ops(graph, &effects);
-        rewriter.run(graph);
-        // Each round leaves fewer ops than the last, so this ends.
-        while sharing::merge_equal_ops(graph, &effects) {
-            rewriter.run(graph);
+        settle(graph, &rewriter, &effects);
+        if !keep_runnable && layout::cancel_transposes(graph) {
+            settle(graph, &rewriter, &effects);
         }
     }
     module.compact();
+}
+
+/// Sharing and rewriting each give the other more to do.
+fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects) {
+    /// Real graphs settle in two or three rounds. The bound keeps the time linear for all others.
+    const MOST_ROUNDS: usize = 8;
+    let share = |graph: &mut Graph| extents::share_extents(graph) | sharing::merge_equal_ops(graph, effects);
+    share(graph);
+    for round in 1..=MOST_ROUNDS {
+        rewriter.run(graph);
+        if round == MOST_ROUNDS || !share(graph) {
+            return;
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! The questions that rules ask of a graph.
 
 use crate::ir::{Graph, Op, Value};
+use crate::ops::{self, Builder, Class, axis_index};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
@@ -15,6 +16,15 @@ pub fn require(condition: bool) -> Option<()> {
 pub fn has_activation(op: &Op) -> bool {
     op.is_pinned()
         || (op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None && op.code != Code::UnidirectionalSequenceLstm)
+}
+
+pub fn is_elementwise(code: Code) -> bool {
+    ops::row(code).is_ok_and(|row| row.class == Class::Elementwise)
+}
+
+pub fn is_reduction(code: Code) -> bool {
+    use Code::*;
+    matches!(code, Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll)
 }
 
 /// Whether two constants agree as closely as float32 and a few printed digits allow.
@@ -68,11 +78,64 @@ impl Graph {
         }
     }
 
+    /// Whether an activation of `value` would fuse into the op that computes it.
+    pub(super) fn can_take_activation(&self, value: Value) -> bool {
+        self.sole_source(value).is_some_and(|op| ops::row(op.code).is_ok_and(|row| row.fuses_activation))
+    }
+
+    /// The axes of a reduction, sorted and counted from the front.
+    pub(super) fn reduced_axes(&self, op: &Op) -> Option<Vec<usize>> {
+        let (rank, given) = (self.ty(op.inputs[0]).rank()?, self.fact(op.inputs[1]).ints()?);
+        let given: Vec<_> = given.into_iter().map(|axis| axis_index(axis, rank).ok()).collect::<Option<_>>()?;
+        Some((0..rank).filter(|axis| given.contains(axis)).collect())
+    }
+
+    /// `x` where `value` is `x²`.
+    pub(super) fn squared(&self, value: Value) -> Option<Value> {
+        let op = self.source(value)?;
+        (op.code == Code::Square || (op.code == Code::Mul && op.inputs[0] == op.inputs[1])).then(|| op.inputs[0])
+    }
+
+    /// `x` where `value` is `-x`.
+    pub(super) fn negated(&self, value: Value) -> Option<Value> {
+        let op = self.source(value)?;
+        match op.code {
+            Code::Neg => Some(op.inputs[0]),
+            Code::Mul => self.with_number(&op).filter(|&(_, number)| number == -1.0).map(|(x, _)| x),
+            _ => None,
+        }
+    }
+
+    /// Whether a float is certain not to be below zero. It may be NaN.
+    pub(super) fn is_never_negative(&self, value: Value) -> bool {
+        use Code::*;
+        let pooled = self.source(value).filter(|op| matches!(op.code, Sum | Mean)).map_or(value, |op| op.inputs[0]);
+        let has_no_sign = |op: Arc<Op>| matches!(op.code, Abs | Exp | Logistic | Relu | Relu6 | SquaredDifference);
+        self.dtype(value).is_float() && (self.squared(pooled).is_some() || self.source(pooled).is_some_and(has_no_sign))
+    }
+
     /// A small float32 constant without NaN or infinity.
     pub(super) fn finite_constant(&self, value: Value) -> Option<&Tensor> {
         const MOST: usize = 1 << 20;
         let tensor = self.as_constant(value).filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() <= MOST)?;
         tensor.values::<f32>().iter().all(|x| x.is_finite()).then_some(tensor)
+    }
+
+    pub(super) fn largest_magnitude(&self, constant: Value) -> Option<f32> {
+        Some(self.finite_constant(constant)?.values::<f32>().iter().fold(0.0, |most, x| x.abs().max(most)))
+    }
+
+    /// Whether a constant's elements are far enough from overflow and underflow to be regrouped.
+    pub(super) fn is_moderate(&self, constant: Value) -> bool {
+        let is_moderate = |x: &f32| *x == 0.0 || (1e-15..1e15).contains(&x.abs());
+        self.finite_constant(constant).is_some_and(|tensor| tensor.values().iter().all(is_moderate))
+    }
+}
+
+impl Builder<'_> {
+    /// Emits `op` again, on another first operand.
+    pub(super) fn with_first_operand(&mut self, op: &Op, x: Value) -> Option<Value> {
+        self.emit(op.code, &[&[x], &op.inputs[1..]].concat(), op.attrs.clone()).ok()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
-use crate::ir::{Op, Value};
+use crate::ir::{Dim, Graph, Op, Value};
 use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
 use crate::schema::Code;
 
@@ -59,8 +59,8 @@ fn use_constant_shape(b: &mut Builder, op: &Op) -> Option<Value> {
     b.reshape(op.inputs[0], shape).ok()
 }
 
-pub fn permutation(b: &Builder, transpose: &Op) -> Option<Vec<usize>> {
-    let axes = b.fact(transpose.inputs[1]).ints()?;
+pub fn permutation(graph: &Graph, transpose: &Op) -> Option<Vec<usize>> {
+    let axes = graph.fact(transpose.inputs[1]).ints()?;
     axes.iter().map(|&axis| axis_index(axis, axes.len()).ok()).collect()
 }
 
@@ -71,12 +71,16 @@ fn merge_transposes(b: &mut Builder, op: &Op) -> Option<Value> {
 }
 
 /// Moving only axes of size one leaves the elements in their order.
+pub fn keeps_element_order(dims: &[Dim], axes: &[usize]) -> bool {
+    axes.iter().filter(|&&axis| !dims[axis].is(1)).is_sorted()
+}
+
 fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
     let (axes, dims) = (permutation(b, op)?, b.dims(op.inputs[0]).ok()?);
     if axes.is_sorted() {
         return Some(op.inputs[0]);
     }
-    require(axes.iter().filter(|&&axis| !dims[axis].is(1)).is_sorted())?;
+    require(keeps_element_order(&dims, &axes))?;
     let shape = b.constant_shape(&b.dims(op.output()).ok()?)?;
     b.reshape(op.inputs[0], shape).ok()
 }

@@ -1,54 +1,70 @@
-//! Folds per-channel scales and shifts into the weights and bias of the layer before them.
+//! Folds per-channel scales and shifts into the weights and bias of the layer before or after them.
 
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
-use crate::ir::{Op, Value};
-use crate::ops::Builder;
-use crate::schema::Code;
+use crate::ir::{Op, Value, dims_of};
+use crate::ops::{Builder, Window};
+use crate::schema::{Code, Padding};
 use crate::tensor::Tensor;
-use std::sync::Arc;
 
-pub const RULES: &[Rule] = rules![fold_shift_into_bias: Add, fold_scale_into_weights: Mul | Div];
+pub const RULES: &[Rule] = rules![
+    fold_shift_into_bias: Add,
+    fold_scale_into_weights: Mul | Div,
+    fold_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
+    fold_input_shift: Conv2d | DepthwiseConv2d | FullyConnected,
+];
 
-/// An op that is linear in its input and has output channels last.
-struct Layer {
-    op: Arc<Op>,
+/// An op that is linear in its input and has channels last. Its weights are operand 1.
+pub struct Layer {
+    op: Op,
+    input_operand: usize,
     bias_operand: usize,
-    /// The axis of the weights, operand 1, that runs over the output channels.
+    /// The axes of the weights that run over the input and the output channels.
+    input_axis: usize,
     channel_axis: usize,
-    channels: usize,
+    pub channels: usize,
 }
 
 impl Layer {
-    fn before(b: &Builder, value: Value) -> Option<Layer> {
-        let op = b.sole_source(value).filter(|_| b.is_f32(value))?;
-        let (bias_operand, channel_axis) = match op.code {
-            Code::Conv2d | Code::FullyConnected => (2, 0),
-            Code::DepthwiseConv2d => (2, 3),
-            Code::TransposeConv => (3, 0),
-            Code::Conv3d => (2, 4),
-            Code::Conv3dTranspose => (3, 3),
+    fn of(b: &Builder, op: &Op) -> Option<Layer> {
+        let (input_operand, bias_operand, input_axis, channel_axis) = match op.code {
+            Code::FullyConnected => (0, 2, 1, 0),
+            Code::Conv2d => (0, 2, 3, 0),
+            Code::DepthwiseConv2d => (0, 2, 3, 3),
+            Code::TransposeConv => (2, 3, 3, 0),
+            Code::Conv3d => (0, 2, 3, 4),
+            Code::Conv3dTranspose => (2, 3, 4, 3),
             _ => return None,
         };
-        let channels = b.ty(value).dims.as_ref()?.last()?.value()? as usize;
-        Some(Layer { op, bias_operand, channel_axis, channels })
+        require(b.is_f32(op.output()))?;
+        let channels = b.ty(op.output()).dims.as_ref()?.last()?.value()? as usize;
+        Some(Layer { op: op.clone(), input_operand, bias_operand, input_axis, channel_axis, channels })
     }
 
-    /// A constant that varies along the channels at most, as one value for each.
-    fn per_channel(&self, b: &Builder, constant: Value) -> Option<Tensor> {
-        let tensor = b.finite_constant(constant).filter(|_| b.absorbs(self.op.output(), constant))?;
-        require(tensor.shape().last().is_none_or(|&last| last == tensor.len()))?;
-        Some(tensor.reshaped(&[tensor.len()]).broadcast(&[self.channels]))
+    pub fn before(b: &Builder, value: Value) -> Option<Layer> {
+        Layer::of(b, &*b.sole_source(value)?)
+    }
+
+    /// The weights, if changing them adds little to the file.
+    pub fn own_weights(&self, b: &Builder) -> Option<Tensor> {
+        /// Sharing more than this is worth an op.
+        const MOST_COPIED_BYTES: usize = 64 << 10;
+        let is_unshared = b.users(self.op.inputs[1]).len() == 1;
+        b.as_constant(self.op.inputs[1]).filter(|all| is_unshared || all.byte_len() <= MOST_COPIED_BYTES).cloned()
+    }
+
+    fn input(&self) -> Value {
+        self.op.inputs[self.input_operand]
     }
 
     fn bias(&self) -> Option<Value> {
         self.op.inputs.get(self.bias_operand).copied().filter(|&bias| bias != Value::ABSENT)
     }
 
-    fn emit(&self, b: &mut Builder, weights: Value, bias: Option<Value>) -> Option<Value> {
+    fn emit(&self, b: &mut Builder, input: Value, weights: Value, bias: Option<Value>) -> Option<Value> {
         require(bias.is_none_or(|bias| b.as_constant(bias).is_some()))?;
         let mut inputs = self.op.inputs.clone();
-        inputs[1] = weights;
+        (inputs[self.input_operand], inputs[1]) = (input, weights);
         if let Some(bias) = bias {
             inputs.resize(self.bias_operand + 1, Value::ABSENT);
             inputs[self.bias_operand] = bias;
@@ -58,28 +74,71 @@ impl Layer {
     }
 }
 
+/// A constant that varies along the last axis of `x` at most, as one value for each of so many channels.
+fn per_channel(b: &Builder, x: Value, constant: Value, channels: usize) -> Option<Tensor> {
+    let tensor = b.finite_constant(constant).filter(|_| b.absorbs(x, constant))?;
+    require(tensor.shape().last().is_none_or(|&last| last == tensor.len()) && [1, channels].contains(&tensor.len()))?;
+    Some(tensor.reshaped(&[tensor.len()]).broadcast(&[channels]))
+}
+
+/// The computed and the constant operand of a product, or of a division by a constant.
+fn scaling(b: &Builder, op: &Op) -> Option<(Value, Value)> {
+    require(matches!(op.code, Code::Mul | Code::Div))?;
+    b.with_constant(op).filter(|&(x, scale)| (op.code == Code::Mul || x == op.inputs[0]) && b.is_moderate(scale))
+}
+
+fn factors(scaling: &Op, scale: &Tensor) -> Option<Vec<f32>> {
+    let factor = |&x: &f32| Some(if scaling.code == Code::Div { x.recip() } else { x }).filter(|x| x.is_finite());
+    scale.values().iter().map(factor).collect()
+}
+
 fn fold_shift_into_bias(b: &mut Builder, op: &Op) -> Option<Value> {
     let (x, shift) = b.with_constant(op)?;
     let layer = Layer::before(b, x)?;
-    let shift = layer.per_channel(b, shift)?;
+    let shift = per_channel(b, x, shift, layer.channels)?;
     let shift = b.constant(shift);
     let bias = layer.bias().map_or(Ok(shift), |bias| b.add(bias, shift)).ok()?;
-    layer.emit(b, layer.op.inputs[1], Some(bias))
+    layer.emit(b, layer.input(), layer.op.inputs[1], Some(bias))
 }
 
 fn fold_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
-    /// Sharing more than this is worth an op.
-    const MOST_COPIED_BYTES: usize = 64 << 10;
-    let (x, scale) = b.with_constant(op).filter(|&(x, _)| op.code == Code::Mul || x == op.inputs[0])?;
+    let (x, scale) = scaling(b, op)?;
     let layer = Layer::before(b, x)?;
-    let weights = b.as_constant(layer.op.inputs[1])?.clone();
-    require(b.users(layer.op.inputs[1]).len() == 1 || weights.byte_len() <= MOST_COPIED_BYTES)?;
-    let scale = layer.per_channel(b, scale)?;
-    let factors: Vec<f32> =
-        scale.values::<f32>().iter().map(|&x| if op.code == Code::Div { x.recip() } else { x }).collect();
-    require(factors.iter().all(|factor| factor.is_finite()))?;
-    let (scale, weights) =
-        (b.constant(Tensor::vector(factors.clone())), b.constant(weights.scaled(layer.channel_axis, factors)));
+    let factors = factors(op, &per_channel(b, x, scale, layer.channels)?)?;
+    let weights = layer.own_weights(b)?.scaled(layer.channel_axis, factors.clone());
+    let (scale, weights) = (b.constant(Tensor::vector(factors)), b.constant(weights));
     let bias = layer.bias().map(|bias| b.mul(bias, scale)).transpose().ok()?;
-    layer.emit(b, weights, bias)
+    layer.emit(b, layer.input(), weights, bias)
+}
+
+fn fold_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
+    let layer = Layer::of(b, op)?;
+    let product = b.sole_source(layer.input())?;
+    let ((x, scale), weights) = (scaling(b, &product)?, layer.own_weights(b)?);
+    let factors = factors(&product, &per_channel(b, x, scale, weights.shape()[layer.input_axis])?)?;
+    let weights = b.constant(weights.scaled(layer.input_axis, factors));
+    layer.emit(b, x, weights, layer.bias())
+}
+
+/// The new bias is the layer's response to the shift alone. Padding would be left out of the shift.
+fn fold_input_shift(b: &mut Builder, op: &Op) -> Option<Value> {
+    /// Reading more weights than this slows the conversion, for an op that is cheap next to such a layer.
+    const MOST_WEIGHTS: usize = 1 << 18;
+    /// A larger shift may cancel most of the input, and the digits lost would show.
+    const MOST_SHIFT: f32 = 16.0;
+    let layer = Layer::of(b, op)?;
+    let (x, shift) = b.with_constant(&*b.solely_made_by(layer.input(), Code::Add)?)?;
+    let weights = b.as_constant(op.inputs[1]).filter(|weights| (1..=MOST_WEIGHTS).contains(&weights.len()))?;
+    let (depth, size) = (weights.shape()[layer.input_axis], &weights.shape()[1..weights.rank() - 1]);
+    let windows = Window::per_axis(&op.attrs, &dims_of(size));
+    let stays_inside =
+        |(window, &size): (&Window, &usize)| size == 1 || (window.padding, window.dilation) == (Padding::Valid, 1);
+    require(windows.iter().zip(size).all(stays_inside) && b.dims(x).ok()?.last()?.is(depth as i64))?;
+    require(b.largest_magnitude(shift)? <= MOST_SHIFT)?;
+    let patch = per_channel(b, x, shift, depth)?.broadcast(&[&[1], size, &[depth]].concat());
+    let patch = b.constant(patch);
+    let response = layer.emit(b, patch, op.inputs[1], layer.bias())?;
+    require(b.largest_magnitude(response)? <= MOST_SHIFT)?;
+    let bias = b.flatten(response).ok()?;
+    layer.emit(b, x, op.inputs[1], Some(bias))
 }
