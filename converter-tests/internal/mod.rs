@@ -2,4 +2,5 @@
 
 mod files;
 mod random;
+mod rewrites;
 mod tensors;

@@ -36,11 +36,7 @@ fn rejoin_pieces(b: &mut Builder, op: &Op) -> Option<Value> {
     };
     let (rank, dims) = (b.ty(whole).rank()?, b.dims(op.output()).ok()?);
     require(axis_index(cut_axis, rank).ok()? == axis_index(op.attrs.get(AXIS), dims.len()).ok()?)?;
-    if rank == dims.len() {
-        return Some(whole);
-    }
-    let shape = b.constant_shape(&dims)?;
-    b.reshape(whole, shape).ok()
+    if rank == dims.len() { Some(whole) } else { b.reshape_as(whole, op.output()) }
 }
 
 fn pack_one_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
@@ -51,8 +47,7 @@ fn pack_one_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
 fn copy_once_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
     let (own, dims) = (b.dims(op.inputs[0]).ok()?, b.dims(op.output()).ok()?);
     require(dims.strip_suffix(&own[..])?.iter().all(|dim| dim.is(1)))?;
-    let shape = b.constant_shape(&dims)?;
-    b.reshape(op.inputs[0], shape).ok()
+    b.reshape_as(op.inputs[0], op.output())
 }
 
 /// The start is clamped, so it does not matter.

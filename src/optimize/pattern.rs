@@ -133,6 +133,12 @@ impl Graph {
 }
 
 impl Builder<'_> {
+    /// Gives `x` the shape of `like`, if a constant can spell it.
+    pub(super) fn reshape_as(&mut self, x: Value, like: Value) -> Option<Value> {
+        let shape = self.constant_shape(&self.dims(like).ok()?)?;
+        self.reshape(x, shape).ok()
+    }
+
     /// Emits `op` again, on another first operand.
     pub(super) fn with_first_operand(&mut self, op: &Op, x: Value) -> Option<Value> {
         self.emit(op.code, &[&[x], &op.inputs[1..]].concat(), op.attrs.clone()).ok()

@@ -5,12 +5,13 @@ use super::rewriter::{Rule, rules};
 use crate::ir::{Dim, Graph, Op, Value};
 use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
 use crate::schema::Code;
+use crate::schema::keys::{AXIS, BATCH_DIMS};
 
 pub const RULES: &[Rule] = rules![
     drop_same_shape: Reshape | Squeeze | BroadcastTo | Tile | Slice | Pad | Padv2 | MirrorPad,
     drop_single_piece: Concatenation | Split | SplitV,
     drop_whole_slice: StridedSlice,
-    drop_gather_in_order: Gather,
+    gather_in_order_as_reshape: Gather,
     skip_inner_reshape: Reshape,
     use_constant_shape: Reshape | Squeeze | ExpandDims,
     merge_transposes: Transpose,
@@ -38,10 +39,13 @@ fn drop_whole_slice(b: &mut Builder, op: &Op) -> Option<Value> {
     drop_same_shape(b, op)
 }
 
-fn drop_gather_in_order(b: &mut Builder, op: &Op) -> Option<Value> {
-    let indices = b.fact(op.inputs[1]);
-    require(indices.ty.rank() == Some(1) && indices.ints()?.into_iter().zip(0..).all(|(index, place)| index == place))?;
-    drop_same_shape(b, op)
+/// Taking every index of an axis in order only regroups the axis.
+fn gather_in_order_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (dims, indices) = (b.dims(op.inputs[0]).ok()?, b.as_constant(op.inputs[1])?);
+    let extent = dims[axis_index(op.attrs.get(AXIS), dims.len()).ok()?];
+    require(op.attrs.get(BATCH_DIMS) == 0 && extent == indices.len().into())?;
+    require(indices.values::<i64>().iter().zip(0..).all(|(&index, place)| index == place))?;
+    drop_same_shape(b, op).or_else(|| b.reshape_as(op.inputs[0], op.output()))
 }
 
 fn skip_inner_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
@@ -81,8 +85,7 @@ fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
         return Some(op.inputs[0]);
     }
     require(keeps_element_order(&dims, &axes))?;
-    let shape = b.constant_shape(&b.dims(op.output()).ok()?)?;
-    b.reshape(op.inputs[0], shape).ok()
+    b.reshape_as(op.inputs[0], op.output())
 }
 
 fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
