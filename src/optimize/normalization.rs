@@ -26,6 +26,12 @@ fn row_reduction(b: &Builder, value: Value, code: Code) -> Option<Value> {
     (b.reduced_axes(&op)? == [b.ty(value).rank()?.checked_sub(1)?]).then_some(op.inputs[0])
 }
 
+/// The same for a sum, which a row of one element no longer has.
+fn row_sum(b: &Builder, value: Value) -> Option<Value> {
+    let is_own_sum = || (b.is_f32(value) && b.ty(value).dims.as_ref()?.last()?.is(1)).then_some(value);
+    row_reduction(b, value, Code::Sum).or_else(is_own_sum)
+}
+
 /// `x` where `value` is `x` less the maximum of each row.
 fn below_maximum(b: &Builder, value: Value) -> Option<Value> {
     let difference = b.made_by(value, Code::Sub)?;
@@ -63,7 +69,7 @@ fn l2_normalization(b: &mut Builder, op: &Op) -> Option<Value> {
         let root = if op.code == Code::Mul { Code::Rsqrt } else { Code::Sqrt };
         let inside = operand(norm, root).and_then(|sum| bounded(sum, LEAST_NORM * LEAST_NORM));
         let outside = || operand(bounded(norm, LEAST_NORM).filter(|_| op.code == Code::Div)?, Code::Sqrt);
-        inside.or_else(outside).and_then(|sum| b.squared(row_reduction(b, sum, Code::Sum)?)) == Some(x)
+        inside.or_else(outside).and_then(|sum| b.squared(row_sum(b, sum)?)) == Some(x)
     };
     let (x, _) = both_orders(op).take(if op.code == Code::Mul { 2 } else { 1 }).find(is_norm)?;
     require(b.ty(x).rank()? <= 4)?;

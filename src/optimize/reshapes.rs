@@ -2,10 +2,11 @@
 
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
-use crate::ir::{Dim, Graph, Op, Value};
+use crate::ir::{Dim, Graph, MAX_TRACKED_ELEMENTS, Op, Value};
 use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, BATCH_DIMS};
+use crate::tensor::DType;
 
 pub const RULES: &[Rule] = rules![
     drop_same_shape: Reshape | Squeeze | BroadcastTo | Tile | Slice | Pad | Padv2 | MirrorPad,
@@ -17,6 +18,7 @@ pub const RULES: &[Rule] = rules![
     merge_transposes: Transpose,
     transpose_as_reshape: Transpose,
     pick_packed_element: StridedSlice,
+    pack_as_gather: Pack,
 ];
 
 /// None of these ops can give its input's shape without giving its input.
@@ -90,6 +92,27 @@ fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
 
 fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
     let pack = b.made_by(op.inputs[0], Code::Pack)?;
-    let [Step::Index { entry, .. }] = slice_steps(&Site::of(b, op)).ok()??[..] else { return None };
-    Some(pack.inputs[axis_index(b.fact(op.inputs[1]).ints()?[entry], pack.inputs.len()).ok()?])
+    Some(pack.inputs[picked_index(b, op)?])
+}
+
+/// The index of the one element that a strided slice takes from a vector of known length.
+fn picked_index(b: &Builder, slice: &Op) -> Option<usize> {
+    let [Step::Index { entry, .. }] = slice_steps(&Site::of(b, slice)).ok()??[..] else { return None };
+    axis_index(b.fact(slice.inputs[1]).ints()?[entry], b.ty(slice.inputs[0]).count()?).ok()
+}
+
+/// A shape made of constants and of several extents of one other shape takes at most two ops.
+fn pack_as_gather(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (constants, picks): (Vec<Value>, Vec<_>) = op.inputs.iter().partition(|&&x| b.as_constant(x).is_some());
+    require(picks.len() >= 2 && b.dtype(op.output()) == DType::I32)?;
+    let shape = b.made_by(picks[0], Code::StridedSlice)?.inputs[0];
+    let mut appended = b.ty(shape).count().filter(|&count| count <= MAX_TRACKED_ELEMENTS)?..;
+    let place = |&x: &Value| match b.as_constant(x) {
+        Some(_) => appended.next(),
+        None => picked_index(b, &*b.solely_made_by(x, Code::StridedSlice).filter(|pick| pick.inputs[0] == shape)?),
+    };
+    let places: Vec<_> = op.inputs.iter().map(place).map(|place| Some(place? as i64)).collect::<Option<_>>()?;
+    let constants = b.vector(&constants).ok()?;
+    let (pool, places) = (b.concat(&[shape, constants], 0).ok()?, b.ints(&places));
+    b.gather(pool, places, 0).ok()
 }
