@@ -6,7 +6,7 @@ use super::{Site, axis_index};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
-use crate::schema::keys::{BOUNDARIES, IDX_OUT_TYPE, OUTPUT_TYPE};
+use crate::schema::keys::{BOUNDARIES, IDX_OUT_TYPE, OUT_TYPE, OUTPUT_TYPE};
 use crate::tensor::{DType::*, Tensor, row_major_strides};
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
@@ -22,7 +22,7 @@ pub fn rows() -> Vec<Row> {
         Row::several(Code::TopkV2, 2..=2, infer_top_k)
             .eval_several(eval_top_k)
             .limit(|s| (!matches!(s.dtype(1), I16 | I32)).then_some(Limit::IndexType(1)))
-            .version(|s| version_if(s.dtype(1) == I16, 3))
+            .version(|s| version_if(s.dtype(1) == I16 || s.attr(OUT_TYPE) == I16, 3))
             .dtypes(&[F32, I32, I64, I16, I8, U8])
             .dtype_versions(&[(I16, 3), (I8, 2)]),
         Row::new(Code::Where, 1..=1, infer_where)
@@ -74,7 +74,7 @@ fn infer_top_k(s: &Site) -> Result<Vec<Type>> {
         ensure!(k.value().zip(last.value()).is_none_or(|(k, len)| k <= len), "{} has no top {k:?}", s.ty(0));
         *last = k;
     }
-    let indices = values.with_dtype(I32);
+    let indices = values.with_dtype(if s.attr(OUT_TYPE) == I16 { I16 } else { I32 });
     Ok(vec![values, indices])
 }
 
@@ -84,7 +84,8 @@ fn eval_top_k(s: &Site) -> Result<Vec<Tensor>> {
     let mut order: Vec<_> = (0..x.len()).collect();
     order.chunks_mut(len).for_each(|row| row.sort_by_key(|&place| Reverse(keys[place])));
     let top = || order.chunks(len).flat_map(|row| &row[..k]).copied();
-    Ok(vec![x.take(&shape, 1, top()), Tensor::from_vec(&shape, top().map(|place| (place % len) as i32).collect())])
+    let indices = Tensor::from_vec(&shape, top().map(|place| (place % len) as i32).collect());
+    Ok(vec![x.take(&shape, 1, top()), indices.cast(s.outputs[1].dtype)])
 }
 
 fn infer_where(s: &Site) -> Result<Type> {

@@ -39,8 +39,12 @@ fn extreme(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
 }
 
 fn top_k(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let top = b.emit_several(Code::TopkV2, n.all_inputs(), attrs![])?;
-    Ok(vec![top[0], b.cast(top[1], n.attr_or("index_type", DType::I32)?)?])
+    let ([x, k], index_type) = (n.inputs()?, n.attr_or("index_type", DType::I32)?);
+    // The kernel counts in the dtype of its indices.
+    let len = b.ty(x).dims.as_ref().and_then(|dims| dims.last()?.value());
+    let is_short = index_type == DType::I16 && len.is_some_and(|len| i16::try_from(len).is_ok());
+    let top = b.emit_several(Code::TopkV2, &[x, k], if is_short { attrs![OUT_TYPE = DType::I16] } else { attrs![] })?;
+    Ok(vec![top[0], b.cast(top[1], index_type)?])
 }
 
 /// The exact result meets every recall target.

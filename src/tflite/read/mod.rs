@@ -264,7 +264,9 @@ impl Reader<'_> {
             (Code::Cast, &[from], [to]) => {
                 attrs = attrs.with(IN_DATA_TYPE, graph.dtype(from)).with(OUT_DATA_TYPE, to.ty.dtype)
             }
-            (Code::Bitcast | Code::Multinomial, _, [to]) => attrs = attrs.with(OUT_TYPE, to.ty.dtype),
+            (Code::Bitcast | Code::Multinomial, _, [to]) | (Code::TopkV2, _, [_, to]) => {
+                attrs = attrs.with(OUT_TYPE, to.ty.dtype)
+            }
             (Code::Reshape, [_], _) => {
                 let sizes = attrs.get(NEW_SHAPE).into_iter().map(|size| size as i32).collect::<Vec<_>>();
                 inputs.push(graph.add_value(Tensor::vector(if sizes == [0] { Vec::new() } else { sizes }).into()));
