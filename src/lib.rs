@@ -28,6 +28,7 @@ mod ir;
 mod legalize;
 mod ops;
 mod optimize;
+mod quantize;
 mod schema;
 mod tensor;
 mod text;
@@ -38,6 +39,7 @@ mod tflite;
 #[path = "../converter-tests/internal/mod.rs"]
 mod internal_tests;
 
+pub use api::{Array, Calibration, Progress};
 pub use api::{
     CheckOptions, CustomOpUse, Inspection, Model, OpFamily, Options, Provider, Report, Signature, Source, Stage,
     TensorInfo, diff, supported_ops, verify,
@@ -45,4 +47,5 @@ pub use api::{
 pub use check::{Agreement, Change, ChangeKind, Comparison, OpCost};
 pub use error::{Error, ErrorKind};
 pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
+pub use quantize::Quantize;
 pub use tensor::DType;

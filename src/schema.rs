@@ -122,7 +122,8 @@ impl fmt::Display for Code {
     }
 }
 
-const TENSOR_TYPES: [(DType, TensorType); 19] = [
+const TENSOR_TYPES: [(DType, TensorType); 20] = [
+    (DType::U4, TensorType::Uint4),
     (DType::I4, TensorType::Int4),
     (DType::F32, TensorType::Float32),
     (DType::F16, TensorType::Float16),

@@ -105,9 +105,9 @@ def test_text_ops_keep_their_options():
 
 
 def test_lookups_and_padded_suppression_become_builtins():
-    table, ids = tf.constant(normal(9, 4)), integers(0, 9, 5)
+    table, ids = normal(9, 4), integers(0, 9, 5)
     lookup = tf.function(lambda t, i: tf.one_hot(i, 9) @ t, experimental_implements="embedding_matmul")
-    assert check(lambda i: lookup(table, i), ids).ops == {"EMBEDDING_LOOKUP": 1}
+    assert check(lambda i: lookup(tf.constant(table), i), ids).ops == {"EMBEDDING_LOOKUP": 1}
     corners = normal(12, 2)
     boxes, scores = np.concatenate([corners, corners + 2], 1), np.abs(normal(12))
     suppress = lambda b, s: tf.image.non_max_suppression_padded(b, s, 6, 0.3, pad_to_max_output_size=True)  # noqa: E731

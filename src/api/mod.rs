@@ -1,5 +1,6 @@
 //! The public interface. Everything that it exposes is a promise; the IR stays behind it.
 
+mod calibration;
 mod checks;
 mod model;
 mod options;
@@ -7,6 +8,7 @@ mod pipeline;
 mod report;
 mod source;
 
+pub use calibration::{Array, Calibration, Progress};
 pub use checks::{CheckOptions, Inspection, diff, verify};
 pub use model::Model;
 pub use options::{Options, Stage};

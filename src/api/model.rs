@@ -16,9 +16,11 @@ pub struct Model {
 }
 
 impl Model {
-    pub(super) fn new(Outcome { module, warnings }: Outcome) -> anyhow::Result<Model> {
+    pub(super) fn new(Outcome { module, warnings, measurement }: Outcome) -> anyhow::Result<Model> {
         let image = tflite::write(&module)?;
-        Ok(Model { report: Report::new(&module, image.len(), warnings)?, image })
+        let mut report = Report::new(&module, image.len(), warnings)?;
+        measurement.into_iter().for_each(|measurement| report.add_measurement(measurement));
+        Ok(Model { report, image })
     }
 
     /// What the model takes, gives and needs.

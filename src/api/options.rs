@@ -22,6 +22,25 @@ pub struct Options {
     pub no_composites: bool,
     /// The caller's own custom ops.
     pub custom_op_rules: Vec<crate::CustomOpRule>,
+    /// Stores numbers in fewer bits.
+    pub quantize: Option<crate::Quantize>,
+    /// The samples that the integer modes need.
+    pub calibration: Option<crate::Calibration>,
+    /// The type in which an app gives float inputs to an integer model: int8, uint8 or int16.
+    pub input_type: Option<crate::DType>,
+    /// The type in which it gets float outputs.
+    pub output_type: Option<crate::DType>,
+    /// Gives each weight tensor one scale, not one per channel.
+    pub per_tensor: bool,
+    /// Keeps the fewest ops in float that bring every output to this signal-to-noise ratio. By default that is done
+    /// only for a model that has collapsed.
+    pub min_snr_db: Option<f64>,
+    /// Ops that stay in float: by op name, or by part of a node's name, in which `*` stands for anything.
+    pub keep_float: Vec<String>,
+    /// Fails where an op has no integer kernel, and never falls back to float.
+    pub integer_only: bool,
+    /// Hears how calibration is getting on.
+    pub progress: Option<crate::Progress>,
 }
 
 /// A step of the conversion.

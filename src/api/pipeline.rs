@@ -6,7 +6,7 @@ use crate::conform::Findings;
 use crate::error::{Error, ErrorKind, error, listed};
 use crate::ir::Module;
 use crate::tf::{Located, Program, Selection};
-use crate::{conform, legalize, ops, optimize};
+use crate::{conform, legalize, ops, optimize, quantize};
 use anyhow::{Result, ensure};
 
 /// Inlining recurses once per level of calls, up to its limit. Only the part in use takes memory.
@@ -29,6 +29,7 @@ pub fn guarded<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T, Er
 pub struct Outcome {
     pub module: Module,
     pub warnings: Vec<String>,
+    pub measurement: Option<quantize::Measurement>,
 }
 
 /// Runs the stages up to `last`.
@@ -122,6 +123,7 @@ fn from_file(File { mut module, warnings, .. }: File, options: &Options, last: S
 }
 
 fn transform(mut module: Module, options: &Options, last: Stage, findings: &mut Findings) -> Result<Outcome> {
+    let mut measurement = None;
     if last != Stage::Legalize {
         optimize::optimize(&mut module);
     }
@@ -129,8 +131,21 @@ fn transform(mut module: Module, options: &Options, last: Stage, findings: &mut 
         conform::conform(&mut module, findings)?;
         optimize::tidy(&mut module);
         conform::finish(&mut module)?;
+        let progress = |samples| options.progress.iter().for_each(|progress| progress.0(samples));
+        let settings = quantize::Settings {
+            mode: options.quantize,
+            per_tensor: options.per_tensor,
+            input_type: options.input_type,
+            output_type: options.output_type,
+            min_snr_db: options.min_snr_db,
+            keep_float: &options.keep_float,
+            integer_only: options.integer_only,
+            calibration: options.calibration.as_ref().map(|calibration| calibration.open()),
+            progress: &progress,
+        };
+        measurement = quantize::quantize(&mut module, settings, &mut findings.warnings)?;
         conform::check(&module)?;
     }
     ops::verify(&module)?;
-    Ok(Outcome { module, warnings: std::mem::take(&mut findings.warnings) })
+    Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings) })
 }

@@ -1,7 +1,9 @@
 //! The description of a converted model.
 
+use crate::check::{Agreement, Comparison, QUANTIZED_SNR_DB};
 use crate::error::printable;
 use crate::ir::{Graph, Module, Value};
+use crate::quantize::Measurement;
 use crate::schema::Code;
 use crate::tensor::DType;
 use crate::tflite;
@@ -21,6 +23,10 @@ pub struct Report {
     pub min_runtime: Option<String>,
     /// The size of the file.
     pub bytes: u64,
+    /// After calibration: the outputs and layers against the float model's, on the first few samples.
+    pub accuracy: Option<Comparison>,
+    /// The ops that were kept in float to restore accuracy.
+    pub kept_float: Vec<String>,
     /// What the user should know, although the model converted.
     pub warnings: Vec<String>,
 }
@@ -87,6 +93,15 @@ impl CustomOpUse {
 const DETECTION: &str = "TFLite_Detection_PostProcess";
 
 impl Report {
+    pub(super) fn add_measurement(&mut self, Measurement { outputs, layers, kept_float }: Measurement) {
+        let [outputs, layers] =
+            [outputs, layers].map(|all| all.iter().map(|(name, noise)| Agreement::new(name, *noise)).collect());
+        let models = ["the float model", "the quantized model"].map(String::from);
+        self.accuracy =
+            Some(Comparison { models, outputs, layers, expected_snr_db: QUANTIZED_SNR_DB, ..Comparison::default() });
+        self.kept_float = kept_float.iter().map(|op| printable(op)).collect();
+    }
+
     pub(super) fn new(module: &Module, bytes: u64, warnings: Vec<String>) -> anyhow::Result<Report> {
         let signatures = module.entries.iter().map(|entry| {
             let graph = &module.graphs[entry.graph];
@@ -110,6 +125,8 @@ impl Report {
             custom_ops: custom_ops.into_iter().map(CustomOpUse::new).collect(),
             min_runtime: tflite::min_runtime(&tflite::op_versions(module)?),
             bytes,
+            accuracy: None,
+            kept_float: Vec::new(),
             warnings: warnings
                 .iter()
                 .filter(|warning| seen.insert(*warning))

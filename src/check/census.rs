@@ -3,7 +3,7 @@
 use crate::ir::{Graph, Module, Op, Value};
 use crate::schema::Code;
 use crate::schema::keys::ADJ_X;
-use crate::tensor::DType;
+
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 
@@ -35,7 +35,7 @@ pub fn op_costs(module: &Module) -> Vec<OpCost> {
                 .filter_map(|&input| graph.as_constant(input))
                 .filter(|tensor| counted.insert(tensor.reshaped(&[tensor.len()])))
             {
-                let packed = if tensor.dtype() == DType::I4 { tensor.len().div_ceil(2) } else { tensor.byte_len() };
+                let packed = if tensor.dtype().is_packed() { tensor.len().div_ceil(2) } else { tensor.byte_len() };
                 cost.bytes += (packed + tensor.strings().iter().map(|string| string.len() + 4).sum::<usize>()) as u64;
             }
         }

@@ -9,7 +9,7 @@ mod numeric;
 mod structure;
 
 pub use census::{OpCost, op_costs};
-pub use numeric::{Data, compare_results};
+pub use numeric::{Data, QUANTIZED_SNR_DB, compare_results};
 pub use structure::changes;
 
 /// How two models differ, from [`diff`](crate::diff) or [`verify`](crate::verify).

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 /// Two runs, so that a model's state shows too.
 const INVENTED_RUNS: usize = 2;
 const FLOAT_SNR_DB: f64 = 60.0;
-const QUANTIZED_SNR_DB: f64 = 15.0;
+pub const QUANTIZED_SNR_DB: f64 = 15.0;
 
 pub struct Data<'a> {
     /// Inputs, and perhaps the outputs expected of the second model. Without any, inputs are invented.

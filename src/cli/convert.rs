@@ -1,8 +1,9 @@
 //! `tf2lite convert`
 
 use super::compare::snr_gate;
+use super::quantization::QuantizationFlags;
 use super::source::SourceFlags;
-use super::{Failure, complain, say, summary};
+use super::{Failure, complain, complain_in_place, say, store, summary};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -32,6 +33,8 @@ pub struct Arguments {
     dump_after: Option<Stage>,
     #[command(flatten)]
     source: SourceFlags,
+    #[command(flatten)]
+    quantization: QuantizationFlags,
 }
 
 fn stage(name: String) -> Stage {
@@ -44,7 +47,8 @@ fn stage(name: String) -> Stage {
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
-    let (source, options) = (Source::open(&arguments.model)?, arguments.source.options());
+    let (source, mut options) = (Source::open(&arguments.model)?, arguments.source.options());
+    arguments.quantization.apply(&mut options, arguments.quiet);
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
     if source.owns(&out) {
         return Err(Failure::usage(format!(
@@ -55,7 +59,14 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
-    let model = source.convert(&options)?;
+    let model = source.convert(&options);
+    if options.progress.is_some() && options.calibration.is_some() {
+        complain_in_place("");
+    }
+    let model = model?;
+    if let (Some(page), Some(accuracy)) = (&arguments.quantization.html, &model.report().accuracy) {
+        store(page, &accuracy.to_html(), &[&source])?;
+    }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
     model.save(&out)?;
 

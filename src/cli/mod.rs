@@ -4,6 +4,7 @@ mod compare;
 mod convert;
 mod inspect;
 mod ops;
+mod quantization;
 mod source;
 mod summary;
 
@@ -24,7 +25,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Convert a SavedModel or a frozen graph to a .tflite file
-    Convert(convert::Arguments),
+    Convert(Box<convert::Arguments>),
     /// Show how two models differ; exits 0 for the same, 1 for different, 2 for trouble
     Diff(compare::DiffArguments),
     /// Describe a model, and for a TensorFlow one whether it converts
@@ -116,4 +117,9 @@ fn say(text: &str) {
 
 fn complain(line: &str) {
     let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// Shows a line of progress on a terminal, and goes back to its start. An empty one clears it.
+fn complain_in_place(line: &str) {
+    let _ = write!(std::io::stderr(), "{line:40}\r");
 }

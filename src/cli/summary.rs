@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use std::{path::Path, time::Duration};
-use tf2lite::{CustomOpUse, Provider, Report, Signature, TensorInfo};
+use tf2lite::{Agreement, CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
     format!(
@@ -28,6 +28,9 @@ pub fn interface(report: &Report) -> String {
                     .map(|tensor| format!("  {role} {}: {}\n", tensor.name.escape_debug(), tensor_type(tensor))),
             );
         }
+    }
+    for output in report.accuracy.iter().flat_map(|accuracy| &accuracy.outputs) {
+        text += &format!("  against float, {}: {}\n", output.name, output.ratio());
     }
     for op in &report.custom_ops {
         text += &format!("  custom op {}: {}\n", op.name.escape_debug(), provider(op.provider).1);
@@ -65,6 +68,7 @@ pub fn size(bytes: u64) -> String {
 
 pub fn json(report: &Report) -> Value {
     let tensor = |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape, "role": tensor.role });
+    let ratio = |output: &Agreement| (output.name.clone(), output.snr_db.clamp(-999.0, 999.0));
     let custom_op = |op: &CustomOpUse| json!({ "name": op.name, "provider": provider(op.provider).0 });
     let tensors = |tensors: &[TensorInfo]| tensors.iter().map(tensor).collect::<Value>();
     let signature =
@@ -75,6 +79,8 @@ pub fn json(report: &Report) -> Value {
         "ops": report.ops,
         "custom_ops": report.custom_ops.iter().map(custom_op).collect::<Value>(),
         "min_runtime": report.min_runtime,
+        "snr_db": report.accuracy.as_ref().map(|accuracy| accuracy.outputs.iter().map(ratio).collect::<Value>()),
+        "kept_float": report.kept_float,
         "warnings": report.warnings,
     })
 }

@@ -156,7 +156,7 @@ impl Frame<'_> {
                 .quantization(value)
                 .filter(|quantization| quantization.fits(tensor.shape()) && tensor.dtype().size() > 0)
             {
-                Some(quantization) => tensor.quantized(quantization, self.graph.dtype(value)).dequantized(quantization),
+                Some(quantization) => tensor.rounded(quantization, self.graph.dtype(value)),
                 None => tensor.materialized(),
             };
             observer(self.index, value, &tensor);

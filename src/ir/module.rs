@@ -7,6 +7,8 @@ use bytes::Bytes;
 pub struct Module {
     pub graphs: Vec<Graph>,
     pub entries: Vec<Entry>,
+    /// Whether the model was trained for quantization, so that its weights may lie on a grid.
+    pub is_quantization_aware: bool,
     /// Named blobs that a file carries for other software.
     pub metadata: Vec<(String, Bytes)>,
     /// A zip archive that follows the model in its file.

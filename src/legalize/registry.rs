@@ -87,6 +87,7 @@ const FAMILIES: &[Family] = &[
     ("Scattering and segments", lower::scatter::rows),
     ("Diagonals and bands", lower::diagonal::rows),
     ("Detection", lower::detection::rows),
+    ("Trained quantization", lower::fake_quant::rows),
     ("Custom ops", custom::rows),
 ];
 

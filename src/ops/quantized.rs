@@ -3,7 +3,7 @@
 //! The evaluator rounds every quantized result and restores every quantized operand, so to it two of them do nothing.
 
 use super::Site;
-use super::row::{Limit, Row};
+use super::row::Row;
 use crate::schema::Code;
 use crate::schema::keys::{MAX, MIN, NARROW_RANGE, NUM_BITS};
 use crate::tensor::{DType, Tensor};
@@ -15,13 +15,10 @@ pub fn rows() -> Vec<Row> {
     vec![
         conversion(Code::Quantize),
         conversion(Code::Dequantize),
-        Row::new(Code::FakeQuant, 1..=1, |s| Grid::of(s).map(|_| s.ty(0).clone()))
-            .dtypes(&[DType::F32])
-            .limit(|s| s.attr(NARROW_RANGE).then_some(Limit::Other("has no narrow range")))
-            .eval(|s| {
-                let (grid, x) = (Grid::of(s)?, s.tensor(0));
-                Ok(Tensor::from_vec(x.shape(), x.values().iter().map(|&x| grid.snap(x)).collect()).cast(x.dtype()))
-            }),
+        Row::new(Code::FakeQuant, 1..=1, |s| Grid::of(s).map(|_| s.ty(0).clone())).dtypes(&[DType::F32]).eval(|s| {
+            let (grid, x) = (Grid::of(s)?, s.tensor(0));
+            Ok(Tensor::from_vec(x.shape(), x.values().iter().map(|&x| grid.snap(x)).collect()).cast(x.dtype()))
+        }),
     ]
 }
 

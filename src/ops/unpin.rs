@@ -3,7 +3,6 @@
 use super::{Builder, Site, row};
 use crate::ir::{Fact, Graph, Module, Op, PINNED_VERSION, Value};
 use crate::schema::Code;
-use crate::tensor::DType;
 
 pub fn unpin(module: &mut Module) {
     for graph in &mut module.graphs {
@@ -19,9 +18,8 @@ pub fn unpin(module: &mut Module) {
 
 /// What is known of the results of an op that can be unpinned. A file's symbols say nothing; inferred ones do.
 fn inferred(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
-    let is_special = |&value: &Value| {
-        graph.quantization(value).is_some() || graph.is_state(value) || graph.dtype(value) == DType::I4
-    };
+    let is_special =
+        |&value: &Value| graph.quantization(value).is_some() || graph.is_state(value) || graph.dtype(value).is_packed();
     let row = row(op.code).ok().filter(|_| !op.inputs.iter().chain(&op.outputs).any(is_special))?;
     if matches!(op.code, Code::Quantize | Code::Dequantize | Code::FakeQuant) {
         return None;

@@ -37,6 +37,7 @@ dtypes! {
     I16 "int16" 2 "Signed 16-bit integer.",
     I32 "int32" 4 "Signed 32-bit integer.",
     I64 "int64" 8 "Signed 64-bit integer.",
+    U4 "uint4" 1 "Unsigned 4-bit integer, for weights.",
     U8 "uint8" 1 "Unsigned 8-bit integer.",
     U16 "uint16" 2 "Unsigned 16-bit integer.",
     U32 "uint32" 4 "Unsigned 32-bit integer.",
@@ -63,7 +64,12 @@ impl DType {
     }
 
     pub(crate) fn is_unsigned(self) -> bool {
-        matches!(self, DType::U8 | DType::U16 | DType::U32 | DType::U64)
+        matches!(self, DType::U4 | DType::U8 | DType::U16 | DType::U32 | DType::U64)
+    }
+
+    /// A file packs two elements into each byte.
+    pub(crate) fn is_packed(self) -> bool {
+        matches!(self, DType::I4 | DType::U4)
     }
 
     pub(crate) fn is_integer(self) -> bool {

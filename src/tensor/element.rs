@@ -86,12 +86,24 @@ enum Number {
 }
 
 pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
+    // Weights and activations take these paths, which are each compiled for their own pair of types.
+    macro_rules! specialized {
+        ($($from:ident $to:ident),*) => { match (from, to) {
+            $((DType::$from, DType::$to) => convert_each(DType::$from, source, DType::$to, out),)*
+            _ => convert_each(from, source, to, out),
+        } };
+    }
+    specialized!(F32 F16, F16 F32, F32 F64, F64 F32, I8 F32, I16 F32, I32 I64)
+}
+
+#[inline(always)]
+fn convert_each(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
     for (element, slot) in source.chunks_exact(from.size()).zip(out.chunks_exact_mut(to.size())) {
         store(load(from, element), to, slot);
     }
 }
 
-#[inline]
+#[inline(always)]
 fn load(dtype: DType, bytes: &[u8]) -> Number {
     use bytemuck::pod_read_unaligned as read;
     let real = |real: f64| Number::Float { real, imaginary: 0.0 };
@@ -113,7 +125,7 @@ fn load(dtype: DType, bytes: &[u8]) -> Number {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn store(number: Number, dtype: DType, slot: &mut [u8]) {
     let (real, imaginary) = match number {
         Number::Integer(value) if dtype.is_integer() => {
@@ -125,6 +137,7 @@ fn store(number: Number, dtype: DType, slot: &mut [u8]) {
     match dtype {
         DType::F32 => slot.copy_from_slice(&(real as f32).to_le_bytes()),
         DType::F64 => slot.copy_from_slice(&real.to_le_bytes()),
+        DType::F16 if f64::from(real as f32) == real => slot.copy_from_slice(&f16::from_f32(real as f32).to_le_bytes()),
         DType::F16 => slot.copy_from_slice(&f16::from_f64(real).to_le_bytes()),
         DType::BF16 => slot.copy_from_slice(&bf16::from_f64(real).to_le_bytes()),
         DType::C64 => slot.copy_from_slice(bytemuck::bytes_of(&[real as f32, imaginary as f32])),

@@ -48,7 +48,7 @@ pub(super) struct Rounding {
 impl DType {
     /// The least and the greatest value of an integer type.
     pub(crate) fn limits(self) -> (i64, i64) {
-        let unused = 64 - if self == DType::I4 { 4 } else { 8 * self.size().max(1) as u32 }.min(64);
+        let unused = 64 - if self.is_packed() { 4 } else { 8 * self.size().max(1) as u32 }.min(64);
         if self.is_unsigned() {
             (0, (u64::MAX >> unused.max(1)) as i64)
         } else {
@@ -66,6 +66,22 @@ impl Tensor {
             run: quantization.run(&self.shape),
         };
         Tensor::recipe(dtype, &self.shape, Data::Rounded(rounding))
+    }
+
+    /// The real numbers that remain after storing the tensor as `dtype`.
+    pub fn rounded(&self, quantization: &Quantization, dtype: DType) -> Tensor {
+        let (&[scale], &[zero_point], 1..=2) = (&quantization.scales[..], &quantization.zero_points[..], dtype.size())
+        else {
+            return self.quantized(quantization, dtype).dequantized(quantization);
+        };
+        let [low, high] = <[i64; 2]>::from(dtype.limits()).map(|limit| limit.saturating_sub(zero_point) as f32);
+        Tensor::from_vec(
+            &self.shape,
+            self.values::<f32>()
+                .iter()
+                .map(|real| (shifted((real / scale).max(low).min(high)) - SHIFT) * scale)
+                .collect(),
+        )
     }
 
     /// As float32. `quantization` must fit the shape.
@@ -93,7 +109,7 @@ impl Rounding {
                 // Weights are large, so this path avoids everything that does not vectorize.
                 let (low, high) = (low.saturating_sub(zero_point) as f32, high.saturating_sub(zero_point) as f32);
                 part.iter_mut().zip(reals).for_each(|(slot, real)| {
-                    *slot = round_small((real / scale).max(low).min(high)).wrapping_add(zero_point as u8)
+                    *slot = (shifted((real / scale).max(low).min(high)).to_bits() as u8).wrapping_add(zero_point as u8)
                 });
             } else {
                 for (slot, real) in part.chunks_exact_mut(dtype.size()).zip(reals) {
@@ -108,10 +124,12 @@ impl Rounding {
     }
 }
 
-/// The low byte of `x` rounded half away from zero. Adding 1.5 * 2^23 leaves the nearest integer in the low bits, ties
-/// going to even; the factor moves a tie just past the middle first.
-fn round_small(x: f32) -> u8 {
-    (x * (1.0 + f32::EPSILON) + 12_582_912.0).to_bits() as u8
+/// 1.5 * 2^23: a float this large has no fraction, and a small integer added to it sits in its low bits.
+const SHIFT: f32 = 12_582_912.0;
+
+/// `SHIFT` plus `x` rounded half away from zero. The sum rounds ties to even, so the factor moves them past the middle.
+fn shifted(x: f32) -> f32 {
+    x * (1.0 + f32::EPSILON) + SHIFT
 }
 
 impl std::fmt::Display for Quantization {

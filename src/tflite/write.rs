@@ -138,7 +138,7 @@ impl Writer {
     fn buffer(&mut self, tensor: &Tensor) -> Result<u32> {
         let flat = match tensor.dtype() {
             DType::String => pack_strings(tensor)?,
-            DType::I4 => Tensor::vector(
+            dtype if dtype.is_packed() => Tensor::vector(
                 tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).unwrap_or(&0) << 4).collect(),
             ),
             _ => tensor.reshaped(&[tensor.len()]),

@@ -5,6 +5,7 @@ pub(super) mod argmax_pool;
 pub(super) mod convolution;
 pub(super) mod detection;
 pub(super) mod diagonal;
+pub(super) mod fake_quant;
 pub(super) mod image;
 pub(super) mod indexing;
 mod layout;

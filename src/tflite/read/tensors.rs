@@ -75,9 +75,13 @@ pub fn constant(tensor: Table, dtype: DType, data: Bytes) -> Result<Tensor> {
             let strings = (0..len).map(|index| Some(data.slice_ref(data.get(offset(index)?..offset(index + 1)?)?)));
             Ok(Tensor::from_strings(&shape, strings.collect::<Option<_>>().with_context(short)?))
         }
-        DType::I4 => {
-            let nibbles = data.iter().flat_map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]);
-            Tensor::from_bytes(dtype, &shape, nibbles.take(len).map(|value| value as u8).collect())
+        dtype if dtype.is_packed() => {
+            let widen = |high: u8| if dtype.is_unsigned() { high >> 4 } else { (high as i8 >> 4) as u8 };
+            Tensor::from_bytes(
+                dtype,
+                &shape,
+                data.iter().flat_map(|&byte| [byte << 4, byte]).take(len).map(widen).collect(),
+            )
         }
         _ => Tensor::from_bytes(dtype, &shape, data.slice_ref(data.get(..len * dtype.size()).with_context(short)?)),
     }

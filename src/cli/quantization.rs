@@ -1,0 +1,75 @@
+//! The flags that control quantization.
+
+use clap::ValueEnum;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use tf2lite::{Calibration, DType, Options, Progress, Quantize};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Quantization")]
+pub struct QuantizationFlags {
+    /// Store numbers in fewer bits
+    #[arg(long, value_name = "MODE")]
+    quantize: Option<Mode>,
+    /// Samples of real input for int8 and int16x8: an .npz or .npy file, or a folder of them
+    #[arg(long, value_name = "FILE.npz")]
+    calibration: Option<PathBuf>,
+    /// The type in which the app gives float inputs [default: float32]
+    #[arg(long, value_name = "TYPE")]
+    input_type: Option<PortType>,
+    /// The type in which the app gets float outputs [default: float32]
+    #[arg(long, value_name = "TYPE")]
+    output_type: Option<PortType>,
+    /// One scale for each weight tensor, not one per channel, for older targets
+    #[arg(long, requires = "quantize")]
+    per_tensor: bool,
+    /// Keep the fewest ops in float that bring every output to this ratio [default: only after a collapse]
+    #[arg(long, value_name = "DB")]
+    min_snr: Option<f64>,
+    /// Keep ops in float by op name, or by part of a node's name with * for anything. Repeatable
+    #[arg(long, value_name = "PATTERN", requires = "quantize")]
+    keep_float: Vec<String>,
+    /// Fail where an op has no integer kernel, and never fall back to float
+    #[arg(long, conflicts_with = "keep_float")]
+    integer_only: bool,
+    /// Write a page that ranks the layers by their quantization error
+    #[arg(long, value_name = "FILE", requires = "calibration")]
+    pub html: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    /// Half the size; no data needed
+    Float16,
+    /// A quarter of the size; no data needed
+    Dynamic,
+    /// As dynamic, with dense layers in four bits
+    Int4,
+    /// All integer; needs --calibration
+    Int8,
+    /// All integer with finer activations; needs --calibration
+    Int16x8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PortType {
+    Float32,
+    Int8,
+    Uint8,
+    Int16,
+}
+
+impl QuantizationFlags {
+    pub fn apply(&self, options: &mut Options, is_quiet: bool) {
+        let dtype = |port: PortType| [DType::F32, DType::I8, DType::U8, DType::I16][port as usize];
+        let modes = [Quantize::Float16, Quantize::Dynamic, Quantize::Int4, Quantize::Int8, Quantize::Int16x8];
+        options.quantize = self.quantize.map(|mode| modes[mode as usize]);
+        options.calibration = self.calibration.as_ref().map(Calibration::from_path);
+        (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
+        (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
+        (options.min_snr_db, options.keep_float) = (self.min_snr, self.keep_float.clone());
+        // The line is left for the next message to overwrite.
+        let show = |samples| super::complain_in_place(&format!("calibrating: {samples} samples"));
+        options.progress = (!is_quiet && std::io::stderr().is_terminal()).then(|| Progress::new(show));
+    }
+}

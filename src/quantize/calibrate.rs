@@ -1,0 +1,193 @@
+//! Learns the range of every float tensor, from samples and from training.
+
+use super::kernels::{self, Rule};
+use crate::data::Batch;
+use crate::eval::{Evaluator, Session};
+use crate::ir::{Graph, Module, Value};
+use crate::ops::{Effects, Grid, Purity, Site};
+use crate::tensor::{DType, Tensor};
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+/// Accuracy is judged on this many samples of each signature; they are the only ones kept.
+const JUDGED_SAMPLES: usize = 8;
+/// A model this small is judged on more.
+const JUDGED_ELEMENTS: usize = 1 << 14;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Range {
+    pub low: f32,
+    pub high: f32,
+}
+
+impl Range {
+    /// An infinity counts, and makes the range unusable; NaN does not.
+    pub fn of(tensor: &Tensor) -> Option<Range> {
+        let values = tensor.values::<f32>();
+        let (lanes, rest) = values.as_chunks::<16>();
+        let (mut lows, mut highs) = ([f32::INFINITY; 16], [f32::NEG_INFINITY; 16]);
+        for chunk in lanes.iter().map(<[f32; 16]>::as_slice).chain([rest]) {
+            for ((low, high), &value) in lows.iter_mut().zip(&mut highs).zip(chunk) {
+                (*low, *high) = (if value < *low { value } else { *low }, if value > *high { value } else { *high });
+            }
+        }
+        lows.into_iter()
+            .zip(highs)
+            .map(|(low, high)| Range { low, high })
+            .reduce(Range::union)
+            .filter(|range| range.low <= range.high)
+    }
+
+    pub fn union(self, other: Range) -> Range {
+        Range { low: self.low.min(other.low), high: self.high.max(other.high) }
+    }
+}
+
+fn union(a: Option<Range>, b: Option<Range>) -> Option<Range> {
+    a.into_iter().chain(b).reduce(Range::union)
+}
+
+/// By graph and value.
+#[derive(Clone)]
+pub struct Ranges(Vec<Vec<Option<Range>>>);
+
+/// The inputs of one run of an entry.
+pub struct Sample {
+    pub entry: usize,
+    pub inputs: Vec<Tensor>,
+}
+
+impl Ranges {
+    pub fn of(module: &Module) -> Ranges {
+        Ranges(module.graphs.iter().map(|graph| vec![None; graph.value_capacity()]).collect())
+    }
+
+    /// `None` for a tensor that never had a value, or had an infinite one.
+    pub fn get(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
+        let range = graph.as_constant(value).map_or(self.0[index][value.index()], Range::of);
+        range.filter(|range| (range.high - range.low).is_finite())
+    }
+
+    fn absorb(mut self, other: Ranges) -> Ranges {
+        self.0
+            .iter_mut()
+            .flatten()
+            .zip(other.0.into_iter().flatten())
+            .for_each(|(own, other)| *own = union(*own, other));
+        self
+    }
+
+    fn observe(&mut self, module: &Module, session: &mut Session, sample: &Sample) -> Result<()> {
+        let mut note = |graph: usize, value: Value, tensor: &Tensor| {
+            let slot = &mut self.0[graph][value.index()];
+            *slot = union(*slot, (tensor.dtype() == DType::F32).then(|| Range::of(tensor)).flatten());
+        };
+        session.run(module.entries[sample.entry].graph, sample.inputs.clone(), &mut note).map(drop)
+    }
+
+    /// Adds the ranges that follow from training, for the tensors that no sample has reached.
+    pub fn fill_in(&mut self, module: &Module) {
+        for (index, graph) in module.graphs.iter().enumerate() {
+            for op in graph.ops() {
+                let floats = |values: &[Value]| {
+                    values.iter().copied().filter(|&value| kernels::is_float(graph, value)).collect::<Vec<_>>()
+                };
+                let (range, targets) = match kernels::kernel(op).map(|kernel| kernel.rule) {
+                    Some(Rule::Trained) => {
+                        let range = Grid::of(&Site::of(graph, op))
+                            .ok()
+                            .map(Grid::bounds)
+                            .map(|[low, high]| Range { low, high });
+                        let sole_inputs = op.inputs.iter().filter(|&&input| graph.users(input).len() == 1);
+                        (range, op.outputs.iter().chain(sole_inputs).copied().collect())
+                    }
+                    Some(Rule::Same) => {
+                        let ranges: Option<Vec<_>> =
+                            floats(&op.inputs).into_iter().map(|input| self.get(index, graph, input)).collect();
+                        (ranges.and_then(|ranges| ranges.into_iter().reduce(Range::union)), floats(&op.outputs))
+                    }
+                    Some(Rule::Fixed(scale, zero)) => (
+                        Some(Range { low: scale * (-128 - zero) as f32, high: scale * (127 - zero) as f32 }),
+                        floats(&op.outputs),
+                    ),
+                    _ => continue,
+                };
+                targets
+                    .into_iter()
+                    .for_each(|value| self.0[index][value.index()] = self.0[index][value.index()].or(range));
+            }
+        }
+    }
+}
+
+/// Runs every sample, a few at a time on all cores, and returns the first ones.
+pub fn measure(
+    module: &Module,
+    batches: impl Iterator<Item = Result<Batch>>,
+    progress: &dyn Fn(usize),
+    ranges: &mut Ranges,
+) -> Result<Vec<Sample>> {
+    let (evaluator, effects) = (Evaluator::new(module), Effects::of(module));
+    // A model with state sees its samples in order, as it would in an app.
+    let has_state = module
+        .graphs
+        .iter()
+        .flat_map(Graph::ops)
+        .any(|op| op.code == crate::schema::Code::AssignVariable && effects.purity(op) == Purity::Writes);
+    let (mut session, mut kept, mut count) = (evaluator.session(), Vec::<Sample>::new(), 0);
+    let mut samples = batches.flat_map(|batch| {
+        batch
+            .and_then(|batch| split(module, &batch))
+            .map_or_else(|error| vec![Err(error)], |all| all.into_iter().map(Ok).collect())
+    });
+    loop {
+        let group = samples.by_ref().take(4 * rayon::current_num_threads()).collect::<Result<Vec<_>>>()?;
+        if group.is_empty() {
+            ensure!(count > 0, "it has no samples");
+            return Ok(kept);
+        }
+        group.iter().try_for_each(|sample| check_finite(module, sample))?;
+        if has_state {
+            group.iter().try_for_each(|sample| ranges.observe(module, &mut session, sample))?;
+        } else {
+            let observe = |sample| {
+                let mut own = Ranges::of(module);
+                own.observe(module, &mut evaluator.session(), sample).map(|()| own)
+            };
+            *ranges = group
+                .par_iter()
+                .map(observe)
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .fold(ranges.clone(), Ranges::absorb);
+        }
+        count += group.len();
+        progress(count);
+        for sample in group {
+            let earlier = kept.iter().filter(|earlier| earlier.entry == sample.entry).count();
+            let elements = sample.inputs.iter().map(Tensor::len).sum::<usize>().max(JUDGED_ELEMENTS / 64);
+            kept.extend((earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample));
+        }
+    }
+}
+
+/// A batch serves every signature whose inputs it has and fits.
+fn split(module: &Module, batch: &Batch) -> Result<Vec<Sample>> {
+    let of_entry = |(index, entry): (usize, &crate::ir::Entry)| {
+        let runs = batch.samples(&module.graphs[entry.graph], entry, false)?;
+        Ok(runs.into_iter().map(|inputs| Sample { entry: index, inputs }).collect::<Vec<_>>())
+    };
+    let (fitting, mut others): (Vec<Result<_>>, Vec<_>) =
+        module.entries.iter().enumerate().map(of_entry).partition(Result::is_ok);
+    if fitting.is_empty() { others.swap_remove(0) } else { Ok(fitting.into_iter().flatten().flatten().collect()) }
+}
+
+fn check_finite(module: &Module, sample: &Sample) -> Result<()> {
+    for (name, input) in module.entries[sample.entry].inputs.iter().zip(&sample.inputs) {
+        ensure!(
+            !input.dtype().is_float() || input.values::<f32>().iter().all(|x| x.is_finite()),
+            "input '{name}' has a NaN or an infinity"
+        );
+    }
+    Ok(())
+}

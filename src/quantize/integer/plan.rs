@@ -1,0 +1,111 @@
+//! What is decided before a module is rebuilt: which ops can run on integers, and which tensors share parameters.
+
+use crate::ir::{Graph, Module, Op, Value};
+use crate::ops::{Class, Grid, Site};
+use crate::quantize::calibrate::{Range, Ranges};
+use crate::quantize::kernels::{self, Layout, Rule, is_float};
+use crate::quantize::parameters::Parameters;
+use crate::quantize::{Place, Settings, weights};
+use crate::schema::Code;
+use crate::tensor::DType;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub struct Plan<'a> {
+    pub(super) module: &'a Module,
+    ranges: &'a Ranges,
+    /// Of the activations.
+    pub(super) dtype: DType,
+    pub(super) settings: &'a Settings<'a>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(module: &'a Module, ranges: &'a Ranges, dtype: DType, settings: &'a Settings) -> Self {
+        Plan { module, ranges, dtype, settings }
+    }
+
+    pub(super) fn range(&self, index: usize, value: Value) -> Option<Range> {
+        self.ranges.get(index, &self.module.graphs[index], value)
+    }
+
+    pub fn can_quantize(&self, (index, id): Place) -> bool {
+        let (graph, op) = (&self.module.graphs[index], self.module.graphs[index].op(id));
+        let Some(kernel) = kernels::kernel(op).filter(|kernel| kernel.version(graph, op, self.dtype).is_some()) else {
+            return false;
+        };
+        let has_range =
+            |&value: &Value| !is_float(graph, value) || (!graph.is_state(value) && self.range(index, value).is_some());
+        match kernel.rule {
+            Rule::Trained => true,
+            Rule::Layer(layout) => {
+                has_stored_weights(graph, op, layout) && [op.inputs[layout.data], op.output()].iter().all(has_range)
+            }
+            _ => {
+                op.inputs.iter().chain(&op.outputs).all(has_range)
+                    && op.inputs.iter().any(|&input| is_float(graph, input))
+                    && self.is_within_domain(index, op)
+            }
+        }
+    }
+
+    /// The integer kernels' own limits. Past them, some fail at run time and some abort.
+    fn is_within_domain(&self, index: usize, op: &Op) -> bool {
+        let (graph, range) = (&self.module.graphs[index], |operand: usize| self.range(index, op.inputs[operand]));
+        let broadcasts = crate::ops::row(op.code).is_ok_and(|row| row.class == Class::Elementwise)
+            && Site::of(graph, op).broadcasts();
+        match op.code {
+            Code::Sqrt | Code::Rsqrt | Code::Log => range(0).is_some_and(|range| range.low >= 0.0),
+            // A divisor must stay a few steps clear of zero.
+            Code::Div => range(1)
+                .is_some_and(|range| range.low.max(-range.high) > 2.0 * Parameters::covering(range, self.dtype).scale),
+            Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
+            _ => !broadcasts || graph.ty(op.output()).rank().is_none_or(|rank| rank <= 6),
+        }
+    }
+
+    /// The parameters for an op that joins several tensors.
+    pub(super) fn joint_parameters(
+        &self,
+        index: usize,
+        op: &Op,
+        wanted: &FxHashMap<Value, Parameters>,
+    ) -> Option<Parameters> {
+        let floats = op.inputs.iter().chain(&op.outputs).filter(|&&value| is_float(&self.module.graphs[index], value));
+        // What lies outside the result's range is clipped or not chosen, so a constant such as a bound needs no room.
+        let computed = floats.filter(|&&value| self.module.graphs[index].as_constant(value).is_none());
+        let covering = || {
+            Some(Parameters::covering(
+                computed.filter_map(|&value| self.range(index, value)).reduce(Range::union)?,
+                self.dtype,
+            ))
+        };
+        wanted.get(&op.output()).copied().or_else(covering)
+    }
+
+    /// Hands the parameters that a joining op or a trained range needs back to the ops that feed only it.
+    pub(super) fn wanted(&self, index: usize, chosen: &FxHashSet<Place>) -> FxHashMap<Value, Parameters> {
+        let (graph, mut wanted) = (&self.module.graphs[index], FxHashMap::default());
+        for id in graph.op_ids().filter(|&id| chosen.contains(&(index, id))).collect::<Vec<_>>().into_iter().rev() {
+            let op = graph.op(id);
+            let floats: Vec<_> = op.inputs.iter().copied().filter(|&input| is_float(graph, input)).collect();
+            let mixes = matches!(op.code, Code::AveragePool2d | Code::ResizeBilinear);
+            let parameters = match kernels::kernel(op).map(|kernel| kernel.rule) {
+                Some(Rule::Trained) => Grid::of(&Site::of(graph, op)).ok().map(Parameters::of_grid),
+                Some(Rule::Same) if floats.len() > 1 => self.joint_parameters(index, op, &wanted),
+                Some(Rule::Same) if op.outputs.len() == 1 && !mixes => wanted.get(&op.output()).copied(),
+                _ => None,
+            };
+            let sole = floats.into_iter().filter(|&input| graph.users(input).len() == 1);
+            wanted.extend(sole.filter_map(|input| Some((input, parameters?))));
+        }
+        wanted
+    }
+}
+
+fn has_stored_weights(graph: &Graph, op: &Op, layout: Layout) -> bool {
+    let is_finite = |&value: &Value| {
+        graph.as_constant(value).is_some_and(|tensor| !tensor.is_empty() && weights::magnitudes(tensor, None).is_some())
+    };
+    is_float(graph, op.inputs[1])
+        && is_finite(&op.inputs[1])
+        && op.inputs.get(layout.bias).filter(|&&bias| bias != Value::ABSENT).is_none_or(is_finite)
+}

@@ -1,0 +1,108 @@
+//! Which ops have integer kernels, and how each relates the scale of its result to those of its operands.
+
+use crate::ir::{Graph, Op, Value};
+use crate::ops::{self, Site};
+use crate::schema::Code::{self, *};
+use crate::schema::keys::{NARROW_RANGE, NUM_BITS};
+use crate::tensor::DType;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rule {
+    /// The result has a range of its own.
+    Free,
+    /// Operands and results share their parameters. Several of these kernels copy bytes and check nothing.
+    Same,
+    /// The int8 kernel prescribes this scale and zero point. The int16 one has 1/32768 and zero.
+    Fixed(f32, i64),
+    /// A free result from constant weights, which are operand 1, and a bias.
+    Layer(Layout),
+    /// The result is not a real number.
+    Plain,
+    /// A range from training. It becomes the parameters of its tensor, and no op.
+    Trained,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Layout {
+    pub data: usize,
+    pub channel_axis: usize,
+    pub bias: usize,
+}
+
+pub struct Kernel {
+    pub rule: Rule,
+    /// The op version for int8 and for int16; 0 where there is no such kernel.
+    versions: [u32; 2],
+}
+
+pub fn kernel(op: &Op) -> Option<Kernel> {
+    let layer = |data, channel_axis, bias| Rule::Layer(Layout { data, channel_axis, bias });
+    let (rule, versions) = match op.code {
+        _ if op.is_pinned() => return None,
+        Conv2d => (layer(0, 0, 2), [3, 4]),
+        DepthwiseConv2d => (layer(0, 3, 2), [3, 5]),
+        FullyConnected => (layer(0, 0, 2), [4, 7]),
+        TransposeConv => (layer(2, 0, 3), [2, 2]),
+
+        Add | Abs | Mean | Relu | Relu6 | Rsqrt | BatchMatmul => (Rule::Free, [2, 3]),
+        Sub => (Rule::Free, [2, 5]),
+        Mul => (Rule::Free, [3, 4]),
+        Exp | Log | Sqrt | Sum | ReduceProd => (Rule::Free, [2, 2]),
+        Gelu | SquaredDifference => (Rule::Free, [2, 0]),
+        LeakyRelu => (Rule::Free, [1, 2]),
+        Div | HardSwish | Prelu | ReluN1To1 | Relu0To1 => (Rule::Free, [1, 0]),
+
+        Softmax | Logistic => (Rule::Fixed(1.0 / 256.0, -128), [2, 3]),
+        Tanh => (Rule::Fixed(1.0 / 128.0, 0), [2, 3]),
+        LogSoftmax => (Rule::Fixed(16.0 / 256.0, 127), [2, 0]),
+        L2Normalization => (Rule::Fixed(1.0 / 128.0, 0), [2, 0]),
+
+        Reshape | Squeeze | ExpandDims | SelectV2 => (Rule::Same, [1, 1]),
+        AveragePool2d | MaxPool2d | Concatenation | Pack | Pad | Padv2 | MirrorPad | ReduceMax | ReduceMin => {
+            (Rule::Same, [2, 3])
+        }
+        Unpack
+        | Split
+        | Slice
+        | Gather
+        | SpaceToBatchNd
+        | BatchToSpaceNd
+        | ResizeBilinear
+        | ResizeNearestNeighbor
+        | Maximum
+        | Minimum => (Rule::Same, [2, 4]),
+        StridedSlice | SplitV => (Rule::Same, [2, 2]),
+        Transpose => (Rule::Same, [2, 5]),
+        Tile | BroadcastTo | Fill | ReverseV2 => (Rule::Same, [3, 3]),
+        GatherNd => (Rule::Same, [1, 3]),
+        DynamicUpdateSlice => (Rule::Same, [1, 4]),
+        Select | SpaceToDepth | DepthToSpace | TopkV2 => (Rule::Same, [2, 0]),
+
+        ArgMax | ArgMin | Less | LessEqual | Greater | GreaterEqual | Equal | NotEqual => (Rule::Plain, [2, 0]),
+        Shape | Rank => (Rule::Plain, [1, 1]),
+        FakeQuant if is_trained_range(op) => (Rule::Trained, [1, 0]),
+        _ => return None,
+    };
+    Some(Kernel { rule, versions })
+}
+
+impl Kernel {
+    /// `None` if there is no kernel for `dtype`.
+    pub fn version(&self, graph: &Graph, op: &Op, dtype: DType) -> Option<u32> {
+        let by_dtype = Some(self.versions[usize::from(dtype == DType::I16)]).filter(|&version| version > 0)?;
+        Some(by_dtype.max(ops::row(op.code).ok()?.needed_version(&Site::of(graph, op))))
+    }
+}
+
+/// A grid of another width stays a FAKE_QUANT op, which the runtime has except for narrow ranges.
+pub fn is_trained_range(op: &Op) -> bool {
+    op.code == FakeQuant && !op.is_pinned() && (op.attrs.get(NUM_BITS) == 8 || op.attrs.get(NARROW_RANGE))
+}
+
+pub fn is_float(graph: &Graph, value: Value) -> bool {
+    value != Value::ABSENT && graph.dtype(value) == DType::F32
+}
+
+pub fn touches_floats(graph: &Graph, op: &Op) -> bool {
+    op.inputs.iter().chain(&op.outputs).any(|&value| is_float(graph, value))
+}

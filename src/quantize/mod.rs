@@ -1,0 +1,234 @@
+//! Stores weights, and perhaps activations, in fewer bits. It works on the graph that will really run, and pins every
+//! op that it changes.
+
+mod accuracy;
+mod calibrate;
+mod integer;
+mod kernels;
+mod parameters;
+mod repair;
+mod weight_only;
+mod weights;
+
+use crate::data::Batch;
+use crate::error::{error, listed, unsupported};
+use crate::eval::Noise;
+use crate::ir::{Graph, Module, Op, OpId};
+use crate::schema::Code;
+use crate::tensor::DType;
+use accuracy::Judge;
+use anyhow::{Result, ensure};
+use calibrate::Ranges;
+use integer::Plan;
+use rustc_hash::FxHashSet;
+
+/// Below this a model has collapsed. A healthy MobileNet reaches about 20 dB.
+const COLLAPSE_DB: f64 = 16.0;
+/// What a collapsed model is brought back to.
+const REPAIRED_DB: f64 = 28.0;
+
+/// How to store numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantize {
+    /// Weights as float16; computing stays in float32.
+    Float16,
+    /// Weights as int8; the kernels quantize their inputs as they run.
+    Dynamic,
+    /// As [`Quantize::Dynamic`], with the weights of dense layers as int4.
+    Int4,
+    /// Weights and activations as int8. It needs calibration data, or a model trained for quantization.
+    Int8,
+    /// Weights as int8 and activations as int16. It needs calibration data.
+    Int16x8,
+}
+
+pub struct Settings<'a> {
+    pub mode: Option<Quantize>,
+    pub per_tensor: bool,
+    pub input_type: Option<DType>,
+    pub output_type: Option<DType>,
+    pub min_snr_db: Option<f64>,
+    pub keep_float: &'a [String],
+    pub integer_only: bool,
+    /// A name for messages, and the samples.
+    pub calibration: Option<(String, Box<dyn Iterator<Item = Result<Batch>> + 'a>)>,
+    /// Hears the number of samples calibrated so far.
+    pub progress: &'a (dyn Fn(usize) + Sync),
+}
+
+/// How a calibrated model compares with the float one, on the first few samples.
+#[derive(Default)]
+pub struct Measurement {
+    pub outputs: Vec<(String, Noise)>,
+    pub layers: Vec<(String, Noise)>,
+    /// The ops that stay in float to restore accuracy.
+    pub kept_float: Vec<String>,
+}
+
+/// An op of a module.
+type Place = (usize, OpId);
+
+fn places(module: &Module) -> impl Iterator<Item = (Place, &Graph, &Op)> {
+    module
+        .graphs
+        .iter()
+        .enumerate()
+        .flat_map(|(index, graph)| graph.op_ids().map(move |id| ((index, id), graph, &**graph.op(id))))
+}
+
+fn label(op: &Op) -> String {
+    format!("{} '{}'", op.name(), op.origin.path())
+}
+
+pub fn quantize(
+    module: &mut Module,
+    mut settings: Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Measurement>> {
+    settings.check()?;
+    for pattern in settings.keep_float.iter().filter(|pattern| !places(module).any(|(.., op)| matches(pattern, op))) {
+        warnings.push(format!("--keep-float: no op matches '{pattern}'"));
+    }
+    let measurement = match settings.activations() {
+        Some(dtype) => to_integers(module, dtype, &mut settings, warnings)?,
+        None => None,
+    };
+    if settings.activations().is_none() && places(module).any(|(.., op)| kernels::is_trained_range(op)) {
+        // Trained ranges are part of what the model computes, so they hold in every mode.
+        let chosen = places(module).filter(|(.., op)| kernels::is_trained_range(op)).map(|(place, ..)| place).collect();
+        *module = Plan::new(module, &Ranges::of(module), DType::I8, &settings).build(&chosen, false)?.module;
+    }
+    weight_only::compress(module, &settings, warnings)?;
+    Ok(measurement)
+}
+
+impl Settings<'_> {
+    fn activations(&self) -> Option<DType> {
+        match self.mode? {
+            Quantize::Int8 => Some(DType::I8),
+            Quantize::Int16x8 => Some(DType::I16),
+            _ => None,
+        }
+    }
+
+    fn keeps_float(&self, op: &Op) -> bool {
+        self.keep_float.iter().any(|pattern| matches(pattern, op))
+    }
+
+    fn check(&self) -> Result<()> {
+        for (flag, dtype) in [("--input-type", self.input_type), ("--output-type", self.output_type)] {
+            let (fits, needed) = match dtype {
+                None | Some(DType::F32) => continue,
+                Some(DType::I8 | DType::U8) => (self.mode == Some(Quantize::Int8), "--quantize int8"),
+                Some(DType::I16) => (self.mode == Some(Quantize::Int16x8), "--quantize int16x8"),
+                Some(_) => (false, "to be float32, int8, uint8 or int16"),
+            };
+            ensure!(fits, error!(InvalidOptions, "this {flag} needs {needed}"));
+        }
+        let integer_flags = [
+            ("--calibration", self.calibration.is_some()),
+            ("--integer-only", self.integer_only),
+            ("--min-snr", self.min_snr_db.is_some()),
+        ];
+        let stray = integer_flags.iter().find(|(_, is_set)| *is_set && self.activations().is_none());
+        stray.map_or(Ok(()), |(flag, _)| {
+            Err(error!(InvalidOptions, "{flag} applies only to --quantize int8 and int16x8"))
+        })
+    }
+}
+
+/// A pattern is an op's name, or part of a node's path in which `*` stands for anything.
+fn matches(pattern: &str, op: &Op) -> bool {
+    let path = op.origin.path();
+    pattern == op.name()
+        || pattern.split('*').try_fold(path.as_str(), |rest, part| Some(rest.split_once(part)?.1)).is_some()
+}
+
+fn to_integers(
+    module: &mut Module,
+    dtype: DType,
+    settings: &mut Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Measurement>> {
+    let mut ranges = Ranges::of(module);
+    let samples = match settings.calibration.take() {
+        Some((name, batches)) => calibrate::measure(module, batches, settings.progress, &mut ranges)
+            .map_err(|error| error.context(format!("calibration data {name}")))?,
+        None if module.is_quantization_aware && dtype == DType::I8 => Vec::new(),
+        None => {
+            return Err(error!(
+                InvalidOptions,
+                "integer quantization needs samples of real input\ngive them with --calibration FILE.npz, or use --quantize dynamic"
+            ));
+        }
+    };
+    ranges.fill_in(module);
+    let plan = Plan::new(module, &ranges, dtype, settings);
+    let (candidates, others): (Vec<_>, Vec<_>) =
+        places(module).filter(|(_, graph, op)| kernels::touches_floats(graph, op)).partition(|(place, _, op)| {
+            plan.can_quantize(*place) && (kernels::is_trained_range(op) || !settings.keeps_float(op))
+        });
+    let unquantized: Vec<_> = others
+        .iter()
+        .filter(|(.., op)| !settings.keeps_float(op) && !matches!(op.code, Code::Custom | Code::Dequantize))
+        .map(|(.., op)| label(op))
+        .collect();
+    if settings.integer_only && !unquantized.is_empty() {
+        unsupported!(
+            "these ops have no {dtype} kernel for their operands, or no range: {}\ndrop --integer-only to run them in float",
+            unquoted(&unquantized)
+        );
+    }
+    warnings.extend((!unquantized.is_empty()).then(|| {
+        format!(
+            "these ops stay in float, having no {dtype} kernel for their operands, or no range: {}",
+            unquoted(&unquantized)
+        )
+    }));
+
+    let mut chosen: FxHashSet<_> = candidates.iter().map(|(place, ..)| *place).collect();
+    let mut measurement = None;
+    if !samples.is_empty() {
+        let judge = Judge::new(module, samples)?;
+        let mut found = judge.measure(&plan.build(&chosen, false)?)?;
+        let (alarm, goal) = settings.min_snr_db.map_or((COLLAPSE_DB, REPAIRED_DB), |goal| (goal, goal));
+        if found.worst_db() < alarm && !settings.integer_only {
+            let movable: Vec<_> =
+                candidates.iter().filter(|(.., op)| !kernels::is_trained_range(op)).map(|(place, ..)| *place).collect();
+            let (before, floats) = (
+                found.worst_db(),
+                repair::ops_to_keep_float(&movable, &chosen, goal, |chosen| {
+                    judge.worst_db(&plan.build(chosen, false)?)
+                })?,
+            );
+            floats.iter().for_each(|place| drop(chosen.remove(place)));
+            found = judge.measure(&plan.build(&chosen, false)?)?;
+            found.kept_float = floats.iter().map(|&(graph, id)| label(module.graphs[graph].op(id))).collect();
+            warnings.push(format!(
+                "fully quantized, the worst output had {before:.1} dB, so these ops stay in float: {}",
+                unquoted(&found.kept_float)
+            ));
+        }
+        if found.worst_db() < alarm {
+            warnings.push(format!(
+                "ACCURACY HAS COLLAPSED: the worst output has {:.1} dB; try --quantize int16x8, or allow float ops",
+                found.worst_db()
+            ));
+        }
+        measurement = Some(found);
+    }
+    *module = plan.build(&chosen, true)?.module;
+    Ok(measurement)
+}
+
+/// The labels have quotes of their own.
+fn unquoted(labels: &[String]) -> String {
+    listed(labels).replace("''", "'").replace(", '", ", ").trim_start_matches('\'').into()
+}
+
+impl Measurement {
+    fn worst_db(&self) -> f64 {
+        self.outputs.iter().map(|(_, noise)| noise.snr_db()).fold(f64::INFINITY, f64::min)
+    }
+}

@@ -1,0 +1,66 @@
+//! Chooses the scale and zero point of activations.
+
+use super::calibrate::Range;
+use crate::ops::Grid;
+use crate::schema::Code;
+use crate::tensor::{DType, Quantization};
+
+/// Keeps the scale of a tensor that is always zero a usable number.
+const LEAST_WIDTH: f32 = 2e-6;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parameters {
+    pub scale: f32,
+    pub zero_point: i64,
+}
+
+impl Parameters {
+    /// Covers `range` and zero. int16 kernels need the zero point at zero.
+    pub fn covering(range: Range, dtype: DType) -> Parameters {
+        let (low, high) = (range.low.min(0.0), range.high.max(0.0));
+        if dtype == DType::I16 {
+            return Parameters { scale: high.max(-low).max(LEAST_WIDTH) / 32767.0, zero_point: 0 };
+        }
+        let scale = (high - low).max(LEAST_WIDTH) / 255.0;
+        Parameters { scale, zero_point: ((-128.0 - low / scale).round() as i64).clamp(-128, 127) }
+    }
+
+    /// A narrow grid leaves out the lowest value.
+    pub fn of_grid(grid: Grid) -> Parameters {
+        Parameters { scale: grid.step, zero_point: 127 - grid.ends[1] }
+    }
+
+    pub fn fixed(scale: f32, zero_point: i64, dtype: DType) -> Parameters {
+        if dtype == DType::I16 {
+            Parameters { scale: 1.0 / 32768.0, zero_point: 0 }
+        } else {
+            Parameters { scale, zero_point }
+        }
+    }
+
+    /// The same zero point with a scale of at least `least`, which only widens the range.
+    pub fn with_least_scale(self, least: f32) -> Parameters {
+        Parameters { scale: self.scale.max(least), ..self }
+    }
+
+    pub fn quantization(self) -> Quantization {
+        Quantization::per_tensor(self.scale, self.zero_point)
+    }
+}
+
+/// The finest output scale that a kernel's fixed-point multiplier can reach from its operands' scales. Below it, some
+/// kernels abort the process. For a layer, the second scale is the weights' largest.
+pub fn least_output_scale(code: Code, scales: &[f32]) -> f32 {
+    let largest = scales.iter().copied().fold(0.0, f32::max);
+    match code {
+        Code::Add | Code::Sub => largest / 8192.0,
+        Code::SquaredDifference => largest * largest / 2048.0,
+        Code::Conv2d
+        | Code::DepthwiseConv2d
+        | Code::TransposeConv
+        | Code::FullyConnected
+        | Code::BatchMatmul
+        | Code::Mul => scales.iter().product::<f32>() / 127.0,
+        _ => 0.0,
+    }
+}

@@ -1,0 +1,179 @@
+//! The modes that shrink weights and leave activations in float.
+
+use super::kernels::{self, Rule};
+use super::{Quantize, Settings, weights};
+use crate::ir::{Attrs, Graph, Module, Op, OpId, PINNED_VERSION, Value};
+use crate::ops::{self, Builder, Site, lstm};
+use crate::schema::Code;
+use crate::schema::keys::{ADJ_Y, ASYMMETRIC_QUANTIZE_INPUTS};
+use crate::tensor::{DType, Quantization, Tensor};
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+/// Smaller weights gain too little to be worth their error.
+const LEAST_INTEGER_ELEMENTS: usize = 1024;
+const LEAST_HALF_ELEMENTS: usize = 32;
+
+pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<String>) -> Result<()> {
+    let mut changed = false;
+    for graph in &mut module.graphs {
+        let mut compressor =
+            Compressor { settings, is_trained: module.is_quantization_aware, restored: FxHashMap::default() };
+        for id in graph.op_ids().collect::<Vec<_>>() {
+            let op = graph.op(id).clone();
+            if !op.is_pinned() && !settings.keeps_float(&op) {
+                changed |= compressor.op(&mut Builder::before(graph, id), id, &op)?;
+            }
+        }
+    }
+    if !changed && matches!(settings.mode, Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)) {
+        warnings.push("the model has no float weights that are large enough to quantize".into());
+    }
+    Ok(())
+}
+
+pub fn pinned(attrs: &Attrs, version: u32) -> Attrs {
+    attrs.clone().with(PINNED_VERSION, version.into())
+}
+
+pub fn stored_constant(graph: &mut Graph, real: &Tensor, quantization: Quantization, dtype: DType) -> Value {
+    let value = graph.add_value(real.quantized(&quantization, dtype).into());
+    graph.set_quantization(value, quantization.into());
+    value
+}
+
+pub fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
+    let version = match b.dtype(stored) {
+        DType::I8 if b.quantization(stored).is_some_and(|quantization| quantization.is_per_channel()) => 5,
+        DType::I8 => 2,
+        _ => 3,
+    };
+    let ty = b.ty(stored).with_dtype(DType::F32);
+    Ok(b.emit_declared(Code::Dequantize, &[stored], pinned(&Attrs::default(), version), vec![ty])?[0])
+}
+
+struct Compressor<'a> {
+    settings: &'a Settings<'a>,
+    is_trained: bool,
+    /// Each float constant that is now the result of a DEQUANTIZE.
+    restored: FxHashMap<Value, Value>,
+}
+
+impl Compressor<'_> {
+    /// Returns whether the op changed.
+    fn op(&mut self, b: &mut Builder, id: OpId, op: &Op) -> Result<bool> {
+        let channel_axis = kernels::kernel(op)
+            .and_then(|kernel| if let Rule::Layer(layout) = kernel.rule { Some(layout.channel_axis) } else { None });
+        let hybrid = match self.settings.mode {
+            Some(Quantize::Dynamic | Quantize::Int4) => self.make_hybrid(b, id, op, channel_axis)?,
+            _ => false,
+        };
+        if hybrid {
+            return Ok(true);
+        }
+        let mut inputs = op.inputs.clone();
+        for (operand, input) in inputs.iter_mut().enumerate() {
+            let weights_axis = channel_axis.filter(|_| operand == 1);
+            if !self.restored.contains_key(input)
+                && let Some(stored) = self.smaller_form(b, *input, weights_axis)
+            {
+                self.restored.insert(*input, dequantize(b, stored)?);
+            }
+            *input = self.restored.get(input).copied().unwrap_or(*input);
+        }
+        b.set_inputs(id, &inputs);
+        Ok(inputs != op.inputs)
+    }
+
+    /// `weights_axis` is set for a layer's weights.
+    fn smaller_form(&self, b: &mut Builder, value: Value, weights_axis: Option<usize>) -> Option<Value> {
+        let real = float_constant(b, value, 1)?;
+        if let Some(grid) =
+            weights_axis.filter(|_| self.is_trained).and_then(|axis| weights::exact(&real, Some(axis), false))
+        {
+            return Some(stored_constant(b, &real, grid, DType::I8));
+        }
+        let is_wanted = self.settings.mode == Some(Quantize::Float16) && real.len() >= LEAST_HALF_ELEMENTS;
+        (is_wanted && fits_half(&real, weights_axis)).then(|| b.constant(real.cast(DType::F16)))
+    }
+
+    /// Gives an op int8 or int4 weights, where its kernel takes them beside a float input.
+    fn make_hybrid(&self, b: &mut Builder, id: OpId, op: &Op, channel_axis: Option<usize>) -> Result<bool> {
+        let (axis, float_version) =
+            (channel_axis.filter(|_| !self.settings.per_tensor), ops::row(op.code)?.needed_version(&Site::of(b, op)));
+        let by_axis = |per_channel, per_tensor| if axis.is_some() { per_channel } else { per_tensor };
+        let (operands, version) = match op.code {
+            // The hybrid kernel has no groups.
+            Code::Conv2d if float_version == 1 => (1..2, by_axis(5, 2)),
+            Code::DepthwiseConv2d if axis.is_some() => (1..2, 6),
+            Code::TransposeConv => (1..2, 2),
+            Code::FullyConnected => (1..2, by_axis(12, 9)),
+            Code::BatchMatmul if !op.attrs.get(ADJ_Y) => (1..2, 4),
+            Code::UnidirectionalSequenceLstm => (lstm::INPUT_WEIGHTS.start..lstm::RECURRENT_WEIGHTS.end, 3),
+            Code::EmbeddingLookup => (1..2, 3),
+            Code::Gather => (0..1, 2),
+            _ => return Ok(false),
+        };
+        let mut inputs = op.inputs.clone();
+        for input in inputs.get_mut(operands).unwrap_or_default() {
+            let Some(real) = float_constant(b, *input, LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
+            // Two int4 values share a byte, and the kernels want each row to start at one.
+            let is_int4 = self.settings.mode == Some(Quantize::Int4)
+                && op.code == Code::FullyConnected
+                && real.shape()[1].is_multiple_of(2);
+            let dtype = if is_int4 { DType::I4 } else { DType::I8 };
+            let trained = (self.is_trained && !is_int4)
+                .then(|| weights::exact(&real, axis, true))
+                .flatten()
+                .map(|grid| per_channel(grid, &real, axis));
+            let Some(quantization) = trained.or_else(|| weights::symmetric(&real, axis, dtype)) else {
+                return Ok(false);
+            };
+            *input = stored_constant(b, &real, quantization, dtype);
+        }
+        let attrs = pinned(&op.attrs, version.max(float_version));
+        if op.code != Code::Gather {
+            b.set_inputs(id, &inputs);
+            let is_optional = op.code.fields().iter().any(|field| field.name == ASYMMETRIC_QUANTIZE_INPUTS.name);
+            b.set_attrs(id, if is_optional { attrs.with(ASYMMETRIC_QUANTIZE_INPUTS, true) } else { attrs });
+            return Ok(true);
+        }
+        // Only the rows that are picked need restoring.
+        let (ty, quantization) = (b.ty(op.output()).with_dtype(DType::I8), b.quantization(inputs[0]).cloned());
+        let picked = b.emit_declared(Code::Gather, &inputs, attrs, vec![ty])?[0];
+        quantization.into_iter().for_each(|quantization| b.set_quantization(picked, quantization));
+        let result = dequantize(b, picked)?;
+        b.replace_uses(op.output(), result);
+        b.erase(id);
+        Ok(true)
+    }
+}
+
+/// Repeats a single scale for each channel, for the kernels that want one each.
+pub fn per_channel(grid: Quantization, real: &Tensor, axis: Option<usize>) -> Quantization {
+    match axis.filter(|&axis| !grid.is_per_channel() && real.shape()[axis] > 1) {
+        Some(axis) => Quantization {
+            scales: vec![grid.scales[0]; real.shape()[axis]],
+            zero_points: vec![0; real.shape()[axis]],
+            axis,
+        },
+        None => grid,
+    }
+}
+
+fn float_constant(graph: &Graph, value: Value, least_elements: usize) -> Option<Tensor> {
+    graph.as_constant(value).filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() >= least_elements).cloned()
+}
+
+/// Weights may lose their smallest values beside larger ones of their channel. Any other constant may be an epsilon or
+/// a mask, so each of its elements must keep its size.
+fn fits_half(real: &Tensor, weights_axis: Option<usize>) -> bool {
+    const HALF_NORMALS: std::ops::RangeInclusive<f32> = 6.2e-5..=65504.0;
+    let fits = |magnitude: &f32| *magnitude == 0.0 || HALF_NORMALS.contains(magnitude);
+    let is_table = real.len() >= 16 * LEAST_INTEGER_ELEMENTS;
+    if weights_axis.is_some() || is_table {
+        weights::magnitudes(real, None).is_some_and(|most| most.iter().all(fits))
+    } else {
+        real.values::<f32>().iter().all(|x| fits(&x.abs()))
+    }
+}

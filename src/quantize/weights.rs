@@ -1,0 +1,67 @@
+//! Chooses scales for weights. They are read here once, in chunks, and again when they are written.
+
+use crate::tensor::{DType, Quantization, Tensor};
+use rayon::prelude::*;
+
+const CHUNK_ELEMENTS: usize = 128 << 10;
+/// The scale of a channel that is all zeros: small, but a normal number after any multiplication by an input's scale.
+const LEAST_SCALE: f32 = 1e-9;
+
+/// The largest magnitude at each index of `axis`, or in all. `None` if the tensor has a NaN or an infinity.
+pub fn magnitudes(tensor: &Tensor, axis: Option<usize>) -> Option<Vec<f32>> {
+    let (channels, run) =
+        axis.map_or((1, tensor.len()), |axis| (tensor.shape()[axis], tensor.shape()[axis + 1..].iter().product()));
+    // Without its sign, a float orders as its bits do, and NaN comes last. Integer maxima vectorize.
+    let scan = |(mut most, mut bits): (Vec<u32>, Vec<u32>), mut index: usize| {
+        bits.resize(CHUNK_ELEMENTS.min(tensor.len() - index), 0);
+        tensor.read(index, bytemuck::cast_slice_mut(&mut bits));
+        let mut rest = &bits[..];
+        while !rest.is_empty() {
+            let (part, channel) = (&rest[..(run - index % run).min(rest.len())], index / run % channels);
+            most[channel] =
+                part.iter().fold(most[channel] as i32, |most, &bits| most.max((bits & 0x7fff_ffff) as i32)) as u32;
+            (index, rest) = (index + part.len(), &rest[part.len()..]);
+        }
+        (most, bits)
+    };
+    let starts: Vec<_> = (0..tensor.len()).step_by(CHUNK_ELEMENTS).collect();
+    let partial = starts.into_par_iter().fold(|| (vec![0; channels], Vec::new()), scan).map(|(most, _)| most);
+    let most = partial.reduce(|| vec![0; channels], |a, b| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect());
+    most.into_iter().map(|bits| Some(f32::from_bits(bits)).filter(|most| most.is_finite())).collect()
+}
+
+/// Scales around zero for `dtype`, leaving its lowest value unused, as the kernels expect.
+pub fn symmetric(tensor: &Tensor, axis: Option<usize>, dtype: DType) -> Option<Quantization> {
+    let scales: Vec<_> =
+        magnitudes(tensor, axis)?.into_iter().map(|most| (most / dtype.limits().1 as f32).max(LEAST_SCALE)).collect();
+    let axis = axis.filter(|_| scales.len() > 1).unwrap_or(0);
+    Some(Quantization { zero_points: vec![0; scales.len()], scales, axis })
+}
+
+/// The parameters that store trained weights in int8 without any change: one grid for all, or one per index of `axis`.
+/// Finding the grid from the values keeps it through whatever transposing and scaling the optimizer has done.
+pub fn exact(tensor: &Tensor, axis: Option<usize>, must_be_symmetric: bool) -> Option<Quantization> {
+    if let Some((scale, zero_point)) = grid(&tensor.values(), must_be_symmetric) {
+        return Some(Quantization::per_tensor(scale, zero_point));
+    }
+    let axis = axis?;
+    let channel =
+        |index| grid(&tensor.narrowed(axis, crate::tensor::Span::run(index, 1)).values(), true).map(|(scale, _)| scale);
+    let scales: Vec<_> = (0..tensor.shape()[axis]).into_par_iter().map(channel).collect::<Option<_>>()?;
+    Some(Quantization { zero_points: vec![0; scales.len()], scales, axis })
+}
+
+/// The value of the largest magnitude is a whole number of steps from zero, so there are at most 255 steps to try.
+fn grid(values: &[f32], must_be_symmetric: bool) -> Option<(f32, i64)> {
+    let (low, high) = values.iter().fold((0f32, 0f32), |(low, high), &value| (low.min(value), high.max(value)));
+    let most = high.max(-low);
+    let is_whole = |steps: f32| (steps - steps.round()).abs() < 2e-3;
+    let fitting = |count: i32| {
+        let scale = (most / count as f32).max(LEAST_SCALE);
+        let (lowest, highest) = ((low / scale).round() as i64, (high / scale).round() as i64);
+        let zero_point = if count <= 127 { 0 } else { -128 - lowest };
+        (highest + zero_point <= 127 && values.iter().all(|value| is_whole(value / scale)))
+            .then_some((scale, zero_point))
+    };
+    (1..=127).rev().chain((128..=255).filter(|_| !must_be_symmetric)).find_map(fitting)
+}
