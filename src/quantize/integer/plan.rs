@@ -36,6 +36,7 @@ impl<'a> Plan<'a> {
             |&value: &Value| !is_float(graph, value) || (!graph.is_state(value) && self.range(index, value).is_some());
         match kernel.rule {
             Rule::Trained => true,
+            _ if self.feeds_float_divisor(index, op) => false,
             Rule::Layer(layout) => {
                 has_stored_weights(graph, op, layout) && [op.inputs[layout.data], op.output()].iter().all(has_range)
             }
@@ -54,12 +55,38 @@ impl<'a> Plan<'a> {
             && Site::of(graph, op).broadcasts();
         match op.code {
             Code::Sqrt | Code::Rsqrt | Code::Log => range(0).is_some_and(|range| range.low >= 0.0),
-            // A divisor must stay a few steps clear of zero.
-            Code::Div => range(1)
-                .is_some_and(|range| range.low.max(-range.high) > 2.0 * Parameters::covering(range, self.dtype).scale),
+            Code::Div => self.is_safe_divisor(index, op.inputs[1]),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
             _ => !broadcasts || graph.ty(op.output()).rank().is_none_or(|rank| rank <= 6),
         }
+    }
+
+    /// A divisor must stay a few steps clear of zero. One that the model guards with an epsilon is expected to get
+    /// there, whatever the samples show.
+    fn is_safe_divisor(&self, index: usize, divisor: Value) -> bool {
+        let (graph, Some(range)) = (&self.module.graphs[index], self.range(index, divisor)) else { return false };
+        let clearance = 2.0 * Parameters::covering(range, self.dtype).scale;
+        let source = |value: Value| graph.producer(value).map(|id| graph.op(id));
+        let guard = source(source(divisor).filter(|op| op.code == Code::Sqrt).map_or(divisor, |root| root.inputs[0]));
+        let is_epsilon = |&operand: &Value| {
+            graph.as_constant(operand).and_then(Range::of).is_some_and(|own| own.high.abs() < clearance)
+        };
+        let is_guarded =
+            guard.is_some_and(|op| matches!(op.code, Code::Add | Code::Maximum) && op.inputs.iter().any(is_epsilon));
+        range.low.max(-range.high) > clearance && !is_guarded
+    }
+
+    /// Rounding such a divisor, or its square, could make it zero.
+    fn feeds_float_divisor(&self, index: usize, op: &Op) -> bool {
+        let graph = &self.module.graphs[index];
+        let readers = |value: Value| graph.users(value).map(|id| graph.op(id));
+        let is_at_risk = |value: Value| {
+            readers(value).any(|reader| reader.code == Code::Div && reader.inputs[1] == value)
+                && !self.is_safe_divisor(index, value)
+        };
+        op.outputs.iter().any(|&output| {
+            is_at_risk(output) || readers(output).any(|reader| reader.code == Code::Sqrt && is_at_risk(reader.output()))
+        })
     }
 
     /// The parameters for an op that joins several tensors.
