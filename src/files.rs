@@ -1,18 +1,20 @@
-//! Reading files without copying them.
+//! Reading files without copying them, and writing them without risk to what was there.
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use std::{fs::File, io::Read, path::Path};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
 
 /// Maps a regular file, and reads anything else, such as a pipe.
 pub fn map(path: &Path) -> Result<Bytes> {
-    let read = || -> std::io::Result<Bytes> {
+    let read = || -> io::Result<Bytes> {
         let mut file = File::open(path)?;
         let metadata = file.metadata()?;
         if metadata.is_file() && metadata.len() > 0 {
             // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
             // program that maps its input, it relies on no other process rewriting the file meanwhile.
-            return Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }));
+            return Ok(crate::tensor::mapped_bytes(unsafe { memmap2::Mmap::map(&file)? }));
         }
         // A protobuf cannot be longer, and an endless device must not fill the memory.
         let mut bytes = Vec::new();
@@ -20,4 +22,59 @@ pub fn map(path: &Path) -> Result<Bytes> {
         Ok(bytes.into())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Makes `path` a file that `fill` has written completely, or else leaves it as it was.
+pub fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    // A link stays a link: the file behind it is replaced.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let (folder, mut temporary) = (path.parent().unwrap_or(&path), tempfile::Builder::new());
+    temporary.prefix(".tf2lite-");
+    let complete = |file: &File| {
+        fill(file)?;
+        fs::metadata(&path).map_or(Ok(()), |earlier| file.set_permissions(earlier.permissions()))
+    };
+    let named = match nameless::create(folder) {
+        Some(file) => complete(&file)
+            .and_then(|()| temporary.make_in(folder, |name| nameless::link(&file, name)))?
+            .into_temp_path(),
+        None => {
+            let file = temporary.make_in(folder, |name| File::options().write(true).create_new(true).open(name))?;
+            complete(file.as_file()).map(|()| file.into_temp_path())?
+        }
+    };
+    named.persist(&path).map_err(|failure| failure.error)
+}
+
+/// A file that has no name until it is complete leaves nothing behind, even if the process is killed.
+#[cfg(target_os = "linux")]
+mod nameless {
+    use super::*;
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+    use std::os::fd::AsRawFd;
+
+    const OPEN_FILES: &str = "/proc/self/fd";
+
+    pub fn create(folder: &Path) -> Option<File> {
+        let file =
+            rustix::fs::open(folder, OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC, Mode::from_raw_mode(0o666));
+        file.ok().filter(|_| Path::new(OPEN_FILES).is_dir()).map(File::from)
+    }
+
+    pub fn link(file: &File, name: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, format!("{OPEN_FILES}/{}", file.as_raw_fd()), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod nameless {
+    use super::*;
+
+    pub fn create(_: &Path) -> Option<File> {
+        None
+    }
+
+    pub fn link(_: &File, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }

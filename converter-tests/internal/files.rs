@@ -20,8 +20,8 @@ const RESULT: &str = "---- becomes\n";
 #[test]
 fn optimize() {
     check_folder("optimize", |module| {
-        optimize::optimize(module);
-        optimize::tidy(module);
+        optimize::optimize(module, &Default::default());
+        optimize::tidy(module, &Default::default());
         Ok(())
     });
 }

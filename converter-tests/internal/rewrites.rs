@@ -22,8 +22,8 @@ fn optimizing_keeps_results() {
         let mut random = Random(seed);
         let (mut module, inputs) = random_module(&mut random);
         let (before, expected) = (text::print(&module), evaluate(&module.graphs[0], &inputs).unwrap());
-        optimize::optimize(&mut module);
-        optimize::tidy(&mut module);
+        optimize::optimize(&mut module, &Default::default());
+        optimize::tidy(&mut module, &Default::default());
         ops::verify(&module).unwrap();
         let found = evaluate(&module.graphs[0], &inputs);
         assert!(

@@ -16,10 +16,12 @@ pub struct Model {
 }
 
 impl Model {
-    pub(super) fn new(Outcome { module, warnings, measurement }: Outcome) -> anyhow::Result<Model> {
+    pub(super) fn new(Outcome { module, warnings, measurement, mut stopwatch }: Outcome) -> anyhow::Result<Model> {
         let image = tflite::write(&module)?;
         let mut report = Report::new(&module, image.len(), warnings)?;
         measurement.into_iter().for_each(|measurement| report.add_measurement(measurement));
+        stopwatch.lap("layout");
+        report.timings = stopwatch.laps;
         Ok(Model { report, image })
     }
 
@@ -35,20 +37,11 @@ impl Model {
     }
 
     fn replace(&self, path: &Path) -> io::Result<()> {
-        let existing = fs::metadata(path).ok();
         // A device or a pipe has no content to protect, and renaming over it would destroy it.
-        if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+        if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
             return self.image.write_in_order(&mut File::options().write(true).open(path)?);
         }
-        // A link stays a link: the file behind it is replaced.
-        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let create = |path: &Path| File::options().write(true).create_new(true).open(path);
-        let partial = tempfile::Builder::new().prefix(".tf2lite-").make_in(path.parent().unwrap_or(&path), create)?;
-        self.image.write_in_parallel(partial.as_file())?;
-        if let Some(metadata) = existing {
-            partial.as_file().set_permissions(metadata.permissions())?;
-        }
-        partial.persist(&path).map(drop).map_err(|failure| failure.error)
+        crate::files::replace(path, |file| self.image.write_in_parallel(file))
     }
 
     /// Streams the file to `writer`.

@@ -22,6 +22,8 @@ pub struct Options {
     pub no_composites: bool,
     /// The caller's own custom ops.
     pub custom_op_rules: Vec<crate::CustomOpRule>,
+    /// Stops optimizing after this many rewrites, and warns which was the last. Zero turns the optimizer off.
+    pub max_rewrites: Option<usize>,
     /// Stores numbers in fewer bits.
     pub quantize: Option<crate::Quantize>,
     /// The samples that the integer modes need.

@@ -8,6 +8,7 @@ use crate::ir::Module;
 use crate::tf::{Located, Program, Selection};
 use crate::{conform, legalize, ops, optimize, quantize};
 use anyhow::{Result, ensure};
+use std::time::{Duration, Instant};
 
 /// Inlining recurses once per level of calls, up to its limit. Only the part in use takes memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -26,7 +27,21 @@ pub fn guarded<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T, Er
     })
 }
 
+#[derive(Clone)]
+pub struct Stopwatch {
+    since: Instant,
+    pub laps: Vec<(&'static str, Duration)>,
+}
+
+impl Stopwatch {
+    pub fn lap(&mut self, stage: &'static str) {
+        let start = std::mem::replace(&mut self.since, Instant::now());
+        self.laps.push((stage, self.since - start));
+    }
+}
+
 pub struct Outcome {
+    pub stopwatch: Stopwatch,
     pub module: Module,
     pub warnings: Vec<String>,
     pub measurement: Option<quantize::Measurement>,
@@ -34,13 +49,23 @@ pub struct Outcome {
 
 /// Runs the stages up to `last`.
 pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
+    let stopwatch = Stopwatch { since: Instant::now(), laps: Vec::new() };
+    let job = Job { options, last, findings: Findings::default(), stopwatch };
     match &source.form {
-        Form::TensorFlow(located) => from_tensorflow(located, options, last),
-        Form::Tflite(bytes) => from_file(source.read(bytes)?, options, last),
+        Form::TensorFlow(located) => from_tensorflow(located, job),
+        Form::Tflite(bytes) => from_file(source.read(bytes)?, job),
     }
 }
 
-fn from_tensorflow(located: &Located, options: &Options, last: Stage) -> Result<Outcome> {
+struct Job<'a> {
+    options: &'a Options,
+    last: Stage,
+    findings: Findings,
+    stopwatch: Stopwatch,
+}
+
+fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
+    let options = job.options;
     let selection = Selection {
         tags: options.tags.clone(),
         signatures: options.signatures.clone(),
@@ -49,6 +74,7 @@ fn from_tensorflow(located: &Located, options: &Options, last: Stage) -> Result<
         shapes: options.shapes.clone(),
     };
     let program = Program::load(located, &selection)?;
+    job.stopwatch.lap("read");
     let mut settings = legalize::Settings {
         allow_custom_ops: options.allow_custom_ops,
         allow_flex: options.allow_flex,
@@ -57,37 +83,36 @@ fn from_tensorflow(located: &Located, options: &Options, last: Stage) -> Result<
         foreign_nodes: Default::default(),
     };
     loop {
-        let mut findings = Findings { warnings: program.warnings.clone(), refused: Vec::new() };
-        let outcome = attempt(&program, &settings, options, last, &mut findings);
+        job.findings.warnings = program.warnings.clone();
+        let outcome = attempt(&program, &settings, &mut job);
         // Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or the app.
         let known = settings.foreign_nodes.len();
-        settings.foreign_nodes.extend(findings.refused);
+        settings.foreign_nodes.extend(job.findings.refused.drain(..));
         if settings.foreign_nodes.len() == known || !(options.allow_flex || options.allow_custom_ops) {
             return outcome;
         }
     }
 }
 
-fn attempt(
-    program: &Program,
-    settings: &legalize::Settings,
-    options: &Options,
-    last: Stage,
-    findings: &mut Findings,
-) -> Result<Outcome> {
+fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> Result<Outcome> {
     let (legalized, checksums) = (legalize::legalize(program, settings), program.take_checksums());
+    job.stopwatch.lap("legalize");
     let mut verified = Ok(());
     let outcome = rayon::in_place_scope(|scope| {
         scope.spawn(|_| verified = checksums.verify());
         let (module, warnings) = legalized?;
-        findings.warnings.extend(warnings);
-        transform(module, options, last, findings)
+        job.findings.warnings.extend(warnings);
+        transform(module, job)
     });
     // Damaged weights may be what made a later stage fail, so they are reported first.
-    verified.and(outcome)
+    verified.and(outcome).map(|mut outcome| {
+        outcome.stopwatch.lap("checksums");
+        outcome
+    })
 }
 
-fn from_file(File { mut module, warnings, .. }: File, options: &Options, last: Stage) -> Result<Outcome> {
+fn from_file(File { mut module, warnings, .. }: File, mut job: Job) -> Result<Outcome> {
+    let options = job.options;
     let cuts = !(options.inputs.is_empty()
         && options.outputs.is_empty()
         && options.shapes.is_empty()
@@ -112,7 +137,9 @@ fn from_file(File { mut module, warnings, .. }: File, options: &Options, last: S
     };
     let before: Vec<_> = (0..module.entries.len()).map(|entry| ports(&module, entry)).collect();
     ops::unpin(&mut module);
-    let mut outcome = transform(module, options, last, &mut Findings { warnings, refused: Vec::new() })?;
+    job.findings.warnings = warnings;
+    job.stopwatch.lap("read");
+    let mut outcome = transform(module, &mut job)?;
     for (entry, named) in before.into_iter().enumerate() {
         let (graph, now) = (outcome.module.entries[entry].graph, ports(&outcome.module, entry));
         for ((value, _), (_, name)) in now.into_iter().zip(named).rev() {
@@ -122,30 +149,43 @@ fn from_file(File { mut module, warnings, .. }: File, options: &Options, last: S
     Ok(outcome)
 }
 
-fn transform(mut module: Module, options: &Options, last: Stage, findings: &mut Findings) -> Result<Outcome> {
-    let mut measurement = None;
-    if last != Stage::Legalize {
-        optimize::optimize(&mut module);
+fn transform(mut module: Module, Job { options, last, findings, stopwatch }: &mut Job) -> Result<Outcome> {
+    let (steps, mut measurement) = (optimize::Steps::new(options.max_rewrites), None);
+    if *last != Stage::Legalize {
+        optimize::optimize(&mut module, &steps);
+        stopwatch.lap("optimize");
     }
-    if last == Stage::Conform {
+    if *last == Stage::Conform {
         conform::conform(&mut module, findings)?;
-        optimize::tidy(&mut module);
+        optimize::tidy(&mut module, &steps);
         conform::finish(&mut module)?;
-        let progress = |samples| options.progress.iter().for_each(|progress| progress.0(samples));
-        let settings = quantize::Settings {
-            mode: options.quantize,
-            per_tensor: options.per_tensor,
-            input_type: options.input_type,
-            output_type: options.output_type,
-            min_snr_db: options.min_snr_db,
-            keep_float: &options.keep_float,
-            integer_only: options.integer_only,
-            calibration: options.calibration.as_ref().map(|calibration| calibration.open()),
-            progress: &progress,
-        };
-        measurement = quantize::quantize(&mut module, settings, &mut findings.warnings)?;
+        stopwatch.lap("conform");
+        measurement = quantize(&mut module, options, &mut findings.warnings)?;
+        stopwatch.lap("quantize");
         conform::check(&module)?;
     }
     ops::verify(&module)?;
-    Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings) })
+    stopwatch.lap("check");
+    findings.warnings.extend(steps.last().map(|rewrite| format!("the last rewrite within the limit was {rewrite}")));
+    Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings), stopwatch: stopwatch.clone() })
+}
+
+fn quantize(
+    module: &mut Module,
+    options: &Options,
+    warnings: &mut Vec<String>,
+) -> Result<Option<quantize::Measurement>> {
+    let progress = |samples| options.progress.iter().for_each(|progress| progress.0(samples));
+    let settings = quantize::Settings {
+        mode: options.quantize,
+        per_tensor: options.per_tensor,
+        input_type: options.input_type,
+        output_type: options.output_type,
+        min_snr_db: options.min_snr_db,
+        keep_float: &options.keep_float,
+        integer_only: options.integer_only,
+        calibration: options.calibration.as_ref().map(|calibration| calibration.open()),
+        progress: &progress,
+    };
+    quantize::quantize(module, settings, warnings)
 }

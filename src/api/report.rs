@@ -27,6 +27,8 @@ pub struct Report {
     pub accuracy: Option<Comparison>,
     /// The ops that were kept in float to restore accuracy.
     pub kept_float: Vec<String>,
+    /// How long each stage took. Storing the model is not among them.
+    pub timings: Vec<(&'static str, std::time::Duration)>,
     /// What the user should know, although the model converted.
     pub warnings: Vec<String>,
 }
@@ -126,6 +128,7 @@ impl Report {
             min_runtime: tflite::min_runtime(&tflite::op_versions(module)?),
             bytes,
             accuracy: None,
+            timings: Vec::new(),
             kept_float: Vec::new(),
             warnings: warnings
                 .iter()

@@ -28,6 +28,15 @@ pub struct Arguments {
     /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
     #[arg(long, value_name = "FILE.npz", requires = "verify")]
     data: Option<PathBuf>,
+    /// Leave the graph as legalization gives it
+    #[arg(long, conflicts_with = "max_rewrites")]
+    no_optimize: bool,
+    /// Stop optimizing after N rewrites and name the last, to find a bad one by bisection
+    #[arg(long, value_name = "N")]
+    max_rewrites: Option<usize>,
+    /// Print how long each stage took
+    #[arg(long)]
+    timings: bool,
     /// Print the graph as text after a stage
     #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(["legalize", "optimize", "conform"]).map(stage))]
     dump_after: Option<Stage>,
@@ -49,6 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
     let (source, mut options) = (Source::open(&arguments.model)?, arguments.source.options());
     arguments.quantization.apply(&mut options, arguments.quiet);
+    options.max_rewrites = arguments.no_optimize.then_some(0).or(arguments.max_rewrites);
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
     if source.owns(&out) {
         return Err(Failure::usage(format!(
@@ -68,7 +78,13 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         store(page, &accuracy.to_html(), &[&source])?;
     }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
+    let saving = Instant::now();
     model.save(&out)?;
+    for (stage, time) in
+        model.report().timings.iter().chain(&[("write", saving.elapsed())]).filter(|_| arguments.timings)
+    {
+        complain(&format!("{stage:10}{:9.1} ms", time.as_secs_f64() * 1e3));
+    }
 
     model.report().warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
     if arguments.json {

@@ -20,6 +20,9 @@ use tf2lite::{Error, ErrorKind, Source};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// How many threads to use [default: one per core]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
 }
 
 #[derive(Subcommand)]
@@ -83,7 +86,13 @@ pub fn main() -> ExitCode {
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    ExitCode::from(match Arguments::parse().command {
+    let Arguments { command, threads } = Arguments::parse();
+    if let Some(Err(error)) =
+        threads.map(|count| rayon::ThreadPoolBuilder::new().num_threads(count.into()).build_global())
+    {
+        return Failure::usage(format!("--threads: {error}")).report(false).into();
+    }
+    ExitCode::from(match command {
         Command::Convert(arguments) => {
             convert::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
         }

@@ -19,7 +19,10 @@ mod pattern;
 mod reshapes;
 mod rewriter;
 mod sharing;
+mod steps;
 mod weights;
+
+pub use steps::Steps;
 
 use crate::ir::{Graph, Module};
 use crate::ops::Effects;
@@ -43,12 +46,14 @@ const SIMPLIFICATIONS: &[&[Rule]] = &[
 ];
 
 /// Simplifies ideal ops.
-pub fn optimize(module: &mut Module) {
+pub fn optimize(module: &mut Module, steps: &Steps) {
     loop {
-        simplify(module, false);
+        simplify(module, false, steps);
         // Each of these leaves fewer loops or fewer carried values, so this ends.
         let effects = Effects::of(module);
-        if !control::prune(module, &effects) && !lstm::fuse(module, &effects) {
+        if !steps.pass("prune", || control::prune(module, &effects))
+            && !steps.pass("fuse_lstm", || lstm::fuse(module, &effects))
+        {
             return;
         }
     }
@@ -57,30 +62,33 @@ pub fn optimize(module: &mut Module) {
 /// Simplifies what `conform` left, keeping every op within its kernel's limits, and then fuses activations.
 ///
 /// Fusion comes last so that no other rule has to look out for an activation hidden in an op.
-pub fn tidy(module: &mut Module) {
-    simplify(module, true);
+pub fn tidy(module: &mut Module, steps: &Steps) {
+    simplify(module, true, steps);
     let effects = Effects::of(module);
-    let fuser = Rewriter::new(&[fusion::RULES], &effects, true);
+    let fuser = Rewriter::new(&[fusion::RULES], &effects, true, steps);
     module.graphs.iter_mut().for_each(|graph| fuser.run(graph));
 }
 
-fn simplify(module: &mut Module, keep_runnable: bool) {
+fn simplify(module: &mut Module, keep_runnable: bool, steps: &Steps) {
     let effects = Effects::of(module);
-    let rewriter = Rewriter::new(SIMPLIFICATIONS, &effects, keep_runnable);
+    let rewriter = Rewriter::new(SIMPLIFICATIONS, &effects, keep_runnable, steps);
     for graph in &mut module.graphs {
-        settle(graph, &rewriter, &effects);
-        if !keep_runnable && layout::cancel_transposes(graph) {
-            settle(graph, &rewriter, &effects);
+        settle(graph, &rewriter, &effects, steps);
+        if !keep_runnable && steps.pass("cancel_transposes", || layout::cancel_transposes(graph)) {
+            settle(graph, &rewriter, &effects, steps);
         }
     }
     module.compact();
 }
 
 /// Sharing and rewriting each give the other more to do.
-fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects) {
+fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects, steps: &Steps) {
     /// Real graphs settle in two or three rounds. The bound keeps the time linear for all others.
     const MOST_ROUNDS: usize = 8;
-    let share = |graph: &mut Graph| extents::share_extents(graph) | sharing::merge_equal_ops(graph, effects);
+    let share = |graph: &mut Graph| {
+        steps.pass("share_extents", || extents::share_extents(graph))
+            | steps.pass("merge_equal_ops", || sharing::merge_equal_ops(graph, effects))
+    };
     share(graph);
     for round in 1..=MOST_ROUNDS {
         rewriter.run(graph);

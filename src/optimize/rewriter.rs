@@ -1,5 +1,6 @@
 //! Applies rules from a worklist until none fires. All changes to the graph's structure happen here.
 
+use super::Steps;
 use super::pattern::has_activation;
 use crate::ir::{Graph, Op, OpId, Value};
 use crate::ops::{self, Builder, Effects, Purity, Site};
@@ -34,6 +35,7 @@ pub struct Rewriter<'a> {
     rules: Vec<Vec<&'static Rule>>,
     effects: &'a Effects,
     keep_runnable: bool,
+    steps: &'a Steps,
 }
 
 #[derive(Default)]
@@ -57,12 +59,12 @@ impl Worklist {
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(families: &[&'static [Rule]], effects: &'a Effects, keep_runnable: bool) -> Self {
+    pub fn new(families: &[&'static [Rule]], effects: &'a Effects, keep_runnable: bool, steps: &'a Steps) -> Self {
         let mut rules: Vec<_> = Code::all().map(|_| Vec::new()).collect();
         for rule in families.iter().copied().flatten() {
             rule.roots.iter().for_each(|&root| rules[root as usize].push(rule));
         }
-        Rewriter { rules, effects, keep_runnable }
+        Rewriter { rules, effects, keep_runnable, steps }
     }
 
     pub fn run(&self, graph: &mut Graph) {
@@ -71,9 +73,10 @@ impl<'a> Rewriter<'a> {
             if self.is_dead(graph, id) { graph.erase(id) } else { worklist.push(id) }
         }
         let mut budget = MAX_REWRITES_PER_OP * (worklist.queue.len() + 1);
-        while let Some(id) = worklist.pop() {
+        while let Some(id) = worklist.pop().filter(|_| self.steps.are_left()) {
             let mark = graph.op_capacity();
             if let Some((name, results)) = self.rewrite(graph, id) {
+                self.steps.count(|| format!("{name} at {}", graph.op(id).origin));
                 self.replace(graph, id, &results, mark, &mut worklist);
                 budget -= 1;
                 debug_assert!(budget > 0, "the rule {name} does not come to rest");

@@ -3,11 +3,13 @@
 mod dtype;
 mod element;
 mod identity;
+mod mapping;
 mod quantized;
 mod strided;
 
 pub use dtype::DType;
 pub use element::Element;
+pub use mapping::{mapped_bytes, release};
 pub use quantized::Quantization;
 pub use strided::{Span, row_major_strides};
 

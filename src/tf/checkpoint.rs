@@ -32,7 +32,15 @@ struct Checksum {
 
 impl Checksums {
     pub fn verify(self) -> Result<()> {
-        let damaged = |checksum: &&Checksum| sorted_table::mask(crc32c::crc32c(&checksum.data)) != checksum.expected;
+        const PIECE_BYTES: usize = 8 << 20;
+        let absorb = |crc, piece: &[u8]| {
+            let crc = crc32c::crc32c_append(crc, piece);
+            crate::tensor::release(piece);
+            crc
+        };
+        let damaged = |checksum: &&Checksum| {
+            sorted_table::mask(checksum.data.chunks(PIECE_BYTES).fold(0, absorb)) != checksum.expected
+        };
         match self.0.par_iter().find_first(damaged) {
             Some(Checksum { file, key, .. }) => Err(checksum_error(file, key)),
             None => Ok(()),

@@ -1,6 +1,6 @@
 //! A file that is laid out but not yet written: the graph as bytes, and the weights still as recipes.
 
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, release};
 use rayon::prelude::*;
 use std::fs::File;
 use std::io::{self, Write};
@@ -37,9 +37,7 @@ impl Image {
         let pad = |out: &mut dyn Write, len: u64| out.write_all(&vec![0; len as usize]);
         for chunk in self.chunks() {
             pad(out, chunk.offset() - position)?;
-            let bytes = chunk.bytes(&mut scratch);
-            out.write_all(bytes)?;
-            position = chunk.offset() + bytes.len() as u64;
+            position = chunk.offset() + chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))? as u64;
         }
         pad(out, self.len - position)
     }
@@ -49,9 +47,9 @@ impl Image {
         file.set_len(self.len)?;
         write_at(file, &self.head, 0)?;
         let chunks: Vec<_> = self.chunks().collect();
-        chunks
-            .par_iter()
-            .try_for_each_init(Vec::new, |scratch, chunk| write_at(file, chunk.bytes(scratch), chunk.offset()))
+        chunks.par_iter().try_for_each_init(Vec::new, |scratch, chunk| {
+            chunk.with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset())).map(drop)
+        })
     }
 }
 
@@ -66,15 +64,22 @@ impl Chunk<'_> {
         self.blob.offset + self.start as u64
     }
 
-    fn bytes<'s>(&'s self, scratch: &'s mut Vec<u8>) -> &'s [u8] {
+    /// Returns the chunk's length.
+    fn with_bytes(&self, scratch: &mut Vec<u8>, write: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<usize> {
         let tensor = &self.blob.tensor;
         let len = CHUNK_BYTES.min(tensor.byte_len() - self.start);
         if let Some(stored) = tensor.stored() {
-            return &stored[self.start..][..len];
+            write(&stored[self.start..][..len])?;
+            release(&stored[self.start..][..len]);
+            return Ok(len);
         }
         scratch.resize(scratch.len().max(len), 0);
         tensor.read(self.start / tensor.dtype().size(), &mut scratch[..len]);
-        &scratch[..len]
+        // Every chunk of a transposed tensor reads from all over its source.
+        if self.start + len == tensor.byte_len() {
+            tensor.release();
+        }
+        write(&scratch[..len]).map(|()| len)
     }
 }
 
