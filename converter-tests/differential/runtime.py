@@ -39,7 +39,9 @@ def _check_declared(detail: dict[str, Any], value: NDArray[Any]) -> None:
     declared = detail["shape_signature"].tolist()
     fits = len(declared) == value.ndim and all(d in (-1, n) for d, n in zip(declared, value.shape, strict=True))
     # The runtime forgets which sizes of a string tensor are open once the tensor has been written.
-    assert fits or not declared or value.dtype.kind in "SO", f"{detail['name']} is declared {declared}, but is {value.shape}"
+    assert fits or not declared or value.dtype.kind in "SO", (
+        f"{detail['name']} is declared {declared}, but is {value.shape}"
+    )
 
 
 def _call(interpreter: Any, key: str | None, feeds: Arrays) -> Arrays:

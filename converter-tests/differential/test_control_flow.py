@@ -140,13 +140,19 @@ def test_a_list_known_at_conversion_is_a_pack(verify):
 
 
 def test_known_elements_of_different_lengths_concatenate():
-    check(lambda x, y: tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, y).concat(), normal(3, 2), normal(1, 2))
+    check(
+        lambda x, y: tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, y).concat(),
+        normal(3, 2),
+        normal(1, 2),
+    )
 
 
 def test_elements_that_differ_in_shape_from_turn_to_turn_are_refused():
     def model(x):
         step = lambda i, parts: (i + 1, parts.write(i, x[: i + 1]))  # noqa: E731
-        return tf.while_loop(lambda i, _: i < 3, step, (0, tf.TensorArray(tf.float32, 3, infer_shape=False)))[1].concat()
+        return tf.while_loop(lambda i, _: i < 3, step, (0, tf.TensorArray(tf.float32, 3, infer_shape=False)))[
+            1
+        ].concat()
 
     assert "differ in shape" in refusal(*freeze(model, normal(3, 2)))
 

@@ -5,7 +5,20 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
-from harness import ROOT, check, check_saved, convert, freeze, integers, normal, refusal, rng, save, tf2lite, write_graph
+from harness import (
+    ROOT,
+    check,
+    check_saved,
+    convert,
+    freeze,
+    integers,
+    normal,
+    refusal,
+    rng,
+    save,
+    tf2lite,
+    write_graph,
+)
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
 DETECTION = "TFLite_Detection_PostProcess"

@@ -72,7 +72,9 @@ WORDS, NUMBERS = np.array([b"ant", b"bee", b"cat", b"dog", b"eel"]), np.array([4
 
 
 @pytest.mark.parametrize("keys", [WORDS, NUMBERS, np.int32([9, 2, 5, -1, 0])], ids=["string", "int64", "int32"])
-@pytest.mark.parametrize("values", [WORDS[::-1], np.int32([7, 8, 9, 1, 2]), np.float32([1, 2, 3, 4, 5])], ids=["s", "i", "f"])
+@pytest.mark.parametrize(
+    "values", [WORDS[::-1], np.int32([7, 8, 9, 1, 2]), np.float32([1, 2, 3, 4, 5])], ids=["s", "i", "f"]
+)
 def test_tables_of_every_kind(keys, values):
     initializer = tf.lookup.KeyValueTensorInitializer(tf.constant(keys[:3]), tf.constant(values[:3]))
     table = tf.lookup.StaticHashTable(initializer, tf.constant(values[4]))

@@ -1,0 +1,145 @@
+//! The command, as a person or a script runs it.
+
+use serde_json::Value;
+use std::fs;
+use std::process::{Command, Output, Stdio};
+use tempfile::TempDir;
+
+const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/models/digits");
+
+struct Run {
+    code: Option<i32>,
+    out: String,
+    err: String,
+}
+
+fn command(folder: &TempDir, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tf2lite"));
+    command.current_dir(folder).args(arguments);
+    command
+}
+
+fn run(folder: &TempDir, arguments: &[&str]) -> Run {
+    let Output { status, stdout, stderr } = command(folder, arguments).output().unwrap();
+    Run { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8(stderr).unwrap() }
+}
+
+fn files(folder: &TempDir) -> Vec<String> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+#[test]
+fn success_is_a_few_lines_or_nothing_or_json() {
+    let folder = TempDir::new().unwrap();
+    let plain = run(&folder, &["convert", DIGITS]);
+    assert_eq!((plain.code, plain.out.lines().count(), files(&folder)), (Some(0), 3, vec!["digits.tflite".into()]));
+    assert!(plain.out.contains("image: float32 [?, 16, 16, 1]"), "{}", plain.out);
+    assert_eq!(run(&folder, &["convert", DIGITS, "--quiet"]).out, "");
+
+    let json: Value =
+        serde_json::from_str(&run(&folder, &["convert", DIGITS, "--json", "--shape", "image=2,16,16,1"]).out).unwrap();
+    assert_eq!(json["signatures"][0]["outputs"][0]["shape"], serde_json::json!([2, 10]));
+    assert_eq!(json["bytes"], fs::metadata(folder.path().join("digits.tflite")).unwrap().len());
+}
+
+#[test]
+fn the_bytes_do_not_depend_on_the_threads() {
+    let folder = TempDir::new().unwrap();
+    let [first, second] = ["1", "7"].map(|threads| {
+        assert_eq!(
+            run(&folder, &["convert", DIGITS, "-o", threads, "--threads", threads, "--quantize", "dynamic"]).code,
+            Some(0)
+        );
+        fs::read(folder.path().join(threads)).unwrap()
+    });
+    assert!(first == second);
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_a_bad_model_with_1() {
+    let folder = TempDir::new().unwrap();
+    for flags in
+        [&["--shape", "image"][..], &["--shape", "imgae=1,16,16,1"], &["--frobnicate"], &["--quantize", "int8"]]
+    {
+        assert_eq!(run(&folder, &[&["convert", DIGITS], flags].concat()).code, Some(2), "{flags:?}");
+    }
+    let failed = run(&folder, &["convert", DIGITS, "--shape", "image=1,16,16,3,2", "--json"]);
+    assert_eq!(serde_json::from_str::<Value>(&failed.out).unwrap()["error"]["kind"], "invalid_model");
+    assert!(
+        failed.code == Some(1) && failed.err.contains("conv2d") && failed.err.lines().count() <= 5,
+        "{}",
+        failed.err
+    );
+    assert!(files(&folder).is_empty());
+}
+
+#[test]
+fn a_failure_leaves_the_old_file_whole() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("old.tflite"), "precious").unwrap();
+    assert_eq!(run(&folder, &["convert", "nowhere", "-o", "old.tflite"]).code, Some(1));
+    let unwritable = run(&folder, &["convert", DIGITS, "-o", "missing/new.tflite"]);
+    assert!(unwritable.code == Some(1) && unwritable.err.contains("missing/new.tflite"));
+    assert_eq!((fs::read(folder.path().join("old.tflite")).unwrap(), files(&folder).len()), (b"precious".into(), 1));
+}
+
+#[cfg(unix)]
+#[test]
+fn running_out_of_room_while_writing_leaves_it_whole_too() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("old.tflite"), "precious").unwrap();
+    let script = r#"trap '' XFSZ; ulimit -f 8; exec "$0" convert "$1" -o old.tflite"#;
+    let output = Command::new("sh")
+        .current_dir(&folder)
+        .args(["-c", script, env!("CARGO_BIN_EXE_tf2lite"), DIGITS])
+        .output()
+        .unwrap();
+    assert!(
+        output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("cannot write old.tflite")
+    );
+    assert_eq!((fs::read(folder.path().join("old.tflite")).unwrap(), files(&folder).len()), (b"precious".into(), 1));
+}
+
+#[test]
+fn the_output_may_not_be_the_input() {
+    let folder = TempDir::new().unwrap();
+    run(&folder, &["convert", DIGITS]);
+    let before = fs::read(folder.path().join("digits.tflite")).unwrap();
+    let refused = run(&folder, &["convert", "digits.tflite", "-o", "./digits.tflite", "--quantize", "dynamic"]);
+    assert!(refused.code == Some(2) && before == fs::read(folder.path().join("digits.tflite")).unwrap());
+}
+
+#[test]
+fn a_reader_that_has_gone_is_no_error() {
+    let (folder, (reader, writer)) = (TempDir::new().unwrap(), std::io::pipe().unwrap());
+    drop(reader);
+    let output = command(&folder, &["convert", DIGITS, "--dump-after", "legalize"])
+        .stdout(writer)
+        .stderr(Stdio::piped())
+        .output()
+        .unwrap();
+    assert_eq!((output.status.code(), output.stderr, files(&folder).len()), (Some(0), Vec::new(), 1));
+}
+
+#[test]
+fn timings_name_every_stage() {
+    let timings = run(&TempDir::new().unwrap(), &["convert", DIGITS, "--timings"]).err;
+    assert!(
+        ["read", "legalize", "optimize", "conform", "write"].iter().all(|stage| timings.contains(stage)),
+        "{timings}"
+    );
+}
+
+#[test]
+fn the_manual_lists_the_ops_that_convert() {
+    let (path, table) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md"),
+        run(&TempDir::new().unwrap(), &["ops", "--markdown"]).out,
+    );
+    let page = fs::read_to_string(path).unwrap();
+    let (introduction, listed) = page.split_at(page.find("| Family").unwrap());
+    if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
+        return fs::write(path, format!("{introduction}{table}")).unwrap();
+    }
+    assert_eq!(listed, table, "run `UPDATE_SNAPSHOTS=1 cargo test`");
+}
