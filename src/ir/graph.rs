@@ -81,12 +81,12 @@ pub struct Graph {
     pub name: String,
     pub inputs: Vec<Value>,
     values: Vec<ValueEntry>,
-    ops: Vec<OpEntry>,
+    entries: Vec<OpEntry>,
 }
 
 impl Graph {
     pub fn new(name: impl Into<String>) -> Graph {
-        let mut graph = Graph { name: name.into(), inputs: Vec::new(), values: Vec::new(), ops: Vec::new() };
+        let mut graph = Graph { name: name.into(), inputs: Vec::new(), values: Vec::new(), entries: Vec::new() };
         graph.add_value(Type::unranked(DType::F32).into());
         graph.insert(OpId::RETURN, Code::Return, &[], Attrs::default(), Vec::new(), Origin::default());
         graph
@@ -121,14 +121,14 @@ impl Graph {
         results: Vec<Fact>,
         origin: Origin,
     ) -> OpId {
-        let id = OpId(self.ops.len() as u32);
+        let id = OpId(self.entries.len() as u32);
         let outputs: Vec<_> = results.into_iter().map(|fact| self.add_value(fact)).collect();
         outputs.iter().for_each(|output| self.values[output.index()].producer = Some(id));
-        let previous = self.ops.get(before.index()).map_or(id, |entry| entry.previous);
+        let previous = self.entries.get(before.index()).map_or(id, |entry| entry.previous);
         let op = Arc::new(Op { code, inputs: Vec::new(), outputs, attrs, origin });
-        self.ops.push(OpEntry { op, use_positions: Vec::new(), previous, next: before, erased: false });
-        self.ops[previous.index()].next = id;
-        self.ops[before.index()].previous = id;
+        self.entries.push(OpEntry { op, use_positions: Vec::new(), previous, next: before, erased: false });
+        self.entries[previous.index()].next = id;
+        self.entries[before.index()].previous = id;
         self.set_inputs(id, inputs);
         id
     }
@@ -136,16 +136,16 @@ impl Graph {
     /// Removes an op whose results are unused.
     pub fn erase(&mut self, id: OpId) {
         self.set_inputs(id, &[]);
-        let entry = &mut self.ops[id.index()];
+        let entry = &mut self.entries[id.index()];
         entry.erased = true;
         let (previous, next) = (entry.previous, entry.next);
-        self.ops[previous.index()].next = next;
-        self.ops[next.index()].previous = previous;
+        self.entries[previous.index()].next = next;
+        self.entries[next.index()].previous = previous;
     }
 
     pub fn set_inputs(&mut self, id: OpId, inputs: &[Value]) {
         (0..self.op(id).inputs.len()).for_each(|operand| self.unlink(id, operand));
-        self.ops[id.index()].use_positions.resize(inputs.len(), 0);
+        self.entries[id.index()].use_positions.resize(inputs.len(), 0);
         self.op_mut(id).inputs = inputs.to_vec();
         (0..inputs.len()).for_each(|operand| self.link(id, operand));
     }
@@ -167,37 +167,37 @@ impl Graph {
     }
 
     fn link(&mut self, id: OpId, operand: usize) {
-        let entry = &mut self.ops[id.index()];
+        let entry = &mut self.entries[id.index()];
         let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
         entry.use_positions[operand] = uses.len() as u32;
         uses.push((id, operand as u32));
     }
 
     fn unlink(&mut self, id: OpId, operand: usize) {
-        let entry = &self.ops[id.index()];
+        let entry = &self.entries[id.index()];
         let position = entry.use_positions[operand];
         let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
         uses.swap_remove(position as usize);
         if let Some(&(moved, moved_operand)) = uses.get(position as usize) {
-            self.ops[moved.index()].use_positions[moved_operand as usize] = position;
+            self.entries[moved.index()].use_positions[moved_operand as usize] = position;
         }
     }
 
     fn op_mut(&mut self, id: OpId) -> &mut Op {
-        Arc::make_mut(&mut self.ops[id.index()].op)
+        Arc::make_mut(&mut self.entries[id.index()].op)
     }
 
     pub fn op(&self, id: OpId) -> &Arc<Op> {
-        &self.ops[id.index()].op
+        &self.entries[id.index()].op
     }
 
     pub fn is_erased(&self, id: OpId) -> bool {
-        self.ops[id.index()].erased
+        self.entries[id.index()].erased
     }
 
     /// The op that runs after `id`. [`OpId::RETURN`] follows the last and precedes the first.
     pub fn next(&self, id: OpId) -> OpId {
-        self.ops[id.index()].next
+        self.entries[id.index()].next
     }
 
     /// In the order of execution.
@@ -212,12 +212,12 @@ impl Graph {
 
     /// One more than the largest op index so far.
     pub fn op_capacity(&self) -> usize {
-        self.ops.len()
+        self.entries.len()
     }
 
     /// The ops created since [`Graph::op_capacity`] returned `mark`.
     pub fn ops_since(&self, mark: usize) -> impl DoubleEndedIterator<Item = OpId> + use<> {
-        (mark as u32..self.ops.len() as u32).map(OpId)
+        (mark as u32..self.entries.len() as u32).map(OpId)
     }
 
     /// One more than the largest value index so far.

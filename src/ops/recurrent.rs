@@ -32,7 +32,7 @@ pub fn rows() -> Vec<Row> {
 }
 
 fn infer_lstm(s: &Site) -> Result<Type> {
-    ensure!(lstm::STATES.all(|operand| s.has(operand)), "it needs both of its states");
+    ensure!(lstm::STATES.into_iter().all(|operand| s.has(operand)), "it needs both of its states");
     let ([first, second, _], [_, units]) = (s.dims_of_rank(0)?, s.dims_of_rank(lstm::STATES.start)?);
     Ok(Type::new(s.dtype(0), [first, second, units]))
 }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use prost::Message;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 
 pub struct Checkpoint {
@@ -79,10 +80,10 @@ impl Checkpoint {
 
     fn stored(&mut self, entry: &BundleEntry, key: &str) -> Result<Tensor> {
         let file = self.folder.join(format!("variables.data-{:05}-of-{:05}", entry.shard_id, self.shard_count));
-        if !self.shards.contains_key(&entry.shard_id) {
-            self.shards.insert(entry.shard_id, files::map(&file)?);
-        }
-        let shard = &self.shards[&entry.shard_id];
+        let shard = match self.shards.entry(entry.shard_id) {
+            Entry::Occupied(mapped) => mapped.into_mut(),
+            Entry::Vacant(slot) => slot.insert(files::map(&file)?),
+        };
         let range = entry.offset as usize..(entry.offset as usize).saturating_add(entry.size as usize);
         ensure!(
             shard.get(range.clone()).is_some(),

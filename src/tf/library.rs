@@ -94,7 +94,7 @@ impl Library {
     pub fn result_offset(&self, node: &Node, name: &str) -> Option<usize> {
         let Some(op) = self.op_def(&node.op).filter(|op| op.output_arg.len() > 1) else { return Some(0) };
         let position = op.output_arg.iter().position(|result| result.name == name)?;
-        op.output_arg[..position].iter().map(|result| Some(result_len(result, &node.attrs).ok()?)).sum()
+        op.output_arg[..position].iter().map(|result| result_len(result, &node.attrs).ok()).sum()
     }
 
     /// The types of a node's results as far as the file declares them. `None` if nothing gives their dtypes.

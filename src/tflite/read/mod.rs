@@ -260,7 +260,10 @@ impl Reader<'_> {
 
         // The IR spells out what a file may leave to the tensors' types or to an older form of the op.
         match (code, &inputs[..], &facts[..]) {
-            (Code::Densify, &[dense], [_]) => return Ok(tensors.values[outputs[0] as usize] = dense),
+            (Code::Densify, &[dense], [_]) => {
+                tensors.values[outputs[0] as usize] = dense;
+                return Ok(());
+            }
             (Code::Cast, &[from], [to]) => {
                 attrs = attrs.with(IN_DATA_TYPE, graph.dtype(from)).with(OUT_DATA_TYPE, to.ty.dtype)
             }
