@@ -20,6 +20,8 @@ impl Model {
         let image = tflite::write(&module)?;
         let mut report = Report::new(&module, image.len(), warnings)?;
         measurement.into_iter().for_each(|measurement| report.add_measurement(measurement));
+        // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
+        rayon::spawn(move || drop(module));
         stopwatch.lap("layout");
         report.timings = stopwatch.laps;
         Ok(Model { report, image })

@@ -68,13 +68,17 @@ impl Tensor {
         if size == 0 || self.dtype.is_complex() || self.is_empty() {
             return None;
         }
-        let first = self.take(&[], 1, [0]);
         // Weights differ within their first few elements, so they are never read whole.
-        let repeats = |part: Tensor| part.bytes().chunks_exact(size).all(|element| element == first.bytes());
-        let probe = self.len().min(16);
-        let uniform =
-            self.splat_element().is_some() || (repeats(self.take(&[probe], probe, [0])) && repeats(self.clone()));
-        uniform.then(|| first.values()[0])
+        let mut buffer = [0; 128];
+        let probe = &mut buffer[..self.byte_len().min(128)];
+        self.read(0, probe);
+        let repeats = |bytes: &[u8]| bytes[size..] == bytes[..bytes.len() - size];
+        let is_uniform = repeats(probe)
+            && (probe.len() == self.byte_len() || matches!(*self.data, Data::Splat(_)) || repeats(&self.bytes()));
+        is_uniform.then(|| match load(self.dtype, &probe[..size]) {
+            Number::Integer(value) => value as f64,
+            Number::Float { real, .. } => real,
+        })
     }
 }
 

@@ -45,15 +45,15 @@ impl Program {
         let versions = meta.graph_def.as_ref().and_then(|graph| graph.versions);
         let names = Names::new(&root, versions.map_or(0, |versions| versions.producer));
 
-        let restore_op = meta.saver_def.as_ref().and_then(|saver| names.port(&saver.restore_op_name).ok());
+        let restore_op = meta.saver_def.as_ref().and_then(|saver| names.find(&saver.restore_op_name));
         let bindings = restore_op
             .map(|port| restore::bindings(&root, port.node, &library))
             .transpose()
             .with_context(|| invalid(located))?;
         // A frozen graph names no init op, but usually keeps the one that TF1 makes for tables.
         let init = init_name(&meta).map(String::as_str).or((!located.is_saved_model).then_some("init_all_tables"));
-        let init = init.and_then(|name| names.port(name).ok()).map(|port| port.node);
-        let asset = |asset: proto::AssetFile| Some((names.port(&asset.tensor_info?.name).ok()?.node, asset.filename));
+        let init = init.and_then(|name| names.find(name)).map(|port| port.node);
+        let asset = |asset: proto::AssetFile| Some((names.find(&asset.tensor_info?.name)?.node, asset.filename));
         let assets = asset_files(&meta).filter_map(asset).collect();
         let mut warnings = Vec::new();
         let signatures = signature::select(&meta.signature_def, &names, selection, &mut warnings)?;

@@ -45,10 +45,16 @@ impl<'a> Names<'a> {
         }
     }
 
-    pub fn port(&self, name: &str) -> Result<Port> {
+    pub fn find(&self, name: &str) -> Option<Port> {
         let (node, output) = split_tensor_name(name);
-        let missing = || format!("the graph has no node '{node}'{}", suggestion(node, self.indices.keys().copied()));
-        Ok(Port { node: *self.indices.get(node).with_context(missing)?, output })
+        Some(Port { node: *self.indices.get(node)?, output })
+    }
+
+    fn port(&self, name: &str) -> Result<Port> {
+        let node = split_tensor_name(name).0;
+        self.find(name).with_context(|| {
+            format!("the graph has no node '{node}'{}", suggestion(node, self.indices.keys().copied()))
+        })
     }
 
     fn flag_port(&self, flag: &str, name: &str) -> Result<Port> {
@@ -243,7 +249,7 @@ fn only_output(graph: &Function) -> Result<(String, Port)> {
 }
 
 fn override_shape(signatures: &mut [Signature], names: &Names, name: &str, sizes: &[i64]) -> Result<()> {
-    let port = names.port(name).ok();
+    let port = names.find(name);
     let by_key = signatures.iter().flat_map(|signature| &signature.inputs).any(|feed| feed.name == name);
     let is_meant = |feed: &&mut Feed| if by_key { feed.name == name } else { Some(feed.port) == port };
     let feeds = signatures.iter_mut().flat_map(|signature| &mut signature.inputs).filter(is_meant);

@@ -3,7 +3,7 @@
 use super::image::{Blob, Image};
 use super::{archive, names, options};
 use crate::error::{error, unsupported};
-use crate::ir::{CUSTOM_OPTIONS, Entry, Graph, INTERMEDIATES, Module, Op, PINNED_VERSION, Value};
+use crate::ir::{CUSTOM_CODE, CUSTOM_OPTIONS, Entry, Graph, INTERMEDIATES, Module, Op, PINNED_VERSION, Value};
 use crate::ops::{self, Site};
 use crate::schema::{Code, Numbered, slot};
 use crate::tensor::{DType, Quantization, Tensor};
@@ -32,19 +32,24 @@ const DERIVED_METADATA: [&str; 5] = [
 
 /// Each op by code and name, with the highest version that any use of it needs.
 pub fn op_versions(module: &Module) -> Result<BTreeMap<(Code, String), u32>> {
-    let mut versions = BTreeMap::new();
+    let mut versions = FxHashMap::default();
     for graph in &module.graphs {
         for op in graph.ops() {
-            let version = versions.entry((op.code, op.name())).or_insert(1);
+            let version = versions.entry(opcode_key(op)).or_insert((op, 1));
             let needed = if op.is_pinned() {
                 op.attrs.get(PINNED_VERSION) as u32
             } else {
                 ops::row(op.code)?.needed_version(&Site::of(graph, op))
             };
-            *version = needed.max(*version);
+            version.1 = needed.max(version.1);
         }
     }
-    Ok(versions)
+    Ok(versions.into_values().map(|(op, version)| ((op.code, op.name()), version)).collect())
+}
+
+/// Tells ops apart as their names do, without making a string for each.
+fn opcode_key(op: &Op) -> (Code, String) {
+    (op.code, op.attrs.get(CUSTOM_CODE))
 }
 
 /// The oldest runtime that has all these ops, such as `2.3.0`.
@@ -59,7 +64,11 @@ pub fn write(module: &Module) -> Result<Image> {
 
 fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image> {
     let versions = op_versions(module)?;
-    let opcodes = versions.keys().cloned().zip(0..).collect();
+    let opcodes = versions
+        .keys()
+        .map(|(code, name)| (*code, if *code == Code::Custom { name.clone() } else { String::new() }))
+        .zip(0..)
+        .collect();
     let mut writer = Writer {
         out: FlatBufferBuilder::with_capacity(1 << 16),
         opcodes,
@@ -213,7 +222,7 @@ impl Writer {
     }
 
     fn operator(&mut self, op: &Op, ids: &[i32]) -> Table {
-        let opcode = self.opcodes[&(op.code, op.name())];
+        let opcode = self.opcodes[&opcode_key(op)];
         let (outputs, intermediates) = op.outputs.split_at(op.outputs.len() - op.attrs.get(INTERMEDIATES) as usize);
         let (inputs, outputs) = (self.tensor_list(&op.inputs, ids), self.tensor_list(outputs, ids));
         let intermediates = (!intermediates.is_empty()).then(|| self.tensor_list(intermediates, ids));
