@@ -1,5 +1,6 @@
 //! Kernels for the custom ops whose contracts tf2lite knows.
 
+mod audio;
 mod detection;
 
 use crate::error::unsupported;
@@ -20,6 +21,8 @@ pub fn evaluate(op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         ("MaxPoolWithArgmax", [image]) => max_pool_with_argmax(&Flex::decode(&options)?, image),
         ("MaxUnpooling2D", [values, indices]) => Ok(vec![max_unpool(&options, values, indices)?]),
         ("DenseImageWarp", [image, flow]) => Ok(vec![warp(image, flow)?]),
+        ("AudioSpectrogram", [audio]) => Ok(vec![audio::spectrogram(&Flex::decode(&options)?, audio)?]),
+        ("Mfcc", [spectrogram, rate]) => Ok(vec![audio::mfcc(&Flex::decode(&options)?, spectrogram, rate)?]),
         _ => unsupported!("tf2lite has no kernel for the custom op {name}"),
     }
 }

@@ -88,6 +88,9 @@ pub fn compare(s: &Site, holds: impl Fn(Option<Ordering>) -> bool) -> Result<Ten
 
 /// Weights times one factor per channel stay a recipe.
 pub fn mul(s: &Site) -> Result<Tensor> {
+    if s.dtype(0).is_complex() {
+        return complex_mul(s);
+    }
     let shape = s.output_shape();
     for (weights, factors) in [(s.tensor(0), s.tensor(1)), (s.tensor(1), s.tensor(0))] {
         let varying = factors.shape().iter().position(|&extent| extent == factors.len());
@@ -99,6 +102,17 @@ pub fn mul(s: &Site) -> Result<Tensor> {
         }
     }
     numeric_binary(s, |x, y| x * y, |x, y| Some(x.wrapping_mul(y)))
+}
+
+fn complex_mul(s: &Site) -> Result<Tensor> {
+    let operands = aligned(s);
+    let [x, y] = [0, 1].map(|side| operands[side].cast(DType::C128).bytes());
+    let product = |(x, y): (&[u8], &[u8])| {
+        let [[a, b], [c, d]]: [[f64; 2]; 2] = [x, y].map(bytemuck::pod_read_unaligned);
+        [a * c - b * d, a * d + b * c]
+    };
+    let parts = x.chunks(DType::C128.size()).zip(y.chunks(DType::C128.size())).flat_map(product).collect();
+    finish(s, Tensor::from_bytes(DType::C128, operands[0].shape(), Tensor::vector(parts).bytes())?)
 }
 
 pub fn floor_div(s: &Site) -> Result<Tensor> {
