@@ -109,6 +109,30 @@ def compare(path: Path, calls: list[runtime.Call], expected: list[dict[str, Any]
                 assert_close(got[name], want[name], tolerance)
 
 
+def save_data(**arrays: Any) -> Path:
+    path = scratch_path(".npz")
+    np.savez(path, **arrays)
+    return path
+
+
+def check_evaluator(
+    source: Sequence[object], converted: Converted, runs: Sequence[Sequence[Any]], tolerance: float = 1e-4
+) -> None:
+    """Runs tf2lite's own kernels, on the source and on the file. A run is the inputs, then the expected outputs."""
+    ports, folder = converted.report["signatures"][0], scratch_path()
+    names = [f"{role}:{port['name']}" for role in ("in", "out") for port in ports[f"{role}puts"]]
+    folder.mkdir()
+    for number, run in enumerate(runs):
+        save_data(**dict(zip(names, map(as_array, run), strict=True))).rename(folder / f"{number:03}.npz")
+    done = tf2lite("verify", source[0], converted.path, *source[1:], "--data", folder, "--json")
+    assert done.returncode in (0, 1), done.stderr
+    outputs = json.loads(done.stdout)["outputs"]
+    assert len(outputs) == 2 * len(ports["outputs"])
+    for output in outputs:
+        # The same allowance as in assert_close: each value's share, plus the median's.
+        assert output["snr_db"] >= -20 * np.log10(2 * tolerance + 1e-7) or output["max_error"] <= 1e-7, output
+
+
 def specs(inputs: Sequence[Array], shapes: Sequence[Shape] | None = None) -> list[Any]:
     pairs = zip(inputs, shapes or [x.shape for x in inputs], strict=True)
     return [tf.TensorSpec(s, tf.string if x.dtype.kind == "S" else x.dtype, f"x{i}") for i, (x, s) in enumerate(pairs)]
@@ -137,10 +161,12 @@ def check(
 ) -> Converted:
     """Checks a function as a GraphDef. `shapes` declares the inputs; `also` holds the inputs of further runs."""
     runs = [[as_array(x) for x in run] for run in (inputs, *also)]
-    converted = convert(*freeze(function, *runs[0], shapes=shapes), *flags)
+    source = [*freeze(function, *runs[0], shapes=shapes), *flags]
+    converted = convert(*source)
     results = [tf.nest.flatten(function(*map(tf.constant, run))) for run in runs]
     calls: list[runtime.Call] = [(None, {str(i): x for i, x in enumerate(run)}) for run in runs]
     compare(converted.path, calls, [{str(i): y for i, y in enumerate(result)} for result in results], tolerance)
+    check_evaluator(source, converted, [run + result for run, result in zip(runs, results, strict=True)], tolerance)
     return converted
 
 

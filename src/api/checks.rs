@@ -3,8 +3,10 @@
 use super::source::Form;
 use super::{Options, Report, Source, Stage, pipeline};
 use crate::check::{self, Comparison, Data, OpCost};
+use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
-use crate::error::{Error, printable};
+use crate::error::{Error, ErrorKind, kind_of, printable};
+use crate::ir::Module;
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -38,6 +40,9 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
         let (before, after) = (first.as_file(&options.source)?, second.as_file(&options.source)?);
         let changes = check::changes(&before.module, &after.module)?;
         let mut comparison = Comparison { changes, bytes: Some([before.bytes, after.bytes]), ..named([first, second]) };
+        for (name, file) in comparison.models.iter().zip([&before, &after]) {
+            comparison.warnings.extend(file.warnings.iter().map(|warning| format!("{name}: {}", printable(warning))));
+        }
         if options.numeric || options.data.is_some() {
             let data = Data { batches: &options.batches()?, uses_expected_outputs: false };
             check::compare_results([&before.module, &after.module], &data, &mut comparison)?;
@@ -50,12 +55,22 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
 /// outputs, the model's results are compared with those too.
 pub fn verify(source: &Source, model: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
     pipeline::guarded(|| {
-        let (reference, file) =
+        let (mut reference, file) =
             (pipeline::run(source, &options.source, Stage::Legalize)?, model.as_file(&options.source)?);
-        let (mut comparison, data) =
-            (named([source, model]), Data { batches: &options.batches()?, uses_expected_outputs: true });
-        check::compare_results([&reference.module, &file.module], &data, &mut comparison)?;
-        Ok(comparison)
+        let data = Data { batches: &options.batches()?, uses_expected_outputs: true };
+        let compare = |reference: &Module| {
+            let mut comparison = named([source, model]);
+            check::compare_results([reference, &file.module], &data, &mut comparison).map(|()| comparison)
+        };
+        match compare(&reference.module) {
+            // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
+            Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
+                let mut findings = Findings { warnings: Vec::new(), refused: Vec::new() };
+                conform::conform(&mut reference.module, &mut findings).map_err(|_| error)?;
+                compare(&reference.module)
+            }
+            outcome => outcome,
+        }
     })
 }
 

@@ -1,6 +1,6 @@
 //! The description of a converted model.
 
-use crate::check::{Agreement, Comparison, QUANTIZED_SNR_DB};
+use crate::check::{Agreement, Change, ChangeKind, Comparison, QUANTIZED_SNR_DB};
 use crate::error::printable;
 use crate::ir::{Graph, Module, Value};
 use crate::quantize::Measurement;
@@ -99,8 +99,15 @@ impl Report {
         let [outputs, layers] =
             [outputs, layers].map(|all| all.iter().map(|(name, noise)| Agreement::new(name, *noise)).collect());
         let models = ["the float model", "the quantized model"].map(String::from);
-        self.accuracy =
-            Some(Comparison { models, outputs, layers, expected_snr_db: QUANTIZED_SNR_DB, ..Comparison::default() });
+        let changes = kept_float.iter().map(|op| Change::new(ChangeKind::Ops, op, "stays in float")).collect();
+        self.accuracy = Some(Comparison {
+            models,
+            changes,
+            outputs,
+            layers,
+            expected_snr_db: QUANTIZED_SNR_DB,
+            ..Comparison::default()
+        });
         self.kept_float = kept_float.iter().map(|op| printable(op)).collect();
     }
 

@@ -4,17 +4,20 @@ use super::{Agreement, Comparison};
 
 /// Longer tables are cut, so that the page stays usable for any model.
 const MOST_ROWS: usize = 2000;
-/// Equal tensors are drawn at the top of this range.
+/// The plot's axis spans the ratios that occur, within these limits. Equal tensors are drawn at its top.
 const PLOT_DB: (f64, f64) = (-20.0, 160.0);
+const GRID_DB: f64 = 20.0;
 
 const STYLE: &str = "\
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884 }
-td:first-child { min-width: 6rem }
+h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
+th { white-space: nowrap } td:first-child { min-width: 6rem }
 svg { width: 100% } svg text { fill: currentColor; font-size: 12px } svg line { stroke: #8884 }
-polyline { fill: none; stroke: #3b7dd8 } circle { fill: #3b7dd8 } circle.low { fill: #d9480f }";
+polyline { fill: none; stroke: #3b7dd8 } circle { fill: #3b7dd8 } circle.low { fill: #d9480f }
+svg line.low { stroke: #d9480f; stroke-dasharray: 4 }";
 
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
@@ -53,7 +56,7 @@ impl Agreement {
 impl Comparison {
     /// A self-contained page with the summary, the changes and a plot of the error by layer.
     pub fn to_html(&self) -> String {
-        let title = escape(&format!("{} against {}", self.models[1], self.models[0]));
+        let title = escape(&format!("Comparing {} with {}", self.models[1], self.models[0]));
         let changes = self
             .changes
             .iter()
@@ -86,19 +89,27 @@ impl Comparison {
     fn summary(&self) -> String {
         let worst = self.outputs.iter().min_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
         let facts = [
+            self.bytes.map(|_| format!("Changes: {}.", self.changes.len())),
             self.bytes
-                .map(|[before, after]| format!("Changes: {}. Size: {before} to {after} bytes.", self.changes.len())),
+                .zip(self.growth())
+                .map(|([before, after], growth)| format!("Size: {before} to {after} bytes ({growth:+.1}%).")),
             worst.map(|output| format!("The worst output is {}: {}.", output.name, output.ratio())),
             self.first_divergence.as_ref().map(|layer| format!("The models part at {layer}.")),
         ];
-        format!("<p>{}</p>\n", escape(&facts.into_iter().flatten().collect::<Vec<_>>().join(" ")))
+        let items = facts.iter().flatten().chain(&self.warnings).map(|fact| format!("<li>{}</li>\n", escape(fact)));
+        format!("<ul>\n{}</ul>\n", items.collect::<String>())
     }
 
     fn plot(&self) -> String {
         if self.layers.is_empty() {
             return String::new();
         }
-        let y = |ratio: f64| 250.0 - 240.0 * (ratio.clamp(PLOT_DB.0, PLOT_DB.1) - PLOT_DB.0) / (PLOT_DB.1 - PLOT_DB.0);
+        let ratios = self.layers.iter().map(|layer| layer.snr_db.clamp(PLOT_DB.0, PLOT_DB.1));
+        let [lowest, highest] =
+            ratios.fold([0.0, self.expected_snr_db], |[low, high], ratio| [ratio.min(low), ratio.max(high)]);
+        let steps = (lowest / GRID_DB).floor() as i32..=(highest / GRID_DB).ceil().max(1.0) as i32;
+        let [bottom, top] = [steps.start(), steps.end()].map(|&step| f64::from(step) * GRID_DB);
+        let y = |ratio: f64| 250.0 - 240.0 * (ratio.clamp(bottom, top) - bottom) / (top - bottom);
         let gridline = |ratio: f64| {
             format!(
                 "<line x1=\"56\" x2=\"900\" y1=\"{0}\" y2=\"{0}\"/><text x=\"0\" y=\"{0}\" dy=\"4\">{ratio} dB</text>\n",
@@ -121,9 +132,11 @@ impl Comparison {
         }
         format!(
             "<h2>Error by layer</h2>\n<p>Signal to noise in the order of execution. Higher is closer; orange is below {} dB.</p>\n\
-             <svg viewBox=\"0 0 900 260\" role=\"img\" aria-label=\"Signal to noise by layer\">\n{}<polyline points=\"{points}\"/>\n{dots}</svg>\n",
+             <svg viewBox=\"0 0 900 260\" role=\"img\" aria-label=\"Signal to noise by layer\">\n{}\
+             <line class=\"low\" x1=\"56\" x2=\"900\" y1=\"{limit}\" y2=\"{limit}\"/><polyline points=\"{points}\"/>\n{dots}</svg>\n",
             self.expected_snr_db,
-            [0.0, 40.0, 80.0, 120.0, 160.0].map(gridline).concat()
+            steps.map(|step| gridline(f64::from(step) * GRID_DB)).collect::<String>(),
+            limit = y(self.expected_snr_db)
         )
     }
 }

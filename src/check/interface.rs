@@ -91,7 +91,7 @@ fn port_changes(
 }
 
 /// How the type and the quantization of a tensor changed.
-pub fn tensor_changes(graphs: [&Graph; 2], values: [Value; 2]) -> Vec<String> {
+pub fn tensor_changes(graphs: [&Graph; 2], values: [Value; 2]) -> Option<String> {
     let [before, after] = [0, 1].map(|side| graphs[side].ty(values[side]));
     let mut details = Vec::new();
     // Old files do not tell a scalar from a tensor of unknown rank.
@@ -113,7 +113,7 @@ pub fn tensor_changes(graphs: [&Graph; 2], values: [Value; 2]) -> Vec<String> {
         }
         both => details.push(both.map(|side| side.map_or("not quantized".into(), ToString::to_string)).join(" -> ")),
     }
-    details
+    (!details.is_empty()).then(|| details.join("; "))
 }
 
 pub fn runtime_changes(first: &Module, second: &Module) -> Result<Vec<Change>> {

@@ -17,6 +17,7 @@ impl Comparison {
             "outputs": agreements(&self.outputs),
             "layers": agreements(&self.layers),
             "first_divergence": self.first_divergence,
+            "warnings": self.warnings,
         });
         format!("{document:#}")
     }

@@ -30,9 +30,16 @@ pub struct Comparison {
     pub first_divergence: Option<String>,
     /// The ratio that rounding alone stays above: lower where a model is quantized.
     pub expected_snr_db: f64,
+    /// What the files hold that was not read as it is stored, and so is not compared.
+    pub warnings: Vec<String>,
 }
 
 impl Comparison {
+    /// By how many percent the second file is larger than the first.
+    pub fn growth(&self) -> Option<f64> {
+        self.bytes.map(|[before, after]| 100.0 * (after as f64 / before as f64 - 1.0))
+    }
+
     /// The lowest ratio of any output; infinite if there is none.
     pub fn worst_snr_db(&self) -> f64 {
         self.outputs.iter().map(|output| output.snr_db).fold(f64::INFINITY, f64::min)
@@ -52,7 +59,7 @@ pub struct Change {
 }
 
 impl Change {
-    fn new(kind: ChangeKind, subject: &str, detail: impl AsRef<str>) -> Change {
+    pub(crate) fn new(kind: ChangeKind, subject: &str, detail: impl AsRef<str>) -> Change {
         Change { kind, subject: crate::error::printable(subject), detail: crate::error::printable(detail.as_ref()) }
     }
 }

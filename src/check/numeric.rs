@@ -4,6 +4,7 @@ use super::interface::{entry_pairs, port_pairs};
 use super::matching::Matching;
 use super::{Agreement, Comparison, label};
 use crate::data::{self, Batch};
+use crate::error::suggestion;
 use crate::eval::{Evaluator, Noise, Random, Session};
 use crate::ir::{Entry, Graph, Module, Value};
 use crate::ops::concat;
@@ -14,6 +15,7 @@ use rustc_hash::FxHashMap;
 /// Two runs, so that a model's state shows too.
 const INVENTED_RUNS: usize = 2;
 const FLOAT_SNR_DB: f64 = 60.0;
+const HALF_SNR_DB: f64 = 35.0;
 pub const QUANTIZED_SNR_DB: f64 = 15.0;
 
 pub struct Data<'a> {
@@ -28,14 +30,22 @@ pub fn compare_results(modules: [&Module; 2], data: &Data, comparison: &mut Comp
     let mut sessions = [evaluators[0].session(), evaluators[1].session()];
     let mut entries = entry_pairs(modules[0], modules[1]);
     ensure!(!entries.is_empty(), "the models have no signature in common");
+    let unpaired = modules[0].entries.iter().filter(|own| entries.iter().all(|pair| pair.0.key != own.key));
+    for key in unpaired.filter_map(|own| own.key.as_ref()).filter(|_| data.uses_expected_outputs) {
+        comparison.outputs.push(Agreement::new(&format!("signature {key} (missing)"), Noise::APART));
+    }
     let is_covered = |entry: &Entry| data.batches.iter().all(|batch| batch.has_inputs_of(entry));
     if entries.iter().any(|pair| is_covered(pair.0)) {
         entries.retain(|pair| is_covered(pair.0));
+    }
+    if data.uses_expected_outputs {
+        check_expected_names(&entries, data.batches)?;
     }
     for &(own, other) in &entries {
         let scope = own.key.as_ref().filter(|_| entries.len() > 1).map_or(String::new(), |key| format!("{key}: "));
         let mut pair = Pair::new([own, other], [&modules[0].graphs[own.graph], &modules[1].graphs[other.graph]])?;
         pair.run_all(&mut sessions, data)?;
+        pair.note_missing_outputs();
         comparison
             .outputs
             .extend(pair.outputs.iter().map(|(name, noise)| Agreement::new(&format!("{scope}{name}"), *noise)));
@@ -45,7 +55,7 @@ pub fn compare_results(modules: [&Module; 2], data: &Data, comparison: &mut Comp
         };
         comparison.layers.extend(graph.ops().filter_map(layer));
     }
-    comparison.expected_snr_db = if modules.into_iter().any(is_quantized) { QUANTIZED_SNR_DB } else { FLOAT_SNR_DB };
+    comparison.expected_snr_db = expected_snr_db(modules[0]).min(expected_snr_db(modules[1]));
     if comparison.worst_snr_db() < FLOAT_SNR_DB {
         let threshold = if comparison.worst_snr_db() < comparison.expected_snr_db {
             comparison.expected_snr_db
@@ -58,10 +68,36 @@ pub fn compare_results(modules: [&Module; 2], data: &Data, comparison: &mut Comp
     Ok(())
 }
 
-fn is_quantized(module: &Module) -> bool {
-    let is_coarse =
-        |graph: &Graph, value: Value| graph.quantization(value).is_some() || graph.dtype(value) == DType::F16;
-    module.graphs.iter().any(|graph| graph.ops().flat_map(|op| &op.inputs).any(|&input| is_coarse(graph, input)))
+/// The ratio that the rounding of the module's coarsest type stays above.
+fn expected_snr_db(module: &Module) -> f64 {
+    let of = |graph: &Graph, value: Value| match graph.dtype(value) {
+        _ if graph.quantization(value).is_some() => QUANTIZED_SNR_DB,
+        DType::F16 | DType::BF16 => HALF_SNR_DB,
+        _ => FLOAT_SNR_DB,
+    };
+    let operands =
+        module.graphs.iter().flat_map(|graph| graph.ops().flat_map(|op| &op.inputs).map(move |&input| (graph, input)));
+    operands.map(|(graph, input)| of(graph, input)).fold(FLOAT_SNR_DB, f64::min)
+}
+
+/// A misspelt name would otherwise pass without being compared.
+fn check_expected_names(entries: &[(&Entry, &Entry)], batches: &[Batch]) -> Result<()> {
+    let known = || entries.iter().flat_map(|(own, other)| own.outputs.iter().chain(&other.outputs)).map(String::as_str);
+    for name in batches.iter().flat_map(|batch| &batch.0).filter_map(|(name, _)| name.strip_prefix("out:")) {
+        ensure!(
+            known().any(|known| known == name),
+            "the data has results for '{name}', which is no output{}",
+            suggestion(name, known())
+        );
+    }
+    Ok(())
+}
+
+/// An array with an input's bare name is that input, even if an output has the name too.
+fn expected_output<'a>(batch: &'a Batch, entry: &Entry, position: usize) -> Option<&'a Tensor> {
+    let name = &entry.outputs[position];
+    let is_prefixed = batch.0.iter().any(|(own, _)| own.strip_prefix("out:") == Some(name));
+    batch.find("out", name).filter(|_| is_prefixed || !entry.inputs.contains(name))
 }
 
 /// One entry of each model.
@@ -89,6 +125,14 @@ impl<'a> Pair<'a> {
         }
     }
 
+    fn note_missing_outputs(&mut self) {
+        let [first, second] = self.entries;
+        let pairs = port_pairs(&first.outputs, &second.outputs);
+        for own in (0..first.outputs.len()).filter(|own| pairs.iter().all(|pair| pair.0 != *own)) {
+            self.add(format!("{} (missing)", first.outputs[own]), Noise::APART);
+        }
+    }
+
     fn run_all(&mut self, sessions: &mut [Session; 2], data: &Data) -> Result<()> {
         let (graphs, mut random) = (self.graphs, Random::new(1));
         for _ in 0..if data.batches.is_empty() { INVENTED_RUNS } else { 0 } {
@@ -103,8 +147,11 @@ impl<'a> Pair<'a> {
         for batch in data.batches {
             let samples = batch.samples(graphs[0], self.entries[0], true).context("the data")?;
             let runs = samples.into_iter().map(|inputs| self.run(sessions, inputs)).collect::<Result<Vec<_>>>()?;
-            for (position, name) in self.entries[1].outputs.iter().enumerate().filter(|_| data.uses_expected_outputs) {
-                if let Some(expected) = batch.find("out", name) {
+            let [first, second] = self.entries;
+            for (own, position) in port_pairs(&first.outputs, &second.outputs) {
+                let expected = expected_output(batch, first, own).or_else(|| expected_output(batch, second, position));
+                if let Some(expected) = expected.filter(|_| data.uses_expected_outputs) {
+                    let name = &first.outputs[own];
                     let flat = |tensor: &Tensor| tensor.reshaped(&[tensor.len()]);
                     let found: Vec<_> = runs.iter().map(|outputs| flat(&outputs[position])).collect();
                     self.add(format!("{name} (expected)"), Noise::between(&flat(expected), &concat(&found, 0)));
@@ -130,7 +177,7 @@ impl<'a> Pair<'a> {
             );
         }
         for (own, other) in port_pairs(&self.entries[0].outputs, &self.entries[1].outputs) {
-            self.add(self.entries[1].outputs[other].clone(), Noise::between(&results[0][own], &results[1][other]));
+            self.add(self.entries[0].outputs[own].clone(), Noise::between(&results[0][own], &results[1][other]));
         }
         if self.layers.is_empty() {
             self.pair_layers(&seen);

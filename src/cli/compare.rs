@@ -1,7 +1,7 @@
 //! `tf2lite diff` and `tf2lite verify`
 
 use super::source::SourceFlags;
-use super::{Failure, say, store};
+use super::{Failure, complain, say, store};
 use anstyle::{AnsiColor, Style};
 use std::path::{Path, PathBuf};
 use tf2lite::{CheckOptions, Comparison, Source};
@@ -20,7 +20,7 @@ pub struct CommonFlags {
     #[arg(long, value_name = "FILE.npz")]
     data: Option<PathBuf>,
     /// Fail if an output's signal-to-noise ratio is below this
-    #[arg(long, value_name = "DB", allow_negative_numbers = true)]
+    #[arg(long, value_name = "DB", allow_negative_numbers = true, value_parser = finite)]
     min_snr: Option<f64>,
     /// Print the whole result as JSON
     #[arg(long)]
@@ -45,7 +45,7 @@ pub struct DiffArguments {
     #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = ["interface", "runtime", "ops", "options", "tensors", "weights", "metadata"])]
     only: Vec<String>,
     /// Fail if the file grows by more than this
-    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
+    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true, value_parser = finite)]
     max_growth: Option<f64>,
     #[command(flatten)]
     pub common: CommonFlags,
@@ -59,6 +59,11 @@ pub struct VerifyArguments {
     model: PathBuf,
     #[command(flatten)]
     pub common: CommonFlags,
+}
+
+/// A gate at NaN would let everything pass.
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
 }
 
 impl CommonFlags {
@@ -80,6 +85,7 @@ impl CommonFlags {
         if let Some(page) = &self.html {
             store(page, &comparison.to_html(), &sources)?;
         }
+        comparison.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
         if self.json {
             say(&(comparison.to_json() + "\n"));
         } else {
@@ -115,7 +121,7 @@ pub fn diff(arguments: &DiffArguments) -> Result<bool, Failure> {
         .iter()
         .filter(|change| !is_gated || arguments.only.iter().any(|kind| kind == change.kind.name()))
         .count();
-    let growth = comparison.bytes.map_or(0.0, growth);
+    let growth = comparison.growth().unwrap_or(0.0);
     let failed = [
         (counted > 0).then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
         common.min_snr.and_then(|least| snr_gate(&comparison, least)),
@@ -133,10 +139,6 @@ pub fn verify(arguments: &VerifyArguments) -> Result<bool, Failure> {
     common.conclude(&comparison, [&source, &model], failed.as_slice(), "the model agrees with its source")
 }
 
-fn growth([before, after]: [u64; 2]) -> f64 {
-    100.0 * (after as f64 / before as f64 - 1.0)
-}
-
 fn print(comparison: &Comparison) {
     let (heading, subject) = (Style::new().bold(), AnsiColor::Yellow.on_default());
     for changes in comparison.changes.chunk_by(|a, b| a.kind == b.kind) {
@@ -149,8 +151,10 @@ fn print(comparison: &Comparison) {
             show!("  and {} more, which --json lists", changes.len() - SHOWN_PER_KIND);
         }
     }
-    if let Some(bytes @ [before, after]) = comparison.bytes.filter(|bytes| bytes[0] != bytes[1]) {
-        show!("{heading}size{heading:#}\n  {before} -> {after} bytes ({:+.1}%)", growth(bytes));
+    if let Some(([before, after], growth)) =
+        comparison.bytes.filter(|bytes| bytes[0] != bytes[1]).zip(comparison.growth())
+    {
+        show!("{heading}size{heading:#}\n  {before} -> {after} bytes ({growth:+.1}%)");
     }
     if !comparison.outputs.is_empty() {
         show!("{heading}results{heading:#}");

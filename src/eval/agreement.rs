@@ -11,11 +11,12 @@ pub struct Noise {
 }
 
 impl Noise {
+    pub const APART: Noise = Noise { signal: 0.0, noise: f64::INFINITY, max_error: f64::INFINITY };
+
     /// NaN agrees with NaN, and an infinity with itself. Tensors of different shapes are infinitely far apart.
     pub fn between(wanted: &Tensor, found: &Tensor) -> Noise {
-        let apart = Noise { signal: 0.0, noise: f64::INFINITY, max_error: f64::INFINITY };
         if wanted.shape() != found.shape() || wanted.dtype().size().min(found.dtype().size()) == 0 {
-            return if wanted == found { Noise::default() } else { apart };
+            return if wanted == found { Noise::default() } else { Noise::APART };
         }
         let parts = |tensor: &Tensor| match tensor.dtype() {
             dtype if dtype.is_complex() => tensor
@@ -31,7 +32,7 @@ impl Noise {
         let element = |(wanted, found): (f64, f64)| match (wanted - found).abs() {
             error if error.is_finite() => Noise { signal: wanted * wanted, noise: error * error, max_error: error },
             _ if wanted == found || (wanted.is_nan() && found.is_nan()) => Noise::default(),
-            _ => apart,
+            _ => Noise::APART,
         };
         parts(wanted).into_iter().zip(parts(found)).map(element).fold(Noise::default(), Noise::plus)
     }
