@@ -6,7 +6,7 @@ use crate::eval::{Evaluator, Session};
 use crate::ir::{Graph, Module, Value};
 use crate::ops::{Effects, Grid, Purity, Site};
 use crate::tensor::{DType, Tensor};
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use rayon::prelude::*;
 
 /// Accuracy is judged on this many samples of each signature; they are the only ones kept.
@@ -21,13 +21,14 @@ pub struct Range {
 }
 
 impl Range {
-    /// An infinity counts, and makes the range unusable; NaN does not.
+    /// An infinity or a NaN makes the range unusable: no integer stands for either.
     pub fn of(tensor: &Tensor) -> Option<Range> {
         let values = tensor.values::<f32>();
         let (lanes, rest) = values.as_chunks::<16>();
         let (mut lows, mut highs) = ([f32::INFINITY; 16], [f32::NEG_INFINITY; 16]);
         for chunk in lanes.iter().map(<[f32; 16]>::as_slice).chain([rest]) {
             for ((low, high), &value) in lows.iter_mut().zip(&mut highs).zip(chunk) {
+                let value = if value.is_nan() { f32::INFINITY } else { value };
                 (*low, *high) = (if value < *low { value } else { *low }, if value > *high { value } else { *high });
             }
         }
@@ -135,16 +136,17 @@ pub fn measure(
         .flat_map(Graph::ops)
         .any(|op| op.code == crate::schema::Code::AssignVariable && effects.purity(op) == Purity::Writes);
     let (mut session, mut kept, mut count) = (evaluator.session(), Vec::<Sample>::new(), 0);
+    // For each entry, why the first batch that it could not use did not fit.
+    let mut misfits: Vec<_> = module.entries.iter().map(|_| None).collect();
     let mut samples = batches.flat_map(|batch| {
         batch
-            .and_then(|batch| split(module, &batch))
+            .and_then(|batch| split(module, &batch, &mut misfits))
             .map_or_else(|error| vec![Err(error)], |all| all.into_iter().map(Ok).collect())
     });
     loop {
         let group = samples.by_ref().take(4 * rayon::current_num_threads()).collect::<Result<Vec<_>>>()?;
         if group.is_empty() {
-            ensure!(count > 0, "it has no samples");
-            return Ok(kept);
+            break;
         }
         group.iter().try_for_each(|sample| check_finite(module, sample))?;
         if has_state {
@@ -169,17 +171,32 @@ pub fn measure(
             kept.extend((earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample));
         }
     }
+    ensure!(count > 0, "it has no samples");
+    for (index, misfit) in misfits.into_iter().enumerate() {
+        if let Some(misfit) = misfit.filter(|_| kept.iter().all(|sample| sample.entry != index)) {
+            let key = module.entries[index].key.as_deref().unwrap_or_default();
+            bail!("signature '{key}': {misfit:#}\ngive samples for it too, or choose others with --signature");
+        }
+    }
+    Ok(kept)
 }
 
 /// A batch serves every signature whose inputs it has and fits.
-fn split(module: &Module, batch: &Batch) -> Result<Vec<Sample>> {
-    let of_entry = |(index, entry): (usize, &crate::ir::Entry)| {
-        let runs = batch.samples(&module.graphs[entry.graph], entry, false)?;
-        Ok(runs.into_iter().map(|inputs| Sample { entry: index, inputs }).collect::<Vec<_>>())
-    };
-    let (fitting, mut others): (Vec<Result<_>>, Vec<_>) =
-        module.entries.iter().enumerate().map(of_entry).partition(Result::is_ok);
-    if fitting.is_empty() { others.swap_remove(0) } else { Ok(fitting.into_iter().flatten().flatten().collect()) }
+fn split(module: &Module, batch: &Batch, misfits: &mut [Option<Error>]) -> Result<Vec<Sample>> {
+    let (mut samples, mut errors) = (Vec::new(), Vec::new());
+    for (index, entry) in module.entries.iter().enumerate() {
+        match batch.samples(&module.graphs[entry.graph], entry, false) {
+            Ok(runs) => samples.extend(runs.into_iter().map(|inputs| Sample { entry: index, inputs })),
+            Err(error) => errors.push((index, error)),
+        }
+    }
+    if samples.is_empty() && !errors.is_empty() {
+        return Err(errors.swap_remove(0).1);
+    }
+    for (index, error) in errors {
+        misfits[index].get_or_insert(error);
+    }
+    Ok(samples)
 }
 
 fn check_finite(module: &Module, sample: &Sample) -> Result<()> {

@@ -8,7 +8,7 @@ pub use plan::Plan;
 use super::Place;
 use super::kernels::{self, Kernel, Rule, is_float};
 use super::parameters::{Parameters, least_output_scale};
-use super::weight_only::{dequantize, pinned, stored_constant};
+use super::weight_only::{compress_recurrent, dequantize, pinned, stored_constant};
 use crate::ir::{Attrs, Graph, Module, Op, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
 use crate::schema::Code;
@@ -56,6 +56,10 @@ impl Plan<'_> {
             sources.push(rebuild.sources);
             graph.set_outputs(&results);
             module.graphs.push(graph);
+        }
+        // Repair cannot undo this, so a stated goal rules it out.
+        if self.settings.activations().is_some() && self.settings.min_snr_db.is_none() {
+            compress_recurrent(&mut module, self.settings)?;
         }
         Ok(Quantized { module, sources })
     }
@@ -211,6 +215,7 @@ impl Rebuild<'_> {
         let shared = match kernel.rule {
             Rule::Trained => return self.trained_range(op),
             Rule::Same => Some(self.shared_parameters(op)?),
+            Rule::Comparison => self.plan.compared_parameters(self.index, op),
             // The kernel fails on a negative operand, so its operand's parameters must leave none.
             _ if matches!(op.code, Code::Sqrt | Code::Rsqrt | Code::Log) => Some(self.own_parameters(op.inputs[0])?),
             _ => None,

@@ -2,7 +2,7 @@
 
 use crate::ir::{Graph, Op, Value};
 use crate::ops::{self, Site};
-use crate::schema::Code::{self, *};
+use crate::schema::Code::*;
 use crate::schema::keys::{NARROW_RANGE, NUM_BITS};
 use crate::tensor::DType;
 
@@ -18,6 +18,8 @@ pub enum Rule {
     Layer(Layout),
     /// The result is not a real number.
     Plain,
+    /// A plain result from operands that share their parameters, so that equal numbers stay equal.
+    Comparison,
     /// A range from training. It becomes the parameters of its tensor, and no op.
     Trained,
 }
@@ -78,7 +80,8 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
         DynamicUpdateSlice => (Rule::Same, [1, 4]),
         Select | SpaceToDepth | DepthToSpace | TopkV2 => (Rule::Same, [2, 0]),
 
-        ArgMax | ArgMin | Less | LessEqual | Greater | GreaterEqual | Equal | NotEqual => (Rule::Plain, [2, 0]),
+        Less | LessEqual | Greater | GreaterEqual | Equal | NotEqual => (Rule::Comparison, [2, 0]),
+        ArgMax | ArgMin => (Rule::Plain, [2, 0]),
         Shape | Rank => (Rule::Plain, [1, 1]),
         FakeQuant if is_trained_range(op) => (Rule::Trained, [1, 0]),
         _ => return None,

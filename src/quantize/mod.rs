@@ -11,7 +11,7 @@ mod weight_only;
 mod weights;
 
 use crate::data::Batch;
-use crate::error::{error, listed, unsupported};
+use crate::error::{error, unsupported};
 use crate::eval::Noise;
 use crate::ir::{Graph, Module, Op, OpId};
 use crate::schema::Code;
@@ -126,6 +126,7 @@ impl Settings<'_> {
             };
             ensure!(fits, error!(InvalidOptions, "this {flag} needs {needed}"));
         }
+        ensure!(self.min_snr_db.is_none_or(f64::is_finite), error!(InvalidOptions, "--min-snr must be finite"));
         let integer_flags = [
             ("--calibration", self.calibration.is_some()),
             ("--integer-only", self.integer_only),
@@ -202,29 +203,40 @@ fn to_integers(
                     judge.worst_db(&plan.build(chosen, false)?)
                 })?,
             );
-            floats.iter().for_each(|place| drop(chosen.remove(place)));
+            chosen = &chosen - &floats.iter().copied().collect();
             found = judge.measure(&plan.build(&chosen, false)?)?;
             found.kept_float = floats.iter().map(|&(graph, id)| label(module.graphs[graph].op(id))).collect();
-            warnings.push(format!(
-                "fully quantized, the worst output had {before:.1} dB, so these ops stay in float: {}",
-                unquoted(&found.kept_float)
-            ));
+            warnings.extend((!floats.is_empty()).then(|| {
+                format!(
+                    "fully quantized, the worst output had {before:.1} dB, so these ops stay in float: {}",
+                    unquoted(&found.kept_float)
+                )
+            }));
         }
-        if found.worst_db() < alarm {
-            warnings.push(format!(
-                "ACCURACY HAS COLLAPSED: the worst output has {:.1} dB; try --quantize int16x8, or allow float ops",
-                found.worst_db()
-            ));
-        }
+        warnings.extend((found.worst_db() < alarm).then(|| shortfall(found.worst_db(), settings)));
         measurement = Some(found);
     }
     *module = plan.build(&chosen, true)?.module;
     Ok(measurement)
 }
 
-/// The labels have quotes of their own.
+fn shortfall(worst_db: f64, settings: &Settings) -> String {
+    let verdict = if worst_db < COLLAPSE_DB { "ACCURACY HAS COLLAPSED" } else { "accuracy is below --min-snr" };
+    let remedies = [
+        (settings.mode == Some(Quantize::Int8), "; --quantize int16x8 is finer"),
+        (settings.integer_only, "; without --integer-only, float ops can restore it"),
+    ];
+    let advice: String = remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect();
+    format!("{verdict}: the worst output has {worst_db:.1} dB{advice}")
+}
+
+/// The first few labels, which have quotes of their own.
 fn unquoted(labels: &[String]) -> String {
-    listed(labels).replace("''", "'").replace(", '", ", ").trim_start_matches('\'').into()
+    const SHOWN: usize = 8;
+    match labels.split_at(labels.len().min(SHOWN)) {
+        (shown, []) => shown.join(", "),
+        (shown, rest) => format!("{} and {} more", shown.join(", "), rest.len()),
+    }
 }
 
 impl Measurement {

@@ -18,8 +18,7 @@ pub fn ops_to_keep_float(
     goal: f64,
     worst_db: impl Fn(&Chosen) -> Result<f64>,
 ) -> Result<Vec<Place>> {
-    let mut base = all.clone();
-    movable.iter().for_each(|place| drop(base.remove(place)));
+    let mut base = all - &movable.iter().copied().collect();
     let mut trials = 0;
     let mut reaches = |base: &Chosen, group: &[Place], least: f64| {
         trials += 1;

@@ -9,6 +9,7 @@ use crate::schema::keys::{ADJ_Y, ASYMMETRIC_QUANTIZE_INPUTS};
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::Result;
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// Smaller weights gain too little to be worth their error.
 const LEAST_INTEGER_ELEMENTS: usize = 1024;
@@ -28,6 +29,20 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
     }
     if !changed && matches!(settings.mode, Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)) {
         warnings.push("the model has no float weights that are large enough to quantize".into());
+    }
+    Ok(())
+}
+
+/// Gives each fused LSTM int8 weights. Its activations stay float, even where the other ops run on integers.
+pub fn compress_recurrent(module: &mut Module, settings: &Settings) -> Result<()> {
+    let compressor = Compressor { settings, is_trained: module.is_quantization_aware, restored: FxHashMap::default() };
+    for graph in &mut module.graphs {
+        for id in graph.op_ids().collect::<Vec<_>>() {
+            let op = graph.op(id).clone();
+            if op.code == Code::UnidirectionalSequenceLstm && !op.is_pinned() && !settings.keeps_float(&op) {
+                compressor.make_hybrid(&mut Builder::before(graph, id), id, &op, None)?;
+            }
+        }
     }
     Ok(())
 }
@@ -73,9 +88,9 @@ impl Compressor<'_> {
         }
         let mut inputs = op.inputs.clone();
         for (operand, input) in inputs.iter_mut().enumerate() {
-            let weights_axis = channel_axis.filter(|_| operand == 1);
+            let (is_weights, axis) = (weight_operands(op).contains(&operand), channel_axis.filter(|_| operand == 1));
             if !self.restored.contains_key(input)
-                && let Some(stored) = self.smaller_form(b, *input, weights_axis)
+                && let Some(stored) = self.smaller_form(b, op, *input, is_weights, axis)
             {
                 self.restored.insert(*input, dequantize(b, stored)?);
             }
@@ -85,16 +100,35 @@ impl Compressor<'_> {
         Ok(inputs != op.inputs)
     }
 
-    /// `weights_axis` is set for a layer's weights.
-    fn smaller_form(&self, b: &mut Builder, value: Value, weights_axis: Option<usize>) -> Option<Value> {
+    /// For an operand that the kernel takes only in float32. `weights_axis` is set for a layer's weights.
+    fn smaller_form(
+        &self,
+        b: &mut Builder,
+        op: &Op,
+        value: Value,
+        is_weights: bool,
+        weights_axis: Option<usize>,
+    ) -> Option<Value> {
         let real = float_constant(b, value, 1)?;
         if let Some(grid) =
             weights_axis.filter(|_| self.is_trained).and_then(|axis| weights::exact(&real, Some(axis), false))
         {
             return Some(stored_constant(b, &real, grid, DType::I8));
         }
-        let is_wanted = self.settings.mode == Some(Quantize::Float16) && real.len() >= LEAST_HALF_ELEMENTS;
-        (is_wanted && fits_half(&real, weights_axis)).then(|| b.constant(real.cast(DType::F16)))
+        match self.settings.mode? {
+            Quantize::Float16 if real.len() >= LEAST_HALF_ELEMENTS && fits_half(&real, is_weights) => {
+                Some(b.constant(real.cast(DType::F16)))
+            }
+            Quantize::Dynamic | Quantize::Int4
+                if is_weights
+                    && real.len() >= LEAST_INTEGER_ELEMENTS
+                    && op.code != Code::UnidirectionalSequenceLstm =>
+            {
+                let by = weights::symmetric(&real, weights_axis.filter(|_| !self.settings.per_tensor), DType::I8)?;
+                Some(stored_constant(b, &real, by, DType::I8))
+            }
+            _ => None,
+        }
     }
 
     /// Gives an op int8 or int4 weights, where its kernel takes them beside a float input.
@@ -102,26 +136,30 @@ impl Compressor<'_> {
         let (axis, float_version) =
             (channel_axis.filter(|_| !self.settings.per_tensor), ops::row(op.code)?.needed_version(&Site::of(b, op)));
         let by_axis = |per_channel, per_tensor| if axis.is_some() { per_channel } else { per_tensor };
-        let (operands, version) = match op.code {
+        let is_one_matrix =
+            |value: Value| b.ty(value).sizes().is_some_and(|sizes| sizes.iter().rev().skip(2).all(|&size| size == 1));
+        let mut version = match op.code {
             // The hybrid kernel has no groups.
-            Code::Conv2d if float_version == 1 => (1..2, by_axis(5, 2)),
-            Code::DepthwiseConv2d if axis.is_some() => (1..2, 6),
-            Code::TransposeConv => (1..2, 2),
-            Code::FullyConnected => (1..2, by_axis(12, 9)),
-            Code::BatchMatmul if !op.attrs.get(ADJ_Y) => (1..2, 4),
-            Code::UnidirectionalSequenceLstm => (lstm::INPUT_WEIGHTS.start..lstm::RECURRENT_WEIGHTS.end, 3),
-            Code::EmbeddingLookup => (1..2, 3),
-            Code::Gather => (0..1, 2),
+            Code::Conv2d if float_version == 1 => by_axis(5, 2),
+            Code::DepthwiseConv2d if axis.is_some() => 6,
+            Code::TransposeConv => 2,
+            Code::FullyConnected => by_axis(12, 9),
+            // It gives wrong results for a stack of matrices.
+            Code::BatchMatmul if !op.attrs.get(ADJ_Y) && is_one_matrix(op.inputs[1]) => 4,
+            Code::UnidirectionalSequenceLstm => 3,
+            Code::EmbeddingLookup => 3,
+            Code::Gather => 2,
             _ => return Ok(false),
         };
         let mut inputs = op.inputs.clone();
-        for input in inputs.get_mut(operands).unwrap_or_default() {
+        for input in inputs.get_mut(weight_operands(op)).unwrap_or_default() {
             let Some(real) = float_constant(b, *input, LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
             // Two int4 values share a byte, and the kernels want each row to start at one.
             let is_int4 = self.settings.mode == Some(Quantize::Int4)
                 && op.code == Code::FullyConnected
                 && real.shape()[1].is_multiple_of(2);
             let dtype = if is_int4 { DType::I4 } else { DType::I8 };
+            version = version.max(if is_int4 { 10 } else { 0 });
             let trained = (self.is_trained && !is_int4)
                 .then(|| weights::exact(&real, axis, true))
                 .flatten()
@@ -149,6 +187,18 @@ impl Compressor<'_> {
     }
 }
 
+/// The operands that hold weights, where they are constant.
+fn weight_operands(op: &Op) -> Range<usize> {
+    use Code::*;
+    match op.code {
+        Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose => 1..2,
+        FullyConnected | BatchMatmul | EmbeddingLookup => 1..2,
+        UnidirectionalSequenceLstm => lstm::INPUT_WEIGHTS.start..lstm::RECURRENT_WEIGHTS.end,
+        Gather => 0..1,
+        _ => 0..0,
+    }
+}
+
 /// Repeats a single scale for each channel, for the kernels that want one each.
 pub fn per_channel(grid: Quantization, real: &Tensor, axis: Option<usize>) -> Quantization {
     match axis.filter(|&axis| !grid.is_per_channel() && real.shape()[axis] > 1) {
@@ -165,13 +215,13 @@ fn float_constant(graph: &Graph, value: Value, least_elements: usize) -> Option<
     graph.as_constant(value).filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() >= least_elements).cloned()
 }
 
-/// Weights may lose their smallest values beside larger ones of their channel. Any other constant may be an epsilon or
+/// Weights may lose their smallest values beside larger ones. Any other constant may be an epsilon or
 /// a mask, so each of its elements must keep its size.
-fn fits_half(real: &Tensor, weights_axis: Option<usize>) -> bool {
+fn fits_half(real: &Tensor, is_weights: bool) -> bool {
     const HALF_NORMALS: std::ops::RangeInclusive<f32> = 6.2e-5..=65504.0;
     let fits = |magnitude: &f32| *magnitude == 0.0 || HALF_NORMALS.contains(magnitude);
     let is_table = real.len() >= 16 * LEAST_INTEGER_ELEMENTS;
-    if weights_axis.is_some() || is_table {
+    if is_weights || is_table {
         weights::magnitudes(real, None).is_some_and(|most| most.iter().all(fits))
     } else {
         real.values::<f32>().iter().all(|x| fits(&x.abs()))

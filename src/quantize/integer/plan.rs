@@ -10,6 +10,11 @@ use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+/// Past this, the int16 kernels that look their results up overflow as they scale their operand.
+const MOST_TABLE_REACH: f32 = 80_000.0;
+/// Below this, the table's own error is as large as the result.
+const LEAST_TANH_REACH: f32 = 1e-3;
+
 pub struct Plan<'a> {
     pub(super) module: &'a Module,
     ranges: &'a Ranges,
@@ -37,6 +42,12 @@ impl<'a> Plan<'a> {
         match kernel.rule {
             Rule::Trained => true,
             _ if self.feeds_float_divisor(index, op) => false,
+            // The kernel compares in 256ths, and its multiplier must be below one.
+            Rule::Comparison => {
+                op.inputs.iter().all(|input| is_float(graph, *input) && has_range(input))
+                    && self.compared_parameters(index, op).is_some_and(|by| (1.0 / 256.0..1.0).contains(&by.scale))
+                    && self.is_within_domain(index, op)
+            }
             Rule::Layer(layout) => {
                 has_stored_weights(graph, op, layout) && [op.inputs[layout.data], op.output()].iter().all(has_range)
             }
@@ -56,6 +67,10 @@ impl<'a> Plan<'a> {
         match op.code {
             Code::Sqrt | Code::Rsqrt | Code::Log => range(0).is_some_and(|range| range.low >= 0.0),
             Code::Div => self.is_safe_divisor(index, op.inputs[1]),
+            Code::Tanh | Code::Logistic if self.dtype == DType::I16 => range(0).is_some_and(|range| {
+                let reach = range.high.max(-range.low);
+                reach < MOST_TABLE_REACH && (op.code == Code::Logistic || reach > LEAST_TANH_REACH)
+            }),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
             _ => !broadcasts || graph.ty(op.output()).rank().is_none_or(|rank| rank <= 6),
         }
@@ -87,6 +102,11 @@ impl<'a> Plan<'a> {
         op.outputs.iter().any(|&output| {
             is_at_risk(output) || readers(output).any(|reader| reader.code == Code::Sqrt && is_at_risk(reader.output()))
         })
+    }
+
+    pub(super) fn compared_parameters(&self, index: usize, op: &Op) -> Option<Parameters> {
+        let range = op.inputs.iter().filter_map(|&input| self.range(index, input)).reduce(Range::union)?;
+        Some(Parameters::covering(range, self.dtype))
     }
 
     /// The parameters for an op that joins several tensors.
