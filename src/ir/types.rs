@@ -6,6 +6,8 @@ use std::fmt;
 
 /// Integer tensors up to this size are followed element by element, which covers shapes and paddings.
 pub const MAX_TRACKED_ELEMENTS: usize = 32;
+/// A longer run of one integer takes a few bytes in a file, but might not fit in memory as a list.
+const MAX_LISTED_SPLAT: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Type {
@@ -111,7 +113,12 @@ impl Fact {
 
     /// The values of an integer constant.
     pub fn ints(&self) -> Option<Vec<i64>> {
-        self.constant.as_ref().filter(|tensor| tensor.dtype().is_integer()).map(|tensor| tensor.values().into_owned())
+        let is_listable = |tensor: &&Tensor| tensor.len() <= MAX_LISTED_SPLAT || tensor.splat_element().is_none();
+        self.constant
+            .as_ref()
+            .filter(|tensor| tensor.dtype().is_integer())
+            .filter(is_listable)
+            .map(|tensor| tensor.values().into_owned())
     }
 
     /// The value of an integer constant with one element.

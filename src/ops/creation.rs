@@ -15,11 +15,11 @@ pub fn rows() -> Vec<Row> {
         Row::new(Code::Fill, 2..=2, infer_fill)
             .class(Class::View)
             .data(1..2)
-            .eval(|s| Ok(s.tensor(1).broadcast(&s.output_shape())))
+            .eval(|s| Ok(s.tensor(1).broadcast(&s.output_shape()?)))
             .dtypes(&[F32, F16, I8, I16, I32, I64, U8, Bool, String])
             .dtype_versions(&[(F16, 4), (I8, 3), (I16, 3), (Bool, 2), (String, 2)]),
         Row::new(Code::ZerosLike, 1..=1, |s| Ok(s.ty(0).clone()))
-            .eval(|s| Ok(Tensor::zeros(s.dtype(0), &s.output_shape())))
+            .eval(|s| Ok(Tensor::zeros(s.dtype(0), &s.output_shape()?)))
             .dtypes(ARITHMETIC),
         Row::new(Code::Range, 3..=3, infer_range)
             .data(0..3)
@@ -71,7 +71,7 @@ fn range_len(start: &Tensor, limit: &Tensor, delta: &Tensor) -> Result<i64> {
 }
 
 fn eval_range(s: &Site) -> Result<Tensor> {
-    let steps = 0..s.output_shape()[0] as i64;
+    let steps = 0..s.output_shape()?[0] as i64;
     Ok(if s.dtype(0).is_float() {
         let [start, delta] = [0, 2].map(|operand| s.tensor(operand).values::<f64>()[0]);
         Tensor::vector(steps.map(|step| start + step as f64 * delta).collect())
@@ -94,7 +94,7 @@ fn infer_one_hot(s: &Site) -> Result<Type> {
 }
 
 fn eval_one_hot(s: &Site) -> Result<Tensor> {
-    let (indices, shape) = (s.tensor(0).values::<i64>(), s.output_shape());
+    let (indices, shape) = (s.tensor(0).values::<i64>(), s.output_shape()?);
     let (outer, depth, inner) = around_axis(&shape, axis_index(s.attr(AXIS), shape.len())?);
     let is_off =
         |place: usize| indices[place / inner / depth * inner + place % inner] != (place / inner % depth) as i64;

@@ -28,7 +28,7 @@ fn infer(s: &Site) -> Result<Vec<Type>> {
 }
 
 fn eval(s: &Site) -> Result<Vec<Tensor>> {
-    let most = s.output_shape()[0];
+    let most = s.output_shape()?[0];
     let (mut indices, mut scores): (Vec<_>, Vec<_>) = select(s, most).into_iter().map(|(i, x)| (i as i32, x)).unzip();
     let count = Tensor::scalar(indices.len() as i32);
     indices.resize(most, 0);

@@ -23,7 +23,7 @@ pub fn rows() -> Vec<Row> {
         Row::new(Code::EmbeddingLookup, 2..=2, infer_embedding_lookup)
             .class(Class::Move)
             .data(1..2)
-            .eval(|s| take_along(s.tensor(1), s.tensor(0), 0, 0, &s.output_shape()))
+            .eval(|s| take_along(s.tensor(1), s.tensor(0), 0, 0, &s.output_shape()?))
             .int32_operands(&[0])
             .dtypes(&[F32]),
         Row::new(Code::GatherNd, 2..=2, infer_gather_nd)
@@ -77,7 +77,7 @@ fn gather_limit(s: &Site) -> Option<Limit> {
 
 fn eval_gather(s: &Site) -> Result<Tensor> {
     let (axis, batch) = gather_axes(s, s.tensor(0).rank(), s.tensor(1).rank())?;
-    take_along(s.tensor(0), s.tensor(1), axis, batch, &s.output_shape())
+    take_along(s.tensor(0), s.tensor(1), axis, batch, &s.output_shape()?)
 }
 
 fn take_along(x: &Tensor, indices: &Tensor, axis: usize, batch: usize, shape: &[usize]) -> Result<Tensor> {
@@ -129,7 +129,7 @@ pub(super) fn slice_starts(indices: &Tensor, shape: &[usize]) -> Result<Vec<usiz
 }
 
 fn eval_gather_nd(s: &Site) -> Result<Tensor> {
-    let (starts, shape) = (slice_starts(s.tensor(1), s.tensor(0).shape())?, s.output_shape());
+    let (starts, shape) = (slice_starts(s.tensor(1), s.tensor(0).shape())?, s.output_shape()?);
     Ok(s.tensor(0).take(&shape, shape[s.tensor(1).rank() - 1..].iter().product(), starts))
 }
 

@@ -71,7 +71,7 @@ fn infer_pack(s: &Site) -> Result<Type> {
 }
 
 fn eval_pack(s: &Site) -> Result<Tensor> {
-    let mut shape = s.output_shape();
+    let mut shape = s.output_shape()?;
     let axis = axis_index(s.attr(AXIS), shape.len())?;
     shape[axis] = 1;
     Ok(concat(&s.tensors().iter().map(|part| part.reshaped(&shape)).collect::<Vec<_>>(), axis))

@@ -58,16 +58,16 @@ fn infer_batch_matmul(s: &Site) -> Result<Type> {
 }
 
 fn eval_fully_connected(s: &Site) -> Result<Tensor> {
-    let (x, weights, shape) = (floats(s.tensor(0))?, floats(s.tensor(1))?, s.output_shape());
+    let (x, weights, shape) = (floats(s.tensor(0))?, floats(s.tensor(1))?, s.output_shape()?);
     let (units, depth) = (s.tensor(1).shape()[0], s.tensor(1).shape()[1]);
-    let mut out = repeated_bias(s, 2);
+    let mut out = repeated_bias(s, 2)?;
     let rows = out.len() / units.max(1);
     multiply(Matrix::new(&x, rows, depth), Matrix::new(&weights, units, depth).transposed(), &mut out, units);
     Ok(Tensor::from_vec(&shape, out))
 }
 
 fn eval_batch_matmul(s: &Site) -> Result<Tensor> {
-    let (values, shape) = ([floats(s.tensor(0))?, floats(s.tensor(1))?], s.output_shape());
+    let (values, shape) = ([floats(s.tensor(0))?, floats(s.tensor(1))?], s.output_shape()?);
     let (batch, [rows, columns]) = shape.split_last_chunk().expect("a product has two axes");
     let matrices = [(0, s.attr(ADJ_X)), (1, s.attr(ADJ_Y))].map(|(operand, is_transposed)| {
         let (own, &[rows, columns]) = s.tensor(operand).shape().split_last_chunk().expect("a factor has two axes");

@@ -36,12 +36,12 @@ pub fn rows() -> Vec<Row> {
             .dtypes(&[F32])
             .eval(eval_local_response),
         blocks(Row::new(Code::DepthToSpace, 1..=1, infer_depth_to_space)).eval(|s| {
-            let (block, out) = (s.attr(BLOCK_SIZE) as usize, s.output_shape());
-            Ok(swap_blocks(s, [out[0], out[1] / block, out[2] / block, block, block, out[3]]))
+            let (block, out) = (s.attr(BLOCK_SIZE) as usize, s.output_shape()?);
+            swap_blocks(s, [out[0], out[1] / block, out[2] / block, block, block, out[3]])
         }),
         blocks(Row::new(Code::SpaceToDepth, 1..=1, infer_space_to_depth)).eval(|s| {
-            let (block, out) = (s.attr(BLOCK_SIZE) as usize, s.output_shape());
-            Ok(swap_blocks(s, [out[0], out[1], block, out[2], block, out[3] / (block * block)]))
+            let (block, out) = (s.attr(BLOCK_SIZE) as usize, s.output_shape()?);
+            swap_blocks(s, [out[0], out[1], block, out[2], block, out[3] / (block * block)])
         }),
     ]
 }
@@ -115,6 +115,6 @@ fn infer_space_to_depth(s: &Site) -> Result<Type> {
 }
 
 /// Both directions exchange the two middle axes of a six-axis view.
-fn swap_blocks(s: &Site, view: [usize; 6]) -> Tensor {
-    s.tensor(0).reshaped(&view).permuted(&[0, 1, 3, 2, 4, 5]).reshaped(&s.output_shape())
+fn swap_blocks(s: &Site, view: [usize; 6]) -> Result<Tensor> {
+    Ok(s.tensor(0).reshaped(&view).permuted(&[0, 1, 3, 2, 4, 5]).reshaped(&s.output_shape()?))
 }

@@ -38,7 +38,7 @@ fn infer_lstm(s: &Site) -> Result<Type> {
 }
 
 fn eval_lstm(s: &Site) -> Result<Tensor> {
-    let (x, shape, time_major) = (s.tensor(0), s.output_shape(), s.attr(TIME_MAJOR));
+    let (x, shape, time_major) = (s.tensor(0), s.output_shape()?, s.attr(TIME_MAJOR));
     let (steps, batch) = if time_major { (shape[0], shape[1]) } else { (shape[1], shape[0]) };
     let (depth, units) = (x.shape()[2], shape[2]);
     let groups = [

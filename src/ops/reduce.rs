@@ -102,7 +102,7 @@ fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
     let reduced = reduced_axes(s)?.unwrap_or_default();
     let mut order: Vec<_> = (0..reduced.len()).collect();
     order.sort_by_key(|&axis| reduced[axis]);
-    let (moved, shape) = (s.tensor(0).permuted(&order), s.output_shape());
+    let (moved, shape) = (s.tensor(0).permuted(&order), s.output_shape()?);
     let (values, count) = (moved.values::<T>(), shape.iter().product::<usize>());
     let run = values.len() / count.max(1);
     Ok(Tensor::from_vec(&shape, (0..count).map(|index| f(&values[index * run..][..run])).collect()).cast(s.dtype(0)))

@@ -75,7 +75,7 @@ fn fixed_point_limit(s: &Site) -> Option<Limit> {
 }
 
 fn eval_nearest(s: &Site) -> Result<Tensor> {
-    let (input, output) = (s.tensor(0).shape(), s.output_shape());
+    let (input, output) = (s.tensor(0).shape(), s.output_shape()?);
     let [rows, columns] = [1, 2].map(|axis| nearest(s, input[axis], output[axis]));
     let rows = (0..input[0]).flat_map(|image| rows.iter().map(move |row| image * input[1] + row));
     let starts = rows.flat_map(|row| columns.iter().map(move |column| (row * input[2] + column) * input[3]));
@@ -83,7 +83,7 @@ fn eval_nearest(s: &Site) -> Result<Tensor> {
 }
 
 fn eval_bilinear(s: &Site) -> Result<Tensor> {
-    let (x, input, output) = (floats(s.tensor(0))?, s.tensor(0).shape(), s.output_shape());
+    let (x, input, output) = (floats(s.tensor(0))?, s.tensor(0).shape(), s.output_shape()?);
     let centre = if s.attr(HALF_PIXEL_CENTERS) { 0.5 } else { 0.0 };
     let [rows, columns] = [1, 2].map(|axis| {
         let pixel = |position: f32| (position as usize).min(input[axis] - 1);
@@ -167,7 +167,7 @@ fn eval_space_to_batch(s: &Site) -> Result<Tensor> {
 }
 
 fn eval_batch_to_space(s: &Site) -> Result<Tensor> {
-    let (mut x, crops, output) = (s.tensor(0).clone(), sizes(s, 2), s.output_shape());
+    let (mut x, crops, output) = (s.tensor(0).clone(), sizes(s, 2), s.output_shape()?);
     for (index, block) in sizes(s, 1).into_iter().enumerate() {
         let (mut shape, axis) = (x.shape().to_vec(), index + 1);
         let (outer, extent, inner) = around_axis(&shape, axis);

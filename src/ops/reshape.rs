@@ -6,11 +6,11 @@ use super::{Site, axis_index, broadcast_dims};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::{OUT_TYPE, SQUEEZE_DIMS};
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::{DType::*, Tensor, check_rank};
 use anyhow::{Result, ensure};
 
 pub fn rows() -> Vec<Row> {
-    let relabel = |row: Row| row.class(Class::View).eval(|s| Ok(s.tensor(0).reshaped(&s.output_shape())));
+    let relabel = |row: Row| row.class(Class::View).eval(|s| Ok(s.tensor(0).reshaped(&s.output_shape()?)));
     vec![
         relabel(Row::new(Code::Reshape, 2..=2, infer_reshape)).int32_operands(&[1]).limit(reshape_limit),
         relabel(Row::new(Code::Squeeze, 1..=1, infer_squeeze)).max_rank(8).dtype_versions(&[(String, 2)]),
@@ -25,7 +25,7 @@ pub fn rows() -> Vec<Row> {
             .version(|s| [1, 1, 1, 1, 1, 4, 6].get(s.rank(0).unwrap_or(0)).copied().unwrap_or(8)),
         Row::new(Code::BroadcastTo, 2..=2, infer_broadcast_to)
             .class(Class::View)
-            .eval(|s| Ok(s.tensor(0).broadcast(&s.output_shape())))
+            .eval(|s| Ok(s.tensor(0).broadcast(&s.output_shape()?)))
             .dtypes(FIXED_SIZE)
             .max_rank(8)
             .dtype_versions(&[(I8, 3), (I16, 3)])
@@ -53,6 +53,7 @@ pub fn rows() -> Vec<Row> {
 }
 
 fn infer_reshape(s: &Site) -> Result<Type> {
+    check_rank(s.ty(1).count().unwrap_or(0))?;
     let Some(elements) = s.integer_input(1)?.elements() else { return Ok(Type::unranked(s.dtype(0))) };
     let misfit = || {
         format!(
@@ -121,6 +122,7 @@ fn infer_expand_dims(s: &Site) -> Result<Type> {
 }
 
 fn permutation(s: &Site) -> Result<Option<Vec<usize>>> {
+    check_rank(s.ty(1).count().unwrap_or(0))?;
     let Some(axes) = s.ints(1)? else { return Ok(None) };
     let resolved: Vec<_> = axes.iter().map(|&axis| axis_index(axis, axes.len())).collect::<Result<_>>()?;
     let is_complete =
@@ -163,7 +165,7 @@ fn eval_tile(s: &Site) -> Result<Tensor> {
     let spread: Vec<_> = x.shape().iter().flat_map(|&extent| [1, extent]).collect();
     let repeated: Vec<_> =
         x.shape().iter().zip(multiples.iter()).flat_map(|(&extent, &times)| [times as usize, extent]).collect();
-    Ok(x.reshaped(&spread).broadcast(&repeated).reshaped(&s.output_shape()))
+    Ok(x.reshaped(&spread).broadcast(&repeated).reshaped(&s.output_shape()?))
 }
 
 fn infer_shape(s: &Site) -> Result<Type> {

@@ -45,7 +45,7 @@ pub fn rows() -> Vec<Row> {
         unsorted(Code::UnsortedSegmentMax).eval(|s| eval_segments(s, MAXIMUM)),
         unsorted(Code::UnsortedSegmentMin).eval(|s| eval_segments(s, MINIMUM)),
         Row::new(Code::MatrixDiag, 1..=1, infer_diag)
-            .eval(|s| Ok(with_diagonal(&Tensor::zeros(s.dtype(0), &s.output_shape()), s.tensor(0))))
+            .eval(|s| Ok(with_diagonal(&Tensor::zeros(s.dtype(0), &s.output_shape()?), s.tensor(0))))
             .dtypes(DIAGONAL),
         Row::new(Code::MatrixSetDiag, 2..=2, infer_set_diag)
             .class(Class::Move)
@@ -120,7 +120,7 @@ fn infer_scatter_nd(s: &Site) -> Result<Type> {
 }
 
 fn eval_scatter_nd(s: &Site) -> Result<Tensor> {
-    let shape = s.output_shape();
+    let shape = s.output_shape()?;
     let starts: Vec<_> = slice_starts(s.tensor(0), &shape)?.into_iter().map(Some).collect();
     SUM.scatter(s.tensor(1), &starts, &shape)
 }
@@ -166,7 +166,7 @@ fn infer_sparse_to_dense(s: &Site) -> Result<Type> {
 }
 
 fn eval_sparse_to_dense(s: &Site) -> Result<Tensor> {
-    let (indices, shape) = (s.tensor(0), s.output_shape());
+    let (indices, shape) = (s.tensor(0), s.output_shape()?);
     let indices = indices.reshaped(&[indices.shape().first().copied().unwrap_or(1), shape.len()]);
     Ok(overwritten(&s.tensor(3).reshaped(&[]).broadcast(&shape), s.tensor(2), slice_starts(&indices, &shape)?))
 }
@@ -192,7 +192,7 @@ fn infer_unsorted(s: &Site) -> Result<Type> {
 }
 
 fn eval_segments(s: &Site, combiner: Combiner) -> Result<Tensor> {
-    let (ids, shape) = (s.tensor(1).values::<i64>(), s.output_shape());
+    let (ids, shape) = (s.tensor(1).values::<i64>(), s.output_shape()?);
     if let Some(id) = ids.iter().find(|&&id| id >= shape[0] as i64) {
         unsupported!("segment {id} is outside 0..{}", shape[0]);
     }

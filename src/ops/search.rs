@@ -63,7 +63,7 @@ fn eval_extreme(s: &Site, order: fn(i64) -> i64) -> Result<Tensor> {
         let first = line / inner * extent * inner + line % inner;
         (0..extent).min_by_key(|place| order(keys[first + place * inner])).unwrap_or(0) as i64
     };
-    Ok(Tensor::from_vec(&s.output_shape(), (0..outer * inner).map(best).collect()).cast(s.attr(OUTPUT_TYPE)))
+    Ok(Tensor::from_vec(&s.output_shape()?, (0..outer * inner).map(best).collect()).cast(s.attr(OUTPUT_TYPE)))
 }
 
 fn infer_top_k(s: &Site) -> Result<Vec<Type>> {
@@ -79,7 +79,7 @@ fn infer_top_k(s: &Site) -> Result<Vec<Type>> {
 }
 
 fn eval_top_k(s: &Site) -> Result<Vec<Tensor>> {
-    let (x, shape) = (s.tensor(0), s.output_shape());
+    let (x, shape) = (s.tensor(0), s.output_shape()?);
     let (keys, len, k) = (sort_keys(x)?, x.shape()[x.rank() - 1].max(1), shape[x.rank() - 1]);
     let mut order: Vec<_> = (0..x.len()).collect();
     order.chunks_mut(len).for_each(|row| row.sort_by_key(|&place| Reverse(keys[place])));

@@ -37,7 +37,7 @@ fn map_complex(s: &Site, f: fn(Complex) -> f64) -> Result<Tensor> {
     let x = s.tensor(0).splat_element().unwrap_or_else(|| s.tensor(0).clone());
     let bytes = x.cast(C128).bytes();
     let values = bytes.chunks_exact(C128.size()).map(|number| f(bytemuck::pod_read_unaligned(number)));
-    Ok(Tensor::from_vec(x.shape(), values.collect()).cast(s.outputs[0].dtype).broadcast(&s.output_shape()))
+    Ok(Tensor::from_vec(x.shape(), values.collect()).cast(s.outputs[0].dtype).broadcast(&s.output_shape()?))
 }
 
 fn infer_rfft(s: &Site) -> Result<Type> {
@@ -83,7 +83,7 @@ fn eval_rfft(s: &Site) -> Result<Tensor> {
         spectra.extend((0..height).flat_map(|row| columns.iter().flat_map(move |column| column[row])));
     }
     let bytes = Tensor::vector(spectra).bytes();
-    Ok(Tensor::from_bytes(C128, &s.output_shape(), bytes)?.cast(s.outputs[0].dtype))
+    Ok(Tensor::from_bytes(C128, &s.output_shape()?, bytes)?.cast(s.outputs[0].dtype))
 }
 
 /// The length must be a power of two.

@@ -1,9 +1,10 @@
 //! One use of an op, as a row's functions see it.
 
 use super::shapes::axis_index;
+use crate::error::error;
 use crate::ir::{AttrType, Attrs, Dim, Fact, Graph, Op, Type, Value};
 use crate::schema::Key;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, check_rank};
 use anyhow::{Result, ensure};
 
 pub struct Site<'a> {
@@ -101,6 +102,7 @@ impl<'a> Site<'a> {
 
     /// The dims that a shape operand spells, or `None` if not even their number is known.
     pub fn extents(&self, index: usize) -> Result<Option<Vec<Dim>>> {
+        check_rank(self.ty(index).count().unwrap_or(0))?;
         let Some(elements) = self.integer_input(index)?.elements() else { return Ok(None) };
         let dims: Vec<_> = elements.into_iter().map(|element| element.unwrap_or_else(Dim::fresh)).collect();
         ensure!(
@@ -120,7 +122,8 @@ impl<'a> Site<'a> {
     }
 
     /// The first result's shape during evaluation, for an op whose `infer` can tell it from constant operands.
-    pub fn output_shape(&self) -> Vec<usize> {
-        self.outputs[0].shape().expect("constant operands give a known shape")
+    /// It cannot if an operand lists more sizes or axes than are followed.
+    pub fn output_shape(&self) -> Result<Vec<usize>> {
+        self.outputs[0].shape().ok_or_else(|| error!(Unsupported, "tf2lite cannot work out the shape of its result"))
     }
 }

@@ -106,7 +106,7 @@ fn infer_slice(s: &Site) -> Result<Type> {
 fn eval_slice(s: &Site) -> Result<Tensor> {
     let begins = s.tensor(1).values::<i64>();
     Ok(s.tensor(0).sliced(
-        &begins.iter().zip(s.output_shape()).map(|(&begin, len)| Span::run(begin as usize, len)).collect::<Vec<_>>(),
+        &begins.iter().zip(s.output_shape()?).map(|(&begin, len)| Span::run(begin as usize, len)).collect::<Vec<_>>(),
     ))
 }
 
@@ -245,7 +245,7 @@ fn eval_strided_slice(s: &Site) -> Result<Tensor> {
     let (x, bounds) = (s.tensor(0), [1, 2, 3].map(|operand| s.tensor(operand).values().into_owned()));
     let span = |step: Step| step.span(x.shape()[step.axis()?] as i64, &bounds);
     let spans: Vec<_> = slice_steps(s)?.into_iter().flatten().filter_map(span).collect();
-    Ok(x.sliced(&spans).reshaped(&s.output_shape()))
+    Ok(x.sliced(&spans).reshaped(&s.output_shape()?))
 }
 
 pub fn piece_count(count: i64) -> Result<usize> {
@@ -309,6 +309,6 @@ fn infer_unpack(s: &Site) -> Result<Vec<Type>> {
 }
 
 fn eval_unpack(s: &Site) -> Result<Vec<Tensor>> {
-    let (axis, shape) = (axis_index(s.attr(AXIS), s.tensor(0).rank())?, s.output_shape());
+    let (axis, shape) = (axis_index(s.attr(AXIS), s.tensor(0).rank())?, s.output_shape()?);
     Ok((0..s.outputs.len()).map(|index| s.tensor(0).narrowed(axis, Span::run(index, 1)).reshaped(&shape)).collect())
 }

@@ -43,6 +43,7 @@ impl Broadcasts {
     /// Returns whether an extent of the result turned out to have an earlier name.
     fn learn(&mut self, graph: &Graph, op: &Op) -> bool {
         let own_axes = match op.code {
+            _ if op.is_pinned() => return false,
             Code::BatchMatmul => 2,
             code if is_elementwise(code) => 0,
             _ => return false,

@@ -66,6 +66,8 @@ fn use_constant_shape(b: &mut Builder, op: &Op) -> Option<Value> {
 }
 
 pub fn permutation(graph: &Graph, transpose: &Op) -> Option<Vec<usize>> {
+    // Nothing has checked the operands of a pinned op.
+    require(!transpose.is_pinned())?;
     let axes = graph.fact(transpose.inputs[1]).ints()?;
     axes.iter().map(|&axis| axis_index(axis, axes.len()).ok()).collect()
 }

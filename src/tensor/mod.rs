@@ -26,6 +26,8 @@ const EAGER_BYTES: usize = 4096;
 
 /// The runtime counts elements in 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+/// TensorFlow's own limit.
+const MAX_RANK: usize = 254;
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -53,8 +55,14 @@ enum Data {
     Rounded(quantized::Rounding),
 }
 
-/// The number of elements of `shape`, or an error past [`MAX_ELEMENTS`].
+pub fn check_rank(rank: usize) -> Result<()> {
+    ensure!(rank <= MAX_RANK, "{rank} axes are past the limit of {MAX_RANK} in a tensor");
+    Ok(())
+}
+
+/// The number of elements of `shape`, or an error past [`MAX_RANK`] or [`MAX_ELEMENTS`].
 pub fn checked_len(shape: &[usize]) -> Result<usize> {
+    check_rank(shape.len())?;
     let nonzero = shape.iter().fold(1, |len: usize, &extent| len.saturating_mul(extent.max(1)));
     ensure!(nonzero <= MAX_ELEMENTS, "the shape {shape:?} is past the limit of {MAX_ELEMENTS} elements in a tensor");
     Ok(shape.iter().product())

@@ -16,11 +16,11 @@ fn channels(shape: &[usize]) -> usize {
 }
 
 /// Starts from `out`, and calls `fill` in parallel with the first pixel of each block and the block's values.
-fn by_blocks(s: &Site, mut out: Vec<f32>, fill: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
-    let shape = s.output_shape();
+fn by_blocks(s: &Site, mut out: Vec<f32>, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+    let shape = s.output_shape()?;
     let blocks = out.par_chunks_mut(BLOCK * channels(&shape).max(1));
     blocks.enumerate().for_each(|(index, block)| fill(index * BLOCK, block));
-    Tensor::from_vec(&shape, out)
+    Ok(Tensor::from_vec(&shape, out))
 }
 
 pub fn conv_2d(s: &Site) -> Result<Tensor> {
@@ -38,11 +38,11 @@ pub fn conv_3d(s: &Site) -> Result<Tensor> {
 
 /// Lays out each window's pixels as a row, and multiplies those by each group's weights.
 fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
-    let (x, input, output) = (floats(s.tensor(0))?, s.tensor(0).shape(), s.output_shape());
+    let (x, input, output) = (floats(s.tensor(0))?, s.tensor(0).shape(), s.output_shape()?);
     let (grid, inputs, outputs) = (Grid::new(s.attrs, input, &output, size), channels(input), channels(&output));
     let depth = inputs / groups.len();
     let patch = grid.taps() * depth;
-    Ok(by_blocks(s, repeated_bias(s, 2), |first, out| {
+    by_blocks(s, repeated_bias(s, 2)?, |first, out| {
         let pixels = out.len() / outputs;
         if grid.is_pointwise() && groups.len() == 1 {
             return multiply(Matrix::new(&x[first * inputs..], pixels, inputs), groups[0], out, outputs);
@@ -61,32 +61,32 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
                 outputs,
             );
         }
-    }))
+    })
 }
 
 pub fn depthwise(s: &Site) -> Result<Tensor> {
-    let (input, output, filter) = (s.tensor(0).shape(), s.output_shape(), floats(s.tensor(1))?);
+    let (input, output, filter) = (s.tensor(0).shape(), s.output_shape()?, floats(s.tensor(1))?);
     let (grid, outputs) = (Grid::new(s.attrs, input, &output, &s.tensor(1).shape()[1..3]), output[3]);
     // With each channel repeated once per output, the inner loop pairs up three plain rows.
     let (len, multiplier) = (s.tensor(0).len(), outputs / input[3].max(1));
     let repeated = s.tensor(0).reshaped(&[len, 1]).broadcast(&[len, multiplier]);
     let x = floats(&repeated)?;
-    Ok(by_blocks(s, repeated_bias(s, 2), |first, out| {
+    by_blocks(s, repeated_bias(s, 2)?, |first, out| {
         for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
             grid.for_taps(pixel, |tap, source| {
                 let pairs = x[source * outputs..][..outputs].iter().zip(&filter[tap * outputs..][..outputs]);
                 sums.iter_mut().zip(pairs).for_each(|(sum, (x, weight))| *sum += x * weight);
             });
         }
-    }))
+    })
 }
 
 /// Each input pixel adds a patch to the output. The filter's axes are the spatial ones, the outputs and the inputs.
 pub fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
-    let (x, weights, input, output) = (floats(s.tensor(2))?, floats(filter)?, s.tensor(2).shape(), s.output_shape());
+    let (x, weights, input, output) = (floats(s.tensor(2))?, floats(filter)?, s.tensor(2).shape(), s.output_shape()?);
     let grid = Grid::new(s.attrs, &output, input, &filter.shape()[..filter.rank() - 2]);
     let (inputs, outputs) = (channels(input), channels(&output));
-    let (patch, mut out) = (grid.taps() * outputs, repeated_bias(s, 3));
+    let (patch, mut out) = (grid.taps() * outputs, repeated_bias(s, 3)?);
     let span = 16 * BLOCK;
     for (index, x) in x.chunks(span * inputs.max(1)).enumerate() {
         let pixels = x.len() / inputs;
@@ -113,10 +113,10 @@ pub fn pool(
     combine: impl Fn(f32, f32) -> f32 + Sync,
     finish: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Result<Tensor> {
-    let (x, output) = (floats(s.tensor(0))?, s.output_shape());
+    let (x, output) = (floats(s.tensor(0))?, s.output_shape()?);
     let size = [FILTER_HEIGHT, FILTER_WIDTH].map(|key| s.attr(key) as usize);
     let (grid, channels) = (Grid::new(s.attrs, s.tensor(0).shape(), &output, &size), output[3]);
-    Ok(by_blocks(s, vec![start; output.iter().product()], |first, out| {
+    by_blocks(s, vec![start; output.iter().product()], |first, out| {
         for (pixel, results) in (first..).zip(out.chunks_mut(channels)) {
             let mut count = 0;
             grid.for_taps(pixel, |_, source| {
@@ -125,5 +125,5 @@ pub fn pool(
             });
             results.iter_mut().for_each(|result| *result = finish(*result, count as f32));
         }
-    }))
+    })
 }

@@ -18,7 +18,7 @@ pub fn rows() -> Vec<Row> {
             .limit(cast_limit)
             .version(cast_version),
         Row::new(Code::Bitcast, 1..=1, infer_bitcast)
-            .eval(|s| Tensor::from_bytes(s.result_dtype(), &s.output_shape(), s.tensor(0).bytes())),
+            .eval(|s| Tensor::from_bytes(s.result_dtype(), &s.output_shape()?, s.tensor(0).bytes())),
     ]
 }
 

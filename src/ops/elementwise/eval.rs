@@ -8,14 +8,14 @@ use anyhow::Result;
 use std::cmp::Ordering;
 
 /// The operands at one common shape. That is a scalar if all are splats, so that the result is a splat too.
-fn aligned(s: &Site) -> Vec<Tensor> {
-    let (operands, shape) = (s.tensors(), s.output_shape());
+fn aligned(s: &Site) -> Result<Vec<Tensor>> {
+    let (operands, shape) = (s.tensors(), s.output_shape()?);
     let elements: Option<_> = operands.iter().map(Tensor::splat_element).collect();
-    elements.unwrap_or_else(|| operands.iter().map(|operand| operand.broadcast(&shape)).collect())
+    Ok(elements.unwrap_or_else(|| operands.iter().map(|operand| operand.broadcast(&shape)).collect()))
 }
 
 fn finish(s: &Site, result: Tensor) -> Result<Tensor> {
-    Ok(result.cast(s.outputs[0].dtype).broadcast(&s.output_shape()))
+    Ok(result.cast(s.outputs[0].dtype).broadcast(&s.output_shape()?))
 }
 
 fn map<T: Element>(x: &Tensor, f: impl Fn(T) -> T) -> Tensor {
@@ -33,20 +33,20 @@ fn fits_int64(dtype: DType) -> bool {
 
 pub fn float_unary(s: &Site, f: impl Fn(f64) -> f64) -> Result<Tensor> {
     match s.dtype(0) {
-        DType::F32 => finish(s, map(&aligned(s)[0], |x: f32| f(x.into()) as f32)),
-        dtype if dtype.is_float() => finish(s, map(&aligned(s)[0], f)),
+        DType::F32 => finish(s, map(&aligned(s)?[0], |x: f32| f(x.into()) as f32)),
+        dtype if dtype.is_float() => finish(s, map(&aligned(s)?[0], f)),
         dtype => unsupported!("it cannot be evaluated for {dtype}"),
     }
 }
 
 pub fn numeric_unary(s: &Site, float: impl Fn(f64) -> f64, integer: impl Fn(i64) -> i64) -> Result<Tensor> {
-    if fits_int64(s.dtype(0)) { finish(s, map(&aligned(s)[0], integer)) } else { float_unary(s, float) }
+    if fits_int64(s.dtype(0)) { finish(s, map(&aligned(s)?[0], integer)) } else { float_unary(s, float) }
 }
 
 pub fn float_binary(s: &Site, f: impl Fn(f64, f64) -> f64) -> Result<Tensor> {
     match s.dtype(0) {
-        DType::F32 => finish(s, zip(&aligned(s), |x: f32, y| f(x.into(), y.into()) as f32)),
-        dtype if dtype.is_float() => finish(s, zip(&aligned(s), f)),
+        DType::F32 => finish(s, zip(&aligned(s)?, |x: f32, y| f(x.into(), y.into()) as f32)),
+        dtype if dtype.is_float() => finish(s, zip(&aligned(s)?, f)),
         dtype => unsupported!("it cannot be evaluated for {dtype}"),
     }
 }
@@ -56,7 +56,7 @@ pub fn integer_binary(s: &Site, f: impl Fn(i64, i64) -> Option<i64>) -> Result<T
     if !fits_int64(s.dtype(0)) {
         unsupported!("it cannot be evaluated for {}", s.dtype(0));
     }
-    let operands = aligned(s);
+    let operands = aligned(s)?;
     let (x, y) = (operands[0].values(), operands[1].values());
     match x.iter().zip(y.iter()).map(|(&x, &y)| f(x, y)).collect() {
         Some(values) => finish(s, Tensor::from_vec(operands[0].shape(), values)),
@@ -73,7 +73,7 @@ pub fn numeric_binary(
 }
 
 pub fn compare(s: &Site, holds: impl Fn(Option<Ordering>) -> bool) -> Result<Tensor> {
-    let operands = aligned(s);
+    let operands = aligned(s)?;
     let flags = match s.dtype(0) {
         DType::String => {
             let pairs = operands[0].strings().iter().zip(operands[1].strings());
@@ -91,7 +91,7 @@ pub fn mul(s: &Site) -> Result<Tensor> {
     if s.dtype(0).is_complex() {
         return complex_mul(s);
     }
-    let shape = s.output_shape();
+    let shape = s.output_shape()?;
     for (weights, factors) in [(s.tensor(0), s.tensor(1)), (s.tensor(1), s.tensor(0))] {
         let varying = factors.shape().iter().position(|&extent| extent == factors.len());
         if let Some(axis) = varying.filter(|_| weights.dtype() == DType::F32 && weights.shape() == shape)
@@ -105,7 +105,7 @@ pub fn mul(s: &Site) -> Result<Tensor> {
 }
 
 fn complex_mul(s: &Site) -> Result<Tensor> {
-    let operands = aligned(s);
+    let operands = aligned(s)?;
     let [x, y] = [0, 1].map(|side| operands[side].cast(DType::C128).bytes());
     let product = |(x, y): (&[u8], &[u8])| {
         let [[a, b], [c, d]]: [[f64; 2]; 2] = [x, y].map(bytemuck::pod_read_unaligned);
@@ -140,11 +140,11 @@ pub fn add_n(s: &Site) -> Result<Tensor> {
         unsupported!("it cannot be evaluated for {dtype}");
     }
     let add = |x, y| if dtype.is_float() { zip(&[x, y], |x: f64, y| x + y) } else { zip(&[x, y], i64::wrapping_add) };
-    finish(s, aligned(s).into_iter().reduce(add).expect("at least two operands"))
+    finish(s, aligned(s)?.into_iter().reduce(add).expect("at least two operands"))
 }
 
 pub fn select(s: &Site) -> Result<Tensor> {
-    let operands = aligned(s);
+    let operands = aligned(s)?;
     let condition = operands[0].values::<u8>();
     let sources = [operands[2].materialized(), operands[1].materialized()];
     let picks = condition.iter().enumerate().map(|(index, &holds)| (usize::from(holds != 0), index, 1));
@@ -156,7 +156,7 @@ pub fn select_rows(s: &Site) -> Result<Tensor> {
     let run = s.tensor(1).len() / condition.len().max(1);
     let sources = [s.tensor(2).materialized(), s.tensor(1).materialized()];
     let picks = condition.iter().enumerate().map(|(index, &holds)| (usize::from(holds != 0), index * run, run));
-    Ok(Tensor::join(&sources, &s.output_shape(), picks))
+    Ok(Tensor::join(&sources, &s.output_shape()?, picks))
 }
 
 pub fn activate(x: &Tensor, activation: Activation) -> Tensor {

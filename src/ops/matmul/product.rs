@@ -43,12 +43,12 @@ pub fn floats(tensor: &Tensor) -> Result<Cow<'_, [f32]>> {
 }
 
 /// What a layer's result starts from: its bias, or zeros, for every position.
-pub fn repeated_bias(s: &Site, operand: usize) -> Vec<f32> {
-    let len = s.output_shape().iter().product();
+pub fn repeated_bias(s: &Site, operand: usize) -> Result<Vec<f32>> {
+    let len = s.output_shape()?.iter().product();
     if !s.has(operand) || len == 0 {
-        return vec![0.0; len];
+        return Ok(vec![0.0; len]);
     }
-    s.tensor(operand).values::<f32>().repeat(len / s.tensor(operand).len())
+    Ok(s.tensor(operand).values::<f32>().repeat(len / s.tensor(operand).len()))
 }
 
 /// Adds the product to `out`, whose rows start `stride` apart.
