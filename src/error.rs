@@ -37,7 +37,7 @@ impl Error {
 
     /// Flattens an internal error and its context.
     pub(crate) fn from_internal(error: anyhow::Error) -> Error {
-        let lines: Vec<_> = format!("{error:#}").split('\n').map(printable).collect();
+        let lines: Vec<_> = format!("{error:#}").split('\n').map(|line| shortened(printable(line))).collect();
         Error::new(kind_of(&error), lines.join("\n"))
     }
 }
@@ -62,14 +62,27 @@ pub(crate) fn kind_of(error: &anyhow::Error) -> ErrorKind {
 /// Escapes control characters, so that text from a model cannot drive a terminal.
 pub(crate) fn printable(text: &str) -> String {
     let hidden = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(hidden) {
+        return text.into();
+    }
     text.chars().map(|c| if hidden(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Drops the middle of a line that a model's text has made too long to read.
+fn shortened(line: String) -> String {
+    const MOST_LINE_BYTES: usize = 1500;
+    if line.len() <= MOST_LINE_BYTES {
+        return line;
+    }
+    let [head, tail] = [MOST_LINE_BYTES / 4, line.len() - MOST_LINE_BYTES / 4].map(|at| line.floor_char_boundary(at));
+    format!("{} ... {}", &line[..head], &line[tail..])
 }
 
 /// Lists the first few names, quoted.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 8;
     let names: Vec<_> = names.into_iter().collect();
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("'{}'", name.as_ref())).collect();
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("'{}'", printable(name.as_ref()))).collect();
     match names.len() {
         0 => "none".into(),
         1..=SHOWN => shown.join(", "),
@@ -79,9 +92,11 @@ pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> Strin
 
 /// A closing sentence that proposes the candidate nearest to `name`, or nothing if none is near.
 pub(crate) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
-    let distances = candidates.into_iter().map(|candidate| (strsim::osa_distance(name, candidate), candidate));
+    // Comparing takes quadratic time, and nobody types a name this long.
+    let candidates = candidates.into_iter().filter(|candidate| candidate.len().max(name.len()) <= 1000);
+    let distances = candidates.map(|candidate| (strsim::osa_distance(name, candidate), candidate));
     let nearest = distances.min().filter(|(distance, _)| *distance <= name.len().div_ceil(3));
-    nearest.map_or(String::new(), |(_, candidate)| format!("\ndid you mean '{candidate}'?"))
+    nearest.map_or(String::new(), |(_, candidate)| format!("\ndid you mean '{}'?", printable(candidate)))
 }
 
 /// An `anyhow::Error` of the given [`ErrorKind`].

@@ -3,7 +3,7 @@
 use crate::tensor::{DType, Tensor, checked_len};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use std::io::{Cursor, Read};
+use std::io::{self, Cursor, Read};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 const MOST_DECOMPRESSED_BYTES: u64 = 8 << 30;
@@ -19,23 +19,22 @@ pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
     let read = |index| {
         let mut member = archive.by_index(index)?;
         let name = member.name().trim_end_matches(".npy").to_string();
+        let damaged = |error: io::Error| anyhow::anyhow!("'{name}' is damaged: {error}");
         let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
             // Left in the mapped file, so that memory does not grow with the number of samples.
-            Some(start) => file
-                .get(start as usize..)
-                .and_then(|rest| rest.get(..member.size() as usize))
-                .map(|part| file.slice_ref(part))
-                .context("it is cut short")?,
+            Some(start) => {
+                // Reading to the end tests the checksum.
+                io::copy(&mut member, &mut io::sink()).map_err(damaged)?;
+                let part = file.get(start as usize..).and_then(|rest| rest.get(..member.size() as usize));
+                file.slice_ref(part.context("it is cut short")?)
+            }
             None => {
                 ensure!(
                     member.size() <= MOST_DECOMPRESSED_BYTES,
                     "'{name}' is past the limit of {MOST_DECOMPRESSED_BYTES} decompressed bytes"
                 );
                 let (mut content, size) = (Vec::new(), member.size());
-                (&mut member)
-                    .take(size)
-                    .read_to_end(&mut content)
-                    .map_err(|error| anyhow::anyhow!("'{name}' is damaged: {error}"))?;
+                (&mut member).take(size).read_to_end(&mut content).map_err(damaged)?;
                 content.into()
             }
         };

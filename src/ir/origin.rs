@@ -1,5 +1,6 @@
 //! Where an op came from, for messages and tensor names.
 
+use crate::error::printable;
 use std::{fmt, sync::Arc};
 
 /// A node of the source model, and the chain of calls that led to it.
@@ -35,7 +36,7 @@ impl Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.0 {
-            Some(link) => write!(f, "node '{}' ({})", self.path(), link.op),
+            Some(link) => write!(f, "node '{}' ({})", printable(&self.path()), printable(&link.op)),
             None => f.write_str("an unnamed op"),
         }
     }

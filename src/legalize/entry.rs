@@ -1,7 +1,7 @@
 //! Builds the graph for one signature.
 
 use super::{Context, Item, Scope, Settings};
-use crate::error::{error, unsupported};
+use crate::error::{error, printable, unsupported};
 use crate::ir::{Entry, Graph, Origin, Type};
 use crate::ops::Builder;
 use crate::tensor::{DType, checked_len};
@@ -15,7 +15,7 @@ pub(super) fn lower(cx: &mut Context, signature: &Signature) -> Result<()> {
     let mut graph = Graph::new(name);
     let mut fed = FxHashMap::default();
     for feed in &signature.inputs {
-        let ty = input_type(program, feed).with_context(|| format!("input '{}'", feed.name))?;
+        let ty = input_type(program, feed).with_context(|| format!("input '{}'", printable(&feed.name)))?;
         fed.insert(feed.port, Item::Tensor(graph.add_input(ty)));
     }
     let mut scope = Scope { cx, b: Builder::new(&mut graph, Origin::default()) };
@@ -28,7 +28,7 @@ pub(super) fn lower(cx: &mut Context, signature: &Signature) -> Result<()> {
     for ((name, _), item) in signature.outputs.iter().zip(&items) {
         match item {
             Item::Failed(failure) => scope.cx.failures.mark_needed(*failure),
-            item => outputs.push(scope.tensor(item).with_context(|| format!("output '{name}'"))?),
+            item => outputs.push(scope.tensor(item).with_context(|| format!("output '{}'", printable(name)))?),
         }
     }
     graph.set_outputs(&outputs);

@@ -1,6 +1,6 @@
 //! Collects the nodes that could not be lowered, and reports together those that the model needs.
 
-use crate::error::{Error, ErrorKind, kind_of};
+use crate::error::{Error, ErrorKind, kind_of, printable};
 use crate::ir::Origin;
 use anyhow::Result;
 use std::collections::BTreeMap;
@@ -88,7 +88,7 @@ impl Failures {
         if !unknown_ops.is_empty() {
             lines.push("the model has ops that tf2lite cannot turn into TFLite builtins:".into());
             for (op, origins) in &unknown_ops {
-                lines.push(format!("  {op} x{}, first at '{}'", origins.len(), origins[0].path()));
+                lines.push(printable(&format!("  {op} x{}, first at '{}'", origins.len(), origins[0].path())));
             }
             let flex = if flex_helps { "--allow-flex if the app has the Flex delegate, or " } else { "" };
             lines.push(format!(

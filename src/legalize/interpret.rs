@@ -4,9 +4,9 @@ use super::failure::{FailureId, Problem};
 use super::node::Node;
 use super::registry::{self, Lower, Lowering};
 use super::{Item, Scope};
-use crate::error::{ErrorKind, error, kind_of, unsupported};
+use crate::error::{ErrorKind, error, kind_of, printable, unsupported};
 use crate::ir::{Origin, Value, attrs};
-use crate::tf::{self, Function, Port};
+use crate::tf::{self, Function, FunctionRef, Port};
 use anyhow::{Result, anyhow, bail, ensure};
 use rustc_hash::FxHashMap;
 
@@ -64,11 +64,34 @@ impl Scope<'_, '_> {
             self.cx.call_stack.len() < MAX_CALL_DEPTH,
             error!(Unsupported, "calls nest past the limit of {MAX_CALL_DEPTH} levels")
         );
+        check_size(self.inlined_size(function, 0))?;
         self.cx.call_stack.push(name.clone());
         let fed = arguments.iter().enumerate().map(|(index, item)| (Port::first(index), item.clone())).collect();
         let results = self.run(function, fed, &function.results);
         self.cx.call_stack.pop();
         results
+    }
+
+    /// The least number of nodes that a call lowers. Counting is far quicker than running into the limit.
+    fn inlined_size(&mut self, function: &Function, depth: usize) -> usize {
+        if let Some(&size) = self.cx.inlined_sizes.get(&function.name) {
+            return size;
+        }
+        // Recursion and too deep a nesting count as nothing here; `inline` reports them.
+        self.cx.inlined_sizes.insert(function.name.clone(), 0);
+        let (library, runs) = (&self.cx.program.library, function.reachable(function.roots(), |_| false));
+        let mut size = 0usize;
+        for (node, _) in function.nodes.iter().zip(runs).skip(function.arity).filter(|(_, runs)| *runs) {
+            let name = match &*node.op {
+                "PartitionedCall" | "StatefulPartitionedCall" => node.attr::<FunctionRef>("f").ok().map(|f| f.name),
+                op => library.has_function(op).then(|| op.into()),
+            };
+            let callee = name.filter(|_| depth < MAX_CALL_DEPTH).and_then(|name| library.function(&name).ok());
+            size =
+                size.saturating_add(callee.map_or(0, |callee| self.inlined_size(&callee, depth + 1)).saturating_add(1));
+        }
+        self.cx.inlined_sizes.insert(function.name.clone(), size);
+        size
     }
 
     /// Lowers what `wanted` and the function's effects need. A node that fails gives [`Item::Failed`], not an error.
@@ -107,9 +130,7 @@ impl Scope<'_, '_> {
                 continue;
             }
             self.cx.lowered_nodes += 1;
-            if self.cx.lowered_nodes > MAX_LOWERED_NODES {
-                unsupported!("with its calls inlined, the model is past the limit of {MAX_LOWERED_NODES} nodes");
-            }
+            check_size(self.cx.lowered_nodes)?;
             let definition = &frame.function.nodes[node];
             let items: Vec<_> = definition.inputs.iter().map(|&port| self.item(frame, port)).collect();
             self.b.origin = frame.origin(node);
@@ -197,7 +218,7 @@ impl Scope<'_, '_> {
             Lower::Structural(lower) => lower(self, &node)?,
         };
         if let Some(name) = node.unread_attr(lowering.ignored_attrs) {
-            unsupported!("tf2lite does not implement its attribute '{name}'");
+            unsupported!("tf2lite does not implement its attribute '{}'", printable(name));
         }
         Ok(results)
     }
@@ -223,6 +244,13 @@ impl Scope<'_, '_> {
         }
         Ok(values)
     }
+}
+
+fn check_size(nodes: usize) -> Result<()> {
+    if nodes > MAX_LOWERED_NODES {
+        unsupported!("with its calls inlined, the model is past the limit of {MAX_LOWERED_NODES} nodes");
+    }
+    Ok(())
 }
 
 impl Item {

@@ -61,6 +61,8 @@ struct Context<'p> {
     /// The functions being inlined, outermost first.
     call_stack: Vec<String>,
     lowered_nodes: usize,
+    /// By the function's name.
+    inlined_sizes: rustc_hash::FxHashMap<String, usize>,
     /// Whether a placeholder that nothing feeds becomes an input, instead of an error.
     feeds_placeholders: bool,
 }
@@ -76,6 +78,7 @@ impl<'p> Context<'p> {
             state: State::default(),
             call_stack: Vec::new(),
             lowered_nodes: 0,
+            inlined_sizes: Default::default(),
             feeds_placeholders: false,
         }
     }

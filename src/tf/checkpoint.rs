@@ -1,5 +1,6 @@
 //! Reads tensors from a checkpoint as views of its mapped data files.
 
+use super::locate::LFS_POINTER;
 use super::proto::{BundleEntry, BundleHeader, BundleSlice};
 use super::{sorted_table, tensor};
 use crate::files;
@@ -53,17 +54,27 @@ fn checksum_error(file: &Path, key: &str) -> anyhow::Error {
     anyhow::anyhow!("{} is damaged: '{key}' fails its checksum\nexport or download the model again", file.display())
 }
 
+fn map_part(file: &Path) -> Result<Bytes> {
+    let name = file.display();
+    ensure!(file.exists(), "{name} is missing\ncopy the SavedModel's whole folder, with variables/ in it");
+    let bytes = files::map(file)?;
+    ensure!(!bytes.starts_with(LFS_POINTER), "{name} is a Git LFS pointer\nrun `git lfs pull`");
+    Ok(bytes)
+}
+
 impl Checkpoint {
     pub fn open(folder: PathBuf) -> Result<Checkpoint> {
         let path = folder.join("variables.index");
-        let index = files::map(&path)?;
+        let index = map_part(&path)?;
         let read = || {
             let entries: FxHashMap<_, _> = sorted_table::entries(&index)?.into_iter().collect();
             let header = BundleHeader::decode(entries.get(&Vec::new()).context("it has no header")?.clone())?;
             ensure!(header.endianness == 0, "it was written on a big-endian machine");
             Ok((entries, header.num_shards))
         };
-        let (entries, shard_count) = read().with_context(|| format!("{} is damaged", path.display()))?;
+        let (entries, shard_count) = read().map_err(|cause: anyhow::Error| {
+            anyhow::anyhow!("{} is damaged: {cause:#}\nexport or download the model again", path.display())
+        })?;
         Ok(Checkpoint { folder, entries, shard_count, shards: Default::default(), unverified: Default::default() })
     }
 
@@ -82,7 +93,7 @@ impl Checkpoint {
         let file = self.folder.join(format!("variables.data-{:05}-of-{:05}", entry.shard_id, self.shard_count));
         let shard = match self.shards.entry(entry.shard_id) {
             Entry::Occupied(mapped) => mapped.into_mut(),
-            Entry::Vacant(slot) => slot.insert(files::map(&file)?),
+            Entry::Vacant(slot) => slot.insert(map_part(&file)?),
         };
         let range = entry.offset as usize..(entry.offset as usize).saturating_add(entry.size as usize);
         ensure!(

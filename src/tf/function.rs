@@ -4,6 +4,7 @@ use super::attr::{self, FromAttr, FunctionRef};
 use super::library::Library;
 use super::proto::{self, AttrEntry};
 use super::text;
+use crate::error::printable;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use prost::Message;
 use rustc_hash::FxHashMap;
@@ -106,8 +107,9 @@ impl Function {
 
     /// What the function says that it implements: stored as a name with attributes, as their text form or as a name.
     pub fn annotation(&self) -> Option<FunctionRef> {
-        attr::require(&self.attrs, "_implements").ok().or_else(|| {
-            let name: String = attr::require(&self.attrs, "_implements").ok()?;
+        let entry = self.attrs.iter().rfind(|entry| entry.key == "_implements")?;
+        entry.parse().ok().or_else(|| {
+            let name: String = entry.parse().ok()?;
             let binary = text::to_binary(name.as_bytes(), &text::NAMEATTRLIST).ok();
             let parsed = binary
                 .and_then(|binary| FunctionRef::decode(&binary[..]).ok())
@@ -161,7 +163,7 @@ impl<'a> Resolver<'a> {
         nodes.reserve(definitions.len());
         for proto::Node { name, op, input, attr } in definitions {
             let name: Arc<str> = name.into();
-            ensure!(indices.insert(name.clone(), nodes.len()).is_none(), "two nodes are named '{name}'");
+            ensure!(indices.insert(name.clone(), nodes.len()).is_none(), "two nodes are named '{}'", printable(&name));
             nodes.push(Node { name, op: op.into(), attrs: attr, ..Node::default() });
             input_names.push(input);
         }
@@ -176,7 +178,7 @@ impl<'a> Resolver<'a> {
                     None => self.port(&name).map(|port| self.nodes[index].inputs.push(port)),
                 };
                 if let Err(error) = connected {
-                    self.nodes[index].defect = Some(format!("{error:#}"));
+                    self.nodes[index].defect = Some(printable(&format!("{error:#}")));
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 use super::proto::{self, ArgDef, AttrEntry, OpDef};
 use super::{Function, Node, Shape, attr, op_defs, raise, tensor};
+use crate::error::printable;
 use crate::ir::Type;
 use crate::tensor::DType;
 use anyhow::{Context, Result};
@@ -43,12 +44,13 @@ impl Library {
         if let Some(function) = self.decoded.borrow().get(name) {
             return Ok(function.clone());
         }
-        let bytes = self.encoded.get(name).with_context(|| format!("the model has no function '{name}'"))?;
+        let bytes =
+            self.encoded.get(name).with_context(|| format!("the model has no function '{}'", printable(name)))?;
         let decode = || {
             let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
             raise::raise_function(&mut function, self).map(|()| function)
         };
-        Ok(self.define(decode().with_context(|| format!("function '{name}'"))?))
+        Ok(self.define(decode().with_context(|| format!("function '{}'", printable(name)))?))
     }
 
     /// Adds a function under a name that no other has, and returns that name.

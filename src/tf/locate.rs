@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use std::path::{Path, PathBuf};
 
+pub(super) const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const SAVED_MODEL_FILES: [&str; 2] = ["saved_model.pb", "saved_model.pbtxt"];
 
 /// A model's main file, in binary form but not yet decoded.
@@ -18,15 +19,22 @@ pub struct Located {
 impl Located {
     /// The file that holds the graph: `path` itself, or the one in a SavedModel's folder.
     pub fn main_file(path: &Path) -> Result<PathBuf> {
+        let is_prefix = !path.exists() && path.with_added_extension("index").is_file();
+        if is_prefix
+            || (saved_model_in(path).is_none() && path.join("checkpoint").is_file() && exports_in(path)?.is_empty())
+        {
+            bail!(
+                "{} is a checkpoint, which is not a whole model\nrestore it in TensorFlow and export a SavedModel",
+                path.display()
+            );
+        }
         if !path.is_dir() {
             return Ok(path.into());
         }
         if let Some(file) = saved_model_in(path) {
             return Ok(file);
         }
-        let children = path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
-        let mut exports: Vec<_> = children.flatten().filter_map(|child| saved_model_in(&child.path())).collect();
-        exports.sort();
+        let exports = exports_in(path)?;
         let folders = exports.iter().filter_map(|file| file.parent()).map(|folder| folder.display().to_string());
         match &exports[..] {
             [only] => Ok(only.clone()),
@@ -66,6 +74,13 @@ impl Located {
     }
 }
 
+fn exports_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let children = folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
+    let mut exports: Vec<_> = children.flatten().filter_map(|child| saved_model_in(&child.path())).collect();
+    exports.sort();
+    Ok(exports)
+}
+
 fn saved_model_in(folder: &Path) -> Option<PathBuf> {
     SAVED_MODEL_FILES.iter().map(|name| folder.join(name)).find(|file| file.is_file())
 }
@@ -77,12 +92,15 @@ fn mistaken_file(file: &Path, bytes: &[u8]) -> Option<&'static str> {
     let lower_start = start[..start.len().min(16)].to_ascii_lowercase();
     Some(match extension {
         _ if bytes.is_empty() => "is empty\nexport or download it again",
-        _ if bytes.starts_with(b"version https://git-lfs") => "is a Git LFS pointer, not a model\nrun `git lfs pull`",
+        _ if bytes.starts_with(LFS_POINTER) => "is a Git LFS pointer, not a model\nrun `git lfs pull`",
         _ if [&b"<!doctype"[..], b"<html", b"<?xml"].iter().any(|tag| lower_start.starts_with(tag)) => {
             "is a web page, not a model\ndownload the raw file"
         }
         _ if extension == "keras" || bytes.starts_with(b"\x89HDF") => {
             "is a Keras file\nexport it first: keras.models.load_model(FILE).export(FOLDER)"
+        }
+        _ if start.starts_with(b"{") => {
+            "is JSON, not a model that tf2lite reads\ngive the SavedModel or the frozen graph that it was made from"
         }
         "onnx" => "is an ONNX model\ntf2lite reads TensorFlow SavedModels and frozen graphs",
         "pt" | "pth" | "safetensors" => "holds PyTorch weights\ntf2lite reads TensorFlow SavedModels and frozen graphs",

@@ -6,7 +6,7 @@ use super::proto::{self, MetaGraph};
 use super::restore::{self, Bindings};
 use super::signature::{self, Names};
 use super::{Function, Located, Node, Port, Shape, Signature, raise};
-use crate::error::{error, listed};
+use crate::error::{error, listed, suggestion};
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -162,11 +162,13 @@ fn choose_by_tags(mut metas: Vec<MetaGraph>, tags: &[String]) -> Result<MetaGrap
     let only = (tags.is_empty() && metas.len() == 1).then_some(0);
     let Some(index) = only.or_else(|| metas.iter().position(|meta| tag_set(meta) == wanted)) else {
         let joined = |set: BTreeSet<String>| Vec::from_iter(set).join(",");
-        let sets = listed(metas.iter().map(tag_set).filter(|set| !set.is_empty()).map(joined));
+        let sets: Vec<_> = metas.iter().map(tag_set).filter(|set| !set.is_empty()).map(joined).collect();
+        let wanted = joined(wanted);
         bail!(error!(
             InvalidOptions,
-            "the model has no graph tagged '{}'\nthe choices for --tags are: {sets}",
-            joined(wanted)
+            "the model has no graph tagged '{wanted}'\nthe choices for --tags are: {}{}",
+            listed(&sets),
+            suggestion(&wanted, sets.iter().map(String::as_str))
         ));
     };
     Ok(metas.swap_remove(index))

@@ -3,7 +3,7 @@
 use super::function::split_tensor_name;
 use super::proto::{self, SignatureEntry, TensorInfoEntry};
 use super::{Function, Node, Port, Selection, Shape, tensor};
-use crate::error::{error, listed, suggestion, unsupported};
+use crate::error::{error, listed, printable, suggestion, unsupported};
 use crate::tensor::DType;
 use anyhow::{Context, Result, bail};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -53,7 +53,7 @@ impl<'a> Names<'a> {
     fn port(&self, name: &str) -> Result<Port> {
         let node = split_tensor_name(name).0;
         self.find(name).with_context(|| {
-            format!("the graph has no node '{node}'{}", suggestion(node, self.indices.keys().copied()))
+            format!("the graph has no node '{}'{}", printable(node), suggestion(node, self.indices.keys().copied()))
         })
     }
 
@@ -65,7 +65,7 @@ impl<'a> Names<'a> {
         let node = &self.graph.nodes[port.node];
         let mut feed = Feed { name: name.into(), port, dtype: None, shape: None };
         if node.op.starts_with("Placeholder") {
-            let in_node = || format!("input '{}'", node.name);
+            let in_node = || format!("input '{}'", printable(&node.name));
             let shape: Shape = node.optional_attr("shape").with_context(in_node)?.unwrap_or_default();
             let ambiguous = (1..=LAST_AMBIGUOUS_SCALAR_VERSION).contains(&self.version) && shape.0 == Some(vec![]);
             feed.shape = Some(if ambiguous { Shape(None) } else { shape });
@@ -89,7 +89,8 @@ pub fn select(
     } else {
         let mut signatures = Vec::new();
         for (key, signature) in &chosen {
-            let signature = from_stored(key, signature, names).with_context(|| format!("signature '{key}'"))?;
+            let signature =
+                from_stored(key, signature, names).with_context(|| format!("signature '{}'", printable(key)))?;
             // Estimators add signatures that take serialized examples, which only a server can use.
             if selection.signatures.is_empty() && chosen.len() > 1 && parses_examples(&signature, names.graph) {
                 warnings.push(format!(

@@ -8,6 +8,8 @@ use bytes::Bytes;
 
 /// Each string of a constant takes memory, however few bytes describe it.
 const MAX_STRINGS: usize = 1 << 24;
+/// Likewise the end of a constant that lists only its first few values.
+const MAX_REPEATED_BYTES: usize = 1 << 30;
 
 pub fn dtype(number: i32) -> Result<DType> {
     use DataType::*;
@@ -64,7 +66,16 @@ pub fn constant(proto: &proto::Tensor) -> Result<Tensor> {
         0 => Tensor::zeros(dtype, &shape),
         1 => listed.reshaped(&[]).broadcast(&shape),
         count if count == len => listed.reshaped(&shape),
-        count => listed.take(&shape, 1, (0..len).map(|index| index.min(count - 1))),
+        count if count > len => listed.take(&shape, len, [0]),
+        count => {
+            let missing = len - count;
+            ensure!(
+                missing * dtype.size() <= MAX_REPEATED_BYTES,
+                "repeating its last value to fill {shape:?} is past the limit of {MAX_REPEATED_BYTES} bytes"
+            );
+            let rest = listed.take(&[], 1, [count - 1]).broadcast(&[missing]);
+            Tensor::join(&[listed, rest], &shape, [(0, 0, count), (1, 0, missing)])
+        }
     })
 }
 

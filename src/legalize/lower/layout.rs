@@ -1,6 +1,7 @@
 //! The attributes that image ops share: where the channels are, and how a window is padded.
 
 use super::prelude::*;
+use crate::error::printable;
 use crate::schema::Padding;
 
 /// A node's `data_format`, for an image with `N` spatial axes. TFLite's ops have the channels last.
@@ -20,7 +21,7 @@ pub fn channels_first(n: &Node) -> Result<bool> {
     match n.text_or("data_format", "NHWC")?.as_str() {
         "NHWC" | "NDHWC" => Ok(false),
         "NCHW" | "NCDHW" => Ok(true),
-        other => unsupported!("TFLite has no data format {other}"),
+        other => unsupported!("TFLite has no data format {}", printable(other)),
     }
 }
 
@@ -74,7 +75,7 @@ impl<const N: usize> Layout<N> {
             "SAME" => Border::Implied(Padding::Same),
             "VALID" => Border::Implied(Padding::Valid),
             "EXPLICIT" => Border::Explicit(self.spatial("explicit_paddings", amounts.as_chunks().0, [0, 0])?),
-            other => bail!("'{other}' is not a kind of padding"),
+            other => bail!("'{}' is not a kind of padding", printable(other)),
         })
     }
 }

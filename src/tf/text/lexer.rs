@@ -21,7 +21,7 @@ impl<'a> Lexer<'a> {
         loop {
             self.take_while(usize::MAX, |byte| byte.is_ascii_whitespace());
             match self.text.get(self.at) {
-                Some(b'#') => self.take_while(usize::MAX, |byte| byte != b'\n'),
+                Some(b'#') => self.take_while(usize::MAX, |byte| !b"\r\n".contains(&byte)),
                 next => return next.copied(),
             };
         }
