@@ -9,4 +9,6 @@ mod write;
 
 pub use image::Image;
 pub use read::{is_tflite, read};
+#[cfg(test)]
+pub use write::write_with_limit;
 pub use write::{min_runtime, op_versions, write};

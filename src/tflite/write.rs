@@ -62,7 +62,7 @@ pub fn write(module: &Module) -> Result<Image> {
     write_with_limit(module, MOST_INLINE_BYTES)
 }
 
-fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image> {
+pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image> {
     let versions = op_versions(module)?;
     let opcodes = versions
         .keys()
