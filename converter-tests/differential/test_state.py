@@ -1,9 +1,10 @@
 """Variables that signatures write, and hash tables."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check_saved, convert, integers, normal, refusal, save, scratch_path
+from harness import check_saved, compare, convert, integers, normal, refusal, save, scratch_path
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)])
@@ -66,6 +67,34 @@ def test_scattering_into_a_variable_inside_a_loop():
 
     calls = [{"x0": integers(0, 5, 3), "x1": normal(3, 2)} for _ in range(2)]
     check_saved(save(model, *calls[0].values(), holds=rows), *calls)
+
+
+def test_reads_and_writes_keep_their_order_around_branches_and_loops():
+    total = tf.Variable(normal(4))
+
+    def model(x, n):
+        def step(i, seen):
+            before = total * 2
+            tf.cond(i > 0, lambda: total.assign(x + seen), lambda: total.assign_add(x))
+            return i + 1, tf.tanh(before - total)
+
+        first = tf.sin(total)
+        total.assign(x * 3)
+        seen = tf.while_loop(lambda i, _: i < n, step, (0, x))[1]
+        after = total + first
+        total.assign(x - 1)
+        return seen, after, total * x
+
+    calls = [{"x0": normal(4), "x1": np.array(n, np.int32)} for n in (3, 0, 1, 2)]
+    check_saved(save(model, *calls[0].values(), holds=total), *calls)
+
+
+def test_keras_variables_that_are_saved_as_copies():
+    model, path = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)]), scratch_path()
+    model.set_weights([normal(*weight.shape) for weight in model.weights])
+    tf.saved_model.save(model, str(path))
+    x = normal(2, 3)
+    compare(convert(path).path, [("serving_default", {"inputs": x})], [{"output_0": model(x)}])
 
 
 WORDS, NUMBERS = np.array([b"ant", b"bee", b"cat", b"dog", b"eel"]), np.array([40, -3, 7, 1 << 40, 8])

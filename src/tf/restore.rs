@@ -43,7 +43,12 @@ enum Meaning {
 
 pub fn bindings(root: &Function, restore_op: usize, library: &Library) -> Result<Bindings> {
     let mut bindings = Bindings::default();
-    Tracer::new(root, Vec::new(), library).scan(&root.reachable([restore_op], |_| false), 0, &mut bindings)?;
+    let mut tracer = Tracer::new(root, Vec::new(), library);
+    tracer.scan(&root.reachable([restore_op], |_| false), 0, &mut bindings)?;
+    // In a TF1 graph, a variable that starts as a copy of another goes its own way in training.
+    if &*root.nodes[restore_op].op == "StatefulPartitionedCall" {
+        tracer.bind_originals(&mut bindings)?;
+    }
     Ok(bindings)
 }
 
@@ -78,6 +83,23 @@ impl<'a> Tracer<'a> {
                     )?;
                 }
                 _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A wrapper, such as a Keras 3 variable, is exported as a copy of the variable that it wraps. Only the copy is
+    /// restored, and only the original is used.
+    fn bind_originals(&mut self, bindings: &mut Bindings) -> Result<()> {
+        let nodes = &self.function.nodes;
+        for assignment in nodes.iter().filter(|node| &*node.op == "AssignVariableOp") {
+            if let &[copy, value] = &assignment.inputs[..]
+                && let ("ReadVariableOp", &[original]) = (&*nodes[value.node].op, &nodes[value.node].inputs[..])
+                && let (Meaning::Variable(copy), Meaning::Variable(original)) =
+                    (self.trace(copy)?, self.trace(original)?)
+                && let Some(saved) = bindings.get(&copy).cloned()
+            {
+                bindings.entry(original).or_insert(saved);
             }
         }
         Ok(())
