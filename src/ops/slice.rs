@@ -53,9 +53,17 @@ pub fn rows() -> Vec<Row> {
             .class(Class::View)
             .eval_several(eval_unpack)
             .dtypes(&[F32, I32, I16, I8, U8, Bool])
-            .limit(|s| (s.ty(0).count() == Some(0)).then_some(Limit::Other("takes no empty tensor")))
+            .limit(unpack_limit)
             .dtype_versions(&[(I16, 4), (Bool, 3), (I8, 2), (U8, 2)]),
     ]
+}
+
+/// An open extent may be zero. That counts where few ops can do the same: with one such extent, or with few pieces.
+fn unpack_limit(s: &Site) -> Option<Limit> {
+    const FEW_PIECES: i64 = 4;
+    let open = s.ty(0).dims.iter().flatten().filter(|dim| dim.value().is_none()).count();
+    let is_avoided = s.ty(0).count() == Some(0) || open == 1 || (open > 1 && s.attr(NUM) <= FEW_PIECES);
+    is_avoided.then_some(Limit::Other("takes no empty tensor"))
 }
 
 /// The kernel also takes both bounds in int64, which saves casts where they are computed.

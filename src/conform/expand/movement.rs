@@ -1,7 +1,7 @@
 //! Expansions of the ops that create, move or index elements.
 
 use crate::conform::Replacement;
-use crate::ir::{Op, Value, attrs};
+use crate::ir::{Dim, Op, Value, attrs};
 use crate::ops::{self, Builder, Class, Limit, Site, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, NUM};
@@ -34,10 +34,27 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
 }
 
 fn unpack_by_split(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
+    if let Some(pieces) = split_merged_axes(b, op)? {
+        return Ok(pieces);
+    }
     let axis = op.attrs.get(AXIS);
     let operands = [b.int(axis), op.inputs[0]];
     let pieces = b.emit_several(Code::Split, &operands, attrs![NUM_SPLITS = op.attrs.get(NUM)])?;
     pieces.into_iter().map(|piece| b.squeeze(piece, &[axis])).collect()
+}
+
+/// With the unpacked axis merged into the next, the pieces of a split need no op each to lose an axis.
+fn split_merged_axes(b: &mut Builder, op: &Op) -> Replacement {
+    let (x, count) = (op.inputs[0], op.attrs.get(NUM));
+    let Some(mut dims) = b.ty(x).dims.clone().filter(|dims| dims.len() > 1 && count > 1) else { return Ok(None) };
+    let axis = axis_index(op.attrs.get(AXIS), dims.len())?;
+    dims.remove(axis);
+    let merged = axis.min(dims.len() - 1);
+    dims[merged] = dims[merged].times(Dim::known(count));
+    let Some(shape) = b.constant_shape(&dims) else { return Ok(None) };
+    let x = b.move_axis(x, axis, merged)?;
+    let operands = [b.int(merged as i64), b.reshape(x, shape)?];
+    b.emit_several(Code::Split, &operands, attrs![NUM_SPLITS = count]).map(Some)
 }
 
 /// Moves the elements' numbers instead, and then gathers the elements from a vector, which works for strings too.
