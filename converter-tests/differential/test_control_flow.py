@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import as_array, check, compare, convert, freeze, normal, refusal, specs, write_graph
+from harness import as_array, check, compare, convert, normal, specs, write_graph
 
 v1 = tf.compat.v1
 
@@ -147,14 +147,119 @@ def test_known_elements_of_different_lengths_concatenate():
     )
 
 
-def test_elements_that_differ_in_shape_from_turn_to_turn_are_refused():
-    def model(x):
-        step = lambda i, parts: (i + 1, parts.write(i, x[: i + 1]))  # noqa: E731
-        return tf.while_loop(lambda i, _: i < 3, step, (0, tf.TensorArray(tf.float32, 3, infer_shape=False)))[
-            1
-        ].concat()
+def uneven_list(x, lengths):
+    """Element `i` is the first `lengths[i]` rows of `x + i`. The last is written first."""
+    size = tf.size(lengths)
+    step = lambda i, parts: (i - 1, parts.write(i, x[: lengths[i]] + tf.cast(i, x.dtype)))  # noqa: E731
+    empty = tf.TensorArray(x.dtype, size, infer_shape=False, clear_after_read=False)
+    return tf.while_loop(lambda i, _: i >= 0, step, (size - 1, empty))[1]
 
-    assert "differ in shape" in refusal(*freeze(model, normal(3, 2)))
+
+@both_forms
+def test_elements_that_differ_in_length_are_read_and_concatenated(verify):
+    def model(x, lengths):
+        parts = uneven_list(x, lengths)
+        return parts.concat(), parts.read(0), parts.read(1), parts.gather([1, 1])
+
+    runs = [(normal(4, 2), count(lengths)) for lengths in ([2, 0, 4, 1], [0, 0], [1, 3, 2], [4, 1])]
+    verify(model, *runs[0], shapes=[[4, 2], [None]], also=runs[1:])
+
+
+def test_an_overwritten_element_leaves_no_padding():
+    def model(x, lengths):
+        return uneven_list(x, lengths).write(0, x[:2]).stack()
+
+    check(model, normal(4, 2), count([4, 2, 2]), also=[(normal(4, 2), count([0, 2, 2]))])
+
+
+def test_elements_that_differ_in_two_axes_are_pushed_and_popped():
+    def model(x, n):
+        def pop(i, parts, total):
+            parts, last = tf.raw_ops.TensorListPopBack(input_handle=parts, element_shape=-1, element_dtype=x.dtype)
+            return i + 1, parts, total * 2 + tf.reduce_sum(last + 1)
+
+        push = lambda i, parts: (i + 1, tf.raw_ops.TensorListPushBack(input_handle=parts, tensor=x[:i, i:]))  # noqa: E731
+        empty = tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=x.dtype)
+        parts = tf.while_loop(lambda i, _: i < n, push, (0, empty))[1]
+        return tf.while_loop(lambda i, *_: i < n, pop, (0, parts, 0.0))[2]
+
+    check(model, normal(3, 3), count(4), also=[(normal(3, 3), count(n)) for n in (2, 1)])
+
+
+@both_forms
+def test_nested_loops_and_a_branch_fill_one_uneven_list(verify):
+    def model(x, n):
+        def inner(i, j, parts):
+            write = lambda: parts.write(parts.size(), x[j:i])  # noqa: E731
+            return i, j + 1, tf.cond(tf.equal(j, 1), lambda: parts, write)
+
+        outer = lambda i, parts: (i + 1, tf.while_loop(lambda i, j, _: j < i, inner, (i, 0, parts))[2])  # noqa: E731
+        first = tf.TensorArray(tf.float32, 2, dynamic_size=True, infer_shape=False).write(0, x[:1]).write(1, x[:3])
+        return tf.while_loop(lambda i, _: i < n, outer, (0, first))[1].concat()
+
+    verify(model, normal(5, 2), count(5), also=[(normal(5, 2), count(n)) for n in (0, 2)])
+
+
+def test_a_loop_that_replaces_its_list_by_an_unwritten_one():
+    def model(x, n):
+        new = lambda size: tf.TensorArray(tf.int32, size, element_shape=[])  # noqa: E731
+        return tf.while_loop(lambda i, _: i < n, lambda i, _: (i + 1, new(i + 1)), (0, new(3).unstack(x)))[1].stack()
+
+    check(model, count([4, 5, 6]), count(2), also=[(count([4, 5, 6]), count(0))])
+
+
+@pytest.mark.parametrize("shape", [[2, 3], [None, 3]])
+def test_branch_results_that_are_constants_duplicates_inputs_or_shapes(shape):
+    def model(x, y, flag):
+        def yes():
+            z, size = tf.sin(x), tf.shape(x)
+            return z, z, y, x, tf.ones([2]), size, size[0] > 1, tf.reshape(y, [-1]), tf.cast(size[0], tf.float32)
+
+        def no():
+            z = tf.reshape(x + y, [-1])
+            return y, x, x, x * 2, z[:2], tf.shape(y) * 2, x[0, 0] > 0, z, z[0]
+
+        return tf.cond(flag, yes, no)
+
+    runs = [(normal(2, 3), normal(2, 3), np.bool_(flag)) for flag in (1, 0, 1, 1)]
+    check(model, *runs[0], shapes=[shape, shape, []], also=runs[1:])
+
+
+def test_a_branch_that_returns_only_a_shape():
+    model = lambda x, flag: tf.cond(flag, lambda: tf.shape(x), lambda: tf.shape(x) + 1)  # noqa: E731
+    runs = [(normal(rows, 3), np.bool_(flag)) for rows, flag in ((2, 1), (2, 0), (2, 1), (5, 1))]
+    check(model, *runs[0], shapes=[[None, 3], []], also=runs[1:])
+
+
+@pytest.mark.parametrize("shape", [[3], [None]])
+def test_loop_results_that_are_constants_duplicates_inputs_or_shapes(shape):
+    def model(x, y, n):
+        def step(i, a, b, c, d, size, k):
+            z = tf.sin(a) + b * c + d * tf.cast(size[0] + k, tf.float32)
+            return i + 1, z, z, y, a, tf.shape(z), 7
+
+        return tf.while_loop(lambda i, *_: i < n, step, (0, x, x, x, y, tf.constant([9]), 1))
+
+    runs = [(normal(3), normal(3), count(n)) for n in (3, 0, 1, 2)]
+    check(model, *runs[0], shapes=[shape, shape, []], also=runs[1:])
+
+
+def test_strings_as_loop_variables_and_branch_results():
+    def model(words, n):
+        def step(i, a, b, _):
+            return i + 1, b, tf.cond(i > 1, lambda: a, lambda: words[i]), tf.constant("done")
+
+        return tf.while_loop(lambda i, *_: i < n, step, (0, tf.constant("x"), words[2], tf.constant("")))[1:]
+
+    words = np.array([b"a", b"long word", b"mid"])
+    check(model, words, count(3), also=[(words, count(n)) for n in (0, 1, 4)])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [([None, 4], 1), ([None, 5, 2], 1), ([3, None], 0), ([None, None, 2], 2)])
+def test_unstacking_what_is_empty_only_at_run_time(shape, axis):
+    runs = [[normal(*(size or rows for size in shape))] for rows in (2, 0, 3)]
+    ops = check(lambda x: tf.unstack(x, axis=axis), *runs[0], shapes=[shape], also=runs[1:]).ops
+    assert ops.total() <= 3
 
 
 def test_the_gradient_of_a_dataflow_loop_uses_stacks():

@@ -1,4 +1,4 @@
-//! What the runtime's WHILE and LSTM kernels need beyond their operands' types.
+//! What the runtime's WHILE, IF and LSTM kernels need beyond their operands' types.
 
 use crate::ir::{Graph, Module, Op, OpId, Type, Value, attrs};
 use crate::ops::{Builder, lstm};
@@ -6,6 +6,7 @@ use crate::schema::Code;
 use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 use crate::tensor::DType;
 use anyhow::Result;
+use rustc_hash::FxHashSet;
 
 pub fn prepare(module: &mut Module) -> Result<()> {
     for index in 0..module.graphs.len() {
@@ -14,6 +15,7 @@ pub fn prepare(module: &mut Module) -> Result<()> {
             match op.code {
                 _ if op.is_pinned() => {}
                 Code::While => prepare_loop(module, index, id, &op)?,
+                Code::If => op.callees().try_for_each(|(_, branch)| own_results(&mut module.graphs[branch]))?,
                 Code::UnidirectionalSequenceLstm => reset_states(&mut module.graphs[index], id, &op)?,
                 _ => {}
             }
@@ -65,6 +67,45 @@ fn separate_results(body: &mut Graph) -> Result<()> {
     }
     body.set_outputs(&outputs);
     Ok(())
+}
+
+/// IF makes a branch write straight into its results. That loses a tensor that is returned twice, and one that the
+/// runtime has already computed while it prepared the branch.
+fn own_results(branch: &mut Graph) -> Result<()> {
+    let (mut outputs, early, mut seen) = (branch.outputs().to_vec(), known_from_shapes(branch), FxHashSet::default());
+    let mut b = Builder::new(branch, Default::default());
+    for output in &mut outputs {
+        let is_repeated = !seen.insert(*output);
+        if b.producer(*output).is_none() || b.dtype(*output) == DType::String {
+            continue;
+        }
+        if early.contains(output) {
+            *output = late_copy(&mut b, *output)?;
+        } else if is_repeated {
+            *output = copy(&mut b, *output)?;
+        }
+    }
+    branch.set_outputs(&outputs);
+    Ok(())
+}
+
+/// The results that depend on nothing but shapes and constants.
+fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
+    let mut known = FxHashSet::default();
+    for op in graph.ops().filter(|op| !op.inputs.is_empty()) {
+        let is_known =
+            |input: &Value| *input == Value::ABSENT || known.contains(input) || graph.as_constant(*input).is_some();
+        if matches!(op.code, Code::Shape | Code::Rank) || op.inputs.iter().all(is_known) {
+            known.extend(op.outputs.iter().copied());
+        }
+    }
+    known
+}
+
+/// Unlike RESHAPE, BITCAST never runs early.
+fn late_copy(b: &mut Builder, value: Value) -> Result<Value> {
+    let ty = b.ty(value).clone();
+    Ok(b.emit_declared(Code::Bitcast, &[value], attrs![OUT_TYPE = ty.dtype], vec![ty])?[0])
 }
 
 fn copy(b: &mut Builder, value: Value) -> Result<Value> {

@@ -1,6 +1,6 @@
 //! If and Case.
 
-use super::{Body, carriers, truth};
+use super::{Body, carriers, facts, truth, types};
 use crate::error::error;
 use crate::ir::{Type, Value, attrs};
 use crate::legalize::node::Node;
@@ -54,22 +54,22 @@ fn choose(s: &mut Scope, pred: Value, arguments: &[Item], [yes, no]: [Branch; 2]
         return if known == 0.0 { no(s, arguments) } else { yes(s, arguments) };
     }
     let arguments = s.portable(arguments);
-    let as_outside = |b: &Builder, _, value| b.fact(value).clone();
+    let as_outside = |b: &Builder, index: usize| facts(b, &arguments[index]);
     let mut bodies = [s.nested("then", &arguments, as_outside, yes)?, s.nested("else", &arguments, as_outside, no)?];
     ensure!(bodies[0].results.len() == bodies[1].results.len(), "its branches differ in their number of results");
 
     let (mut results, mut types, mut outputs) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
     for index in 0..bodies[0].results.len() {
         results.push(match unify(s, &mut bodies, index) {
-            Ok((item, Some(ty))) => {
-                types.push(ty);
+            Ok((failed @ Item::Failed(_), _)) => failed,
+            Ok((item, joined)) => {
+                types.extend(joined);
                 outputs
                     .iter_mut()
                     .zip(&bodies)
-                    .for_each(|(outputs, body)| outputs.extend(body.results[index].carrier()));
+                    .for_each(|(outputs, body)| outputs.extend(body.results[index].carriers()));
                 item
             }
-            Ok((item, None)) => item,
             Err(error) => s.fail(error),
         });
     }
@@ -79,34 +79,23 @@ fn choose(s: &mut Scope, pred: Value, arguments: &[Item], [yes, no]: [Branch; 2]
         ELSE_SUBGRAPH_INDEX = s.adopt(no.graph, &outputs[1])
     ];
     let values = s.b.emit_declared(Code::If, &[vec![pred], carriers(&arguments)].concat(), options, types)?;
-    results
-        .iter_mut()
-        .filter(|item| item.carrier().is_some())
-        .zip(values)
-        .for_each(|(item, value)| *item = item.with_carrier(value));
-    Ok(results)
+    let mut values = values.into_iter();
+    Ok(results.iter().map(|item| item.with_carriers(&mut values)).collect())
 }
 
-/// One result as the If gives it, and the type of its carrier if it has one.
-fn unify(s: &Scope, bodies: &mut [Body; 2], index: usize) -> Result<(Item, Option<Type>)> {
-    for (own, other) in [(0, 1), (1, 0)] {
-        if let (Item::List(list), Item::List(written)) = (&bodies[own].results[index], &bodies[other].results[index]) {
-            let (list, written, element) =
-                (list.clone(), written.clone(), written.stored_element(&bodies[other].graph));
-            let matching =
-                list.matching(&mut Builder::new(&mut bodies[own].graph, s.b.origin.clone()), &written, element)?;
-            bodies[own].results[index] = Item::List(Rc::new(matching));
-        }
-    }
-    let [yes, no] = [&bodies[0].results[index], &bodies[1].results[index]];
+/// One result as the If gives it, and the types of its carriers.
+fn unify(s: &mut Scope, [yes, no]: &mut [Body; 2], index: usize) -> Result<(Item, Vec<Type>)> {
+    s.cover(yes, index, &no.results[index], Some(&no.graph));
+    s.cover(no, index, &yes.results[index], Some(&yes.graph));
     let mismatch = || error!(Unsupported, "its branches give different kinds of thing as result {index}");
-    match (yes, no, yes.carrier().zip(no.carrier())) {
-        (failed @ Item::Failed(_), ..) | (_, failed @ Item::Failed(_), _) => Ok((failed.clone(), None)),
-        (_, _, Some((first, second))) if yes.with_carrier(first) == no.with_carrier(first) => {
-            let ty = bodies[0].graph.ty(first).join(bodies[1].graph.ty(second)).ok_or_else(mismatch)?;
-            Ok((yes.clone(), Some(ty)))
-        }
-        (_, _, None) if yes == no => Ok((yes.clone(), None)),
-        _ => Err(mismatch()),
-    }
+    let item = match (&yes.results[index], &no.results[index]) {
+        (failed @ Item::Failed(_), _) | (_, failed @ Item::Failed(_)) => return Ok((failed.clone(), Vec::new())),
+        (Item::List(first), Item::List(second)) => Item::List(Rc::new(first.admitting(second).ok_or_else(mismatch)?)),
+        (first @ Item::Tensor(_), Item::Tensor(_)) => first.clone(),
+        (first, second) if first == second => first.clone(),
+        _ => return Err(mismatch()),
+    };
+    let [first, second] = [yes, no].map(|body| types(&body.graph, &body.results[index]));
+    let joined: Option<_> = first.iter().zip(&second).map(|(first, second)| first.join(second)).collect();
+    Ok((item, joined.ok_or_else(mismatch)?))
 }

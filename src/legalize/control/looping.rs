@@ -1,15 +1,13 @@
 //! While. The body is lowered under assumptions about its variables, which are revised until it confirms them.
 
-use super::{Body, carriers, truth};
+use super::{Body, carriers, facts, truth, types};
 use crate::error::error;
-use crate::ir::{Fact, Type, Value, attrs};
+use crate::ir::{Dim, Fact, Graph, Type, attrs};
 use crate::legalize::node::Node;
 use crate::legalize::{Item, Scope};
-use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tf::{Function, Shape};
 use anyhow::{Result, ensure};
-use std::rc::Rc;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
@@ -20,17 +18,23 @@ enum Change {
 }
 
 struct Variable {
+    given: Item,
+    /// What was given, in the form that the loop carries.
     initial: Item,
     change: Change,
-    /// The carrier's type over all iterations, where that is wider than its first.
-    widened: Option<Type>,
+    /// The carriers' types over all iterations, where those are wider than their first.
+    widened: Option<Vec<Type>>,
 }
 
 impl Variable {
-    fn fact(&self, b: &Builder, carrier: Value) -> Fact {
+    fn types(&self, outer: &Graph) -> Vec<Type> {
+        self.widened.clone().unwrap_or_else(|| types(outer, &self.initial))
+    }
+
+    fn facts(&self, outer: &Graph) -> Vec<Fact> {
         match self.change {
-            Change::Never => b.fact(carrier).clone(),
-            _ => self.widened.as_ref().unwrap_or(b.ty(carrier)).clone().into(),
+            Change::Never => facts(outer, &self.initial),
+            _ => self.types(outer).into_iter().map(Fact::from).collect(),
         }
     }
 }
@@ -41,12 +45,13 @@ pub fn lower_while(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         body.results.len() == n.all_items().len() && cond.results.len() == 1,
         "its functions do not match its inputs"
     );
-    let new = |initial| Variable { initial, change: Change::Unknown, widened: None };
+    let new = |given: Item| Variable { initial: given.clone(), given, change: Change::Unknown, widened: None };
     let mut variables: Vec<_> = s.portable(n.all_items()).into_iter().map(new).collect();
     let mut declared: Vec<Shape> = n.attr_or("output_shapes", Vec::new())?;
     let body = loop {
         let attempt = s.cx.begin_attempt();
-        let body = lower_part(s, "body", &body, &variables, false)?;
+        let mut body = lower_part(s, "body", &body, &variables, false)?;
+        variables.iter().enumerate().for_each(|(index, variable)| s.cover(&mut body, index, &variable.initial, None));
         // Knowing more can make a type narrower again, so widening waits until nothing more is learned.
         let revised = learn_invariants(&mut variables, &body)
             || allocate_lists(s, &mut variables, &body)
@@ -72,7 +77,7 @@ fn lower_part(
     s.nested(
         role,
         &arguments,
-        |b, index, carrier| variables[index].fact(b, carrier),
+        |b, index| variables[index].facts(b),
         |s, arguments| {
             let results = s.inline(function, arguments)?;
             match results[..] {
@@ -100,16 +105,15 @@ fn learn_invariants(variables: &mut [Variable], body: &Body) -> bool {
     revised
 }
 
-/// A list that the body is the first to write needs its buffer before the loop.
+/// A list needs its buffer before the loop, and a place for the extents in which the body makes its elements differ.
 fn allocate_lists(s: &mut Scope, variables: &mut [Variable], body: &Body) -> bool {
     let mut revised = false;
     for (variable, result) in variables.iter_mut().zip(&body.results) {
-        if let (Item::List(list), Item::List(written)) = (&variable.initial, result) {
-            let matching = list.matching(&mut s.b, written, written.stored_element(&body.graph));
-            let matching = matching.map_or_else(|error| s.fail(error), |list| Item::List(Rc::new(list)));
-            if matching != variable.initial {
-                (variable.initial, variable.widened, revised) = (matching, None, true);
-            }
+        if let (Item::List(given), Item::List(list), Item::List(written)) = (&variable.given, &variable.initial, result)
+            && let Some(layout) = written.layout(&body.graph).filter(|layout| !list.covers(&s.b, layout))
+        {
+            let list = given.covering(&mut s.b, &layout);
+            (variable.initial, variable.widened, revised) = (s.list_or_failure(list), None, true);
         }
     }
     revised
@@ -119,42 +123,40 @@ fn allocate_lists(s: &mut Scope, variables: &mut [Variable], body: &Body) -> boo
 fn widen(s: &Scope, variables: &mut [Variable], body: &Body) -> bool {
     let mut revised = false;
     for (variable, result) in variables.iter_mut().zip(&body.results) {
-        let (Some(initial), Some(next)) = (variable.initial.carrier(), result.carrier()) else { continue };
-        let (first, next) = (s.b.ty(initial), body.graph.ty(next));
-        let mut ty = variable.widened.as_ref().unwrap_or(first).clone();
-        match (&mut ty.dims, &first.dims, &next.dims) {
-            (Some(dims), Some(first), Some(next)) if dims.len() == next.len() => {
-                let changing = dims
-                    .iter_mut()
-                    .zip(first)
-                    .zip(next)
-                    .filter(|((dim, first), next)| **dim == **first && **dim != **next);
-                changing.for_each(|((dim, _), _)| *dim = crate::ir::Dim::fresh());
-            }
-            (dims, ..) => *dims = None,
-        }
-        if ty != *variable.widened.as_ref().unwrap_or(first) {
-            (variable.widened, revised) = (Some(ty), true);
+        let (first, next, mut widened) =
+            (types(&s.b, &variable.initial), types(&body.graph, result), variable.types(&s.b));
+        widened.iter_mut().zip(first.iter().zip(&next)).for_each(|(ty, (first, next))| open_changing(ty, first, next));
+        if widened != variable.types(&s.b) {
+            (variable.widened, revised) = (Some(widened), true);
         }
     }
     revised
 }
 
+fn open_changing(ty: &mut Type, first: &Type, next: &Type) {
+    match (&mut ty.dims, &first.dims, &next.dims) {
+        (Some(dims), Some(first), Some(next)) if dims.len() == next.len() => {
+            let changing =
+                dims.iter_mut().zip(first).zip(next).filter(|((dim, first), next)| **dim == **first && **dim != **next);
+            changing.for_each(|((dim, _), _)| *dim = Dim::fresh());
+        }
+        (dims, ..) => *dims = None,
+    }
+}
+
 /// A variable that cannot be carried fails from the start, which matters only if something needs it.
 fn give_up_failed(s: &mut Scope, variables: &mut [Variable], body: &Body, declared: &mut Vec<Shape>) -> bool {
-    let is_carried = |index: &usize| match (body.parameters[*index].carrier(), body.results[*index].carrier()) {
-        (Some(before), Some(after)) => {
-            body.graph.dtype(before) == body.graph.dtype(after)
-                && std::mem::discriminant(&body.parameters[*index]) == std::mem::discriminant(&body.results[*index])
-        }
-        _ => body.parameters[*index] == body.results[*index] || body.parameters[*index].failure().is_some(),
+    let is_carried = |index: &usize| match (&body.parameters[*index], &body.results[*index]) {
+        (Item::Tensor(before), Item::Tensor(after)) => body.graph.dtype(*before) == body.graph.dtype(*after),
+        (Item::List(before), Item::List(after)) => before.dtype() == after.dtype(),
+        (before, after) => before == after || before.failure().is_some(),
     };
     let failed: Vec<_> = (0..variables.len()).filter(|index| !is_carried(index)).collect();
     if !failed.is_empty() && !declared.is_empty() {
         // The body may fail only for the first iteration's shapes, so the wider ones that the loop declares get a try.
         for (variable, shape) in variables.iter_mut().zip(std::mem::take(declared)) {
             if let (Item::Tensor(value), None) = (&variable.initial, &variable.widened) {
-                variable.widened = s.b.ty(*value).join(&shape.with_dtype(s.b.dtype(*value)));
+                variable.widened = s.b.ty(*value).join(&shape.with_dtype(s.b.dtype(*value))).map(|ty| vec![ty]);
             }
         }
         return true;
@@ -168,25 +170,28 @@ fn give_up_failed(s: &mut Scope, variables: &mut [Variable], body: &Body, declar
 }
 
 fn emit(s: &mut Scope, variables: &[Variable], cond: Body, body: Body) -> Result<Vec<Item>> {
-    let mut items: Vec<_> = variables.iter().map(|variable| variable.initial.clone()).collect();
+    let items: Vec<_> = variables.iter().map(|variable| variable.initial.clone()).collect();
     let pred = match cond.results[0] {
         Item::Tensor(pred) => pred,
         Item::Failed(failure) => return Ok(s.fail_all(failure, &items, items.len())),
         _ => anyhow::bail!("its condition is not a tensor"),
     };
-    let carried: Vec<_> = (0..items.len()).filter(|&index| items[index].carrier().is_some()).collect();
-    let next = |(&index, &input): (&usize, &Value)| match variables[index].change {
-        Change::Never => input,
-        _ => body.results[index].carrier().unwrap_or(input),
-    };
-    let nexts: Vec<_> = carried.iter().zip(&body.graph.inputs).map(next).collect();
+    let (mut inputs, mut nexts) = (body.graph.inputs.iter().copied(), Vec::new());
+    for (variable, result) in variables.iter().zip(&body.results) {
+        let unchanged = variable.initial.with_carriers(&mut inputs).carriers();
+        nexts.extend(if variable.change == Change::Never || unchanged.is_empty() {
+            unchanged
+        } else {
+            result.carriers()
+        });
+    }
     let types = body.graph.inputs.iter().map(|&input| body.graph.ty(input).clone()).collect();
     let options =
         attrs![COND_SUBGRAPH_INDEX = s.adopt(cond.graph, &[pred]), BODY_SUBGRAPH_INDEX = s.adopt(body.graph, &nexts)];
-    for (index, value) in carried.into_iter().zip(s.b.emit_declared(Code::While, &carriers(&items), options, types)?) {
-        if variables[index].change != Change::Never {
-            items[index] = items[index].with_carrier(value);
-        }
-    }
-    Ok(items)
+    let mut values = s.b.emit_declared(Code::While, &carriers(&items), options, types)?.into_iter();
+    let last = |variable: &Variable| {
+        let last = variable.initial.with_carriers(&mut values);
+        if variable.change == Change::Never { variable.initial.clone() } else { last }
+    };
+    Ok(variables.iter().map(last).collect())
 }

@@ -6,9 +6,10 @@ mod looping;
 use super::failure::{FailureId, Problem};
 use super::node::Node;
 use super::registry::{Lowering, structural};
+use super::state::List;
 use super::{Item, Scope};
 use crate::error::unsupported;
-use crate::ir::{Fact, Graph, Value};
+use crate::ir::{Fact, Graph, Type, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::DType;
@@ -62,19 +63,22 @@ fn truth(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 impl Item {
-    /// The value that carries the item into or out of another graph. Handles need none: any graph can make its own.
-    fn carrier(&self) -> Option<Value> {
+    /// The values that carry the item into or out of another graph. Handles need none: any graph can make its own.
+    fn carriers(&self) -> Vec<Value> {
         match self {
-            Item::Tensor(value) => Some(*value),
-            Item::List(list) => list.carrier(),
-            _ => None,
+            Item::Tensor(value) => vec![*value],
+            Item::List(list) => list.carriers(),
+            _ => Vec::new(),
         }
     }
 
-    fn with_carrier(&self, value: Value) -> Item {
+    /// Takes as many values as the item has carriers.
+    fn with_carriers(&self, values: &mut impl Iterator<Item = Value>) -> Item {
+        let values: Vec<_> = values.take(self.carriers().len()).collect();
         match self {
-            Item::List(list) => Item::List(Rc::new(list.with_carrier(value))),
-            _ => Item::Tensor(value),
+            Item::Tensor(_) => Item::Tensor(values[0]),
+            Item::List(list) => Item::List(Rc::new(list.with_carriers(&values))),
+            _ => self.clone(),
         }
     }
 }
@@ -97,6 +101,20 @@ impl Scope<'_, '_> {
         Item::Failed(self.cx.failures.add(self.b.origin.clone(), Problem::Error(error), Vec::new()))
     }
 
+    fn list_or_failure(&mut self, list: Result<List>) -> Item {
+        list.map_or_else(|error| self.fail(error), |list| Item::List(Rc::new(list)))
+    }
+
+    /// Gives result `index` of `body`, if it is a list, a place for each carrier of `other`, a list of `graph` or this one.
+    fn cover(&mut self, body: &mut Body, index: usize, other: &Item, graph: Option<&Graph>) {
+        if let (Item::List(list), Item::List(other)) = (&body.results[index], other)
+            && let Some(layout) = other.layout(graph.unwrap_or(&self.b))
+        {
+            let list = list.covering(&mut Builder::new(&mut body.graph, self.b.origin.clone()), &layout);
+            body.results[index] = self.list_or_failure(list);
+        }
+    }
+
     /// The results of a node that cannot be lowered at all.
     fn fail_all(&mut self, failure: FailureId, arguments: &[Item], count: usize) -> Vec<Item> {
         if arguments.iter().any(Item::is_state) {
@@ -105,35 +123,35 @@ impl Scope<'_, '_> {
         vec![Item::Failed(failure); count]
     }
 
-    /// Gives every list a carrier.
+    /// Gives every list carriers.
     fn portable(&mut self, items: &[Item]) -> Vec<Item> {
         let portable = |item: &Item| match item {
             Item::List(list) => {
-                list.portable(&mut self.b).map_or_else(|error| self.fail(error), |list| Item::List(Rc::new(list)))
+                let list = list.portable(&mut self.b);
+                self.list_or_failure(list)
             }
             _ => item.clone(),
         };
         items.iter().map(portable).collect()
     }
 
-    /// Lowers a new graph with an input for each carrier of `arguments`. `fact_of` says what is known of it inside.
+    /// Lowers a new graph with an input for each carrier of `arguments`. `facts_of` says what is known of those inside.
     fn nested(
         &mut self,
         role: &str,
         arguments: &[Item],
-        fact_of: impl Fn(&Builder, usize, Value) -> Fact,
+        facts_of: impl Fn(&Builder, usize) -> Vec<Fact>,
         lower: impl FnOnce(&mut Scope, &[Item]) -> Result<Vec<Item>>,
     ) -> Result<Body> {
         let mut graph = Graph::new(format!("{}/{role}", self.b.origin.path()));
-        let mut parameter = |(index, argument): (usize, &Item)| {
-            let Some(carrier) = argument.carrier() else { return argument.clone() };
-            let fact = fact_of(&self.b, index, carrier);
+        let mut inside = |fact: Fact| {
             let input = graph.add_input(fact.ty.clone());
             graph.fact_mut(input).partial = fact.partial.clone();
             // A constant is repeated inside, where folding can use it. Its input is then unused, and is dropped later.
-            argument.with_carrier(if fact.constant.is_some() { graph.add_value(fact) } else { input })
+            if fact.constant.is_some() { graph.add_value(fact) } else { input }
         };
-        let parameters: Vec<_> = arguments.iter().enumerate().map(&mut parameter).collect();
+        let mut values = (0..arguments.len()).flat_map(|index| facts_of(&self.b, index)).map(&mut inside);
+        let parameters: Vec<_> = arguments.iter().map(|argument| argument.with_carriers(&mut values)).collect();
         let mut scope = Scope { cx: self.cx, b: Builder::new(&mut graph, self.b.origin.clone()) };
         let results = lower(&mut scope, &parameters)?;
         let results = scope.portable(&results);
@@ -148,5 +166,13 @@ impl Scope<'_, '_> {
 }
 
 fn carriers(items: &[Item]) -> Vec<Value> {
-    items.iter().filter_map(Item::carrier).collect()
+    items.iter().flat_map(Item::carriers).collect()
+}
+
+fn facts(graph: &Graph, item: &Item) -> Vec<Fact> {
+    item.carriers().into_iter().map(|carrier| graph.fact(carrier).clone()).collect()
+}
+
+fn types(graph: &Graph, item: &Item) -> Vec<Type> {
+    item.carriers().into_iter().map(|carrier| graph.ty(carrier).clone()).collect()
 }

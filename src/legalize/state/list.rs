@@ -1,12 +1,15 @@
 //! A list of tensors, held as separate values while its indices are known, and as one dense tensor otherwise.
 
+mod dense;
+
 use crate::error::unsupported;
 use crate::ir::{Dim, Graph, Type, Value};
-use crate::legalize::lower::scatter::scatter_update;
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::DType;
 use anyhow::{Context, Result, ensure};
+use dense::{Dense, Layout};
+use std::collections::BTreeSet;
 
 /// A longer list is dense from the start, since each write copies the separate values.
 const MOST_SEPARATE: i64 = 1024;
@@ -25,11 +28,7 @@ enum Content {
     Unwritten {
         len: Value,
     },
-    /// The elements lie along the first axis. They are `uneven` if TensorFlow might hold different shapes here.
-    Dense {
-        buffer: Value,
-        uneven: bool,
-    },
+    Dense(Dense),
 }
 
 impl List {
@@ -43,9 +42,9 @@ impl List {
         Ok(List { element, content: separate.unwrap_or(Content::Unwritten { len }) })
     }
 
-    pub fn from_tensor(b: &Builder, buffer: Value) -> Result<List> {
+    pub fn from_tensor(b: &Builder, element: Type, buffer: Value) -> Result<List> {
         ensure!(b.ty(buffer).rank() != Some(0), "a scalar cannot be split into a list");
-        Ok(List { element: without_first_axis(b.ty(buffer)), content: Content::Dense { buffer, uneven: false } })
+        Ok(List { element, content: Content::Dense(Dense::even(buffer)) })
     }
 
     pub fn of_values(element: Type, values: Vec<Value>) -> List {
@@ -68,88 +67,106 @@ impl List {
         self.element.dtype
     }
 
-    pub fn carrier(&self) -> Option<Value> {
-        match self.content {
-            Content::Separate(_) => None,
-            Content::Unwritten { len: value } | Content::Dense { buffer: value, .. } => Some(value),
+    pub fn carriers(&self) -> Vec<Value> {
+        match &self.content {
+            Content::Separate(_) => Vec::new(),
+            Content::Unwritten { len } => vec![*len],
+            Content::Dense(dense) => dense.carriers(),
         }
     }
 
-    pub fn with_carrier(&self, value: Value) -> List {
-        self.with(match self.content {
-            Content::Dense { uneven, .. } => Content::Dense { buffer: value, uneven },
-            _ => Content::Unwritten { len: value },
+    pub fn with_carriers(&self, carriers: &[Value]) -> List {
+        self.with(match &self.content {
+            Content::Dense(dense) => Content::Dense(dense.with_carriers(carriers)),
+            _ => Content::Unwritten { len: carriers[0] },
         })
     }
 
-    /// The same list with a carrier.
+    /// The same list with carriers.
     pub fn portable(&self, b: &mut Builder) -> Result<List> {
-        Ok(self.with(match &self.content {
-            Content::Separate(values) if values.iter().all(Option::is_none) => Content::Unwritten { len: self.len(b)? },
-            Content::Separate(_) => Content::Dense { buffer: self.stack(b)?, uneven: false },
-            content => content.clone(),
-        }))
+        let Content::Separate(values) = &self.content else { return Ok(self.clone()) };
+        let (len, written) = (self.len(b)?, values.iter().flatten().copied().collect::<Vec<_>>());
+        let Some(&first) = written.first() else { return Ok(self.with(Content::Unwritten { len })) };
+        if written.iter().all(|&value| b.ty(value) == b.ty(first)) {
+            return Ok(self.with(Content::Dense(Dense::even(self.stack(b)?))));
+        }
+        let extents = [vec![len], b.dim_values(first)?].concat();
+        let mut dense = Dense::blank(b, &extents, self.dtype(), &BTreeSet::new())?;
+        for (index, value) in (0..).zip(values).filter_map(|(index, value)| Some((index, (*value)?))) {
+            let index = b.int(index);
+            dense = dense.set(b, index, value, &self.element)?;
+        }
+        Ok(self.with(Content::Dense(dense)))
     }
 
-    /// The type of a dense list's elements.
-    pub fn stored_element(&self, graph: &Graph) -> Option<Type> {
-        if let Content::Dense { buffer, .. } = self.content { Some(without_first_axis(graph.ty(buffer))) } else { None }
+    /// `None` for a list that has no buffer.
+    pub fn layout(&self, graph: &Graph) -> Option<Layout> {
+        if let Content::Dense(dense) = &self.content { Some(dense.layout(graph)) } else { None }
     }
 
-    /// This list in a form that can also hold `other`, which is of another graph and has elements of `stored`.
-    pub fn matching(&self, b: &mut Builder, other: &List, stored: Option<Type>) -> Result<List> {
-        let (Content::Dense { uneven: other_is_uneven, .. }, Some(stored)) = (&other.content, stored) else {
-            return Ok(self.clone());
-        };
-        let (buffer, uneven) = match self.content {
-            Content::Dense { buffer, uneven } => (buffer, uneven),
-            _ => (self.zeros(b, &stored)?, false),
-        };
-        Ok(self.with(Content::Dense { buffer, uneven: uneven || *other_is_uneven }))
+    /// Whether the list has a place for each carrier of a list with `layout`.
+    pub fn covers(&self, graph: &Graph, layout: &Layout) -> bool {
+        self.layout(graph).is_some_and(|own| own.uneven.is_superset(&layout.uneven))
     }
 
-    /// A buffer for a list without content. An extent that nothing here tells is 1, and the first write widens it.
-    fn zeros(&self, b: &mut Builder, element: &Type) -> Result<Value> {
-        let Some(dims) = self.element.merge(element).and_then(|own| element.merge(&own)).and_then(|ty| ty.dims) else {
+    /// This portable list in a form that [covers](Self::covers) `layout`, which may be of another graph.
+    pub fn covering(&self, b: &mut Builder, layout: &Layout) -> Result<List> {
+        Ok(self.with(Content::Dense(match &self.content {
+            Content::Dense(dense) => dense.tracking(b, &layout.uneven)?,
+            _ => self.blank(b, layout)?,
+        })))
+    }
+
+    /// This list, declared to hold the elements of `other` too.
+    pub fn admitting(&self, other: &List) -> Option<List> {
+        Some(List { element: self.element.join(&other.element)?, content: self.content.clone() })
+    }
+
+    /// A buffer for a list without content. An extent that nothing here tells is 1, and a write widens it.
+    fn blank(&self, b: &mut Builder, layout: &Layout) -> Result<Dense> {
+        let declared = self.element.merge(&layout.element).unwrap_or_else(|| layout.element.clone());
+        let (Some(stored), Some(declared)) = (layout.element.merge(&declared).and_then(|ty| ty.dims), declared.dims)
+        else {
             unsupported!(
                 "the shape of the list's elements is unknown\ngive the list an element_shape, or the inputs a shape with --shape"
             );
         };
         let mut extents = vec![self.len(b)?];
-        for dim in dims {
-            extents.push(b.find_extent(dim)?.unwrap_or_else(|| b.int(1)));
+        for (stored, declared) in stored.into_iter().zip(declared) {
+            extents.push(b.find_extent(stored)?.or(b.find_extent(declared)?).unwrap_or_else(|| b.int(1)));
         }
-        fill_zeros(b, &extents, self.dtype())
+        Dense::blank(b, &extents, self.dtype(), &layout.uneven)
+    }
+
+    /// A list without content gets a buffer for elements of the type `element`.
+    fn dense(&self, b: &mut Builder, element: Type) -> Result<Dense> {
+        match self.portable(b)?.content {
+            Content::Dense(dense) => Ok(dense),
+            _ => self.blank(b, &Layout { element, uneven: BTreeSet::new() }),
+        }
+    }
+
+    fn readable(&self, b: &mut Builder) -> Result<Dense> {
+        self.dense(b, self.element.clone())
     }
 
     pub fn len(&self, b: &mut Builder) -> Result<Value> {
         match &self.content {
             Content::Separate(values) => Ok(b.int(values.len() as i64)),
             Content::Unwritten { len } => Ok(*len),
-            Content::Dense { buffer, .. } => b.dim(*buffer, 0),
+            Content::Dense(dense) => dense.len(b),
         }
     }
 
     /// All elements along a new first axis. TensorFlow too needs them to have one shape for this.
     pub fn stack(&self, b: &mut Builder) -> Result<Value> {
         match &self.content {
-            Content::Dense { buffer, .. } => Ok(*buffer),
             Content::Separate(values) if let Some(&written) = values.iter().flatten().next() => {
                 let zeros = b.fill_like(written, 0.0).unwrap_or(written);
                 b.pack(&values.iter().map(|value| value.unwrap_or(zeros)).collect::<Vec<_>>(), 0)
             }
-            _ => self.zeros(b, &self.element),
+            _ => self.readable(b)?.stack(b),
         }
-    }
-
-    /// The buffer, for the ops that TensorFlow also runs on elements of different shapes.
-    fn even_buffer(&self, b: &mut Builder) -> Result<Value> {
-        if let Content::Dense { uneven: true, .. } = self.content {
-            unsupported!(
-                "the list's elements may differ in shape\ngive the list a full element_shape, or the inputs fixed sizes with --shape"
-            );
-        }
-        self.stack(b)
     }
 
     pub fn get(&self, b: &mut Builder, index: Value) -> Result<Value> {
@@ -159,8 +176,7 @@ impl List {
         {
             return Ok(*value);
         }
-        let buffer = self.even_buffer(b)?;
-        b.gather(buffer, index, 0)
+        self.readable(b)?.get(b, index)
     }
 
     /// `grows` lets an index past the end lengthen the list.
@@ -173,14 +189,12 @@ impl List {
             values[index] = Some(value);
             return Ok(self.with(Content::Separate(values)));
         }
-        let (mut buffer, uneven) = self.buffer_for(b, value)?;
+        let mut dense = self.dense(b, b.ty(value).clone())?;
         if grows {
             let needed = b.add(index, 1.0)?;
-            buffer = lengthen(b, buffer, needed)?;
+            dense = dense.lengthen(b, needed)?;
         }
-        let corner = [vec![index], vec![b.int(0); b.rank(value)?]].concat();
-        let operands = [buffer, b.expand_dims(value, 0)?, b.pack(&corner, 0)?];
-        Ok(self.with(Content::Dense { buffer: b.apply(Code::DynamicUpdateSlice, &operands)?, uneven }))
+        Ok(self.with(Content::Dense(dense.set(b, index, value, &self.element)?)))
     }
 
     pub fn push(&self, b: &mut Builder, value: Value) -> Result<List> {
@@ -188,28 +202,7 @@ impl List {
             let end = b.int(values.len() as i64);
             return self.set(b, end, value, true);
         }
-        let (buffer, uneven) = self.buffer_for(b, value)?;
-        let row = b.expand_dims(value, 0)?;
-        Ok(self.with(Content::Dense { buffer: b.concat(&[buffer, row], 0)?, uneven }))
-    }
-
-    /// A buffer whose elements have the shape of `value`, and whether that took a change that may recur.
-    fn buffer_for(&self, b: &mut Builder, value: Value) -> Result<(Value, bool)> {
-        let (own, extents) = (self.portable(b)?, [vec![self.len(b)?], b.dim_values(value)?].concat());
-        let Content::Dense { buffer, uneven } = own.content else {
-            return Ok((fill_zeros(b, &extents, self.dtype())?, false));
-        };
-        let stored = without_first_axis(b.ty(buffer));
-        if stored.same_shape(b.ty(value)) || (self.element.shape().is_some() && stored.shape() == self.element.shape())
-        {
-            return Ok((buffer, uneven));
-        }
-        // This widens extents of 1 and otherwise changes nothing. Real unevenness stops the model here.
-        let shape = b.pack(&extents, 0)?;
-        match b.broadcast_to(buffer, shape) {
-            Ok(buffer) => Ok((buffer, true)),
-            Err(_) => unsupported!("the list holds both {stored} and {}, which no dense tensor can", b.ty(value)),
-        }
+        Ok(self.with(Content::Dense(self.dense(b, b.ty(value).clone())?.push(b, value, &self.element)?)))
     }
 
     /// The list without its last element, and that element.
@@ -217,7 +210,11 @@ impl List {
         let len = self.len(b)?;
         let last = b.sub(len, 1.0)?;
         let value = self.get(b, last)?;
-        Ok((self.resize(b, last)?, value))
+        let rest = match &self.content {
+            Content::Dense(dense) => self.with(Content::Dense(dense.truncate(b, last)?)),
+            _ => self.resize(b, last)?,
+        };
+        Ok((rest, value))
     }
 
     pub fn resize(&self, b: &mut Builder, len: Value) -> Result<List> {
@@ -226,34 +223,26 @@ impl List {
                 values.iter().copied().chain(std::iter::repeat(None)).take(len as usize).collect(),
             )));
         }
-        let Content::Dense { buffer, uneven } = self.portable(b)?.content else {
-            return Ok(self.with(Content::Unwritten { len }));
-        };
-        let (longer, rank) = (lengthen(b, buffer, len)?, b.rank(buffer)?);
-        let sizes = [vec![len], vec![b.int(-1); rank - 1]].concat();
-        let operands = [longer, b.ints(&vec![0; rank]), b.pack(&sizes, 0)?];
-        Ok(self.with(Content::Dense { buffer: b.apply(Code::Slice, &operands)?, uneven }))
+        Ok(self.with(match self.portable(b)?.content {
+            Content::Dense(dense) => Content::Dense(dense.lengthen(b, len)?.truncate(b, len)?),
+            _ => Content::Unwritten { len },
+        }))
     }
 
     /// Writes each row of `rows` at its index, in a list of `len` elements.
     pub fn scatter(&self, b: &mut Builder, indices: Value, rows: Value, len: Value) -> Result<List> {
-        let is_new = !matches!(self.portable(b)?.content, Content::Dense { .. });
-        if is_new && counts_up_to(b, indices, len) {
-            return Ok(self.with(Content::Dense { buffer: rows, uneven: false }));
+        ensure!(b.ty(rows).rank() != Some(0), "a scalar has no rows");
+        let (resized, only_rows) = (self.resize(b, len)?.portable(b)?, Dense::even(rows));
+        if resized.layout(b).is_none() && counts_up_to(b, indices, len) {
+            return Ok(self.with(Content::Dense(only_rows)));
         }
-        let buffer = if is_new {
-            let extents = [&[len], &b.dim_values(rows)?.get(1..).context("a scalar has no rows")?[..]].concat();
-            fill_zeros(b, &extents, self.dtype())?
-        } else {
-            self.resize(b, len)?.even_buffer(b)?
-        };
-        let indices = b.expand_dims(indices, -1)?;
-        Ok(self.with(Content::Dense { buffer: scatter_update(b, [buffer, indices, rows])?, uneven: false }))
+        let dense = resized.dense(b, only_rows.layout(b).element)?;
+        Ok(self.with(Content::Dense(dense.scatter(b, indices, rows, &self.element)?)))
     }
 
     pub fn gather(&self, b: &mut Builder, indices: Value) -> Result<Value> {
-        let (buffer, len) = (self.stack(b)?, self.len(b)?);
-        if counts_up_to(b, indices, len) { Ok(buffer) } else { b.gather(buffer, indices, 0) }
+        let len = self.len(b)?;
+        if counts_up_to(b, indices, len) { self.stack(b) } else { self.readable(b)?.select(b, indices)?.stack(b) }
     }
 
     /// The elements joined along their own first axis, and the length of each as int64.
@@ -265,13 +254,7 @@ impl List {
                 let lengths: Vec<_> = values.iter().map(|&value| b.dim(value, 0)).collect::<Result<_>>()?;
                 (b.concat(values, 0)?, b.pack(&lengths, 0)?)
             }
-            _ => {
-                let buffer = self.even_buffer(b)?;
-                let extents = b.dim_values(buffer)?;
-                ensure!(extents.len() >= 2, "scalars cannot be concatenated");
-                let (total, count) = (b.mul(extents[0], extents[1])?, b.pack(&extents[..1], 0)?);
-                (b.reshape_by(buffer, &[&[total], &extents[2..]].concat())?, b.apply(Code::Fill, &[count, extents[1]])?)
-            }
+            _ => self.readable(b)?.concat(b)?,
         };
         Ok([joined, b.cast(lengths, DType::I64)?])
     }
@@ -281,24 +264,6 @@ impl List {
         let sizes = self.element.sizes();
         Ok(if let Some(sizes) = sizes { b.ints(&sizes) } else { b.int(-1) })
     }
-}
-
-fn without_first_axis(ty: &Type) -> Type {
-    Type { dims: ty.dims.as_ref().map(|dims| dims.iter().skip(1).copied().collect()), ..ty.clone() }
-}
-
-fn fill_zeros(b: &mut Builder, extents: &[Value], dtype: DType) -> Result<Value> {
-    let operands = [b.pack(extents, 0)?, b.constant(Tensor::zeros(dtype, &[]))];
-    b.apply(Code::Fill, &operands)
-}
-
-/// Appends zero elements where the buffer has fewer than `len`.
-fn lengthen(b: &mut Builder, buffer: Value, len: Value) -> Result<Value> {
-    let mut extents = b.dim_values(buffer)?;
-    let missing = b.sub(len, extents[0])?;
-    extents[0] = b.maximum(missing, 0.0)?;
-    let added = fill_zeros(b, &extents, b.dtype(buffer))?;
-    b.concat(&[buffer, added], 0)
 }
 
 /// Whether `indices` is certain to be 0, 1, ... `len` - 1.

@@ -23,8 +23,8 @@ pub(super) fn rows() -> Vec<Lowering> {
             one_list(List::reserve(&s.b, element_type(&s.b, shape, n.attr("element_dtype")?), zero)?)
         }),
         structural("TensorListFromTensor", |s, n| {
-            let [rows, _shape] = s.tensors(n.items()?)?;
-            one_list(List::from_tensor(&s.b, rows)?)
+            let [rows, shape] = s.tensors(n.items()?)?;
+            one_list(List::from_tensor(&s.b, element_type(&s.b, shape, s.b.dtype(rows)), rows)?)
         }),
         structural("TensorListGetItem", |s, n| {
             let (list, [index, shape]) = operands(s, n)?;
