@@ -80,6 +80,16 @@ def test_the_sample_keeps_its_accuracy_from_either_source(mode, float_digits):
     assert mode == "float16" or all(len(scale) == 1 for scale in scales) == ("--per-tensor" in mode)
 
 
+@pytest.mark.parametrize("mode", ["dynamic", "int8"])
+def test_a_float16_file_quantizes_as_a_float_one(mode):
+    test, converted = np.load(ROOT / "models/digits-test.npz"), convert(DIGITS, *flags_for("float16"))
+    converted = convert(converted.path, *flags_for(mode))
+    assert not converted.warnings and operand_types(converted.path, "FULLY_CONNECTED")[0][1] == "int8"
+    for [got] in both_ways(converted.path, [("serving_default", {"image": test["image"]})]):
+        assert np.mean(got["probabilities"].argmax(1) == test["label"]) >= 0.98
+    assert "already quantized" in convert(converted.path, *flags_for("int4")).warnings
+
+
 @pytest.mark.parametrize(("mode", "dtype"), [("int8", "int8"), ("int8", "uint8"), ("int16x8", "int16")])
 def test_integer_inputs_and_outputs(mode, dtype):
     def model(x):

@@ -109,3 +109,7 @@ pub fn is_float(graph: &Graph, value: Value) -> bool {
 pub fn touches_floats(graph: &Graph, op: &Op) -> bool {
     op.inputs.iter().chain(&op.outputs).any(|&value| is_float(graph, value))
 }
+
+pub fn reads_quantized(graph: &Graph, op: &Op) -> bool {
+    op.inputs.iter().any(|&input| graph.quantization(input).is_some())
+}

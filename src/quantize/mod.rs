@@ -90,6 +90,13 @@ pub fn quantize(
     for pattern in settings.keep_float.iter().filter(|pattern| !places(module).any(|(.., op)| matches(pattern, op))) {
         warnings.push(format!("--keep-float: no op matches '{pattern}'"));
     }
+    if settings.mode.is_some_and(|mode| mode != Quantize::Float16) {
+        module.graphs.iter_mut().for_each(weight_only::widen_halves);
+    }
+    if settings.mode.is_some() && places(module).any(|(_, graph, op)| kernels::reads_quantized(graph, op)) {
+        warnings
+            .push("the model is already quantized, so only its float ops change; start from the float model".into());
+    }
     let measurement = match settings.activations() {
         Some(dtype) => to_integers(module, dtype, &mut settings, warnings)?,
         None => None,

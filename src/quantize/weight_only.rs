@@ -33,6 +33,21 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
     Ok(())
 }
 
+/// Undoes the float16 storage of an existing file, so that its layers have constant weights again.
+pub fn widen_halves(graph: &mut Graph) {
+    for id in graph.op_ids().collect::<Vec<_>>() {
+        let op = graph.op(id).clone();
+        if let (Code::Dequantize, &[stored], &[restored]) = (op.code, &op.inputs[..], &op.outputs[..])
+            && let Some(half) = graph.as_constant(stored).filter(|half| half.dtype() == DType::F16)
+            && !graph.outputs().contains(&restored)
+        {
+            let real = graph.add_value(half.cast(DType::F32).into());
+            graph.replace_uses(restored, real);
+            graph.erase(id);
+        }
+    }
+}
+
 /// Gives each fused LSTM int8 weights. Its activations stay float, even where the other ops run on integers.
 pub fn compress_recurrent(module: &mut Module, settings: &Settings) -> Result<()> {
     let compressor = Compressor { settings, is_trained: module.is_quantization_aware, restored: FxHashMap::default() };
