@@ -161,7 +161,7 @@ def check(
 ) -> Converted:
     """Checks a function as a GraphDef. `shapes` declares the inputs; `also` holds the inputs of further runs."""
     runs = [[as_array(x) for x in run] for run in (inputs, *also)]
-    source = [*freeze(function, *runs[0], shapes=shapes), *flags]
+    source: list[Any] = [*freeze(function, *runs[0], shapes=shapes), *flags]
     converted = convert(*source)
     results = [tf.nest.flatten(function(*map(tf.constant, run))) for run in runs]
     calls: list[runtime.Call] = [(None, {str(i): x for i, x in enumerate(run)}) for run in runs]

@@ -1,12 +1,10 @@
 //! Samples of real input, from which integer quantization learns the range of every tensor.
 
-use crate::data::{self, Batch};
+use crate::data::{self, Batch, Batches};
 use crate::error::Error;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result};
 use std::{fmt, path::PathBuf, sync::Arc};
-
-type Batches<'a> = Box<dyn Iterator<Item = Result<Batch>> + 'a>;
 
 /// Where calibration samples come from. They are read as they are needed, and only the first few are kept.
 #[derive(Clone)]

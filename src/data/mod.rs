@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Default)]
 pub struct Batch(pub Vec<(String, Tensor)>);
 
+pub type Batches<'a> = Box<dyn Iterator<Item = Result<Batch>> + 'a>;
+
 /// `path` itself, or the `.npy` and `.npz` files in that folder, in order.
 pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {

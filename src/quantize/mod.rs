@@ -10,7 +10,7 @@ mod repair;
 mod weight_only;
 mod weights;
 
-use crate::data::Batch;
+use crate::data::Batches;
 use crate::error::{error, unsupported};
 use crate::eval::Noise;
 use crate::ir::{Graph, Module, Op, OpId};
@@ -52,7 +52,7 @@ pub struct Settings<'a> {
     pub keep_float: &'a [String],
     pub integer_only: bool,
     /// A name for messages, and the samples.
-    pub calibration: Option<(String, Box<dyn Iterator<Item = Result<Batch>> + 'a>)>,
+    pub calibration: Option<(String, Batches<'a>)>,
     /// Hears the number of samples calibrated so far.
     pub progress: &'a (dyn Fn(usize) + Sync),
 }
