@@ -123,6 +123,8 @@ def test_lookups_and_padded_suppression_become_builtins():
     assert check(lambda i: lookup(tf.constant(table), i), ids).ops == {"EMBEDDING_LOOKUP": 1}
     corners = normal(12, 2)
     boxes, scores = np.concatenate([corners, corners + 2], 1), np.abs(normal(12))
+    # The best three are padding, a box left of and above the image, and one without area.
+    boxes[:3], scores[:3] = [[0, 0, 0, 0], [-5, -5, -4, -4], [1, 1, 1, 3]], [9, 8, 7]
     suppress = lambda b, s: tf.image.non_max_suppression_padded(b, s, 6, 0.3, pad_to_max_output_size=True)  # noqa: E731
     assert "WHILE" not in check(suppress, boxes, scores).ops
 

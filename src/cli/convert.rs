@@ -3,11 +3,14 @@
 use super::compare::snr_gate;
 use super::quantization::QuantizationFlags;
 use super::source::SourceFlags;
-use super::{Failure, complain, complain_in_place, say, store, summary};
+use super::{Failure, complain, say, store, summary, ticker};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
-use tf2lite::{Agreement, CheckOptions, ErrorKind, Model, Options, Source, Stage};
+use tf2lite::{Agreement, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -57,7 +60,7 @@ fn stage(name: String) -> Stage {
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
     let (source, mut options) = (Source::open(&arguments.model)?, arguments.source.options());
-    arguments.quantization.apply(&mut options, arguments.quiet);
+    arguments.quantization.apply(&mut options);
     options.max_rewrites = arguments.no_optimize.then_some(0).or(arguments.max_rewrites);
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
     if source.owns(&out) {
@@ -69,24 +72,24 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
-    let model = source.convert(&options);
-    if options.progress.is_some() && options.calibration.is_some() {
-        complain_in_place("");
-    }
-    let model = model?;
+    let (samples, shows_progress) =
+        (Arc::new(AtomicUsize::new(0)), !arguments.quiet && std::io::stderr().is_terminal());
+    let counter = samples.clone();
+    options.progress = Some(Progress::new(move |count| counter.store(count, Ordering::Relaxed)));
+    let model = ticker::during(shows_progress.then_some("converting"), &samples, || source.convert(&options))?;
     if let (Some(page), Some(accuracy)) = (&arguments.quantization.html, &model.report().accuracy) {
         store(page, &accuracy.to_html(), &[&source])?;
     }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
     let saving = Instant::now();
-    model.save(&out)?;
+    ticker::during(shows_progress.then_some("writing"), &samples, || model.save(&out))?;
     for (stage, time) in
         model.report().timings.iter().chain(&[("write", saving.elapsed())]).filter(|_| arguments.timings)
     {
         complain(&format!("{stage:10}{:9.1} ms", time.as_secs_f64() * 1e3));
     }
 
-    model.report().warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+    warn(&model.report().warnings);
     if arguments.json {
         let mut json = summary::json(model.report());
         (json["format"], json["file"], json["seconds"]) =
@@ -97,6 +100,14 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         say(&summary::text(model.report(), &out, start.elapsed()));
     }
     Ok(())
+}
+
+fn warn(warnings: &[String]) {
+    const SHOWN: usize = 10;
+    warnings.iter().take(SHOWN).for_each(|warning| complain(&format!("warning: {warning}")));
+    if warnings.len() > SHOWN {
+        complain(&format!("and {} more warnings, which --json lists", warnings.len() - SHOWN));
+    }
 }
 
 fn verify(source: &Source, model: &Model, arguments: &Arguments, options: Options) -> Result<Vec<Agreement>, Failure> {

@@ -7,6 +7,7 @@ mod ops;
 mod quantization;
 mod source;
 mod summary;
+mod ticker;
 
 use clap::{Parser, Subcommand};
 use std::io::Write;
@@ -130,5 +131,5 @@ fn complain(line: &str) {
 
 /// Shows a line of progress on a terminal, and goes back to its start. An empty one clears it.
 fn complain_in_place(line: &str) {
-    let _ = write!(std::io::stderr(), "{line:40}\r");
+    let _ = write!(std::io::stderr(), "{line:60}\r");
 }

@@ -1,9 +1,9 @@
 //! The flags that control quantization.
 
 use clap::ValueEnum;
-use std::io::IsTerminal;
+
 use std::path::PathBuf;
-use tf2lite::{Calibration, DType, Options, Progress, Quantize};
+use tf2lite::{Calibration, DType, Options, Quantize};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Quantization")]
@@ -60,7 +60,7 @@ enum PortType {
 }
 
 impl QuantizationFlags {
-    pub fn apply(&self, options: &mut Options, is_quiet: bool) {
+    pub fn apply(&self, options: &mut Options) {
         let dtype = |port: PortType| [DType::F32, DType::I8, DType::U8, DType::I16][port as usize];
         let modes = [Quantize::Float16, Quantize::Dynamic, Quantize::Int4, Quantize::Int8, Quantize::Int16x8];
         options.quantize = self.quantize.map(|mode| modes[mode as usize]);
@@ -68,8 +68,5 @@ impl QuantizationFlags {
         (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
         (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
         (options.min_snr_db, options.keep_float) = (self.min_snr, self.keep_float.clone());
-        // The line is left for the next message to overwrite.
-        let show = |samples| super::complain_in_place(&format!("calibrating: {samples} samples"));
-        options.progress = (!is_quiet && std::io::stderr().is_terminal()).then(|| Progress::new(show));
     }
 }

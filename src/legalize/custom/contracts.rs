@@ -3,6 +3,7 @@
 use super::{attrs_as_map, detection, emit, float_dims};
 use crate::flexbuffer::Flex;
 use crate::ir::{Dim, Type, Value, attrs};
+use crate::legalize::lower::detection::with_area;
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::DType;
@@ -94,9 +95,20 @@ fn dense_image_warp(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
 }
 
 fn padded_suppression(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
-    let inputs = call.inputs.get(..5).context("it must take at least 5 arguments")?;
-    ensure!(b.ty(inputs[0]).rank() == Some(2), "TFLite's op takes no batch of boxes");
-    b.emit_several(Code::NonMaxSuppressionV4, inputs, attrs![])
+    let [boxes, scores, most, overlap, least_score] =
+        *call.inputs.first_chunk().context("it must take at least 5 arguments")?;
+    ensure!(b.ty(boxes).rank() == Some(2), "TFLite's op takes no batch of boxes");
+    // The function takes a box without any positive coordinate for padding, and never chooses it.
+    let farthest = b.reduce(Code::ReduceMax, boxes, &[1], false)?;
+    let is_real = b.greater(farthest, 0.0)?;
+    let operands = [
+        with_area(b, boxes)?,
+        b.select(is_real, scores, f64::NEG_INFINITY)?,
+        most,
+        b.minimum(overlap, 1.0)?,
+        least_score,
+    ];
+    b.emit_several(Code::NonMaxSuppressionV4, &operands, attrs![])
 }
 
 fn embedding_lookup(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {

@@ -68,7 +68,7 @@ fn at_most_all(b: &mut Builder, most: Value, scores: Value) -> Result<Value> {
 
 /// The kernel would choose a box without area over and over, since it does not overlap itself. Each such box is swapped
 /// for one of its own in a distant row, which overlaps no other either.
-fn with_area(b: &mut Builder, boxes: Value) -> Result<Value> {
+pub(in crate::legalize) fn with_area(b: &mut Builder, boxes: Value) -> Result<Value> {
     const FAR: f32 = 1e12;
     let boxes = b.cast(boxes, DType::F32)?;
     let differences = b.constant(Tensor::from_vec(&[2, 4], vec![-1f32, 0.0, 1.0, 0.0, 0.0, -1.0, 0.0, 1.0]));
