@@ -203,9 +203,10 @@ def test_nested_loops_and_a_branch_fill_one_uneven_list(verify):
 def test_a_loop_that_replaces_its_list_by_an_unwritten_one():
     def model(x, n):
         new = lambda size: tf.TensorArray(tf.int32, size, element_shape=[])  # noqa: E731
-        return tf.while_loop(lambda i, _: i < n, lambda i, _: (i + 1, new(i + 1)), (0, new(3).unstack(x)))[1].stack()
+        first = new(tf.size(x)).unstack(x)
+        return tf.while_loop(lambda i, _: i < n, lambda i, _: (i + 1, new(i + 1)), (0, first))[1].stack()
 
-    check(model, count([4, 5, 6]), count(2), also=[(count([4, 5, 6]), count(0))])
+    check(model, count([4, 5, 6]), count(2), shapes=[[None], []], also=[(count([4, 5, 6]), count(0))])
 
 
 @pytest.mark.parametrize("shape", [[2, 3], [None, 3]])

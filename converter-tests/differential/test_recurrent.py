@@ -10,10 +10,11 @@ both_keras = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "ker
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 
-def check_layer(k, layer, batch=2, steps=5, scale=1):
-    sequence = k.Input((steps, 3), batch_size=batch, name="x")
-    sizes = [(batch or 1 + run, steps or 3 + run, 3) for run in range(2)]
-    return check_saved(export_keras(k.Model(sequence, layer(sequence))), *({"x": scale * normal(*s)} for s in sizes))
+def check_layer(k, layer, batch=2, steps=5):
+    """Keras 3 exports an open batch whatever the model says, so the flag fixes it."""
+    sequence, flags = k.Input((steps, 3), batch_size=batch, name="x"), ["--shape", f"x={batch or -1},{steps or -1},3"]
+    calls = [{"x": normal(batch or 1 + run, steps or 3 + run, 3)} for run in range(2)]
+    return check_saved(export_keras(k.Model(sequence, layer(sequence))), *calls, flags=flags)
 
 
 @both_keras
@@ -24,8 +25,10 @@ def test_an_lstm_is_one_op(k, batch, steps, sequences):
 
 
 @both_keras
-def test_a_bidirectional_lstm_is_two(k):
-    assert check_layer(k, k.layers.Bidirectional(k.layers.LSTM(4, return_sequences=True))).ops[LSTM] == 2
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_bidirectional_lstm_is_two(k, batch):
+    ops = check_layer(k, k.layers.Bidirectional(k.layers.LSTM(4, return_sequences=True)), batch).ops
+    assert ops == {LSTM: 2, "FILL": 4, "REVERSE_V2": 2, "CONCATENATION": 1}
 
 
 def test_a_time_major_lstm():
@@ -54,7 +57,7 @@ def test_a_cell_state_above_ten_is_not_clipped():
     # The gates stay open, and the input alone counts the cell state up to 15 and back down.
     layer.set_weights([kernel * [0, 0, 0, 0, 1, 1, 0, 0], recurrent * 0, bias * [9, 9, 9, 9, 0, 0, 9, 9]])
     ramp = tf.constant([9.0] * 15 + [-9.0] * 15)[None, :, None].numpy()
-    assert check_saved(export_keras(model), {"x": ramp}, tolerance=1e-3).ops[LSTM] == 1
+    assert check_saved(export_keras(model), {"x": ramp}, flags=["--shape", "x=1,30,1"], tolerance=1e-3).ops[LSTM] == 1
 
 
 @both_keras
@@ -68,7 +71,7 @@ def test_open_batches_and_final_states_run_as_loops(k, name):
 def test_a_masked_lstm_stays_a_loop(k):
     words = k.Input((5,), batch_size=2, dtype="int32", name="x")
     model = k.Model(words, k.layers.LSTM(4)(k.layers.Embedding(4, 3, mask_zero=True)(words)))
-    assert LSTM not in check_saved(export_keras(model), {"x": integers(0, 4, 2, 5)}).ops
+    assert LSTM not in check_saved(export_keras(model), {"x": integers(0, 4, 2, 5)}, flags=["--shape", "x=2,5"]).ops
 
 
 def test_another_activation_is_not_taken_for_an_lstm():

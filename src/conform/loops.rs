@@ -120,18 +120,13 @@ fn reset_states(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
         if b.is_state(*state) {
             continue;
         }
-        // The runtime computes an op on constants only once, but FILL every time.
-        let (operands, ty) = ([b.shape(*state)?, b.scalar_like(*state, 0.0)], b.ty(*state).clone());
-        let zeros = |b: &mut Builder| {
-            b.emit_declared(Code::Fill, &operands, attrs![], vec![ty.clone()]).map(|results| results[0])
+        // Both ops run on every call even if their operands are constant, and neither shares its operand's memory.
+        let (shape, ty) = (b.shape(*state)?, b.ty(*state).clone());
+        let (code, operands) = match b.uniform_value(*state) {
+            Some(value) => (Code::Fill, [shape, b.scalar_like(*state, value)]),
+            None => (Code::BroadcastTo, [*state, shape]),
         };
-        *state = match b.as_constant(*state).map(|initial| initial.uniform_value()) {
-            Some(Some(0.0)) => zeros(&mut b)?,
-            Some(_) => {
-                zeros(&mut b).and_then(|zeros| b.add(zeros, *state)).and_then(|initial| copy(&mut b, initial))?
-            }
-            None => copy(&mut b, *state)?,
-        };
+        *state = b.emit_declared(code, &operands, attrs![], vec![ty])?[0];
         b.mark_state(*state);
     }
     graph.set_inputs(id, &inputs);

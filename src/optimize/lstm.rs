@@ -206,12 +206,26 @@ impl Lstm {
     }
 }
 
+const SWAP: [usize; 3] = [1, 0, 2];
+
 /// Keras transposes its input for the loop, and the result back. The kernel takes either order.
 fn take_batch_major_input(b: &mut Builder, op: &Op) -> Option<Value> {
-    const SWAP: [usize; 3] = [1, 0, 2];
-    let transpose =
-        b.made_by(op.inputs[0], Code::Transpose).filter(|transpose| permutation(b, transpose) == Some(SWAP.into()))?;
-    let options = op.attrs.clone().with(TIME_MAJOR, !op.attrs.get(TIME_MAJOR));
-    let sequence = b.emit(op.code, &[&transpose.inputs[..1], &op.inputs[1..]].concat(), options).ok()?;
+    require(op.attrs.get(TIME_MAJOR))?;
+    let backwards =
+        b.solely_made_by(op.inputs[0], Code::ReverseV2).filter(|reverse| b.fact(reverse.inputs[1]).int() == Some(0));
+    let swap = b.source(backwards.as_ref().map_or(op.inputs[0], |reverse| reverse.inputs[0]))?;
+    // With a batch of one, the transpose has become a reshape.
+    let only_moves_a_one = matches!((&b.dims(*swap.inputs.first()?).ok()?[..], &b.dims(swap.output()).ok()?[..]),
+        (&[one, steps, depth], &[own_steps, batch, own_depth]) if one.is(1) && batch.is(1) && (steps, depth) == (own_steps, own_depth));
+    require(
+        (swap.code == Code::Reshape && only_moves_a_one)
+            || (swap.code == Code::Transpose && permutation(b, &swap)? == SWAP),
+    )?;
+    let (mut input, time_axis) = (swap.inputs[0], b.ints(&[1]));
+    if backwards.is_some() {
+        input = b.apply(Code::ReverseV2, &[input, time_axis]).ok()?;
+    }
+    let sequence =
+        b.emit(op.code, &[&[input], &op.inputs[1..]].concat(), op.attrs.clone().with(TIME_MAJOR, false)).ok()?;
     b.transpose(sequence, &SWAP).ok()
 }

@@ -37,7 +37,11 @@ impl<'a> Piece<'a> {
             match classify(port) {
                 Edge::Argument(outer) => {
                     piece.outer_controls.extend(node.controls.iter().filter(|_| outer != port));
-                    if is_data { drop(piece.captures.insert(outer)) } else { piece.outer_controls.push(outer.node) }
+                    if is_data {
+                        piece.captures.insert(outer);
+                    } else {
+                        piece.outer_controls.push(outer.node);
+                    }
                 }
                 Edge::Inside if piece.nodes.insert(port.node) => {
                     pending.extend(node.inputs.iter().map(|&input| (input, true)));
