@@ -2,6 +2,7 @@
 
 mod calibration;
 mod checks;
+mod interface;
 mod model;
 mod options;
 mod pipeline;

@@ -22,6 +22,8 @@ pub struct Options {
     pub no_composites: bool,
     /// The caller's own custom ops.
     pub custom_op_rules: Vec<crate::CustomOpRule>,
+    /// A `.tflite` file whose order and tensor names the inputs and outputs take on.
+    pub match_interface: Option<std::path::PathBuf>,
     /// Stops optimizing after this many rewrites, and warns which was the last. Zero turns the optimizer off.
     pub max_rewrites: Option<usize>,
     /// Stores numbers in fewer bits.
@@ -34,6 +36,12 @@ pub struct Options {
     pub output_type: Option<crate::DType>,
     /// Gives each weight tensor one scale, not one per channel.
     pub per_tensor: bool,
+    /// Does that for dense layers only.
+    pub per_tensor_dense: bool,
+    /// The lowest and highest real value of the named inputs. It overrides calibration, and fixes an integer input's scale.
+    pub input_ranges: Vec<(String, [f32; 2])>,
+    /// The range of every tensor that neither calibration nor training gives one.
+    pub default_range: Option<[f32; 2]>,
     /// Keeps the fewest ops in float that bring every output to this signal-to-noise ratio. By default that is done
     /// only for a model that has collapsed.
     pub min_snr_db: Option<f64>,

@@ -51,10 +51,14 @@ pub struct Outcome {
 pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
     let stopwatch = Stopwatch { since: Instant::now(), laps: Vec::new() };
     let job = Job { options, last, findings: Findings::default(), stopwatch };
-    match &source.form {
+    let mut outcome = match &source.form {
         Form::TensorFlow(located) => from_tensorflow(located, job),
         Form::Tflite(bytes) => from_file(source.read(bytes)?, job),
+    }?;
+    if let Some(old) = options.match_interface.as_ref().filter(|_| last == Stage::Conform) {
+        super::interface::imitate(&mut outcome.module, &Source::open(old)?.as_file(&Options::default())?.module)?;
     }
+    Ok(outcome)
 }
 
 struct Job<'a> {
@@ -179,6 +183,9 @@ fn quantize(
     let settings = quantize::Settings {
         mode: options.quantize,
         per_tensor: options.per_tensor,
+        per_tensor_dense: options.per_tensor_dense,
+        input_ranges: &options.input_ranges,
+        default_range: options.default_range,
         input_type: options.input_type,
         output_type: options.output_type,
         min_snr_db: options.min_snr_db,

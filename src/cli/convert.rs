@@ -1,8 +1,7 @@
 //! `tf2lite convert`
 
 use super::compare::snr_gate;
-use super::quantization::QuantizationFlags;
-use super::source::SourceFlags;
+use super::conversion::ConversionFlags;
 use super::{Failure, complain, say, store, summary, ticker};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::io::IsTerminal;
@@ -31,12 +30,6 @@ pub struct Arguments {
     /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
     #[arg(long, value_name = "FILE.npz", requires = "verify")]
     data: Option<PathBuf>,
-    /// Leave the graph as legalization gives it
-    #[arg(long, conflicts_with = "max_rewrites")]
-    no_optimize: bool,
-    /// Stop optimizing after N rewrites and name the last, to find a bad one by bisection
-    #[arg(long, value_name = "N")]
-    max_rewrites: Option<usize>,
     /// Print how long each stage took
     #[arg(long)]
     timings: bool,
@@ -44,9 +37,7 @@ pub struct Arguments {
     #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(["legalize", "optimize", "conform"]).map(stage))]
     dump_after: Option<Stage>,
     #[command(flatten)]
-    source: SourceFlags,
-    #[command(flatten)]
-    quantization: QuantizationFlags,
+    conversion: ConversionFlags,
 }
 
 fn stage(name: String) -> Stage {
@@ -59,9 +50,7 @@ fn stage(name: String) -> Stage {
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
-    let (source, mut options) = (Source::open(&arguments.model)?, arguments.source.options());
-    arguments.quantization.apply(&mut options);
-    options.max_rewrites = arguments.no_optimize.then_some(0).or(arguments.max_rewrites);
+    let (source, mut options) = (Source::open(&arguments.model)?, arguments.conversion.options());
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
     if source.owns(&out) {
         return Err(Failure::usage(format!(
@@ -77,7 +66,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let counter = samples.clone();
     options.progress = Some(Progress::new(move |count| counter.store(count, Ordering::Relaxed)));
     let model = ticker::during(shows_progress.then_some("converting"), &samples, || source.convert(&options))?;
-    if let (Some(page), Some(accuracy)) = (&arguments.quantization.html, &model.report().accuracy) {
+    if let (Some(page), Some(accuracy)) = (&arguments.conversion.quantization.html, &model.report().accuracy) {
         store(page, &accuracy.to_html(), &[&source])?;
     }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;

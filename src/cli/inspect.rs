@@ -66,7 +66,7 @@ fn as_text(inspection: &Inspection) -> String {
     report.warnings.iter().fold(text, |text, warning| format!("{text}warning: {warning}\n"))
 }
 
-fn as_json(inspection: &Inspection) -> Value {
+pub fn as_json(inspection: &Inspection) -> Value {
     let cost = |cost: &OpCost| json!({ "name": cost.name, "count": cost.count, "bytes": cost.bytes, "multiply_adds": cost.multiply_adds });
     json!({
         "format": 1,

@@ -1,23 +1,26 @@
 //! The command line. It uses only the library's public interface, and is the only part that prints.
 
 mod compare;
+pub mod conversion;
 mod convert;
-mod inspect;
+pub mod inspect;
+mod legacy;
 mod ops;
 mod quantization;
 mod source;
-mod summary;
+pub mod summary;
 mod ticker;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
-use std::process::ExitCode;
+
 use tf2lite::{Error, ErrorKind, Source};
 
 /// Converts TensorFlow models to TFLite.
 #[derive(Parser)]
-#[command(version, after_help = "Example:\n  tf2lite convert saved_model/ -o model.tflite")]
+#[command(name = "tf2lite", version, after_help = "Example:\n  tf2lite convert saved_model/ -o model.tflite")]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -38,13 +41,15 @@ enum Command {
     Verify(compare::VerifyArguments),
     /// List the TensorFlow ops that tf2lite converts
     Ops(ops::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 
 /// Why a command stopped.
-struct Failure {
+pub struct Failure {
     kind: ErrorKind,
     message: String,
 }
@@ -82,18 +87,28 @@ impl Failure {
     }
 }
 
-pub fn main() -> ExitCode {
+/// Returns the exit code.
+pub fn main(mut arguments: Vec<OsString>) -> u8 {
     // The library turns a panic into an error, which is reported like any other.
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    let Arguments { command, threads } = Arguments::parse();
+    if legacy::is_legacy(&arguments) {
+        match legacy::translate(&arguments) {
+            Ok((translated, warnings)) => {
+                arguments = translated;
+                warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+            }
+            Err(message) => return Failure::usage(message).report(false),
+        }
+    }
+    let Arguments { command, threads } = Arguments::parse_from(arguments);
     if let Some(Err(error)) =
         threads.map(|count| rayon::ThreadPoolBuilder::new().num_threads(count.into()).build_global())
     {
-        return Failure::usage(format!("--threads: {error}")).report(false).into();
+        return Failure::usage(format!("--threads: {error}")).report(false);
     }
-    ExitCode::from(match command {
+    match command {
         Command::Convert(arguments) => {
             convert::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
         }
@@ -103,7 +118,13 @@ pub fn main() -> ExitCode {
         }
         Command::Verify(arguments) => verdict(compare::verify(&arguments), arguments.common.json),
         Command::Ops(arguments) => ops::run(&arguments),
-    })
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "tf2lite", &mut script);
+            say(&String::from_utf8_lossy(&script));
+            0
+        }
+    }
 }
 
 /// For a check, 1 means that the models differ, so any trouble is 2.

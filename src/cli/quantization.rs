@@ -23,6 +23,15 @@ pub struct QuantizationFlags {
     /// One scale for each weight tensor, not one per channel, for older targets
     #[arg(long, requires = "quantize")]
     per_tensor: bool,
+    /// The same for dense layers only
+    #[arg(long, requires = "quantize")]
+    per_tensor_dense: bool,
+    /// The real values that an input spans, in place of measured ones. Repeatable
+    #[arg(long, value_name = "NAME=LOW,HIGH", value_parser = parse_named_range)]
+    input_range: Vec<(String, [f32; 2])>,
+    /// The range of tensors that neither calibration nor training gives one; for trials only
+    #[arg(long, value_name = "LOW,HIGH", value_parser = parse_range, allow_hyphen_values = true)]
+    default_range: Option<[f32; 2]>,
     /// Keep the fewest ops in float that bring every output to this ratio [default: only after a collapse]
     #[arg(long, value_name = "DB")]
     min_snr: Option<f64>,
@@ -67,6 +76,19 @@ impl QuantizationFlags {
         options.calibration = self.calibration.as_ref().map(Calibration::from_path);
         (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
         (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
+        (options.input_ranges, options.default_range) = (self.input_range.clone(), self.default_range);
+        options.per_tensor_dense = self.per_tensor_dense;
         (options.min_snr_db, options.keep_float) = (self.min_snr, self.keep_float.clone());
     }
+}
+
+fn parse_range(text: &str) -> Result<[f32; 2], String> {
+    let range =
+        text.split_once(',').and_then(|(low, high)| Some([low.trim().parse().ok()?, high.trim().parse().ok()?]));
+    range.ok_or("write it as LOW,HIGH".into())
+}
+
+fn parse_named_range(text: &str) -> Result<(String, [f32; 2]), String> {
+    let (name, range) = text.rsplit_once('=').ok_or("write it as NAME=LOW,HIGH")?;
+    Ok((name.into(), parse_range(range)?))
 }

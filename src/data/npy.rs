@@ -90,10 +90,7 @@ fn elements(descr: &str, shape: &[usize], data: Bytes) -> Result<Tensor> {
             8 * size
         ),
     };
-    let dtype = *DType::ALL
-        .iter()
-        .find(|dtype| dtype.name() == name)
-        .with_context(|| format!("its elements are of type '{descr}'"))?;
+    let dtype = DType::from_name(&name).with_context(|| format!("its elements are of type '{descr}'"))?;
     let mut data = data.slice_ref(data.get(..checked_len(shape)? * size).context("it is cut short")?);
     if descr.starts_with('>') {
         data = data.chunks(word).flat_map(|word| word.iter().rev().copied()).collect();

@@ -226,7 +226,7 @@ impl Graph {
     }
 
     pub fn outputs(&self) -> &[Value] {
-        &self.op(OpId::RETURN).inputs
+        self.op(OpId::RETURN).inputs.as_slice()
     }
 
     pub fn fact(&self, value: Value) -> &Fact {

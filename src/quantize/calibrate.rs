@@ -2,6 +2,7 @@
 
 use super::kernels::{self, Rule};
 use crate::data::Batch;
+use crate::error::error;
 use crate::eval::{Evaluator, Session};
 use crate::ir::{Graph, Module, Value};
 use crate::ops::{Effects, Grid, Purity, Site};
@@ -37,6 +38,12 @@ impl Range {
             .map(|(low, high)| Range { low, high })
             .reduce(Range::union)
             .filter(|range| range.low <= range.high)
+    }
+
+    fn stated([low, high]: [f32; 2]) -> Result<Range> {
+        let is_usable = low <= 0.0 && high >= 0.0 && (high - low).is_normal();
+        ensure!(is_usable, error!(InvalidOptions, "the range from {low} to {high} must be finite, and include zero"));
+        Ok(Range { low, high })
     }
 
     pub fn union(self, other: Range) -> Range {
@@ -84,6 +91,29 @@ impl Ranges {
             *slot = union(*slot, (tensor.dtype() == DType::F32).then(|| Range::of(tensor)).flatten());
         };
         session.run(module.entries[sample.entry].graph, sample.inputs.clone(), &mut note).map(drop)
+    }
+
+    /// Sets the ranges that the user gives for inputs.
+    pub fn state(&mut self, module: &Module, given: &[(String, [f32; 2])]) -> Result<()> {
+        for (name, bounds) in given {
+            let places = module
+                .entries
+                .iter()
+                .filter_map(|entry| Some((entry.graph, entry.inputs.iter().position(|own| own == name)?)));
+            let (range, places) = (Some(Range::stated(*bounds)?), places.collect::<Vec<_>>());
+            ensure!(!places.is_empty(), error!(InvalidOptions, "--input-range: the model has no input '{name}'"));
+            places
+                .into_iter()
+                .for_each(|(graph, position)| self.0[graph][module.graphs[graph].inputs[position].index()] = range);
+        }
+        Ok(())
+    }
+
+    /// Gives every tensor that still has no range this one.
+    pub fn assume(&mut self, bounds: [f32; 2]) -> Result<()> {
+        let default = Some(Range::stated(bounds)?);
+        self.0.iter_mut().flatten().for_each(|range| *range = range.or(default));
+        Ok(())
     }
 
     /// Adds the ranges that follow from training, for the tensors that no sample has reached.

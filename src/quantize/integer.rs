@@ -122,7 +122,8 @@ impl Rebuild<'_> {
             self.bind_plain(old, new);
             return Ok(());
         };
-        let (parameters, mut new) = (self.own_parameters(old)?, self.b.add_input(self.old.ty(old).with_dtype(dtype)));
+        let parameters = self.plan.stated_parameters(self.index, old).map_or_else(|| self.own_parameters(old), Ok)?;
+        let mut new = self.b.add_input(self.old.ty(old).with_dtype(dtype));
         if dtype == DType::U8 {
             self.b.set_quantization(new, unsigned(parameters).quantization().into());
             new = self.convert(new, parameters, DType::I8)?;

@@ -46,6 +46,9 @@ pub enum Quantize {
 pub struct Settings<'a> {
     pub mode: Option<Quantize>,
     pub per_tensor: bool,
+    pub per_tensor_dense: bool,
+    pub input_ranges: &'a [(String, [f32; 2])],
+    pub default_range: Option<[f32; 2]>,
     pub input_type: Option<DType>,
     pub output_type: Option<DType>,
     pub min_snr_db: Option<f64>,
@@ -119,6 +122,10 @@ impl Settings<'_> {
         }
     }
 
+    fn is_per_tensor(&self, op: &Op) -> bool {
+        self.per_tensor || (self.per_tensor_dense && op.code == Code::FullyConnected)
+    }
+
     fn keeps_float(&self, op: &Op) -> bool {
         self.keep_float.iter().any(|pattern| matches(pattern, op))
     }
@@ -137,6 +144,8 @@ impl Settings<'_> {
         let integer_flags = [
             ("--calibration", self.calibration.is_some()),
             ("--integer-only", self.integer_only),
+            ("--input-range", !self.input_ranges.is_empty()),
+            ("--default-range", self.default_range.is_some()),
             ("--min-snr", self.min_snr_db.is_some()),
         ];
         let stray = integer_flags.iter().find(|(_, is_set)| *is_set && self.activations().is_none());
@@ -163,7 +172,7 @@ fn to_integers(
     let samples = match settings.calibration.take() {
         Some((name, batches)) => calibrate::measure(module, batches, settings.progress, &mut ranges)
             .map_err(|error| error.context(format!("calibration data {name}")))?,
-        None if module.is_quantization_aware && dtype == DType::I8 => Vec::new(),
+        None if (module.is_quantization_aware && dtype == DType::I8) || settings.default_range.is_some() => Vec::new(),
         None => {
             return Err(error!(
                 InvalidOptions,
@@ -171,7 +180,15 @@ fn to_integers(
             ));
         }
     };
+    ranges.state(module, settings.input_ranges)?;
     ranges.fill_in(module);
+    if let Some(default) = settings.default_range {
+        ranges.assume(default)?;
+        warnings.push(
+            "tensors without a measured or trained range get --default-range, which is a guess: check the accuracy"
+                .into(),
+        );
+    }
     let plan = Plan::new(module, &ranges, dtype, settings);
     let (candidates, others): (Vec<_>, Vec<_>) =
         places(module).filter(|(_, graph, op)| kernels::touches_floats(graph, op)).partition(|(place, _, op)| {

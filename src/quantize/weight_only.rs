@@ -148,8 +148,10 @@ impl Compressor<'_> {
 
     /// Gives an op int8 or int4 weights, where its kernel takes them beside a float input.
     fn make_hybrid(&self, b: &mut Builder, id: OpId, op: &Op, channel_axis: Option<usize>) -> Result<bool> {
-        let (axis, float_version) =
-            (channel_axis.filter(|_| !self.settings.per_tensor), ops::row(op.code)?.needed_version(&Site::of(b, op)));
+        let (axis, float_version) = (
+            channel_axis.filter(|_| !self.settings.is_per_tensor(op)),
+            ops::row(op.code)?.needed_version(&Site::of(b, op)),
+        );
         let by_axis = |per_channel, per_tensor| if axis.is_some() { per_channel } else { per_tensor };
         let is_one_matrix =
             |value: Value| b.ty(value).sizes().is_some_and(|sizes| sizes.iter().rev().skip(2).all(|&size| size == 1));

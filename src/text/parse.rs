@@ -171,10 +171,7 @@ impl<'a> Parser<'a> {
 
     fn ty(&mut self) -> Result<Type> {
         let name = self.word()?;
-        let dtype = *DType::ALL
-            .iter()
-            .find(|dtype| dtype.name() == name)
-            .with_context(|| format!("there is no dtype {name}"))?;
+        let dtype = DType::from_name(name).with_context(|| format!("there is no dtype {name}"))?;
         Ok(if self.eat("[*]") { Type::unranked(dtype) } else { Type::new(dtype, self.list("[", "]", Self::dim)?) })
     }
 

@@ -5,6 +5,7 @@ use super::{Function, FunctionRef, Port};
 use crate::tensor::{Span, Tensor};
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 
 /// Restore functions call each other only a level or two deep.
 const MAX_DEPTH: usize = 4;
@@ -126,10 +127,11 @@ impl<'a> Tracer<'a> {
 
     fn string(&mut self, list: Port, index: usize) -> Result<String> {
         let node = &self.function.nodes[list.node];
-        if !self.string_lists.contains_key(&list.node) {
-            self.string_lists.insert(list.node, node.attr("value").with_context(|| format!("node '{}'", node.name))?);
+        let strings = match self.string_lists.entry(list.node) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => slot.insert(node.attr("value").with_context(|| format!("node '{}'", node.name))?),
         }
-        let strings = self.string_lists[&list.node].strings();
+        .strings();
         ensure!(index < strings.len(), "node '{}' lists too few checkpoint entries", node.name);
         Ok(String::from_utf8_lossy(&strings[index]).into_owned())
     }

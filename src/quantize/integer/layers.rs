@@ -16,7 +16,7 @@ impl Rebuild<'_> {
     pub(super) fn layer_operands(&mut self, op: &Op, layout: Layout, scales: &mut Vec<f32>) -> Result<Vec<Value>> {
         let (input, data) = self.stored(op.inputs[layout.data])?;
         let real = self.old.as_constant(op.inputs[1]).context("the weights are not constant")?;
-        let axis = Some(layout.channel_axis).filter(|_| !self.plan.settings.per_tensor);
+        let axis = Some(layout.channel_axis).filter(|_| !self.plan.settings.is_per_tensor(op));
         let trained = self
             .plan
             .module

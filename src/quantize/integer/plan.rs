@@ -32,6 +32,14 @@ impl<'a> Plan<'a> {
         self.ranges.get(index, &self.module.graphs[index], value)
     }
 
+    /// For an input whose range the user gives: the app has that scale built in, so nothing may change it.
+    pub(super) fn stated_parameters(&self, index: usize, input: Value) -> Option<Parameters> {
+        let position = self.module.graphs[index].inputs.iter().position(|&own| own == input)?;
+        let name = &self.module.entries.iter().find(|entry| entry.graph == index)?.inputs[position];
+        let [low, high] = self.settings.input_ranges.iter().find(|(own, _)| own == name)?.1;
+        Some(Parameters::covering(Range { low, high }, self.dtype))
+    }
+
     pub fn can_quantize(&self, (index, id): Place) -> bool {
         let (graph, op) = (&self.module.graphs[index], self.module.graphs[index].op(id));
         let Some(kernel) = kernels::kernel(op).filter(|kernel| kernel.version(graph, op, self.dtype).is_some()) else {

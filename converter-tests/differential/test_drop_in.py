@@ -1,0 +1,284 @@
+"""The Python package and the old flags: the usual recipes go through both converters with only the import changed."""
+
+import gc
+import itertools
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import harness
+import keras
+import numpy as np
+import pytest
+import runtime
+import tensorflow as tf
+import tf2lite
+import tf_keras
+from ai_edge_litert.interpreter import Interpreter
+from harness import ROOT, normal, scratch_path, write_graph
+
+DIGITS = str(ROOT / "models/digits")
+IMAGES = np.load(ROOT / "models/digits-calibration.npz")["image"]
+DETECTIONS = [f"TFLite_Detection_PostProcess{suffix}" for suffix in ("", ":1", ":2", ":3")]
+
+
+def stored(content):
+    path = scratch_path(".tflite")
+    path.write_bytes(content)
+    return path
+
+
+def ports(content, key=lambda d: (d["dtype"], d["shape_signature"].tolist())):
+    interpreter = Interpreter(model_content=content)
+    return [[key(d) for d in side] for side in (interpreter.get_input_details(), interpreter.get_output_details())]
+
+
+def results(content, *inputs):
+    """Real outputs for real inputs, by position."""
+    (in_scales, out_scales), (in_types, _) = ports(content, lambda d: d["quantization"]), ports(content)
+    feeds = {
+        str(i): np.clip(np.round(x / s) + z, np.iinfo(t).min, np.iinfo(t).max).astype(t) if s else x
+        for i, (x, (s, z), (t, _)) in enumerate(zip(inputs, in_scales, in_types, strict=True))
+    }
+    (outputs,) = runtime.run(stored(content), [(None, feeds)])
+    return [(y - np.float32(z)) * s if s else y for y, (s, z) in zip(outputs.values(), out_scales, strict=True)]
+
+
+def assert_alike(recipe, *inputs, tolerance=1e-4, official=tf.lite):
+    ours, theirs = recipe(tf2lite), recipe(official)
+    assert ports(ours) == ports(theirs)
+    signatures = [Interpreter(model_content=content).get_signature_list() for content in (ours, theirs)]
+    assert signatures[0] == signatures[1] or not signatures[1]
+    for got, want in zip(results(ours, *inputs), results(theirs, *inputs), strict=True):
+        np.testing.assert_allclose(got, want, atol=tolerance)
+    assert len(ours) < 1.1 * len(theirs)
+
+
+def configure(converter, lite, mode):
+    converter.optimizations = [] if mode == "float" else [lite.Optimize.DEFAULT]
+    converter.target_spec.supported_types = [tf.float16] if mode == "float16" else []
+    if mode in ("integer", "16x8"):
+        converter.representative_dataset = lambda: ([image[None]] for image in IMAGES)
+    if mode == "integer":
+        converter.target_spec.supported_ops = [lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type, converter.inference_output_type = tf.uint8, tf.int8
+    if mode == "16x8":
+        converter.target_spec.supported_ops = [lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8]
+    return converter
+
+
+@pytest.mark.parametrize(
+    ("mode", "tolerance"), [("float", 1e-4), ("float16", 5e-3), ("dynamic", 0.03), ("integer", 0.06), ("16x8", 0.03)]
+)
+def test_the_quantization_recipes(mode, tolerance):
+    def recipe(lite):
+        return configure(lite.TFLiteConverter.from_saved_model(DIGITS), lite, mode).convert()
+
+    assert_alike(recipe, IMAGES[:8], tolerance=tolerance)
+
+
+def small_network(k):
+    image = k.Input((6, 6, 2), name="image")
+    return k.Model(image, k.layers.Dense(3)(k.layers.Flatten()(k.layers.Conv2D(4, 3, activation="relu")(image))))
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_keras_models_functions_and_files(k):
+    model, x = small_network(k), normal(2, 6, 6, 2)
+    assert_alike(lambda lite: lite.TFLiteConverter.from_keras_model(model).convert(), x)
+
+    # The official converter drops a Keras 3 model's weights here, so TensorFlow is the reference.
+    function = tf.function(lambda image: model(image)).get_concrete_function(tf.TensorSpec(x.shape))
+    harness.assert_close(
+        results(tf2lite.TFLiteConverter.from_concrete_functions([function], model).convert(), x)[0], model(x)
+    )
+    model.save(file := str(scratch_path(".h5")))
+    harness.assert_close(results(tf2lite.TFLiteConverter.from_keras_model_file(file).convert(), x)[0], model(x))
+
+
+def test_a_concrete_function():
+    module = tf.Module()
+    module.weights = tf.Variable(normal(3, 2))
+    function = tf.function(lambda x: tf.tanh(x @ module.weights)).get_concrete_function(tf.TensorSpec([1, 3], name="x"))
+    assert_alike(lambda lite: lite.TFLiteConverter.from_concrete_functions([function], module).convert(), normal(1, 3))
+
+
+def test_a_session():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, [1, 3], "x")
+        y = tf.nn.relu(x @ tf.Variable(normal(3, 2)), "y")
+        session.run(tf.compat.v1.global_variables_initializer())
+        recipe = lambda lite: lite.TFLiteConverter.from_session(session, [x], [y]).convert()  # noqa: E731
+        assert_alike(recipe, normal(1, 3), official=tf.compat.v1.lite)
+
+
+@pytest.fixture
+def frozen_ssd():
+    """As the Object Detection API exports one that was trained for quantization."""
+    with tf.Graph().as_default() as graph:
+        image = tf.compat.v1.placeholder(tf.float32, [1, 4, 4, 3], "normalized_input_image_tensor")
+
+        def head(width):
+            weights = tf.quantization.fake_quant_with_min_max_args(normal(2, 2, 3, width), -2, 2, narrow_range=True)
+            cells = tf.quantization.fake_quant_with_min_max_args(tf.nn.conv2d(image, weights, 2, "VALID"), -8, 8)
+            return tf.reshape(cells, [1, 4, width])
+
+        anchors = tf.constant([[y, x, 0.4, 0.4] for y in (0.25, 0.75) for x in (0.25, 0.75)])
+        operands = [head(4), tf.sigmoid(head(3)), anchors]
+    definition = graph.as_graph_def()
+    node = definition.node.add(name=DETECTIONS[0], op=DETECTIONS[0], input=[tensor.name for tensor in operands])
+    for name, value in dict(max_detections=3, max_classes_per_detection=1, num_classes=2).items():
+        node.attr[name].i = value
+    for name, value in dict(
+        nms_score_threshold=0.1, nms_iou_threshold=0.5, y_scale=10, x_scale=10, h_scale=5, w_scale=5
+    ).items():
+        node.attr[name].f = value
+    return str(write_graph(definition))
+
+
+def ssd_recipe(lite, graph):
+    name = "normalized_input_image_tensor"
+    converter = lite.TFLiteConverter.from_frozen_graph(graph, [name], DETECTIONS, {name: [1, 4, 4, 3]})
+    converter.allow_custom_ops = True
+    return converter
+
+
+def test_the_frozen_ssd_recipe_in_python_and_as_flags(frozen_ssd):
+    image = np.round(np.clip(normal(1, 4, 4, 3), -1, 0.99) * 128) / 128
+    ours, theirs = (ssd_recipe(lite, frozen_ssd).convert() for lite in (tf2lite, tf.compat.v1.lite))
+    assert ports(ours, lambda d: (d["name"], d["dtype"])) == ports(theirs, lambda d: (d["name"], d["dtype"]))
+    for got, want in zip(results(ours, image), results(theirs, image), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+    converter, out = ssd_recipe(tf2lite, frozen_ssd), scratch_path(".tflite")
+    converter.inference_type, converter.quantized_input_stats = tf.uint8, {converter.get_input_arrays()[0]: (128, 128)}
+    flags = f"""--graph_def_file={frozen_ssd} --output_file {out} --input_shape=1,4,4,3
+        --input_format=TENSORFLOW_GRAPHDEF
+        --input_array normalized_input_image_tensor --output_arrays={",".join(DETECTIONS)} --mean_values=128
+        --inference_type=QUANTIZED_UINT8 --std_dev_values=128 --change_concat_input_ranges=false --allow_custom_ops"""
+    done = harness.tf2lite(*flags.split())
+    assert (done.returncode, done.stderr) == (0, "warning: --input_format has no effect\n")
+    assert out.read_bytes() == converter.convert()
+    assert ports(out.read_bytes(), lambda d: (d["dtype"], d["quantization"]))[0] == [(np.uint8, (1 / 128, 128))]
+    for got, want in zip(results(out.read_bytes(), image), results(theirs, image), strict=True):
+        np.testing.assert_allclose(got, want, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("flags", "outcome"),
+    [
+        ("--post_training_quantize --quantize_to_float16", "wrote"),
+        ("--saved_model_signature_key=serving_default --saved_model_tag_set serve --target_ops=SELECT_TF_OPS", "wrote"),
+        ("--input_arrays=image --inference_type=int8 --mean_values=-128 --std_dev_values=255", "--calibration"),
+        (
+            "--input_arrays=image --inference_type=int8 --mean_values=-128 --std_dev_values=255"
+            " --default_ranges_min=-6 --default_ranges_max=6",
+            "image: int8",
+        ),
+        ("--input=image", "could be"),
+        ("--input_shapes=1,16,16,1", "one item for each"),
+    ],
+)
+def test_old_flags(flags, outcome):
+    done = harness.tf2lite("--saved_model_dir", DIGITS, f"--output_file={scratch_path()}", *flags.split())
+    assert outcome in done.stdout + done.stderr
+
+
+def test_only_the_packages_command_takes_a_keras_file():
+    model, x, out = small_network(keras), normal(1, 6, 6, 2), scratch_path(".tflite")
+    model.save(file := scratch_path(".keras"))
+    flags = [f"--keras_model_file={file}", f"--output_file={out}"]
+    assert ".export(" in harness.tf2lite(*flags).stderr
+    subprocess.run([Path(sys.executable).with_name("tf2lite"), *flags], check=True, capture_output=True)
+    harness.assert_close(results(out.read_bytes(), x)[0], model(x))
+
+
+def test_match_gives_the_order_and_names_of_a_shipped_file():
+    inputs = [normal(size) for size in (1, 2, 3)]
+    source = harness.save(lambda *x: {f"y{i}": tf.tile(tf.sin(x[i % 3]), [i + 1]) for i in range(7)}, *inputs)
+    old = tf.lite.TFLiteConverter.from_saved_model(str(source)).convert()
+    new, named = tf2lite.convert(source, match=stored(old)).content, lambda d: (d["name"], d["shape"].tolist())
+    assert ports(new, named) == ports(old, named) != ports(tf2lite.convert(source).content, named)
+    comparison = tf2lite.diff(old, new, numeric=True)
+    assert not [change for change in comparison["changes"] if change["kind"] == "interface"]
+    assert min(output["snr_db"] for output in comparison["outputs"]) > 100
+    with pytest.raises(ValueError, match="--match"):
+        tf2lite.convert(DIGITS, match=stored(old))
+
+
+def test_an_attribute_without_effect_warns_once():
+    converter = tf2lite.TFLiteConverter.from_saved_model(DIGITS)
+    converter.experimental_new_converter, converter.unfold_batchmatmul, converter.made_up = True, True, 3
+    converter.optimizations = {tf.lite.Optimize.EXPERIMENTAL_SPARSITY}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert converter.convert() == tf2lite.convert(DIGITS).content
+    assert [str(w.message).split()[0] for w in caught] == ["unfold_batchmatmul", "made_up", "EXPERIMENTAL_SPARSITY"]
+
+
+def test_every_form_of_sample_gives_the_same_model():
+    forms = [lambda x: [x], lambda x: {"image": tf.constant(x)}, lambda x: ("serving_default", {"image": x})]
+    contents = {tf2lite.convert(DIGITS, quantize="int8", calibration=map(f, IMAGES[:9, None])).content for f in forms}
+    assert len(contents) == 1
+
+
+def test_dense_layers_alone_can_be_per_tensor():
+    converter = configure(tf2lite.TFLiteConverter.from_saved_model(DIGITS), tf2lite, "integer")
+    converter._experimental_disable_per_channel_quantization_for_dense_layers = True
+    tensors = Interpreter(model_content=converter.convert()).get_tensor_details()
+    weights = [t for t in tensors if t["name"].split(":")[0].endswith("weights")]
+    assert {(len(t["shape"]), len(t["quantization_parameters"]["scales"]) > 1) for t in weights} == {
+        (4, True),
+        (2, False),
+    }
+
+
+def test_errors_have_the_official_types_and_a_generators_own_comes_through():
+    with pytest.raises(OSError):
+        tf2lite.TFLiteConverter.from_saved_model("nowhere")
+    with pytest.raises(ValueError, match="calibration"):
+        tf2lite.convert(DIGITS, quantize="int8")
+    with pytest.raises(ValueError, match="--frobnicate"):
+        tf2lite.convert(DIGITS, frobnicate=True)
+    with pytest.raises(tf2lite.ConverterError, match="Acme"):
+        tf2lite.convert(b'node { name: "y" op: "Acme" }')
+    with pytest.raises(ZeroDivisionError):
+        tf2lite.convert(DIGITS, quantize="int8", calibration=([IMAGES[:1] * (1 / n)] for n in (1, 0)))
+
+
+def test_verify_on_the_real_runtimes_notices_another_model():
+    content, other = tf2lite.convert(DIGITS).content, tf2lite.convert(DIGITS, quantize="int4").content
+    ratio = lambda model, real: tf2lite.verify(DIGITS, model, real_runtimes=real)["outputs"][0]["snr_db"]  # noqa: E731
+    assert min(ratio(content, True), ratio(content, False)) > 80 > ratio(other, True)
+    assert tf2lite.inspect(content)["model"]["ops"]["CONV_2D"] == 3
+
+
+def test_converting_needs_neither_tensorflow_nor_numpy():
+    script = f"import sys, tf2lite; tf2lite.convert({DIGITS!r}); print({{'tensorflow', 'numpy'}} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_samples_are_drawn_on_another_thread_while_the_caller_waits_without_the_gil():
+    threads = []
+    samples = (threads.append(threading.get_ident()) or [image] for image in IMAGES[:2, None])
+    tf2lite.convert(DIGITS, quantize="int8", calibration=samples)
+    assert len(threads) == 2 and threading.get_ident() not in threads
+
+
+def test_a_thousand_conversions_leak_nothing():
+    graph = harness.freeze(lambda x: x @ normal(128, 128), normal(1, 128))[0].read_bytes()
+
+    def resident_after(count):
+        for content in itertools.repeat(graph, count):
+            tf2lite.convert(content)
+        gc.collect()
+        return int(subprocess.check_output(["sh", "-c", "awk '{print $2}' /proc/$PPID/statm || ps -o rss= -p $PPID"]))
+
+    # Keeping each 64 kB model would add 16,000 pages.
+    assert -resident_after(100) + resident_after(1000) < 2000
+
+
+def test_completions_know_the_flags():
+    assert "--calibration" in harness.tf2lite("completions", "bash").stdout

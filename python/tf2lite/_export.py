@@ -1,0 +1,50 @@
+"""Exports live TensorFlow and Keras objects to files. Nothing else in conversion uses the caller's TensorFlow."""
+
+import contextlib
+import importlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def _is_keras_3(model: Any) -> bool:
+    is_keras = any(base.__module__.partition(".")[0] == "keras" for base in type(model).__mro__)
+    return is_keras and int(importlib.import_module("keras").__version__.partition(".")[0]) >= 3
+
+
+def keras_model(model: Any, folder: Path) -> None:
+    if _is_keras_3(model):
+        with contextlib.redirect_stdout(io.StringIO()):
+            model.export(str(folder))
+    else:
+        model.save(str(folder), save_format="tf", include_optimizer=False)
+
+
+def load_keras_file(path: Any, custom_objects: Any = None) -> Any:
+    """Keras 3 cannot read every file of Keras 2, so that gets a try too where it is installed."""
+    try:
+        return importlib.import_module("keras").models.load_model(path, custom_objects, compile=False)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            return importlib.import_module("tf_keras").models.load_model(path, custom_objects, compile=False)
+        raise error
+
+
+def concrete_functions(functions: Sequence[Any], trackable: Any, folder: Path) -> None:
+    tf = importlib.import_module("tensorflow")
+    if not functions or not all(hasattr(function, "graph") for function in functions):
+        raise ValueError(
+            "from_concrete_functions needs a list of concrete functions; call get_concrete_function() first"
+        )
+    module = tf.Module()
+    # The functions know their own variables, whichever Keras made them. Only tables and assets need `trackable`.
+    module.held = [variable for function in functions for variable in function.variables]
+    module.owner = None if _is_keras_3(trackable) else trackable
+    keys = ["serving_default"] if len(functions) == 1 else [function.graph.name for function in functions]
+    tf.saved_model.save(module, str(folder), signatures=dict(zip(keys, functions, strict=True)))
+
+
+def frozen_session(session: Any, outputs: Sequence[Any]) -> bytes:
+    freeze = importlib.import_module("tensorflow").compat.v1.graph_util.convert_variables_to_constants
+    return bytes(freeze(session, session.graph_def, [tensor.op.name for tensor in outputs]).SerializeToString())
