@@ -6,6 +6,7 @@ mod interface;
 mod model;
 mod options;
 mod pipeline;
+mod quantization;
 mod report;
 mod source;
 

@@ -164,7 +164,7 @@ fn transform(mut module: Module, Job { options, last, findings, stopwatch }: &mu
         optimize::tidy(&mut module, &steps);
         conform::finish(&mut module)?;
         stopwatch.lap("conform");
-        measurement = quantize(&mut module, options, &mut findings.warnings)?;
+        measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");
         conform::check(&module)?;
     }
@@ -172,27 +172,4 @@ fn transform(mut module: Module, Job { options, last, findings, stopwatch }: &mu
     stopwatch.lap("check");
     findings.warnings.extend(steps.last().map(|rewrite| format!("the last rewrite within the limit was {rewrite}")));
     Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings), stopwatch: stopwatch.clone() })
-}
-
-fn quantize(
-    module: &mut Module,
-    options: &Options,
-    warnings: &mut Vec<String>,
-) -> Result<Option<quantize::Measurement>> {
-    let progress = |samples| options.progress.iter().for_each(|progress| progress.0(samples));
-    let settings = quantize::Settings {
-        mode: options.quantize,
-        per_tensor: options.per_tensor,
-        per_tensor_dense: options.per_tensor_dense,
-        input_ranges: &options.input_ranges,
-        default_range: options.default_range,
-        input_type: options.input_type,
-        output_type: options.output_type,
-        min_snr_db: options.min_snr_db,
-        keep_float: &options.keep_float,
-        integer_only: options.integer_only,
-        calibration: options.calibration.as_ref().map(|calibration| calibration.open()),
-        progress: &progress,
-    };
-    quantize::quantize(module, settings, warnings)
 }
