@@ -24,6 +24,12 @@ pub struct Options {
     pub custom_op_rules: Vec<crate::CustomOpRule>,
     /// A `.tflite` file whose order and tensor names the inputs and outputs take on.
     pub match_interface: Option<std::path::PathBuf>,
+    /// The kind of device that must run the model.
+    pub target: Option<crate::Target>,
+    /// The oldest release of the runtime that must run the model, such as `2.14`.
+    pub min_runtime: Option<String>,
+    /// Describes the inputs and outputs inside the file, for MediaPipe Tasks.
+    pub metadata: Option<crate::Metadata>,
     /// Stops optimizing after this many rewrites, and warns which was the last. Zero turns the optimizer off.
     pub max_rewrites: Option<usize>,
     /// Stores numbers in fewer bits.
@@ -38,6 +44,8 @@ pub struct Options {
     pub per_tensor: bool,
     /// Does that for dense layers only.
     pub per_tensor_dense: bool,
+    /// Gives int4 weights one scale for each run of this many inputs, not one per channel.
+    pub block_size: Option<usize>,
     /// The lowest and highest real value of the named inputs. It overrides calibration, and fixes an integer input's scale.
     pub input_ranges: Vec<(String, [f32; 2])>,
     /// The range of every tensor that neither calibration nor training gives one.

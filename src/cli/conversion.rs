@@ -1,5 +1,6 @@
 //! The flags that decide what a conversion produces.
 
+use super::metadata::MetadataFlags;
 use super::quantization::QuantizationFlags;
 use super::source::SourceFlags;
 use std::path::PathBuf;
@@ -20,12 +21,15 @@ pub struct ConversionFlags {
     source: SourceFlags,
     #[command(flatten)]
     pub quantization: QuantizationFlags,
+    #[command(flatten)]
+    metadata: MetadataFlags,
 }
 
 impl ConversionFlags {
     pub fn options(&self) -> Options {
         let mut options = self.source.options();
         self.quantization.apply(&mut options);
+        self.metadata.apply(&mut options);
         options.max_rewrites = self.no_optimize.then_some(0).or(self.max_rewrites);
         options.match_interface = self.interface.clone();
         options

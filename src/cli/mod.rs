@@ -5,6 +5,7 @@ pub mod conversion;
 mod convert;
 pub mod inspect;
 mod legacy;
+mod metadata;
 mod ops;
 mod quantization;
 mod source;
