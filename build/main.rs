@@ -15,6 +15,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let descriptors = protox::compile(["tensorflow.proto"], ["schema"])?;
     fs::write(out.join("descriptors.rs"), protos::descriptors(&descriptors.file[0]))?;
-    prost_build::Config::new().bytes(["."]).boxed(".tensorflow.AttrValue.value.tensor").compile_fds(descriptors)?;
+    // Every attribute of every node takes the room of the largest kind that is not boxed.
+    let mut config = prost_build::Config::new();
+    config.bytes(["."]).boxed(".tensorflow.AttrValue.value.tensor").boxed(".tensorflow.AttrValue.value.list");
+    config.compile_fds(descriptors)?;
     Ok(())
 }

@@ -3,6 +3,7 @@
 use super::{Attrs, Fact, Origin, Type};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization, Tensor};
+use smallvec::SmallVec;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -59,7 +60,7 @@ struct ValueEntry {
     fact: Fact,
     producer: Option<OpId>,
     /// The op and which of its operands.
-    uses: Vec<(OpId, u32)>,
+    uses: SmallVec<[(OpId, u32); 2]>,
     name: Option<Arc<str>>,
     is_state: bool,
     quantization: Option<Arc<Quantization>>,
@@ -70,7 +71,7 @@ struct OpEntry {
     /// Shared, so that a rewrite can hold an op while it changes the graph.
     op: Arc<Op>,
     /// Where each operand's use list mentions this op, so that removing a use takes constant time.
-    use_positions: Vec<u32>,
+    use_positions: SmallVec<[u32; 4]>,
     previous: OpId,
     next: OpId,
     erased: bool,
@@ -97,7 +98,7 @@ impl Graph {
         self.values.push(ValueEntry {
             fact,
             producer: None,
-            uses: Vec::new(),
+            uses: SmallVec::new(),
             name: None,
             is_state: false,
             quantization: None,
@@ -126,7 +127,7 @@ impl Graph {
         outputs.iter().for_each(|output| self.values[output.index()].producer = Some(id));
         let previous = self.entries.get(before.index()).map_or(id, |entry| entry.previous);
         let op = Arc::new(Op { code, inputs: Vec::new(), outputs, attrs, origin });
-        self.entries.push(OpEntry { op, use_positions: Vec::new(), previous, next: before, erased: false });
+        self.entries.push(OpEntry { op, use_positions: SmallVec::new(), previous, next: before, erased: false });
         self.entries[previous.index()].next = id;
         self.entries[before.index()].previous = id;
         self.set_inputs(id, inputs);

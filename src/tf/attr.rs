@@ -43,7 +43,7 @@ macro_rules! from_attr {
         impl FromAttr for Vec<$rust> {
             fn from_attr(value: &Value) -> Result<Self> {
                 let Value::List(list) = value else { bail!("it must be a list") };
-                anyhow::ensure!(!list.$list.is_empty() || *list == Default::default(), "each item must be {}", $kind);
+                anyhow::ensure!(!list.$list.is_empty() || **list == Default::default(), "each item must be {}", $kind);
                 list.$list.iter().map($convert).collect()
             }
         }
