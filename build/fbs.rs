@@ -24,6 +24,15 @@ impl Member {
     }
 }
 
+/// A table's fields in use, with their vtable offsets. A union's type tag sits two bytes before its value.
+pub fn placed_fields<'a>(all: &'a [Declaration], fields: &'a [Member]) -> impl Iterator<Item = (usize, &'a Member)> {
+    let placed = fields.iter().scan(2, |slot, field| {
+        *slot += if all.iter().any(|d| d.name == field.ty && d.keyword == "union") { 4 } else { 2 };
+        Some((*slot, field))
+    });
+    placed.filter(|(_, field)| field.attribute("deprecated").is_none())
+}
+
 pub fn parse(source: &str) -> Vec<Declaration> {
     let code: String = source.lines().flat_map(|line| [line.split("//").next().unwrap_or(""), " "]).collect();
     let blocks = code.split('}').filter_map(|block| block.split_once('{'));

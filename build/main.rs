@@ -1,6 +1,7 @@
 //! Generates Rust from the declarations in `schema/`.
 
 mod fbs;
+mod metadata;
 mod protos;
 mod tflite;
 
@@ -12,6 +13,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let declarations = fs::read_to_string("schema/tflite.fbs")? + &fs::read_to_string("schema/internal.fbs")?;
     fs::write(out.join("schema.rs"), tflite::generate(&fbs::parse(&declarations)))?;
+
+    let declarations = fs::read_to_string("schema/metadata.fbs")?;
+    fs::write(out.join("metadata.rs"), metadata::generate(&fbs::parse(&declarations)))?;
 
     let descriptors = protox::compile(["tensorflow.proto"], ["schema"])?;
     fs::write(out.join("descriptors.rs"), protos::descriptors(&descriptors.file[0]))?;

@@ -1,6 +1,6 @@
 //! Emits op codes, option enums, typed attribute keys, option descriptors and vtable slots.
 
-use crate::fbs::{Declaration, Member};
+use crate::fbs::{Declaration, Member, placed_fields};
 use std::collections::BTreeMap;
 
 pub fn generate(declarations: &[Declaration]) -> String {
@@ -110,13 +110,8 @@ impl Schema<'_> {
         format!("pub mod slot {{ {code} }}\n")
     }
 
-    /// The fields in use, with their vtable offsets. A union's type tag sits two bytes before its value.
     fn fields(&self, table: &str) -> impl Iterator<Item = (usize, &Member)> {
-        let placed = self.members(table).iter().scan(2, |slot, field| {
-            *slot += if self.find(&field.ty).is_some_and(|d| d.keyword == "union") { 4 } else { 2 };
-            Some((*slot, field))
-        });
-        placed.filter(|(_, field)| field.attribute("deprecated").is_none())
+        placed_fields(self.0, self.members(table))
     }
 
     fn default(&self, field: &Member) -> i64 {

@@ -23,7 +23,11 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, Mapping):
+        if name == "metadata" and isinstance(value, Mapping | bool):
+            flags += (
+                [] if value is False else [f"{flag}={json.dumps({} if value is True else value, default=os.fspath)}"]
+            )
+        elif isinstance(value, Mapping):
             flags += [f"{flag}={key}={','.join(map(str, sizes))}" for key, sizes in value.items()]
         elif isinstance(value, list | tuple | set):
             flags += [f"{flag}={item}" for item in value]

@@ -3,6 +3,7 @@
 use crate::check::{Agreement, Change, ChangeKind, Comparison, QUANTIZED_SNR_DB};
 use crate::error::printable;
 use crate::ir::{Graph, Module, Value};
+use crate::metadata::StoredMetadata;
 use crate::quantize::Measurement;
 use crate::schema::Code;
 use crate::tensor::DType;
@@ -21,6 +22,8 @@ pub struct Report {
     pub custom_ops: Vec<CustomOpUse>,
     /// The oldest runtime that has all the builtins, such as `2.3.0`.
     pub min_runtime: Option<String>,
+    /// What the file tells MediaPipe Tasks about the model.
+    pub metadata: Option<StoredMetadata>,
     /// The size of the file.
     pub bytes: u64,
     /// After calibration: the outputs and layers against the float model's, on the first few samples.
@@ -111,7 +114,11 @@ impl Report {
         self.kept_float = kept_float.iter().map(|op| printable(op)).collect();
     }
 
-    pub(super) fn new(module: &Module, bytes: u64, warnings: Vec<String>) -> anyhow::Result<Report> {
+    pub(super) fn new(module: &Module, bytes: u64, mut warnings: Vec<String>) -> anyhow::Result<Report> {
+        let metadata = StoredMetadata::read(module).unwrap_or_else(|damage| {
+            warnings.push(format!("{damage:#}"));
+            None
+        });
         let signatures = module.entries.iter().map(|entry| {
             let graph = &module.graphs[entry.graph];
             let (inputs, outputs) =
@@ -133,6 +140,7 @@ impl Report {
             ops,
             custom_ops: custom_ops.into_iter().map(CustomOpUse::new).collect(),
             min_runtime: tflite::min_runtime(&tflite::op_versions(module)?),
+            metadata,
             bytes,
             accuracy: None,
             timings: Vec::new(),

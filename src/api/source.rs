@@ -3,6 +3,7 @@
 use super::{Model, Options, Stage, pipeline};
 use crate::error::{Error, kind_of};
 use crate::ir::Module;
+use crate::metadata::{self, Request};
 use crate::tf::Located;
 use crate::{files, tflite};
 use anyhow::Result;
@@ -59,7 +60,21 @@ impl Source {
 
     /// Converts the graph. The weights are not computed until the [`Model`] is stored.
     pub fn convert(&self, options: &Options) -> Result<Model, Error> {
-        pipeline::guarded(|| Model::new(pipeline::run(self, options, Stage::Conform)?))
+        pipeline::guarded(|| self.model(options))
+    }
+
+    fn model(&self, options: &Options) -> Result<Model> {
+        // A typing mistake must not wait for calibration to end.
+        let request = options.metadata.as_ref().map(Request::read).transpose()?;
+        let mut outcome = pipeline::run(self, options, Stage::Conform)?;
+        match (request, &self.form) {
+            (Some(request), _) => metadata::attach(&mut outcome.module, &request, &mut outcome.warnings)?,
+            (None, Form::Tflite(bytes)) if outcome.module.metadata.iter().any(|(name, _)| name == metadata::BUFFER) => {
+                metadata::check_carried(&self.read(bytes)?.module, &outcome.module)?
+            }
+            (None, _) => {}
+        }
+        Model::new(outcome)
     }
 
     /// The graph as text after `stage`. It is for people to read, and its form may change.
@@ -76,9 +91,7 @@ impl Source {
     pub(super) fn as_file(&self, options: &Options) -> Result<File> {
         match &self.form {
             Form::Tflite(bytes) => self.read(bytes),
-            Form::TensorFlow(_) => {
-                self.read(&Model::new(pipeline::run(self, options, Stage::Conform)?)?.to_bytes().into())
-            }
+            Form::TensorFlow(_) => self.read(&self.model(options)?.to_bytes().into()),
         }
     }
 

@@ -5,6 +5,7 @@ mod html;
 mod interface;
 mod json;
 mod matching;
+mod metadata;
 mod numeric;
 mod structure;
 

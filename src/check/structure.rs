@@ -2,6 +2,7 @@
 
 use super::interface::{entry_pairs, interface_changes, port_pairs, runtime_changes, tensor_changes};
 use super::matching::{Matching, own_options};
+use super::metadata::metadata_changes;
 use super::{Change, ChangeKind, label};
 use crate::eval::Noise;
 use crate::flexbuffer::Flex;
@@ -10,9 +11,6 @@ use crate::text::option_value;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 use std::collections::{BTreeMap, BTreeSet};
-
-/// These follow from the rest of the file, or say only which program wrote it.
-const INCIDENTAL_METADATA: [&str; 3] = ["min_runtime_version", "buffer_location", "CONVERSION_METADATA"];
 
 pub fn changes(first: &Module, second: &Module) -> Result<Vec<Change>> {
     let mut changes =
@@ -34,23 +32,6 @@ pub fn changes(first: &Module, second: &Module) -> Result<Vec<Change>> {
     }
     changes.sort_by_key(|change| change.kind);
     Ok(changes)
-}
-
-fn metadata_changes(first: &Module, second: &Module) -> Vec<Change> {
-    let items = |module: &Module| -> BTreeMap<_, _> {
-        let named = module.metadata.iter().filter(|(name, _)| !INCIDENTAL_METADATA.contains(&name.as_str())).cloned();
-        named.chain(module.archive.clone().map(|archive| ("appended archive".into(), archive))).collect()
-    };
-    let (before, after) = (items(first), items(second));
-    let change = |name: &String| match (before.get(name), after.get(name)) {
-        (before, after) if before == after => None,
-        (before, after) => Some(Change::new(
-            ChangeKind::Metadata,
-            name,
-            before.map_or("added", |_| after.map_or("removed", |_| "changed")),
-        )),
-    };
-    before.keys().chain(after.keys()).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect()
 }
 
 struct GraphDiff<'a> {

@@ -5,17 +5,20 @@ use std::{path::Path, time::Duration};
 use tf2lite::{Agreement, CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
-    format!(
-        "{}wrote {}: {}, in {:.0} ms\n",
-        interface(report),
-        out.display(),
-        totals(report),
-        elapsed.as_secs_f64() * 1e3
-    )
+    let name = report.metadata.as_ref().map(|metadata| metadata.name().unwrap_or("unnamed"));
+    let metadata = name.map_or(String::new(), |name| format!("  metadata: {}\n", name.escape_debug()));
+    let milliseconds = elapsed.as_secs_f64() * 1e3;
+    format!("{}{metadata}wrote {}: {}, in {milliseconds:.0} ms\n", outline(report), out.display(), totals(report))
+}
+
+/// All that an app sees of a model.
+pub fn interface(report: &Report) -> String {
+    let Some(metadata) = &report.metadata else { return outline(report) };
+    metadata.to_string().lines().fold(outline(report) + "metadata\n", |text, line| text + "  " + line + "\n")
 }
 
 /// A line for each input, output and custom op.
-pub fn interface(report: &Report) -> String {
+fn outline(report: &Report) -> String {
     let mut text = String::new();
     for signature in &report.signatures {
         if let Some(key) = signature.key.as_ref().filter(|_| report.signatures.len() > 1) {
@@ -81,6 +84,7 @@ pub fn json(report: &Report) -> Value {
         "min_runtime": report.min_runtime,
         "snr_db": report.accuracy.as_ref().map(|accuracy| accuracy.outputs.iter().map(ratio).collect::<Value>()),
         "kept_float": report.kept_float,
+        "metadata": report.metadata.as_ref().and_then(|metadata| metadata.to_json().parse::<Value>().ok()),
         "warnings": report.warnings,
     })
 }

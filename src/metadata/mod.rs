@@ -1,5 +1,50 @@
-//! The description of a model that MediaPipe Tasks reads.
+//! The description of a model that MediaPipe Tasks reads: a flatbuffer among the model's buffers, and the label files
+//! in a zip archive behind the model.
 
-/// What a model's inputs and outputs mean.
-#[derive(Clone, Debug, Default)]
-pub struct Metadata {}
+mod compose;
+mod inputs;
+mod outputs;
+mod request;
+mod stored;
+#[allow(clippy::duplicate_mod, dead_code, reason = "the model's reader keeps it private")]
+#[path = "../tflite/read/table.rs"]
+mod table;
+mod wire;
+
+pub use compose::{attach, check_carried};
+pub use request::Request;
+pub use stored::{Field, StoredMetadata};
+
+use std::path::PathBuf;
+
+/// The buffer's name in a model.
+pub const BUFFER: &str = "TFLITE_METADATA";
+
+/// What a model's inputs and outputs mean, in the JSON that `docs/metadata.md` describes. The default has only what
+/// the graph shows. Files are read, and mistakes reported, when a model is converted.
+#[derive(Clone, Debug)]
+pub struct Metadata(Origin);
+
+#[derive(Clone, Debug)]
+enum Origin {
+    File(PathBuf),
+    Json(String),
+}
+
+impl Metadata {
+    /// A JSON file. The label files that it names are relative to its folder.
+    pub fn from_file(path: impl Into<PathBuf>) -> Metadata {
+        Metadata(Origin::File(path.into()))
+    }
+
+    /// JSON text. The label files that it names are relative to the current folder.
+    pub fn from_json(json: impl Into<String>) -> Metadata {
+        Metadata(Origin::Json(json.into()))
+    }
+}
+
+impl Default for Metadata {
+    fn default() -> Metadata {
+        Metadata::from_json("{}")
+    }
+}
