@@ -13,12 +13,13 @@ pub use random::Random;
 
 use crate::error::unsupported;
 use crate::ir::{Graph, Module, Op, Value};
-use crate::ops;
+use crate::ops::{self, lstm};
 use crate::schema::Code;
 use crate::schema::keys::*;
 use crate::tensor::{DType, Tensor};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use resources::Resources;
+use rustc_hash::FxHashMap;
 use std::sync::OnceLock;
 
 /// Stops a loop that would never end on invented inputs.
@@ -45,7 +46,13 @@ impl<'m> Evaluator<'m> {
 
     /// A model freshly loaded. Its variables last from one run to the next.
     pub fn session(&self) -> Session<'_> {
-        Session { evaluator: self, resources: Resources::default(), random: Random::new(0), depth: 0 }
+        Session {
+            evaluator: self,
+            resources: Resources::default(),
+            random: Random::new(0),
+            depth: 0,
+            cell_peaks: FxHashMap::default(),
+        }
     }
 
     fn constant(&self, index: usize, value: Value) -> Option<Tensor> {
@@ -68,6 +75,8 @@ pub struct Session<'e> {
     resources: Resources,
     random: Random,
     depth: usize,
+    /// By graph and value: the largest magnitude that each LSTM's cell state has held, which no result shows.
+    pub cell_peaks: FxHashMap<(usize, Value), f32>,
 }
 
 impl Session<'_> {
@@ -84,7 +93,7 @@ impl Session<'_> {
         frame.store(&graph.inputs, inputs, observer);
         for op in graph.ops() {
             let operands = frame.take(&op.inputs)?;
-            let results = self.op(graph, op, operands, observer).with_context(|| op.origin.to_string())?;
+            let results = self.op(index, op, operands, observer).with_context(|| op.origin.to_string())?;
             frame.store(&op.outputs, results, observer);
         }
         frame.take(graph.outputs())?.into_iter().collect::<Option<_>>().context("a result is absent")
@@ -98,7 +107,23 @@ impl Session<'_> {
         results
     }
 
-    fn op(&mut self, graph: &Graph, op: &Op, operands: Vec<Option<Tensor>>, observer: Observer) -> Result<Vec<Tensor>> {
+    fn lstm(&mut self, index: usize, op: &Op, operands: &[Option<Tensor>]) -> Result<Tensor> {
+        let graph = &self.evaluator.module.graphs[index];
+        let Some(&[output, cell]) = op.inputs.get(lstm::STATES) else { bail!("it needs both of its states") };
+        let stored = graph.quantization(output).zip(graph.quantization(cell));
+        let stored = stored.filter(|_| graph.dtype(output) == DType::I8).map(|(output, cell)| lstm::StoredStates {
+            output_scale: output.scales[0],
+            output_zero_point: output.zero_points[0].clamp(-128, 127),
+            cell_scale: cell.scales[0],
+        });
+        let run = lstm::run(&op.attrs, operands, stored)?;
+        let peak = self.cell_peaks.entry((index, cell)).or_default();
+        *peak = peak.max(run.cell_peak);
+        Ok(run.sequence)
+    }
+
+    fn op(&mut self, index: usize, op: &Op, operands: Vec<Option<Tensor>>, observer: Observer) -> Result<Vec<Tensor>> {
+        let graph = &self.evaluator.module.graphs[index];
         let present = || operands.iter().cloned().collect::<Option<Vec<_>>>().context("an operand is absent");
         match op.code {
             Code::If => {
@@ -120,6 +145,7 @@ impl Session<'_> {
                 self.call(op.attrs.get(INIT_SUBGRAPH_INDEX), Vec::new(), observer)
             }
             Code::CallOnce => Ok(Vec::new()),
+            Code::UnidirectionalSequenceLstm => Ok(vec![self.lstm(index, op, &operands)?]),
             Code::Custom => custom::evaluate(op, &present()?),
             Code::RandomUniform | Code::RandomStandardNormal | Code::Multinomial => {
                 Ok(vec![self.random.evaluate(graph, op, &present()?)?])

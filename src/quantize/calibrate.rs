@@ -22,6 +22,8 @@ pub struct Range {
 }
 
 impl Range {
+    pub const ZERO: Range = Range { low: 0.0, high: 0.0 };
+
     /// An infinity or a NaN makes the range unusable: no integer stands for either.
     pub fn of(tensor: &Tensor) -> Option<Range> {
         let values = tensor.values::<f32>();
@@ -44,6 +46,11 @@ impl Range {
         let is_usable = low <= 0.0 && high >= 0.0 && (high - low).is_normal();
         ensure!(is_usable, error!(InvalidOptions, "the range from {low} to {high} must be finite, and include zero"));
         Ok(Range { low, high })
+    }
+
+    /// The largest magnitude.
+    pub fn reach(self) -> f32 {
+        self.high.max(-self.low)
     }
 
     pub fn union(self, other: Range) -> Range {
@@ -90,7 +97,12 @@ impl Ranges {
             let slot = &mut self.0[graph][value.index()];
             *slot = union(*slot, (tensor.dtype() == DType::F32).then(|| Range::of(tensor)).flatten());
         };
-        session.run(module.entries[sample.entry].graph, sample.inputs.clone(), &mut note).map(drop)
+        session.run(module.entries[sample.entry].graph, sample.inputs.clone(), &mut note)?;
+        for ((graph, cell), peak) in session.cell_peaks.drain() {
+            let slot = &mut self.0[graph][cell.index()];
+            *slot = union(*slot, Some(Range { low: -peak, high: peak }));
+        }
+        Ok(())
     }
 
     /// Sets the ranges that the user gives for inputs.

@@ -1,7 +1,9 @@
 //! Rebuilds a module with chosen ops on integers, converting between real and stored tensors wherever they meet.
 
+mod calls;
 mod layers;
 mod plan;
+mod recurrent;
 
 pub use plan::Plan;
 
@@ -9,7 +11,7 @@ use super::Place;
 use super::kernels::{self, Kernel, Rule, is_float};
 use super::parameters::{Parameters, least_output_scale};
 use super::weight_only::{compress_recurrent, dequantize, pinned, stored_constant};
-use crate::ir::{Attrs, Graph, Module, Op, Origin, Value};
+use crate::ir::{Attrs, Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
 use crate::schema::Code;
 use crate::schema::keys::{NARROW_RANGE, POT_SCALE_INT16};
@@ -27,10 +29,12 @@ impl Plan<'_> {
     /// `with_interface` also gives the inputs and outputs the types that the settings ask for.
     pub fn build(&self, chosen: &FxHashSet<Place>, with_interface: bool) -> Result<Quantized> {
         let (mut module, mut sources) = (Module { graphs: Vec::new(), ..self.module.clone() }, Vec::new());
+        let mut callees = self.callee_ports(chosen);
         for (index, old) in self.module.graphs.iter().enumerate() {
             let is_interface = with_interface && module.entries.iter().any(|entry| entry.graph == index);
             let [inputs, outputs] = [self.settings.input_type, self.settings.output_type]
                 .map(|dtype| dtype.filter(|&dtype| is_interface && dtype != DType::F32));
+            let ports = callees.remove(&index).unwrap_or_default();
             let mut graph = Graph::new(old.name.clone());
             let b = Builder::new(&mut graph, Origin::default());
             let mut rebuild = Rebuild {
@@ -38,27 +42,27 @@ impl Plan<'_> {
                 index,
                 old,
                 b,
-                wanted: self.wanted(index, chosen),
+                wanted: self.wanted(index, chosen, &ports),
                 forms: FxHashMap::default(),
                 sources: FxHashMap::default(),
             };
-            old.inputs.iter().try_for_each(|&input| rebuild.input(input, inputs))?;
-            for id in old.op_ids() {
-                let op = old.op(id);
-                rebuild.b.origin = op.origin.clone();
-                match kernels::kernel(op).filter(|_| chosen.contains(&(index, id))) {
-                    Some(kernel) => rebuild.integer_op(op, &kernel)?,
-                    None => rebuild.float_op(op)?,
+            for (position, &input) in old.inputs.iter().enumerate() {
+                match ports.inputs.get(position) {
+                    Some(&Some(parameters)) => rebuild.stored_input(input, parameters, self.dtype)?,
+                    _ => rebuild.input(input, inputs)?,
                 }
             }
-            let results =
-                old.outputs().iter().map(|&output| rebuild.output(output, outputs)).collect::<Result<Vec<_>>>()?;
+            old.op_ids().try_for_each(|id| rebuild.op(id, chosen))?;
+            let results = match ports.outputs[..] {
+                [] => old.outputs().iter().map(|&output| rebuild.output(output, outputs)).collect::<Result<_>>()?,
+                _ => rebuild.passed_back(&ports)?,
+            };
             sources.push(rebuild.sources);
             graph.set_outputs(&results);
             module.graphs.push(graph);
         }
-        // Repair cannot undo this, so a stated goal rules it out.
-        if self.settings.activations().is_some() && self.settings.min_snr_db.is_none() {
+        // An LSTM has no int16 kernel, but its weights can shrink. Repair cannot undo that, so a stated goal rules it out.
+        if self.settings.activations() == Some(DType::I16) && self.settings.min_snr_db.is_none() {
             compress_recurrent(&mut module, self.settings)?;
         }
         Ok(Quantized { module, sources })
@@ -123,6 +127,10 @@ impl Rebuild<'_> {
             return Ok(());
         };
         let parameters = self.plan.stated_parameters(self.index, old).map_or_else(|| self.own_parameters(old), Ok)?;
+        self.stored_input(old, parameters, dtype)
+    }
+
+    fn stored_input(&mut self, old: Value, parameters: Parameters, dtype: DType) -> Result<()> {
         let mut new = self.b.add_input(self.old.ty(old).with_dtype(dtype));
         if dtype == DType::U8 {
             self.b.set_quantization(new, unsigned(parameters).quantization().into());
@@ -174,34 +182,48 @@ impl Rebuild<'_> {
         if let Some(&(_, stored)) = forms.stored.iter().find(|stored| stored.0 == parameters) {
             return Ok(stored);
         }
-        let new = match (self.old.as_constant(old), forms.plain.or(forms.stored.first().map(|stored| stored.1))) {
-            (Some(real), _) => stored_constant(&mut self.b, real, parameters.quantization(), self.plan.dtype),
-            (None, source) => {
-                self.convert(source.context("a tensor is read that nothing computes")?, parameters, self.plan.dtype)?
-            }
-        };
+        let new = self.converted(old, parameters, self.plan.dtype)?;
         self.bind_stored(old, new, parameters);
         Ok(new)
     }
 
+    /// A new stored form, from the most precise one that exists.
+    fn converted(&mut self, old: Value, parameters: Parameters, dtype: DType) -> Result<Value> {
+        if let Some(real) = self.old.as_constant(old) {
+            return Ok(stored_constant(&mut self.b, real, parameters.quantization(), dtype));
+        }
+        let source = self.forms.get(&old).and_then(|forms| forms.plain.or(forms.stored.first().map(|stored| stored.1)));
+        self.convert(source.context("a tensor is read that nothing computes")?, parameters, dtype)
+    }
+
+    fn op(&mut self, id: OpId, chosen: &FxHashSet<Place>) -> Result<()> {
+        let (op, is_chosen) = (self.old.op(id), |id| chosen.contains(&(self.index, id)));
+        self.b.origin = op.origin.clone();
+        match kernels::kernel(op).filter(|_| is_chosen(id)) {
+            _ if kernels::sets_state(self.old, op).is_some_and(|(_, lstm)| is_chosen(lstm)) => Ok(()),
+            Some(kernel) => self.integer_op(op, &kernel),
+            None => self.float_op(op),
+        }
+    }
+
     fn float_op(&mut self, op: &Op) -> Result<()> {
         let inputs = op.inputs.iter().map(|&input| self.plain(input)).collect::<Result<Vec<_>>>()?;
-        self.emit(op, &inputs, op.attrs.clone(), None);
+        self.emit(op, &inputs, op.attrs.clone(), &[]);
         Ok(())
     }
 
-    /// The op's float results are stored with `parameters`, if there are any.
-    fn emit(&mut self, op: &Op, inputs: &[Value], attrs: Attrs, parameters: Option<Parameters>) {
-        let stored = |output: Value| parameters.filter(|_| is_float(self.old, output));
-        let fact = |&output: &Value| {
-            stored(output).map_or_else(
-                || self.old.fact(output).clone(),
-                |_| self.old.ty(output).with_dtype(self.plan.dtype).into(),
-            )
+    /// A float result is stored if `parameters` has some at its position.
+    fn emit(&mut self, op: &Op, inputs: &[Value], attrs: Attrs, parameters: &[Option<Parameters>]) {
+        let stored = |(position, &output): (usize, &Value)| {
+            parameters.get(position).copied().flatten().filter(|_| is_float(self.old, output))
         };
-        let (facts, forms): (_, Vec<_>) =
-            (op.outputs.iter().map(fact).collect(), op.outputs.iter().map(|&output| stored(output)).collect());
-        let id = self.b.insert(crate::ir::OpId::RETURN, op.code, inputs, attrs, facts, op.origin.clone());
+        let forms: Vec<_> = op.outputs.iter().enumerate().map(stored).collect();
+        let fact = |(&output, form): (&Value, &Option<Parameters>)| match form {
+            Some(_) => self.old.ty(output).with_dtype(self.plan.dtype).into(),
+            None => self.old.fact(output).clone(),
+        };
+        let facts = op.outputs.iter().zip(&forms).map(fact).collect();
+        let id = self.b.insert(OpId::RETURN, op.code, inputs, attrs, facts, op.origin.clone());
         for ((&old, new), form) in op.outputs.iter().zip(self.b.op(id).outputs.clone()).zip(forms) {
             self.sources.insert(new, old);
             match form {
@@ -213,7 +235,10 @@ impl Rebuild<'_> {
 
     fn integer_op(&mut self, op: &Op, kernel: &Kernel) -> Result<()> {
         let (dtype, mut scales) = (self.plan.dtype, Vec::new());
+        let mut attrs = pinned(&op.attrs, kernel.version(self.old, op, dtype).unwrap_or(1));
         let shared = match kernel.rule {
+            Rule::Recurrent => return self.lstm(op, attrs),
+            Rule::Call => return self.call(op, attrs),
             Rule::Trained => return self.trained_range(op),
             Rule::Same => Some(self.shared_parameters(op)?),
             Rule::Comparison => self.plan.compared_parameters(self.index, op),
@@ -237,11 +262,10 @@ impl Rebuild<'_> {
             }
             _ => shared,
         };
-        let mut attrs = pinned(&op.attrs, kernel.version(self.old, op, dtype).unwrap_or(1));
         if dtype == DType::I16 && matches!(op.code, Code::Add | Code::Sub) {
             attrs = attrs.with(POT_SCALE_INT16, false);
         }
-        self.emit(op, &inputs, attrs, parameters);
+        self.emit(op, &inputs, attrs, &vec![parameters; op.outputs.len()]);
         Ok(())
     }
 
@@ -252,7 +276,8 @@ impl Rebuild<'_> {
             Some(self.forms.get(input)?.stored.first().filter(|_| self.old.as_constant(*input).is_none())?.0)
         };
         match floats[..] {
-            [only] => Ok(self.stored(only)?.0),
+            [only] if self.old.as_constant(only).is_none() => Ok(self.stored(only)?.0),
+            [only] => self.wanted.get(&op.output()).map_or_else(|| self.own_parameters(only), |&wanted| Ok(wanted)),
             [first, ..]
                 if let Some(common) =
                     existing(&first).filter(|&common| floats.iter().all(|input| existing(input) == Some(common))) =>

@@ -1,7 +1,7 @@
 //! Which ops have integer kernels, and how each relates the scale of its result to those of its operands.
 
-use crate::ir::{Graph, Op, Value};
-use crate::ops::{self, Site};
+use crate::ir::{Graph, Op, OpId, PINNED_VERSION, Value};
+use crate::ops::{self, Site, lstm};
 use crate::schema::Code::*;
 use crate::schema::keys::{NARROW_RANGE, NUM_BITS};
 use crate::tensor::DType;
@@ -22,6 +22,10 @@ pub enum Rule {
     Comparison,
     /// A range from training. It becomes the parameters of its tensor, and no op.
     Trained,
+    /// A fused LSTM, which also takes over the ops that set its states.
+    Recurrent,
+    /// WHILE or IF. It copies bytes, so its tensors have the parameters of their counterparts in the graphs that it runs.
+    Call,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,6 +87,9 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
         Less | LessEqual | Greater | GreaterEqual | Equal | NotEqual => (Rule::Comparison, [2, 0]),
         ArgMax | ArgMin => (Rule::Plain, [2, 0]),
         Shape | Rank => (Rule::Plain, [1, 1]),
+        // LiteRT has no kernel for int16 activations.
+        UnidirectionalSequenceLstm => (Rule::Recurrent, [1, 0]),
+        While | If => (Rule::Call, [1, 1]),
         FakeQuant if is_trained_range(op) => (Rule::Trained, [1, 0]),
         _ => return None,
     };
@@ -100,6 +107,29 @@ impl Kernel {
 /// A grid of another width stays a FAKE_QUANT op, which the runtime has except for narrow ranges.
 pub fn is_trained_range(op: &Op) -> bool {
     op.code == FakeQuant && !op.is_pinned() && (op.attrs.get(NUM_BITS) == 8 || op.attrs.get(NARROW_RANGE))
+}
+
+/// A file's LSTM is pinned because of its states, which keeps it from the optimizer. Its weights may still shrink.
+pub fn open_float_lstms(graph: &mut Graph) {
+    for id in graph.op_ids().filter(|&id| graph.op(id).code == UnidirectionalSequenceLstm).collect::<Vec<_>>() {
+        let op = graph.op(id).clone();
+        let has = |operand| op.inputs.get(operand).is_some_and(|&input| is_float(graph, input));
+        let has_ranks =
+            || graph.ty(op.inputs[0]).rank() == Some(3) && graph.ty(op.inputs[lstm::STATES.start]).rank() == Some(2);
+        if op.outputs.len() == 1 && lstm::is_plain(&op.attrs, has) && has_ranks() {
+            graph.set_attrs(id, op.attrs.clone().without(PINNED_VERSION));
+        }
+    }
+}
+
+/// For an op that gives an LSTM's state its first value: that value, and the LSTM.
+pub fn sets_state(graph: &Graph, op: &Op) -> Option<(Value, OpId)> {
+    let state = op.outputs.first().filter(|&&state| graph.is_state(state) && graph.users(state).len() == 1)?;
+    let first = match (op.code, &op.inputs[..]) {
+        (Fill, &[_, first]) | (BroadcastTo, &[first, _]) => first,
+        _ => return None,
+    };
+    graph.users(*state).find(|&id| graph.op(id).code == UnidirectionalSequenceLstm).map(|id| (first, id))
 }
 
 pub fn is_float(graph: &Graph, value: Value) -> bool {

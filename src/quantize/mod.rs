@@ -96,6 +96,9 @@ pub fn quantize(
     if settings.mode.is_some_and(|mode| mode != Quantize::Float16) {
         module.graphs.iter_mut().for_each(weight_only::widen_halves);
     }
+    if settings.mode.is_some() {
+        module.graphs.iter_mut().for_each(kernels::open_float_lstms);
+    }
     if settings.mode.is_some() && places(module).any(|(_, graph, op)| kernels::reads_quantized(graph, op)) {
         warnings
             .push("the model is already quantized, so only its float ops change; start from the float model".into());
@@ -190,12 +193,14 @@ fn to_integers(
         );
     }
     let plan = Plan::new(module, &ranges, dtype, settings);
-    let (candidates, others): (Vec<_>, Vec<_>) =
-        places(module).filter(|(_, graph, op)| kernels::touches_floats(graph, op)).partition(|(place, _, op)| {
+    let (candidates, others): (Vec<_>, Vec<_>) = places(module)
+        .filter(|(_, graph, op)| kernels::touches_floats(graph, op) && kernels::sets_state(graph, op).is_none())
+        .partition(|(place, _, op)| {
             plan.can_quantize(*place) && (kernels::is_trained_range(op) || !settings.keeps_float(op))
         });
     let unquantized: Vec<_> = others
         .iter()
+        .chain(candidates.iter().filter(|(place, ..)| plan.passes_floats(*place)))
         .filter(|(.., op)| !settings.keeps_float(op) && !matches!(op.code, Code::Custom | Code::Dequantize))
         .map(|(.., op)| label(op))
         .collect();

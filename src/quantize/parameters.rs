@@ -38,6 +38,13 @@ impl Parameters {
         }
     }
 
+    /// Whether `range` is clipped by a step at most.
+    pub fn covers(self, range: Range, dtype: DType) -> bool {
+        let (lowest, highest) = dtype.limits();
+        let real = |stored: i64| (stored - self.zero_point) as f32 * self.scale;
+        real(lowest) <= range.low && range.high <= real(highest + 1)
+    }
+
     /// The same zero point with a scale of at least `least`, which only widens the range.
     pub fn with_least_scale(self, least: f32) -> Parameters {
         Parameters { scale: self.scale.max(least), ..self }

@@ -219,11 +219,7 @@ fn weight_operands(op: &Op) -> Range<usize> {
 /// Repeats a single scale for each channel, for the kernels that want one each.
 pub fn per_channel(grid: Quantization, real: &Tensor, axis: Option<usize>) -> Quantization {
     match axis.filter(|&axis| !grid.is_per_channel() && real.shape()[axis] > 1) {
-        Some(axis) => Quantization {
-            scales: vec![grid.scales[0]; real.shape()[axis]],
-            zero_points: vec![0; real.shape()[axis]],
-            axis,
-        },
+        Some(axis) => Quantization::symmetric(vec![grid.scales[0]; real.shape()[axis]], axis),
         None => grid,
     }
 }

@@ -34,8 +34,7 @@ pub fn magnitudes(tensor: &Tensor, axis: Option<usize>) -> Option<Vec<f32>> {
 pub fn symmetric(tensor: &Tensor, axis: Option<usize>, dtype: DType) -> Option<Quantization> {
     let scales: Vec<_> =
         magnitudes(tensor, axis)?.into_iter().map(|most| (most / dtype.limits().1 as f32).max(LEAST_SCALE)).collect();
-    let axis = axis.filter(|_| scales.len() > 1).unwrap_or(0);
-    Some(Quantization { zero_points: vec![0; scales.len()], scales, axis })
+    Some(Quantization::symmetric(scales, axis.unwrap_or(0)))
 }
 
 /// The parameters that store trained weights in int8 without any change: one grid for all, or one per index of `axis`.
@@ -48,7 +47,7 @@ pub fn exact(tensor: &Tensor, axis: Option<usize>, must_be_symmetric: bool) -> O
     let channel =
         |index| grid(&tensor.narrowed(axis, crate::tensor::Span::run(index, 1)).values(), true).map(|(scale, _)| scale);
     let scales: Vec<_> = (0..tensor.shape()[axis]).into_par_iter().map(channel).collect::<Option<_>>()?;
-    Some(Quantization { zero_points: vec![0; scales.len()], scales, axis })
+    Some(Quantization::symmetric(scales, axis))
 }
 
 /// The value of the largest magnitude is a whole number of steps from zero, so there are at most 255 steps to try.

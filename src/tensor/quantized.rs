@@ -16,6 +16,11 @@ impl Quantization {
         Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0 }
     }
 
+    /// One scale per index of `axis`, or one for all, with the zero points at zero.
+    pub fn symmetric(scales: Vec<f32>, axis: usize) -> Quantization {
+        Quantization { zero_points: vec![0; scales.len()], axis: if scales.len() > 1 { axis } else { 0 }, scales }
+    }
+
     pub fn is_per_channel(&self) -> bool {
         self.scales.len() > 1
     }

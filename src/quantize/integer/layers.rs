@@ -3,9 +3,10 @@
 use super::Rebuild;
 use crate::ir::{Op, Value};
 use crate::quantize::kernels::Layout;
+use crate::quantize::parameters::Parameters;
 use crate::quantize::weight_only::{per_channel, stored_constant};
 use crate::quantize::weights;
-use crate::tensor::{DType, Quantization};
+use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Context, Result};
 
 /// Leaves the accumulator room for the products that are added to the bias.
@@ -29,28 +30,23 @@ impl Rebuild<'_> {
 
         let mut operands = op.inputs.clone();
         if let Some(bias) = op.inputs.get(layout.bias).and_then(|&bias| self.old.as_constant(bias)) {
-            // A bias is stored at the product of two scales. Beside near-zero weights it would overflow.
-            let count = by.scales.len();
-            for (channel, value) in bias.values::<f32>().iter().enumerate() {
-                by.scales[channel % count] =
-                    by.scales[channel % count].max(value.abs() / MOST_BIAS_STEPS / input.scale);
-            }
-            let product = Quantization {
-                scales: by.scales.iter().map(|scale| scale * input.scale).collect(),
-                zero_points: vec![0; count],
-                axis: 0,
-            };
-            operands[layout.bias] = stored_constant(
-                &mut self.b,
-                bias,
-                product,
-                if self.plan.dtype == DType::I16 { DType::I64 } else { DType::I32 },
-            );
+            operands[layout.bias] = self.bias(bias, &mut by, input);
         }
         scales.extend([input.scale, by.scales.iter().copied().fold(0.0, f32::max)]);
         // A transposed convolution's first operand is its output shape.
         operands[0] = if layout.data == 0 { data } else { self.plain(op.inputs[0])? };
         (operands[layout.data], operands[1]) = (data, stored_constant(&mut self.b, real, by, DType::I8));
         Ok(operands)
+    }
+
+    /// A bias is stored at the product of two scales. Beside near-zero weights it would overflow, so theirs may grow.
+    pub(super) fn bias(&mut self, real: &Tensor, weights: &mut Quantization, input: Parameters) -> Value {
+        let count = weights.scales.len();
+        for (channel, value) in real.values::<f32>().iter().enumerate() {
+            let scale = &mut weights.scales[channel % count];
+            *scale = scale.max(value.abs() / MOST_BIAS_STEPS / input.scale);
+        }
+        let product = Quantization::symmetric(weights.scales.iter().map(|scale| scale * input.scale).collect(), 0);
+        stored_constant(&mut self.b, real, product, if self.plan.dtype == DType::I16 { DType::I64 } else { DType::I32 })
     }
 }

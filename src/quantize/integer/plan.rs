@@ -1,11 +1,12 @@
 //! What is decided before a module is rebuilt: which ops can run on integers, and which tensors share parameters.
 
+use super::calls::{Ports, steering_values};
 use crate::ir::{Graph, Module, Op, Value};
 use crate::ops::{Class, Grid, Site};
 use crate::quantize::calibrate::{Range, Ranges};
 use crate::quantize::kernels::{self, Layout, Rule, is_float};
 use crate::quantize::parameters::Parameters;
-use crate::quantize::{Place, Settings, weights};
+use crate::quantize::{Place, Settings, places, weights};
 use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,11 +22,19 @@ pub struct Plan<'a> {
     /// Of the activations.
     pub(super) dtype: DType,
     pub(super) settings: &'a Settings<'a>,
+    /// How often each graph is named by an op or an entry.
+    pub(super) callers: Vec<usize>,
+    pub(super) steering: FxHashSet<(usize, Value)>,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(module: &'a Module, ranges: &'a Ranges, dtype: DType, settings: &'a Settings) -> Self {
-        Plan { module, ranges, dtype, settings }
+        let (mut callers, called) = (vec![0; module.graphs.len()], places(module).flat_map(|(.., op)| op.callees()));
+        called
+            .map(|(_, callee)| callee)
+            .chain(module.entries.iter().map(|entry| entry.graph))
+            .for_each(|graph| callers[graph] += 1);
+        Plan { module, ranges, dtype, settings, callers, steering: steering_values(module) }
     }
 
     pub(super) fn range(&self, index: usize, value: Value) -> Option<Range> {
@@ -49,6 +58,13 @@ impl<'a> Plan<'a> {
             |&value: &Value| !is_float(graph, value) || (!graph.is_state(value) && self.range(index, value).is_some());
         match kernel.rule {
             Rule::Trained => true,
+            Rule::Call => self.call_ports(index, op).is_some(),
+            _ if op.outputs.iter().any(|&output| self.steering.contains(&(index, output)))
+                && !matches!(op.code, Code::ArgMax | Code::ArgMin | Code::Shape | Code::Rank) =>
+            {
+                false
+            }
+            Rule::Recurrent => self.state_parameters(index, op).is_some(),
             _ if self.feeds_float_divisor(index, op) => false,
             // The kernel compares in 256ths, and its multiplier must be below one.
             Rule::Comparison => {
@@ -76,7 +92,7 @@ impl<'a> Plan<'a> {
             Code::Sqrt | Code::Rsqrt | Code::Log => range(0).is_some_and(|range| range.low >= 0.0),
             Code::Div => self.is_safe_divisor(index, op.inputs[1]),
             Code::Tanh | Code::Logistic if self.dtype == DType::I16 => range(0).is_some_and(|range| {
-                let reach = range.high.max(-range.low);
+                let reach = range.reach();
                 reach < MOST_TABLE_REACH && (op.code == Code::Logistic || reach > LEAST_TANH_REACH)
             }),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
@@ -136,9 +152,19 @@ impl<'a> Plan<'a> {
         wanted.get(&op.output()).copied().or_else(covering)
     }
 
-    /// Hands the parameters that a joining op or a trained range needs back to the ops that feed only it.
-    pub(super) fn wanted(&self, index: usize, chosen: &FxHashSet<Place>) -> FxHashMap<Value, Parameters> {
-        let (graph, mut wanted) = (&self.module.graphs[index], FxHashMap::default());
+    /// Hands the parameters that a joining op, a trained range or a call needs back to the ops that feed only it.
+    pub(super) fn wanted(
+        &self,
+        index: usize,
+        chosen: &FxHashSet<Place>,
+        ports: &Ports,
+    ) -> FxHashMap<Value, Parameters> {
+        let graph = &self.module.graphs[index];
+        let passed = |values: &[Value], stored: &[Option<Parameters>]| {
+            let sole = values.iter().zip(stored).filter(|&(&value, _)| graph.users(value).len() == 1);
+            sole.filter_map(|(&value, &parameters)| Some((value, parameters?))).collect::<FxHashMap<_, _>>()
+        };
+        let mut wanted = passed(graph.outputs(), &ports.outputs);
         for id in graph.op_ids().filter(|&id| chosen.contains(&(index, id))).collect::<Vec<_>>().into_iter().rev() {
             let op = graph.op(id);
             let floats: Vec<_> = op.inputs.iter().copied().filter(|&input| is_float(graph, input)).collect();
@@ -147,6 +173,10 @@ impl<'a> Plan<'a> {
                 Some(Rule::Trained) => Grid::of(&Site::of(graph, op)).ok().map(Parameters::of_grid),
                 Some(Rule::Same) if floats.len() > 1 => self.joint_parameters(index, op, &wanted),
                 Some(Rule::Same) if op.outputs.len() == 1 && !mixes => wanted.get(&op.output()).copied(),
+                Some(Rule::Call) => {
+                    wanted.extend(passed(&op.inputs, &self.call_ports(index, op).unwrap_or_default().inputs));
+                    None
+                }
                 _ => None,
             };
             let sole = floats.into_iter().filter(|&input| graph.users(input).len() == 1);

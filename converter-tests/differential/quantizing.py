@@ -1,0 +1,68 @@
+"""What the tests of quantization share: inputs, and running on LiteRT with and without XNNPACK."""
+
+import numpy as np
+import pytest
+import runtime
+import tensorflow as tf
+from harness import ROOT, convert, freeze, integers, normal, save_data
+
+DIGITS, CALIBRATION = ROOT / "models/digits", ROOT / "models/digits-calibration.npz"
+STORED = {"int8": "int8", "int16x8": "int16"}
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+integer_modes = pytest.mark.parametrize("mode", STORED)
+
+
+def snr(got, want):
+    got, want = (np.asarray(values, np.float64) for values in (got, want))
+    assert got.shape == want.shape
+    return 10 * np.log10((np.sum(want**2) + 1e-60) / (np.sum((got - want) ** 2) + 1e-80))
+
+
+def both_ways(path, calls):
+    return [runtime.run(path, calls, xnnpack) for xnnpack in (True, False)]
+
+
+def worst_snr(path, function, runs):
+    """Of any output over all runs, with or without XNNPACK."""
+    wanted = [tf.nest.flatten(function(*map(tf.constant, run))) for run in runs]
+    results = both_ways(path, [(None, {str(i): x for i, x in enumerate(run)}) for run in runs])
+    columns = range(len(wanted[0]))
+    return min(snr([r[str(i)] for r in got], [w[i] for w in wanted]) for got in results for i in columns)
+
+
+def quantized(function, draw, mode, *flags, least, samples=4):
+    """Converts `function`, and holds it to `least` dB on the inputs from `draw` that it was calibrated on."""
+    runs = [tf.nest.flatten(draw()) for _ in range(samples)]
+    data = save_data(**{f"arr_{i}": np.stack(column) for i, column in enumerate(zip(*runs, strict=True))})
+    calibration = ["--calibration", data] if mode in STORED else []
+    converted = convert(*freeze(function, *runs[0]), "--quantize", mode, *calibration, *flags)
+    assert worst_snr(converted.path, function, runs) >= least
+    return converted
+
+
+def flags_for(mode, data=CALIBRATION):
+    name, *rest = mode.split()
+    return ["--quantize", name, *rest, *(["--calibration", data] if name in STORED else [])]
+
+
+def image():
+    return normal(1, 6, 6, 4)
+
+
+def images():
+    return [image(), 2 * image() + 1]
+
+
+def positive():
+    return np.abs(image()) + 0.5
+
+
+def whole_numbers():
+    return [integers(-3, 4, 64, dtype=np.float32) for _ in range(2)]
+
+
+def fixed(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+MASK = fixed(1, 6, 6, 4) > 0

@@ -1,0 +1,160 @@
+"""Loops, branches and fused LSTMs on integers."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras as keras
+from harness import convert, export_keras, normal, save_data, tf2lite
+from harness import scratch_path as scratch
+from quantizing import (
+    LSTM,
+    STORED,
+    both_ways,
+    fixed,
+    flags_for,
+    image,
+    integer_modes,
+    positive,
+    quantized,
+    snr,
+    worst_snr,
+)
+from tflite_files import operand_types
+
+
+def recurrence(x):
+    return tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.tanh(h @ (fixed(32, 32) / 6))), [0, x])[1]
+
+
+def scan(x):
+    return tf.scan(lambda h, row: tf.nn.relu(h / 2 + row), x)
+
+
+def growing(x):
+    def step(i, rows):
+        return i + 1, tf.concat([rows, tf.sigmoid(rows[-1:] * x[:1])], 0)
+
+    return tf.while_loop(lambda i, _: i < 3, step, [0, x], [[], tf.TensorShape([None, 32])])[1]
+
+
+def swapping(x):
+    return tf.while_loop(lambda i, *_: i < 3, lambda i, a, b: (i + 1, b, a), [0, x, 3 * tf.tanh(x)])[1:]
+
+
+def nested(x):
+    def step(i, h):
+        return i + 1, tf.cond(i % 2 == 0, lambda: recurrence(h) + x, lambda: h)
+
+    return tf.while_loop(lambda i, _: i < 3, step, [0, x])[1]
+
+
+@integer_modes
+@pytest.mark.parametrize("model", [recurrence, scan, growing, swapping, nested])
+def test_a_loop_runs_on_integers_alone(model, mode):
+    converted = quantized(model, lambda: normal(4, 32), mode, "--integer-only", least=26)
+    assert converted.ops["WHILE"] and not converted.warnings
+    assert all(STORED[mode] in types and "float32" not in types for types in operand_types(converted.path, "WHILE"))
+
+
+def test_a_loop_has_its_weights_shrunk():
+    converted = quantized(recurrence, lambda: normal(2, 32), "dynamic", least=24)
+    assert converted.ops["WHILE"] == 1 and operand_types(converted.path, "FULLY_CONNECTED")[0][1] == "int8"
+
+
+def test_what_ends_a_loop_stays_float():
+    """In int8 the step would round to nothing, and the loop would never end."""
+
+    def model(x):
+        def step(time, h):
+            return time + 2.0**-10, tf.tanh(h + x)
+
+        return tf.while_loop(lambda time, _: time < 1, step, [tf.constant(0.0), x])
+
+    converted = quantized(model, lambda: normal(32), "int8", least=28, samples=1)
+    [types] = operand_types(converted.path, "WHILE")
+    assert "float32" in types and "int8" in types and "WHILE" in converted.warnings
+
+
+def test_a_sum_of_small_steps_is_repaired():
+    def model(x):
+        return tf.while_loop(lambda i, _: i < 600, lambda i, total: (i + 1, total + x), [0, tf.zeros([8])])[1]
+
+    assert quantized(model, lambda: normal(8), "int8", least=28, samples=1).report["kept_float"]
+
+
+@integer_modes
+def test_branches_run_on_integers_alone(mode):
+    def model(x, is_first):
+        return tf.cond(is_first, lambda: [tf.tanh(x), x], lambda: [3 * x, tf.ones_like(x)])
+
+    turns = iter([True, False] * 2)
+    converted = quantized(model, lambda: [image(), np.array(next(turns))], mode, "--integer-only", least=30)
+    assert operand_types(converted.path, "IF") == [["bool", STORED[mode]]]
+
+
+def test_a_branch_that_no_sample_takes_stays_float():
+    def model(x):
+        return tf.cond(tf.reduce_sum(x) > 0, lambda: tf.tanh(x), lambda: tf.exp(x))
+
+    converted = quantized(model, positive, "int8", least=30)
+    assert "EXP" in converted.warnings and operand_types(converted.path, "TANH") == [["int8"]]
+    assert worst_snr(converted.path, model, [[-positive() / 2]]) > 30
+
+
+def given_states(x):
+    return keras.layers.LSTM(32)(x, initial_state=[keras.layers.Dense(32)(x[:, 0] / 4) for _ in range(2)])
+
+
+RECURRENT = {
+    "last step": lambda x: keras.layers.Dense(40)(keras.layers.LSTM(32)(x)),
+    "stacked": lambda x: keras.layers.LSTM(7)(keras.layers.LSTM(19, return_sequences=True)(x)),
+    "bidirectional": lambda x: keras.layers.Bidirectional(keras.layers.LSTM(8, return_sequences=True))(x),
+    "given states": given_states,
+}
+
+
+@functools.cache
+def exported(case, batch=1):
+    sequence = keras.Input((5, 32), batch_size=batch, name="x")
+    return export_keras(keras.Model(sequence, RECURRENT[case](sequence)))
+
+
+def lstm_snr(converted, source, runs):
+    """The least with or without XNNPACK. The first run is repeated at the end, and must give the same."""
+    calls = [("serving_default", {"x": x}) for x in [*runs, runs[0]]]
+    serve = (loaded := tf.saved_model.load(str(source))).signatures["serving_default"]
+    want, results = [[*serve(x=x).values()] for x in runs], both_ways(converted.path, calls)
+    assert loaded and all(np.array_equal([*got[0].values()], [*got[-1].values()]) for got in results)
+    return min(snr([[*y.values()] for y in got[:-1]], want) for got in results)
+
+
+@pytest.mark.parametrize("mode", ["float16", "dynamic", *STORED])
+def test_a_fused_lstm_shrinks_from_either_source(mode):
+    x, source = normal(4, 1, 5, 32), exported("last step")
+    plain = convert(source)
+    for converted in (convert(model, *flags_for(mode, save_data(x=x))) for model in (source, plain.path)):
+        assert converted.ops[LSTM] == 1 and converted.report["bytes"] < 0.6 * plain.report["bytes"]
+        assert lstm_snr(converted, source, x) > 25
+
+
+@pytest.mark.parametrize(("case", "batch"), [*((case, 1) for case in RECURRENT), ("last step", 3)])
+def test_a_fused_lstm_runs_on_integers_alone_as_reported(case, batch):
+    x, source = normal(4, batch, 5, 32), exported(case, batch)
+    converted = convert(source, *flags_for("int8", save_data(x=x)), "--integer-only")
+    assert {*map(tuple, operand_types(converted.path, LSTM))} == {("int8",) * 9 + ("int32",) * 4 + ("int8", "int16")}
+    measured = lstm_snr(converted, source, x)
+    assert measured > 27 and [*converted.report["snr_db"].values()] == [pytest.approx(measured, abs=1.5)]
+    assert tf2lite("verify", source, converted.path, "--data", save_data(x=x)).returncode == 0
+
+
+def test_an_lstm_whose_gates_overflow_is_repaired():
+    """The input drives each gate far past the integer kernel's range, and the output state drives it back."""
+    sequence, layer = keras.Input((6, 1), batch_size=1, name="x"), keras.layers.LSTM(1, return_sequences=True)
+    model, source = keras.Model(sequence, layer(sequence)), scratch()
+    layer.set_weights([np.float32([[0, 0, 30, 0]]), np.float32([[0, 0, -40, 0]]), np.float32([5, -5, 0, 5])])
+    model.save(str(source))
+    x = 1.2 + np.abs(normal(4, 1, 6, 1))
+    converted = convert(source, *flags_for("int8", save_data(x=x)))
+    assert LSTM in converted.report["kept_float"][0] and lstm_snr(converted, source, x) > 27
