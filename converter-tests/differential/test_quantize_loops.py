@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 import pytest
+import runtime
 import tensorflow as tf
 import tf_keras as keras
+from consumers import micro
 from harness import convert, export_keras, normal, save_data, tf2lite
 from harness import scratch_path as scratch
 from quantizing import (
@@ -36,7 +38,7 @@ def growing(x):
     def step(i, rows):
         return i + 1, tf.concat([rows, tf.sigmoid(rows[-1:] * x[:1])], 0)
 
-    return tf.while_loop(lambda i, _: i < 3, step, [0, x], [[], tf.TensorShape([None, 32])])[1]
+    return tf.while_loop(lambda i, _: i < 3, step, [0, x], [tf.TensorShape([]), tf.TensorShape([None, 32])])[1]
 
 
 def swapping(x):
@@ -104,7 +106,8 @@ def test_a_branch_that_no_sample_takes_stays_float():
 
 
 def given_states(x):
-    return keras.layers.LSTM(32)(x, initial_state=[keras.layers.Dense(32)(x[:, 0] / 4) for _ in range(2)])
+    states = [keras.layers.Dense(32)(keras.layers.GlobalAveragePooling1D()(x) / 2) for _ in range(2)]
+    return keras.layers.LSTM(32, return_sequences=True)(x, initial_state=states)
 
 
 RECURRENT = {
@@ -147,6 +150,15 @@ def test_a_fused_lstm_runs_on_integers_alone_as_reported(case, batch):
     measured = lstm_snr(converted, source, x)
     assert measured > 27 and [*converted.report["snr_db"].values()] == [pytest.approx(measured, abs=1.5)]
     assert tf2lite("verify", source, converted.path, "--data", save_data(x=x)).returncode == 0
+
+
+@pytest.mark.parametrize("case", ["bidirectional", "given states"])
+def test_a_microcontroller_runs_an_integer_lstm_as_litert_does(case):
+    x = normal(4, 1, 5, 32)
+    converted = convert(exported(case), *flags_for("int8", save_data(x=x)), "--integer-only")
+    want = [[*y.values()] for y in runtime.run(converted.path, [(None, {"0": run}) for run in x])]
+    *got, again = micro.run(converted.path, [[run] for run in [*x, x[0]]])
+    assert snr(got, want) > 30 and np.array_equal(got[0], again)
 
 
 def test_an_lstm_whose_gates_overflow_is_repaired():
