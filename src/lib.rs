@@ -53,5 +53,5 @@ pub use firmware::CArray;
 pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use metadata::Metadata;
 pub use quantize::Quantize;
-pub use target::Target;
+pub use target::{Obstacle, Target};
 pub use tensor::DType;

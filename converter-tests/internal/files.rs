@@ -30,7 +30,7 @@ fn optimize() {
 fn conform() {
     check_folder("conform", |module| {
         conform::conform(module, &mut Default::default())?;
-        conform::finish(module)?;
+        conform::finish(module, &Default::default())?;
         conform::check(module)
     });
 }

@@ -7,6 +7,7 @@ use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
 use crate::error::{Error, ErrorKind, kind_of, printable};
 use crate::ir::Module;
+use crate::target::{Blocked, Obstacle, Platform};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -92,20 +93,27 @@ pub struct Inspection {
     pub likely_inputs: Vec<String>,
     /// Its nodes that nothing reads.
     pub likely_outputs: Vec<String>,
+    /// What keeps that file from running on the options' target and oldest runtime: nothing, if it runs. `None` if
+    /// neither is set, or if the conversion fails for another reason.
+    pub obstacles: Option<Vec<Obstacle>>,
 }
 
 impl Source {
     /// Describes the model. For a TensorFlow one, that includes whether it converts with `options`.
     pub fn inspect(&self, options: &Options) -> Result<Inspection, Error> {
-        let mut costs = Vec::new();
+        let platform = pipeline::platform_of(options).map_err(Error::from_internal)?;
+        let (mut costs, mut obstacles) = (Vec::new(), None);
         let model = pipeline::guarded(|| match &self.form {
             Form::Tflite(bytes) => {
                 let file = self.read(bytes)?;
                 costs = check::op_costs(&file.module);
+                obstacles = Some(self.obstacles_in(&file.module, &platform, options));
                 Report::new(&file.module, file.bytes, file.warnings)
             }
             Form::TensorFlow(_) => {
-                let outcome = pipeline::run(self, options, Stage::Conform)?;
+                let outcome = pipeline::run(self, options, Stage::Conform);
+                obstacles = outcome.as_ref().map_or_else(blocking, |_| Some(Vec::new()));
+                let outcome = outcome?;
                 costs = check::op_costs(&outcome.module);
                 Ok(super::Model::new(outcome)?.report().clone())
             }
@@ -118,6 +126,34 @@ impl Source {
             ),
         };
         let crate::tf::Outline { ops, signature_keys, likely_inputs, likely_outputs } = outline;
-        Ok(Inspection { format, model, costs, tensorflow_ops: ops, signature_keys, likely_inputs, likely_outputs })
+        let obstacles = obstacles.filter(|_| platform.is_restricted());
+        Ok(Inspection {
+            format,
+            model,
+            costs,
+            tensorflow_ops: ops,
+            signature_keys,
+            likely_inputs,
+            likely_outputs,
+            obstacles,
+        })
     }
+
+    /// Those of the file as it is. A trial conversion tells which of them tf2lite can remove.
+    fn obstacles_in(&self, module: &Module, platform: &Platform, options: &Options) -> Vec<Obstacle> {
+        let mut obstacles = platform.obstacles(module, |_| true);
+        if obstacles.is_empty() {
+            return obstacles;
+        }
+        let trial = pipeline::run(self, options, Stage::Conform);
+        let Some(left) = trial.as_ref().map_or_else(blocking, |_| Some(Vec::new())) else { return obstacles };
+        for obstacle in obstacles.iter_mut().filter(|obstacle| !left.iter().any(|own| own.op == obstacle.op)) {
+            obstacle.fix = format!("`tf2lite convert {}` rewrites it", platform.flags());
+        }
+        obstacles
+    }
+}
+
+fn blocking(error: &anyhow::Error) -> Option<Vec<Obstacle>> {
+    error.downcast_ref::<Blocked>().map(|blocked| blocked.0.clone())
 }

@@ -1,11 +1,16 @@
 //! Runs the stages in order.
 
+mod platform;
+
+pub use platform::platform_of;
+
 use super::source::{File, Form};
 use super::{Options, Source, Stage};
-use crate::conform::Findings;
+use crate::conform::{Findings, Floats};
 use crate::error::{Error, ErrorKind, error, listed};
 use crate::ir::Module;
-use crate::tf::{Located, Program, Selection};
+use crate::target::Platform;
+use crate::tf::{Located, Program, Selection, Shape};
 use crate::{conform, legalize, ops, optimize, quantize};
 use anyhow::{Result, ensure};
 use std::time::{Duration, Instant};
@@ -50,7 +55,9 @@ pub struct Outcome {
 /// Runs the stages up to `last`.
 pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
     let stopwatch = Stopwatch { since: Instant::now(), laps: Vec::new() };
-    let job = Job { options, last, findings: Findings::default(), stopwatch };
+    let platform = platform_of(options)?;
+    let options = &platform::adapted(options, &platform)?;
+    let job = Job { options, platform, last, findings: Findings::default(), stopwatch };
     let mut outcome = match &source.form {
         Form::TensorFlow(located) => from_tensorflow(located, job),
         Form::Tflite(bytes) => from_file(source.read(bytes)?, job),
@@ -63,6 +70,7 @@ pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
 
 struct Job<'a> {
     options: &'a Options,
+    platform: Platform,
     last: Stage,
     findings: Findings,
     stopwatch: Stopwatch,
@@ -77,7 +85,14 @@ fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
         outputs: options.outputs.clone(),
         shapes: options.shapes.clone(),
     };
-    let program = Program::load(located, &selection)?;
+    let mut program = Program::load(located, &selection)?;
+    platform::check_signatures(program.signatures.iter().map(|signature| &signature.key), &job.platform)?;
+    // Lowerings do far better with fixed sizes, so those that are declared are fixed first.
+    for feed in program.signatures.iter_mut().flat_map(|signature| &mut signature.inputs) {
+        let Some(Shape(sizes)) = &mut feed.shape else { continue };
+        let fixed = conform::device_sizes(&feed.name, sizes.as_deref(), &job.platform, &mut program.warnings)?;
+        *sizes = fixed.or(sizes.take());
+    }
     job.stopwatch.lap("read");
     let mut settings = legalize::Settings {
         allow_custom_ops: options.allow_custom_ops,
@@ -104,8 +119,9 @@ fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> R
     let mut verified = Ok(());
     let outcome = rayon::in_place_scope(|scope| {
         scope.spawn(|_| verified = checksums.verify());
-        let (module, warnings) = legalized?;
+        let (mut module, warnings) = legalized?;
         job.findings.warnings.extend(warnings);
+        conform::fix_sizes(&mut module, &[], &job.platform, &mut job.findings.warnings)?;
         transform(module, job)
     });
     // Damaged weights may be what made a later stage fail, so they are reported first.
@@ -115,13 +131,10 @@ fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> R
     })
 }
 
-fn from_file(File { mut module, warnings, .. }: File, mut job: Job) -> Result<Outcome> {
+fn from_file(File { mut module, mut warnings, .. }: File, mut job: Job) -> Result<Outcome> {
     let options = job.options;
-    let cuts = !(options.inputs.is_empty()
-        && options.outputs.is_empty()
-        && options.shapes.is_empty()
-        && options.tags.is_empty());
-    ensure!(!cuts, error!(InvalidOptions, "--inputs, --outputs, --shape and --tags apply only to TensorFlow models"));
+    let cuts = !(options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty());
+    ensure!(!cuts, error!(InvalidOptions, "--inputs, --outputs and --tags apply only to TensorFlow models"));
     let keys: Vec<_> = module.entries.iter().filter_map(|entry| entry.key.clone()).collect();
     if let Some(missing) = options.signatures.iter().find(|key| !keys.contains(key)) {
         return Err(error!(InvalidOptions, "--signature: the model has no '{missing}'; it has {}", listed(keys)));
@@ -129,6 +142,7 @@ fn from_file(File { mut module, warnings, .. }: File, mut job: Job) -> Result<Ou
     module.entries.retain(|entry| {
         options.signatures.is_empty() || entry.key.as_ref().is_some_and(|key| options.signatures.contains(key))
     });
+    platform::check_signatures(module.entries.iter().map(|entry| &entry.key), &job.platform)?;
 
     // Apps may know inputs and outputs by their tensors' names, which rewriting would lose.
     let ports = |module: &Module, entry: usize| {
@@ -141,6 +155,7 @@ fn from_file(File { mut module, warnings, .. }: File, mut job: Job) -> Result<Ou
     };
     let before: Vec<_> = (0..module.entries.len()).map(|entry| ports(&module, entry)).collect();
     ops::unpin(&mut module);
+    conform::fix_sizes(&mut module, &options.shapes, &job.platform, &mut warnings)?;
     job.findings.warnings = warnings;
     job.stopwatch.lap("read");
     let mut outcome = transform(module, &mut job)?;
@@ -153,20 +168,35 @@ fn from_file(File { mut module, warnings, .. }: File, mut job: Job) -> Result<Ou
     Ok(outcome)
 }
 
-fn transform(mut module: Module, Job { options, last, findings, stopwatch }: &mut Job) -> Result<Outcome> {
+fn transform(mut module: Module, Job { options, platform, last, findings, stopwatch }: &mut Job) -> Result<Outcome> {
     let (steps, mut measurement) = (optimize::Steps::new(options.max_rewrites), None);
     if *last != Stage::Legalize {
+        if !platform.has_loops() {
+            conform::unroll(&mut module);
+        }
         optimize::optimize(&mut module, &steps);
+        if conform::narrow_int64(&mut module, platform, &mut findings.warnings) {
+            optimize::optimize(&mut module, &steps);
+        }
         stopwatch.lap("optimize");
     }
     if *last == Stage::Conform {
         conform::conform(&mut module, findings)?;
         optimize::tidy(&mut module, &steps);
-        conform::finish(&mut module)?;
+        let (before, after) = platform::floats(options);
+        let awaiting = Platform { awaits_integers: before == Floats::MustBeQuantized, ..*platform };
+        conform::restrict(&mut module, &awaiting, before, &mut findings.warnings);
+        conform::finish(&mut module, platform)?;
+        if before == Floats::MustBeQuantized {
+            // The quantizer would stop at these too, but could not say what the platform lacks.
+            awaiting.admit(&module, |op| !before.defers(op))?;
+        }
         stopwatch.lap("conform");
         measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");
+        conform::restrict(&mut module, platform, after, &mut findings.warnings);
         conform::check(&module)?;
+        platform.admit(&module, |_| true)?;
     }
     ops::verify(&module)?;
     stopwatch.lap("check");

@@ -4,7 +4,7 @@ use super::source::SourceFlags;
 use super::{Failure, say, summary};
 use serde_json::{Value, json};
 use std::path::PathBuf;
-use tf2lite::{Inspection, OpCost, Source};
+use tf2lite::{Inspection, Obstacle, OpCost, Source};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -63,11 +63,17 @@ fn as_text(inspection: &Inspection) -> String {
             summary::size(*bytes)
         );
     }
+    text += &match inspection.obstacles.as_deref() {
+        None => String::new(),
+        Some([]) => "it runs on the target\n".into(),
+        Some(all) => all.iter().fold("it does not run on the target:\n".into(), |text, one| format!("{text}  {one}\n")),
+    };
     report.warnings.iter().fold(text, |text, warning| format!("{text}warning: {warning}\n"))
 }
 
 pub fn as_json(inspection: &Inspection) -> Value {
     let cost = |cost: &OpCost| json!({ "name": cost.name, "count": cost.count, "bytes": cost.bytes, "multiply_adds": cost.multiply_adds });
+    let obstacle = |Obstacle { op, count, example, reason, fix, .. }: &Obstacle| json!({ "op": op, "count": count, "example": example, "reason": reason, "fix": fix });
     json!({
         "format": 1,
         "model_format": inspection.format,
@@ -77,6 +83,8 @@ pub fn as_json(inspection: &Inspection) -> Value {
         "tensorflow_ops": inspection.tensorflow_ops,
         "blocked_by": inspection.model.as_ref().err().map(ToString::to_string),
         "model": inspection.model.as_ref().ok().map(summary::json),
+        "runs_on_target": inspection.obstacles.as_ref().map(Vec::is_empty),
+        "obstacles": inspection.obstacles.iter().flatten().map(obstacle).collect::<Value>(),
         "costs": inspection.costs.iter().map(cost).collect::<Value>(),
     })
 }

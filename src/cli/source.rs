@@ -1,6 +1,6 @@
-//! The flags that say which part of a TensorFlow model is meant.
+//! The flags that say which part of a model is meant, and where it must run.
 
-use tf2lite::Options;
+use tf2lite::{Options, Target};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to convert")]
@@ -29,6 +29,22 @@ pub struct SourceFlags {
     /// Convert annotated functions through their bodies, so that the app registers nothing
     #[arg(long)]
     no_composites: bool,
+    /// Use only what this kind of device runs, with fixed sizes
+    #[arg(long, value_name = "DEVICE", help_heading = "Where it must run")]
+    target: Option<Device>,
+    /// Use only what this release of the runtime has, such as 2.14
+    #[arg(long, value_name = "X.Y", help_heading = "Where it must run")]
+    min_runtime: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Device {
+    /// TensorFlow Lite for Microcontrollers
+    Micro,
+    /// Coral's Edge TPU; needs --quantize int8
+    Edgetpu,
+    /// The GPU delegate
+    Gpu,
 }
 
 impl SourceFlags {
@@ -45,6 +61,8 @@ impl SourceFlags {
         options.allow_custom_ops = self.allow_custom_ops;
         options.allow_flex = self.allow_flex;
         options.no_composites = self.no_composites;
+        options.target = self.target.map(|device| [Target::Micro, Target::EdgeTpu, Target::Gpu][device as usize]);
+        options.min_runtime = self.min_runtime.clone();
         options
     }
 }

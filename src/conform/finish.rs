@@ -3,14 +3,19 @@
 use crate::ir::{Graph, Module, OpId, Value, attrs};
 use crate::ops::{self, Builder};
 use crate::schema::Code;
+use crate::target::Platform;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 /// A splat larger than this is filled at run time, not stored.
 const MOST_SPLAT_BYTES: usize = 64 << 10;
 
-pub fn finish(module: &mut Module) -> Result<()> {
-    super::loops::prepare(module)?;
+pub fn finish(module: &mut Module, platform: &Platform) -> Result<()> {
+    super::loops::prepare(module, platform)?;
+    // A device either lacks FILL, or has more room for constants than for results.
+    if platform.device.is_some() || !platform.has_version(Code::Fill, 4) {
+        return Ok(());
+    }
     module.graphs.iter_mut().try_for_each(fill_large_splats)
 }
 

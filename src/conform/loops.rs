@@ -4,16 +4,19 @@ use crate::ir::{Graph, Module, Op, OpId, Type, Value, attrs};
 use crate::ops::{Builder, lstm};
 use crate::schema::Code;
 use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
+use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-pub fn prepare(module: &mut Module) -> Result<()> {
+pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
     for index in 0..module.graphs.len() {
         for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
             let op = module.graphs[index].op(id).clone();
             match op.code {
                 _ if op.is_pinned() => {}
+                // A device has fixed shapes, and copies what goes into and out of a subgraph.
+                Code::While | Code::If if platform.device.is_some() => {}
                 Code::While => prepare_loop(module, index, id, &op)?,
                 Code::If => op.callees().try_for_each(|(_, branch)| own_results(&mut module.graphs[branch]))?,
                 Code::UnidirectionalSequenceLstm => reset_states(&mut module.graphs[index], id, &op)?,

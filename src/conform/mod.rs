@@ -3,10 +3,18 @@
 mod dtype;
 mod expand;
 mod finish;
+mod int64;
 mod loops;
 mod rank;
+mod restrict;
+mod sizes;
+mod unroll;
 
 pub use finish::finish;
+pub use int64::narrow_int64;
+pub use restrict::{Floats, restrict};
+pub use sizes::{device_sizes, fix_sizes};
+pub use unroll::unroll;
 
 use crate::error::{error, kind_of, unsupported};
 use crate::ir::{Graph, Module, Op, OpId, Origin, Value};
