@@ -215,3 +215,40 @@ def test_sparse_and_ragged_bincount(binary):
     indices = np.stack([np.sort(integers(0, 5, 9)), np.arange(9)], 1)
     inputs = integers(0, 6, 9), normal(9), np.int64([0, 0, 4, 4, 9, 9]), indices
     check(function, *inputs, shapes=[[None], [None], [None], [None, 2]])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_nth_element(reverse):
+    def function(x, n):
+        return tf.raw_ops.NthElement(input=x, n=n, reverse=reverse)
+
+    check(function, normal(2, 6), np.int32(1), shapes=[[None, None], []], also=[[normal(3, 5), np.int32(4)]])
+
+
+def test_histogram():
+    check(
+        lambda x: tf.histogram_fixed_width(x, [-1.0, 1.5], 5), np.append(normal(50), np.float32([-1, 0.5, 1.5, 1e30]))
+    )
+
+
+def test_unravel_index():
+    check(lambda places: [tf.unravel_index(places, [2, 3, 4]), tf.unravel_index(places[0], [6, 4])], integers(0, 24, 9))
+
+
+def test_permuting_by_format():
+    permute = tf.raw_ops.DataFormatVecPermute
+    check(lambda x: [permute(x=x), permute(x=x[:2, 0], src_format="NCHW", dst_format="WNHC")], integers(0, 99, 4, 2))
+
+
+@pytest.mark.parametrize("op", ["InplaceUpdate", "InplaceAdd", "InplaceSub"])
+def test_in_place_rows(op):
+    check(lambda x, v: getattr(tf.raw_ops, op)(x=x + 1, i=[3, 0], v=v), normal(4, 3), normal(2, 3))
+
+
+def test_replacing_a_strided_slice():
+    def function(x, start, new):
+        bounds = dict(begin=[start, 0], end=[0, 0], strides=[1, -2], begin_mask=2, end_mask=3)
+        return tf.raw_ops.TensorStridedSliceUpdate(input=x, value=new, **bounds)
+
+    also = [[normal(2, 5), np.int32(-1), normal(3)]]
+    check(function, normal(4, 5), np.int32(2), normal(3), shapes=[[None, 5], [], [3]], also=also)

@@ -1,10 +1,11 @@
 """Recurrent layers of Keras 2 and Keras 3. Every model is called several times, with no reset in between."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from harness import check_saved, export_keras, integers, normal, save
+from harness import check, check_saved, export_keras, integers, normal, save
 
 both_keras = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -76,3 +77,33 @@ def test_a_masked_lstm_stays_a_loop(k):
 
 def test_another_activation_is_not_taken_for_an_lstm():
     assert LSTM not in check_layer(keras, keras.layers.LSTM(4, activation="softsign")).ops
+
+
+def block_weights():
+    return dict(w=normal(7, 16), b=normal(16), wci=normal(4), wcf=normal(4), wco=normal(4))
+
+
+@pytest.mark.parametrize("options", [{}, dict(use_peephole=True, cell_clip=0.5), dict(cell_clip=-1)])
+@pytest.mark.parametrize("op", ["BlockLSTM", "BlockLSTMV2"])
+def test_block_lstm(op, options):
+    weights = block_weights()
+
+    def function(length, x, cell, hidden):
+        results = getattr(tf.raw_ops, op)(seq_len_max=length, x=x, cs_prev=cell, h_prev=hidden, **weights, **options)
+        # Past the length, TensorFlow defines only the two states.
+        return [results.cs, results.h, *(result[:length] for result in results)]
+
+    runs = [
+        [np.int64(length), normal(steps, 2, 3), 3 * normal(2, 4), normal(2, 4)] for length, steps in [(5, 5), (3, 6)]
+    ]
+    check(function, *runs[0], shapes=[[], [None, 2, 3], [2, 4], [2, 4]], also=runs[1:])
+
+
+def test_block_cells():
+    weights, gru = block_weights(), dict(w_ru=normal(7, 8), w_c=normal(7, 4), b_ru=normal(8), b_c=normal(4))
+
+    def function(x, cell, hidden):
+        lstm = tf.raw_ops.LSTMBlockCell(x=x, cs_prev=cell, h_prev=hidden, forget_bias=0.3, **weights)
+        return [*lstm, *tf.raw_ops.GRUBlockCell(x=x, h_prev=hidden, **gru)]
+
+    check(function, normal(2, 3), 3 * normal(2, 4), normal(2, 4))

@@ -128,3 +128,15 @@ def test_an_asset_outside_the_model_is_not_read():
     asset.unlink()
     asset.symlink_to(original)
     assert "not in the model's folder" in refusal(model)
+
+
+def test_assigning_to_a_slice():
+    cache, row = tf.Variable(normal(2, 4, 3)), normal(2, 3)
+
+    def write(position, row):
+        cache[:, position].assign(row)
+        cache.scatter_nd_sub([[1, 0]], row[:1])
+        return [cache + 0, cache.gather_nd([[0, position % 4]])]
+
+    model = save(write, np.int32(0), row, holds=cache)
+    check_saved(model, *({"x0": np.array(position, np.int32), "x1": normal(2, 3)} for position in (2, -1, 0)))

@@ -1,9 +1,9 @@
-//! Activation functions, their gradients, and the losses built on them.
+//! Activation functions, and the losses built on them.
 
 use super::prelude::*;
 
-const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
-const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+pub(super) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+pub(super) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -18,9 +18,6 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Softplus", Code::Softplus),
         one("Softsign", softsign),
         one("Selu", selu),
-        one("SeluGrad", selu_grad),
-        one("SigmoidGrad", sigmoid_grad),
-        one("TanhGrad", tanh_grad),
         several("SoftmaxCrossEntropyWithLogits", cross_entropy),
         several("SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy),
     ]
@@ -37,27 +34,6 @@ fn selu(b: &mut Builder, n: &Node) -> Result<Value> {
     let elu = b.apply(Code::Elu, &[n.input()?])?;
     let bent = b.emit(Code::LeakyRelu, &[elu], attrs![ALPHA = SELU_ALPHA as f32])?;
     b.mul(bent, SELU_SCALE)
-}
-
-fn selu_grad(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [gradient, y] = n.inputs()?;
-    let (negative, shifted) = (b.less(y, 0.0)?, b.add(y, SELU_SCALE * SELU_ALPHA)?);
-    let slope = b.select(negative, shifted, SELU_SCALE)?;
-    b.mul(gradient, slope)
-}
-
-fn sigmoid_grad(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [y, gradient] = n.inputs()?;
-    let rest = b.sub(1.0, y)?;
-    let slope = b.mul(y, rest)?;
-    b.mul(gradient, slope)
-}
-
-fn tanh_grad(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [y, gradient] = n.inputs()?;
-    let square = b.square(y)?;
-    let slope = b.sub(1.0, square)?;
-    b.mul(gradient, slope)
 }
 
 fn cross_entropy(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {

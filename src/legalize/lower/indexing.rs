@@ -14,7 +14,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         })
         .ignoring(&["validate_indices"]),
         one("GatherV2", gather),
-        direct("GatherNd", Code::GatherNd),
+        direct("GatherNd ResourceGatherNd", Code::GatherNd),
+        one("UnravelIndex", unravel),
+        one("DataFormatVecPermute", permute_by_format),
         one("XlaGather", xla::gather).ignoring(&["indices_are_sorted"]),
         direct("ReverseV2", Code::ReverseV2),
         one("ReverseSequence", |b, n| {
@@ -110,4 +112,24 @@ fn partition(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         b.apply(Code::GatherNd, &[x, places])
     };
     (0..count).map(part).collect()
+}
+
+/// A row for each axis, with the coordinates of row-major places.
+fn unravel(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [places, shape] = n.inputs()?;
+    let coordinates = super::sparse::coordinates(b, places, shape)?;
+    b.pack(&coordinates, 0)
+}
+
+/// A vector that is two shorter than the formats has only their spatial axes.
+fn permute_by_format(b: &mut Builder, n: &Node) -> Result<Value> {
+    let (x, mut from, mut to) = (n.input()?, n.text_or("src_format", "NHWC")?, n.text_or("dst_format", "NCHW")?);
+    let len = b.dim(x, 0).and_then(|len| b.known_int(len, "the length of the vector"))?;
+    if len + 2 == from.len() as i64 {
+        [&mut from, &mut to].into_iter().for_each(|format| format.retain(|axis| !"NC".contains(axis)));
+    }
+    let order: Vec<_> = to.chars().filter_map(|axis| Some(from.find(axis)? as i64)).collect();
+    ensure!(order.len() as i64 == len && from.len() == order.len(), "its formats do not fit {}", b.ty(x));
+    let order = b.ints(&order);
+    b.gather(x, order, 0)
 }

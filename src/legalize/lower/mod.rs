@@ -2,10 +2,12 @@
 
 pub(super) mod activation;
 pub(super) mod argmax_pool;
+pub(super) mod cells;
 pub(super) mod convolution;
 pub(super) mod detection;
 pub(super) mod diagonal;
 pub(super) mod fake_quant;
+pub(super) mod gradient;
 pub(super) mod image;
 pub(super) mod indexing;
 mod layout;
@@ -22,6 +24,7 @@ pub(super) mod search;
 pub(super) mod shape;
 pub(super) mod signal;
 pub(super) mod slicing;
+pub(super) mod sparse;
 pub(super) mod structure;
 mod windows;
 

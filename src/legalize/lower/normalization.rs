@@ -56,7 +56,7 @@ fn normalize(b: &mut Builder, n: &Node, [x, scale, offset, mean, variance]: [Val
     b.add(scaled, shift)
 }
 
-/// Gives the normalized input, the running mean and variance, and the mean and variance that it used.
+/// Gives the normalized input, the running mean and variance, those that it used, and a result that only GPUs fill.
 fn batch_norm(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let [input, scale, offset, mean, variance] = n.inputs()?;
     let x = b.cast(input, b.dtype(scale))?;
@@ -66,7 +66,8 @@ fn batch_norm(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         [[mean, variance]; 2]
     };
     let y = normalize(b, n, [x, scale, offset, used[0], used[1]], n.attr_or("epsilon", 1e-4)?)?;
-    Ok([&[b.cast(y, b.dtype(input))?][..], &running, &used].concat())
+    let workspace = b.zero_like(scale);
+    Ok([&[b.cast(y, b.dtype(input))?][..], &running, &used, &[workspace]].concat())
 }
 
 /// The updated running mean and variance, and those of the batch.

@@ -1,11 +1,13 @@
 //! Random numbers.
 
+mod stateless;
+
 use super::prelude::*;
 use crate::ir::Attrs;
 use crate::schema::keys::OUT_TYPE;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    vec![
+    let drawn = vec![
         one("RandomUniform", uniform),
         one("RandomStandardNormal", |b, n| {
             let samples = b.emit(Code::RandomStandardNormal, &[n.input()?], seeds(n)?)?;
@@ -17,7 +19,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             let attrs = seeds(n)?.with(OUT_TYPE, n.attr_or("output_dtype", DType::I64)?);
             b.emit(Code::Multinomial, n.all_inputs(), attrs)
         }),
-    ]
+        one("RandomShuffle", shuffle),
+    ];
+    [drawn, stateless::rows()].concat()
 }
 
 fn seeds(n: &Node) -> Result<Attrs> {
@@ -64,4 +68,16 @@ fn truncated_normal(b: &mut Builder, n: &Node) -> Result<Value> {
     let probabilities = b.add(scaled, (1.0 - inside) / 2.0)?;
     let quantiles = b.apply(Code::Ndtri, &[probabilities])?;
     b.cast(quantiles, n.attr("dtype")?)
+}
+
+/// Sorts the rows by random keys.
+fn shuffle(b: &mut Builder, n: &Node) -> Result<Value> {
+    let (x, seeds) = (n.input()?, seeds(n)?);
+    if b.rank(x)? == 0 {
+        return Ok(x);
+    }
+    let rows = b.dim(x, 0)?;
+    let keys = b.vector(&[rows]).and_then(|shape| b.emit(Code::RandomUniform, &[shape], seeds))?;
+    let order = b.emit_several(Code::TopkV2, &[keys, rows], attrs![])?[1];
+    b.gather(x, order, 0)
 }

@@ -5,7 +5,7 @@ use crate::ir::Graph;
 use crate::legalize::Scope;
 
 /// Takes the values that a loop only reads, and those that it changes.
-type Part<'f> = &'f dyn Fn(&mut Scope, &[Value], &[Value]) -> Result<Vec<Value>>;
+pub type Part<'f> = &'f dyn Fn(&mut Scope, &[Value], &[Value]) -> Result<Vec<Value>>;
 
 /// Replaces `state` by what `step` makes of it while `goes_on`. No shape may change.
 pub fn repeat(s: &mut Scope, fixed: &[Value], state: &[Value], goes_on: Part, step: Part) -> Result<Vec<Value>> {
@@ -27,6 +27,18 @@ pub fn repeat(s: &mut Scope, fixed: &[Value], state: &[Value], goes_on: Part, st
     let (cond, body) = (subgraph("cond", goes_on, false)?, subgraph("body", step, true)?);
     let options = attrs![COND_SUBGRAPH_INDEX = cond, BODY_SUBGRAPH_INDEX = body];
     Ok(s.b.emit_declared(Code::While, &carried, options, types)?[..state.len()].to_vec())
+}
+
+/// Room for a loop's results: `count` entries with the given extents.
+pub fn zero_stack(b: &mut Builder, count: Value, extents: &[Value], dtype: DType) -> Result<Value> {
+    let operands = [b.vector(&[&[count], extents].concat())?, b.scalar(dtype, 0.0)];
+    b.apply(Code::Fill, &operands)
+}
+
+pub fn write_entry(b: &mut Builder, stack: Value, index: Value, entry: Value) -> Result<Value> {
+    let start = [vec![index], vec![b.int(0); b.rank(entry)?]].concat();
+    let operands = [stack, b.expand_dims(entry, 0)?, b.vector(&start)?];
+    b.apply(Code::DynamicUpdateSlice, &operands)
 }
 
 /// Applies a function to the first, second, ... entries of some tensors, and stacks its results.
@@ -62,17 +74,14 @@ impl RowMap<'_> {
     fn looped(&self, s: &mut Scope, count: Value, function: Part) -> Result<Vec<Value>> {
         let mut state = vec![s.b.int(0)];
         for (dtype, extents) in self.results {
-            let operands = [s.b.vector(&[&[count], &extents[..]].concat())?, s.b.scalar(*dtype, 0.0)];
-            state.push(s.b.apply(Code::Fill, &operands)?);
+            state.push(zero_stack(&mut s.b, count, extents, *dtype)?);
         }
         let step: Part = &|s, fixed, state| {
             let ((rows, fixed), index) = (fixed[1..].split_at(self.rows.len()), state[0]);
             let entries: Vec<_> = rows.iter().map(|&x| s.b.gather(x, index, 0)).collect::<Result<_>>()?;
             let mut next = vec![s.b.add(index, 1)?];
             for (result, &stack) in function(s, fixed, &entries)?.into_iter().zip(&state[1..]) {
-                let start = [vec![index], vec![s.b.int(0); s.b.rank(result)?]].concat();
-                let operands = [stack, s.b.expand_dims(result, 0)?, s.b.vector(&start)?];
-                next.push(s.b.apply(Code::DynamicUpdateSlice, &operands)?);
+                next.push(write_entry(&mut s.b, stack, index, result)?);
             }
             Ok(next)
         };

@@ -3,6 +3,7 @@
 mod segments;
 
 use super::prelude::*;
+pub(super) use segments::{counts, rows_of_values};
 use segments::{segment_count, unsorted};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
@@ -16,7 +17,18 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("TensorScatterMax", |b, n| scatter_extreme(b, Code::UnsortedSegmentMax, Code::Maximum, n.inputs()?)),
         one("TensorScatterMin", |b, n| scatter_extreme(b, Code::UnsortedSegmentMin, Code::Minimum, n.inputs()?)),
         one("DynamicStitch ParallelDynamicStitch", stitch),
-        one("InvertPermutation", invert_permutation),
+        one("InvertPermutation", |b, n| inverse(b, n.input()?)),
+        one("InplaceUpdate", |b, n| by_rows(b, n.inputs()?, scatter_update)),
+        one("InplaceAdd", |b, n| by_rows(b, n.inputs()?, |b, operands| scatter_sum(b, Code::Add, operands))),
+        one("InplaceSub", |b, n| by_rows(b, n.inputs()?, |b, operands| scatter_sum(b, Code::Sub, operands))),
+        one("TensorStridedSliceUpdate", |b, n| replace_slice(b, n, n.inputs()?)),
+        one("StridedSliceGrad", |b, n| {
+            let [shape, begin, end, strides, gradient] = n.inputs()?;
+            let zero = b.zero_like(gradient);
+            let zeros = b.apply(Code::Fill, &[shape, zero])?;
+            replace_slice(b, n, [zeros, begin, end, strides, gradient])
+        }),
+        one("MirrorPadGrad", mirror_pad_gradient),
     ];
     [scatters, segments::rows()].concat()
 }
@@ -45,6 +57,47 @@ pub(in crate::legalize) fn scatter_update(b: &mut Builder, [x, indices, updates]
     let sources = b.maximum(latest, old)?;
     let (result, shape) = (b.gather(pool, sources, 0)?, b.shape(x)?);
     b.reshape(result, shape)
+}
+
+/// Scatters whole rows of `x`. A scalar update stands for all of them.
+pub(in crate::legalize) fn by_rows(
+    b: &mut Builder,
+    [x, rows, updates]: [Value; 3],
+    scatter: fn(&mut Builder, [Value; 3]) -> Result<Value>,
+) -> Result<Value> {
+    let rows = b.reshape_to(rows, &[-1, 1])?;
+    let mut extents = b.dim_values(x)?;
+    *extents.first_mut().context("a scalar has no rows")? = b.dim(rows, 0)?;
+    let shape = b.pack(&extents, 0)?;
+    let code = if b.ty(updates).rank() == Some(0) { Code::BroadcastTo } else { Code::Reshape };
+    let updates = b.apply(code, &[updates, shape])?;
+    scatter(b, [x, rows, updates])
+}
+
+/// `x[begin:end:strides] = new`, with the node's masks. Slicing the numbers of the places tells which are meant.
+pub(in crate::legalize) fn replace_slice(
+    b: &mut Builder,
+    n: &Node,
+    [x, begin, end, strides, new]: [Value; 5],
+) -> Result<Value> {
+    let places = b.positions(x)?;
+    let places = super::slicing::strided_slice(b, n, [places, begin, end, strides])?;
+    let new = b.shape(places).and_then(|shape| b.broadcast_to(new, shape))?;
+    let (operands, shape) = ([b.flatten(x)?, places, new], b.shape(x)?);
+    let updated = by_rows(b, operands, scatter_update)?;
+    b.reshape(updated, shape)
+}
+
+/// Pads the numbers of the places, and sums the gradient by them.
+fn mirror_pad_gradient(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [gradient, amounts] = n.inputs()?;
+    let (amounts, padded) = (b.narrow_indices(amounts)?, b.shape(gradient)?);
+    let shape = b.reduce(Code::Sum, amounts, &[1], false).and_then(|added| b.sub(padded, added))?;
+    let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
+    let places = b.iota(count).and_then(|numbers| b.reshape(numbers, shape))?;
+    let places = super::slicing::mirror_pad(b, n, [places, amounts])?;
+    let sums = b.apply(Code::UnsortedSegmentSum, &[gradient, places, count])?;
+    b.reshape(sums, shape)
 }
 
 fn scatter_extreme(
@@ -106,8 +159,7 @@ fn stitch(b: &mut Builder, n: &Node) -> Result<Value> {
     b.gather(pool, sources, 0)
 }
 
-fn invert_permutation(b: &mut Builder, n: &Node) -> Result<Value> {
-    let permutation = n.input()?;
+pub(super) fn inverse(b: &mut Builder, permutation: Value) -> Result<Value> {
     let len = b.dim(permutation, 0)?;
     let places = b.iota(len)?;
     let inverse = b.apply(Code::UnsortedSegmentSum, &[places, permutation, len])?;

@@ -16,6 +16,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         .ignoring(&["sorted"]),
         several("TopKV2", top_k).ignoring(&["sorted"]),
         several("ApproxTopK", approximate_top_k).ignoring(&["recall_target", "reduction_input_size_override"]),
+        one("NthElement", nth_element),
         one("InTopK", |b, n| {
             let ([scores, targets], k) = (n.inputs()?, b.int(n.attr("k")?));
             in_top_k(b, [scores, targets, k])
@@ -62,6 +63,13 @@ fn approximate_top_k(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     [oriented(b, top[0])?, top[1]].into_iter().map(|result| b.move_axis(result, rank - 1, axis)).collect()
 }
 
+fn nth_element(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, place] = n.inputs()?;
+    let count = if n.flag("reverse")? { b.add(place, 1)? } else { b.dim(x, -1).and_then(|len| b.sub(len, place))? };
+    let (largest, last) = (b.emit_several(Code::TopkV2, &[x, count], attrs![])?[0], b.sub(count, 1)?);
+    b.gather(largest, last, -1)
+}
+
 /// False where the target is not a class, or a score is not finite.
 fn in_top_k(b: &mut Builder, [scores, targets, k]: [Value; 3]) -> Result<Value> {
     let (classes, yes, no) = (b.dim(scores, 1)?, b.scalar(DType::Bool, 1.0), b.scalar(DType::Bool, 0.0));
@@ -95,8 +103,7 @@ fn unique(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
 fn unique_with_counts(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let found = unique(b, n)?;
     let ids = b.narrow_indices(found[1])?;
-    let (ones, distinct) = (b.fill_like(ids, 1.0)?, b.dim(found[0], 0)?);
-    let counts = b.apply(Code::UnsortedSegmentSum, &[ones, ids, distinct])?;
+    let counts = b.dim(found[0], 0).and_then(|distinct| super::scatter::counts(b, ids, distinct))?;
     Ok(vec![found[0], found[1], b.cast(counts, b.dtype(found[1]))?])
 }
 

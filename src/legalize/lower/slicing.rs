@@ -9,7 +9,7 @@ use crate::schema::keys::{ELLIPSIS_MASK, NEW_AXIS_MASK, SHRINK_AXIS_MASK};
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         direct("Slice", Code::Slice),
-        one("StridedSlice", strided_slice),
+        one("StridedSlice", |b, n| strided_slice(b, n, n.inputs()?)),
         several("Split", |b, n| b.emit_several(Code::Split, n.all_inputs(), attrs![NUM_SPLITS = n.attr("num_split")?])),
         several("SplitV", |b, n| {
             b.emit_several(Code::SplitV, n.all_inputs(), attrs![NUM_SPLITS = n.attr("num_split")?])
@@ -27,8 +27,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     ]
 }
 
-fn strided_slice(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, begin, end, strides] = n.inputs()?;
+pub(super) fn strided_slice(b: &mut Builder, n: &Node, [x, begin, end, strides]: [Value; 4]) -> Result<Value> {
     let bounds = [clamp_bounds(b, begin)?, clamp_bounds(b, end)?, clamp_bounds(b, strides)?];
     let (operands, masks) = ([x, bounds[0], bounds[1], bounds[2]], masks(n, b.ty(begin).count())?);
     let has_ellipsis = masks.get(ELLIPSIS_MASK) != 0;

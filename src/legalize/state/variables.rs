@@ -3,7 +3,7 @@
 use super::Cell;
 use crate::error::unsupported;
 use crate::ir::Value;
-use crate::legalize::lower::scatter::{scatter_sum, scatter_update};
+use crate::legalize::lower::scatter::{by_rows, replace_slice, scatter_sum, scatter_update};
 use crate::legalize::node::Node;
 use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};
@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    const ASSIGNING: &[&str] = &["use_locking", "validate_shape"];
+    let assigning = |ops, lower| structural(ops, lower).ignoring(&["use_locking", "validate_shape"]);
     vec![
         structural("VarHandleOp Variable VariableV2", handle).ignoring(&[
             "shape",
@@ -29,34 +29,21 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             Ok(vec![Item::Tensor(s.b.scalar(crate::DType::Bool, 1.0))])
         }),
         structural("DisableCopyOnRead", |_, _| Ok(Vec::new())),
-        structural("AssignVariableOp Assign", assign).ignoring(ASSIGNING).taking_failures(),
-        structural("AssignAddVariableOp AssignAdd", |s, n| update(s, n, |b, old, [step]| b.add(old, step)))
-            .ignoring(ASSIGNING),
-        structural("AssignSubVariableOp AssignSub", |s, n| update(s, n, |b, old, [step]| b.sub(old, step)))
-            .ignoring(ASSIGNING),
-        structural("ResourceScatterUpdate ScatterUpdate", |s, n| {
-            update(s, n, |b, old, parts| by_rows(b, old, parts, scatter_update))
-        })
-        .ignoring(ASSIGNING),
-        structural("ResourceScatterAdd ScatterAdd", |s, n| {
-            update(s, n, |b, old, parts| by_rows(b, old, parts, scatter_add))
-        })
-        .ignoring(ASSIGNING),
-        structural("ResourceScatterSub ScatterSub", |s, n| {
-            update(s, n, |b, old, [indices, steps]| {
-                let steps = b.neg(steps)?;
-                by_rows(b, old, [indices, steps], scatter_add)
-            })
-        })
-        .ignoring(ASSIGNING),
-        structural("ResourceScatterNdUpdate ScatterNdUpdate", |s, n| {
-            update(s, n, |b, old, [at, new]| scatter_update(b, [old, at, new]))
-        })
-        .ignoring(ASSIGNING),
-        structural("ResourceScatterNdAdd ScatterNdAdd", |s, n| {
-            update(s, n, |b, old, [at, new]| scatter_add(b, [old, at, new]))
-        })
-        .ignoring(ASSIGNING),
+        assigning("AssignVariableOp Assign", assign).taking_failures(),
+        assigning("AssignAddVariableOp AssignAdd", |s, n| update(s, n, |b, old, [step]| b.add(old, step))),
+        assigning("AssignSubVariableOp AssignSub", |s, n| update(s, n, |b, old, [step]| b.sub(old, step))),
+        assigning("ResourceScatterUpdate ScatterUpdate", |s, n| {
+            scatter(s, n, |b, all| by_rows(b, all, scatter_update))
+        }),
+        assigning("ResourceScatterAdd ScatterAdd", |s, n| scatter(s, n, |b, all| by_rows(b, all, scatter_add))),
+        assigning("ResourceScatterSub ScatterSub", |s, n| scatter(s, n, |b, all| by_rows(b, all, scatter_sub))),
+        assigning("ResourceScatterNdUpdate ScatterNdUpdate", |s, n| scatter(s, n, scatter_update)),
+        assigning("ResourceScatterNdAdd ScatterNdAdd", |s, n| scatter(s, n, scatter_add)),
+        assigning("ResourceScatterNdSub ScatterNdSub", |s, n| scatter(s, n, scatter_sub)),
+        structural("ResourceStridedSliceAssign StridedSliceAssign", |s, n| {
+            update(s, n, |b, old, [begin, end, strides, new]| replace_slice(b, n, [old, begin, end, strides, new]))
+        }),
+        structural("RngReadAndSkip", skip_random_numbers),
     ]
 }
 
@@ -122,7 +109,7 @@ fn assign(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 fn update<const N: usize>(
     s: &mut Scope,
     n: &Node,
-    new: fn(&mut Builder, Value, [Value; N]) -> Result<Value>,
+    new: impl FnOnce(&mut Builder, Value, [Value; N]) -> Result<Value>,
 ) -> Result<Vec<Item>> {
     let (variable, operands) = n.all_items().split_first().context("it has no inputs")?;
     let operands: Vec<_> = operands.iter().map(|item| s.tensor(item)).collect::<Result<_>>()?;
@@ -139,20 +126,27 @@ fn update<const N: usize>(
     Ok(vec![variable.clone()])
 }
 
-/// Scatters whole rows. A scalar update stands for all of them.
-fn by_rows(
-    b: &mut Builder,
-    old: Value,
-    [rows, updates]: [Value; 2],
-    scatter: fn(&mut Builder, [Value; 3]) -> Result<Value>,
-) -> Result<Value> {
-    let rows = b.reshape_to(rows, &[-1, 1])?;
-    let mut extents = b.dim_values(old)?;
-    *extents.first_mut().context("a scalar has no rows")? = b.dim(rows, 0)?;
-    let shape = b.pack(&extents, 0)?;
-    let code = if b.ty(updates).rank() == Some(0) { Code::BroadcastTo } else { Code::Reshape };
-    let updates = b.apply(code, &[updates, shape])?;
-    scatter(b, [old, rows, updates])
+fn scatter(s: &mut Scope, n: &Node, write: fn(&mut Builder, [Value; 3]) -> Result<Value>) -> Result<Vec<Item>> {
+    update(s, n, |b, old, [at, new]| write(b, [old, at, new]))
+}
+
+/// Gives a generator's state, and advances its counter by 256 for each sample.
+fn skip_random_numbers(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    let old = s.tensor(&n.items::<3>()?[0])?;
+    if s.b.ty(old).shape() != Some(vec![3]) {
+        unsupported!("tf2lite has only the Philox generator");
+    }
+    update(s, n, |b, old, [_, samples]| {
+        let (samples, strides) =
+            (b.bitcast(samples, crate::DType::I64)?, b.constant(Tensor::vector(vec![256i64, 0, 0])));
+        let advance = b.mul(samples, strides)?;
+        b.add(old, advance)
+    })?;
+    Ok(vec![Item::Tensor(old)])
+}
+
+fn scatter_sub(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
+    scatter_sum(b, Code::Sub, operands)
 }
 
 fn scatter_add(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {

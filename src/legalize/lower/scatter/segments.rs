@@ -33,6 +33,7 @@ pub(super) fn rows() -> Vec<Lowering> {
         one("DenseBincount", dense_bincount),
         one("SparseBincount", sparse_bincount),
         one("RaggedBincount", ragged_bincount),
+        one("HistogramFixedWidth", histogram),
     ]
 }
 
@@ -75,11 +76,16 @@ fn sparse(b: &mut Builder, n: &Node) -> Result<Operands> {
     Ok([b.gather(x, indices, 0)?, ids, count])
 }
 
-/// How many slices each segment has, in a shape that broadcasts to `result`.
-fn sizes(b: &mut Builder, result: Value, [_, ids, count]: Operands) -> Result<Value> {
+/// How often each number below `count` is among `ids`, in int32.
+pub(in crate::legalize) fn counts(b: &mut Builder, ids: Value, count: Value) -> Result<Value> {
     let (shape, one) = (b.shape(ids)?, b.int(1));
     let ones = b.apply(Code::Fill, &[shape, one])?;
-    let sizes = b.apply(Code::UnsortedSegmentSum, &[ones, ids, count])?;
+    b.apply(Code::UnsortedSegmentSum, &[ones, ids, count])
+}
+
+/// How many slices each segment has, in a shape that broadcasts to `result`.
+fn sizes(b: &mut Builder, result: Value, [_, ids, count]: Operands) -> Result<Value> {
+    let sizes = counts(b, ids, count)?;
     (1..b.rank(result)?).try_fold(sizes, |sizes, _| b.expand_dims(sizes, 1))
 }
 
@@ -172,14 +178,29 @@ fn sparse_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
     bincount(b, n, [values, bins, weights], Some(rows))
 }
 
-/// A value's row is the number of rows that end at or before it.
 fn ragged_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
     let [splits, values, bins, weights] = n.inputs()?;
-    let (splits, len) = (b.narrow_indices(splits)?, b.dim(values, 0)?);
-    let (ends, places) = (b.narrow(splits, 0, 1, -1)?, b.add(len, 1)?);
-    let ones = b.fill_like(ends, 1.0)?;
-    let operands = [b.apply(Code::UnsortedSegmentSum, &[ones, ends, places])?, b.int(0)];
-    let operands = [b.apply(Code::Cumsum, &operands)?, b.ints(&[0]), b.vector(&[len])?];
-    let rows = [b.apply(Code::Slice, &operands)?, b.dim(ends, 0)?];
+    let (splits, len, starts) = (b.narrow_indices(splits)?, b.dim(values, 0)?, b.dim(splits, 0)?);
+    let rows = [rows_of_values(b, splits, len)?, b.sub(starts, 1)?];
     bincount(b, n, [values, bins, weights], Some(rows))
+}
+
+/// The row of each of `len` values in a ragged tensor: the number of rows that end at or before it.
+pub(in crate::legalize) fn rows_of_values(b: &mut Builder, splits: Value, len: Value) -> Result<Value> {
+    let (ends, places) = (b.narrow(splits, 0, 1, -1)?, b.add(len, 1)?);
+    let operands = [counts(b, ends, places)?, b.int(0)];
+    let operands = [b.apply(Code::Cumsum, &operands)?, b.ints(&[0]), b.vector(&[len])?];
+    b.apply(Code::Slice, &operands)
+}
+
+/// Values outside the range count in the first and the last bin.
+fn histogram(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, range, bins] = n.inputs()?;
+    let (x, range, width) = (b.cast(x, DType::F32)?, b.cast(range, DType::F32)?, b.cast(bins, DType::F32)?);
+    let (low, high, last) = (b.element(range, 0)?, b.element(range, 1)?, b.sub(width, 1)?);
+    let step = b.sub(high, low).and_then(|span| b.div(span, width))?;
+    let places = b.sub(x, low).and_then(|offsets| b.div(offsets, step))?;
+    let ids = b.clamp(places, 0, last).and_then(|places| b.cast(places, DType::I32))?;
+    let counts = counts(b, ids, bins)?;
+    b.cast(counts, n.attr_or("dtype", DType::I32)?)
 }
