@@ -197,6 +197,7 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
         conform::restrict(&mut module, platform, after, &mut findings.warnings);
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
+        findings.warnings.extend(platform.caveats(&module));
     }
     ops::verify(&module)?;
     stopwatch.lap("check");

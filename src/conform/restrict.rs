@@ -21,6 +21,9 @@ use crate::ops::{Builder, Effects, Purity};
 use crate::schema::Code;
 use crate::target::{Lack, Platform};
 
+/// A remedy that pairs every element with every other may make a tensor of this many.
+const MOST_PAIRS: i64 = 1 << 16;
+
 type Remedy = fn(&mut Builder, &Op, Lack) -> Replacement;
 
 /// For an op that a row describes. The cheapest comes first.
@@ -121,14 +124,26 @@ impl Fitter<'_> {
         {
             return false;
         }
-        let remedies: &[Remedy] = match self.floats {
-            _ if !op.is_pinned() => REMEDIES,
-            Floats::Forbidden => &[quantized::move_as_stored],
-            _ => &[quantized::move_as_stored, quantized::restore_when_run, quantized::restore_now],
-        };
-        let is_replaced = remedies.iter().any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
+        let is_replaced =
+            self.remedies(&op).into_iter().any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
         // A reshape to or from a shape that the platform lacks may yet cancel against its neighbour.
         is_replaced || (op.code == Code::Reshape && matches!(lack, Lack::Rank(_) | Lack::LeastRank(_) | Lack::Other(_)))
+    }
+
+    fn remedies(&self, op: &Op) -> Vec<Remedy> {
+        if !op.is_pinned() {
+            return REMEDIES.to_vec();
+        }
+        let may_add_floats = self.floats != Floats::Forbidden;
+        // A microcontroller has more room for float weights in the file than for restored ones in memory.
+        let may_restore_weights = self.platform.device.is_none_or(|device| device.has_compressed_weights);
+        let remedies: [(Remedy, bool); _] = [
+            (quantized::move_as_stored, true),
+            (quantized::rescale_afterwards, true),
+            (quantized::restore_when_run, may_add_floats && may_restore_weights),
+            (quantized::restore_now, may_add_floats),
+        ];
+        remedies.into_iter().filter_map(|(remedy, is_allowed)| is_allowed.then_some(remedy)).collect()
     }
 
     fn attempt(

@@ -22,6 +22,10 @@ pub enum Lack {
     IndexType(usize),
     /// This operand must be constant.
     Computed(usize),
+    /// The result must have the scale and zero point of the operand.
+    Rescaling,
+    /// SAME padding, with a stride so long that the last pixels are skipped.
+    SkippingWindow,
     /// The op version, and the first release that has it.
     TooNew(u32, Option<Release>),
     /// The highest op version that the device takes.

@@ -38,17 +38,19 @@ const KERNELS: &[Kernel] = &[
     Kernel::new(&[FullyConnected], FLOAT, Q8_16).limit(|u| layer(u).or_else(|| dense(u))),
     Kernel::new(&[TransposeConv], FLOAT, Q8_16).limit(layer),
     Kernel::new(&[BatchMatmul], FLOAT, Q8_16).ranks(2, 5).limit(product),
-    Kernel::new(&[AveragePool2d, MaxPool2d], FLOAT, Q8_16),
+    Kernel::new(&[AveragePool2d, MaxPool2d], FLOAT, Q8_16).limit(keeps_scale),
     Kernel::new(&[UnidirectionalSequenceLstm], FLOAT, Q8_16).limit(recurrent),
     Kernel::new(&[Svdf], FLOAT, Q8),
     Kernel::new(&[Add, Sub, Mul], NUMBERS, Q8_16),
-    Kernel::new(&[Div], NUMBERS, Q8).broadcast_rank(5),
+    // Its int8 kernel exists, but is far off.
+    Kernel::new(&[Div], NUMBERS, &[]).broadcast_rank(5),
     Kernel::new(&[SquaredDifference], NUMBERS, Q8_16).broadcast_rank(4),
     Kernel::new(&[Maximum, Minimum], &[F32, I8, I16, I32, I64], Q8_16).broadcast_rank(5),
     Kernel::new(&[FloorDiv, FloorMod], FLOAT, &[]).broadcast_rank(4),
     Kernel::new(&[Prelu], FLOAT, Q8).ranks(0, 4),
     Kernel::new(&[AddN, Elu, HardSwish, LogSoftmax], FLOAT, Q8),
-    Kernel::new(&[Abs, Rsqrt, Relu, Relu6, LeakyRelu, Logistic, Tanh, Softmax], FLOAT, Q8_16),
+    Kernel::new(&[Abs, Rsqrt, Relu, LeakyRelu, Logistic, Tanh, Softmax], FLOAT, Q8_16),
+    Kernel::new(&[Relu6], FLOAT, Q8_16).limit(keeps_scale),
     Kernel::new(&[Ceil, Floor, Round, Sin, Cos, Exp, Log, Sqrt, Square, Neg, L2Pool2d], FLOAT, &[]),
     Kernel::new(&[L2Normalization], FLOAT, Q8).ranks(1, 4),
     Kernel::new(&[Equal, NotEqual], &[F32, I32, I64, Bool], Q8).broadcast_rank(4),
@@ -61,14 +63,13 @@ const KERNELS: &[Kernel] = &[
     Kernel::new(&[Dequantize], &[], &[I8, I16, U8])
         .limit(|u| u.quantization(0)?.is_per_channel().then_some(Lack::Hybrid)),
     Kernel::new(&[Mean, Sum], FLOAT, Q8_16).settings(&[1]),
-    Kernel::new(&[ReduceMax, ReduceMin], FLOAT, Q8).settings(&[1]),
+    Kernel::new(&[ReduceMax, ReduceMin], FLOAT, Q8).settings(&[1]).limit(keeps_scale),
     Kernel::new(&[ReduceAll], &[Bool], &[]).settings(&[1]),
     Kernel::new(&[Cumsum], FLOAT, Q8),
     Kernel::new(&[ArgMax, ArgMin], &[F32, I8], Q8)
         .settings(&[1])
         .limit(|u| when(u.result_dtype()? != I32, "gives only int32 indices")),
-    Kernel::new(&[Reshape], COPIED, &[I8, I16, U8]),
-    Kernel::new(&[Squeeze], COPIED, &[I8, I16, U8]),
+    Kernel::new(&[Reshape, Squeeze], COPIED, &[I8, I16, U8]),
     Kernel::new(&[ExpandDims], &[F32, I8, I16], Q8_16).settings(&[1]),
     Kernel::new(&[Transpose], &[F32, I8, I16], Q8_16).ranks(1, 5).settings(&[1]).limit(no_negative_axes),
     Kernel::new(&[ReverseV2], &[F32, I8, I16, I32, I64, U8, Bool], &[I8, I16, U8]).settings(&[1]),
@@ -136,6 +137,11 @@ fn quantize(u: &Usage) -> Option<Lack> {
         (F32, I8 | I16) | (I16, I8 | I16 | I32) | (I8, I8 | U8 | I16 | I32) | (U8, I8)
     );
     when(!is_taken, "cannot convert between these dtypes")
+}
+
+fn keeps_scale(u: &Usage) -> Option<Lack> {
+    let result = u.graph.quantization(u.result()?).map(|parameters| &**parameters);
+    (u.has_quantized_data() && u.quantization(0) != result).then_some(Lack::Rescaling)
 }
 
 fn no_negative_axes(u: &Usage) -> Option<Lack> {

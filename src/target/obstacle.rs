@@ -1,9 +1,10 @@
 //! The verdict on a whole model: which ops do not run on a platform, why, and what to do.
 
 use super::usage::Form;
-use super::{Lack, Platform};
+use super::{Lack, Platform, Release, Usage};
 use crate::error::{Error, ErrorKind, printable};
 use crate::ir::{Module, Op};
+use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::Result;
 use std::fmt;
@@ -75,6 +76,22 @@ impl Platform {
         Err(anyhow::Error::new(Blocked(obstacles)).context(verdict))
     }
 
+    /// What the app must see to, although the module has no obstacle.
+    pub fn caveats(&self, module: &Module) -> Vec<String> {
+        let mut caveats = Vec::new();
+        for (graph, op) in module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| (graph, op))) {
+            let is_custom = op.code == Code::Custom;
+            if self.device.is_some_and(|device| is_custom && !device.custom_ops.contains(&op.name().as_str())) {
+                caveats.push(format!("{self} does not have {}, so the app must register it", op.name()));
+            }
+            if op.code == Code::While && self.release.is_some_and(Release::is_old) && !Usage::of(graph, op).is_static()
+            {
+                caveats.push(format!("on {self}, a loop may fail if its inputs are resized after the first call; make a new interpreter, or turn XNNPACK off"));
+            }
+        }
+        caveats
+    }
+
     fn fix(&self, lack: Lack) -> String {
         match lack {
             Lack::TooNew(_, Some(since)) => return format!("replace it in the model, or use --min-runtime {since}"),
@@ -105,6 +122,8 @@ fn reason(lack: Lack) -> String {
         Lack::LeastRank(least) => format!("the kernel needs at least {least} axes"),
         Lack::IndexType(operand) => format!("the kernel needs operand {operand} in int32"),
         Lack::Computed(operand) => format!("the kernel needs operand {operand} to be constant"),
+        Lack::Rescaling => "the kernel keeps its operand's scale and zero point".into(),
+        Lack::SkippingWindow => "XNNPACK misplaces SAME padding where the stride is longer than the filter".into(),
         Lack::TooNew(version, Some(since)) => format!("version {version} came with runtime {since}"),
         Lack::TooNew(version, None) => format!("no release is known to have version {version}"),
         Lack::Version(most) => format!("the kernel takes op versions up to {most}"),

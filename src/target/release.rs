@@ -1,11 +1,16 @@
 //! Releases of the runtime: the op versions that each has, and the limits of old kernels that no version shows.
 
-use super::kernel::{Kernel, Lack};
+use super::kernel::{Kernel, Lack, when};
 use super::usage::Usage;
 use crate::error::error;
+use crate::ir::Dim;
+use crate::ops::Window;
 use crate::schema::Code::{self, *};
-use anyhow::{Result, ensure};
+use crate::schema::Padding;
+use crate::tensor::DType::{self, Bool, F16, F32, I8, I16, I32, I64, U8};
+use anyhow::Result;
 use std::fmt;
+use std::sync::LazyLock;
 
 /// Major, minor and patch, as TensorFlow counts them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,9 +18,52 @@ pub struct Release([u32; 3]);
 
 const LAST_OF_FIRST_SERIES: u32 = 15;
 
+/// The one old release whose kernels have been tried.
+const TRIED: Release = Release([2, 14, 0]);
+static NEWEST: LazyLock<Release> = LazyLock::new(|| Release::known().1);
+
 /// The limits that 2.14 has and the newest release has not. When each was lifted is not recorded, so they hold for all
 /// releases but the newest.
-const OLD_KERNELS: &[Kernel] = &[Kernel::any(&[Add])];
+const OLD_KERNELS: &[Kernel] = &[
+    Kernel::any(&[Mul]).broadcast_rank(4),
+    Kernel::any(&[Add, Sub, Div]).broadcast_rank(5),
+    Kernel::new(&[Div], &[F32, I32], &[U8]),
+    Kernel::new(&[Sum], &[F32, I32, I64], &[I8, U8]),
+    Kernel::new(&[Split], &[F32, I8, I16, I32, U8], &[I8, I16, U8]),
+    Kernel::new(&[Tile], &[F32, I8, I32, I64, U8, Bool, DType::String], &[I8, U8]),
+    Kernel::new(&[TransposeConv], &[F32], &[I8, I16, U8]),
+    Kernel::any(&[Conv2d, DepthwiseConv2d]).limit(skipping_window),
+    Kernel::any(&[FullyConnected]).limit(|u| {
+        let is_stack = u.dtype(0)? == I16 && u.result_sizes().len() != 2;
+        when(
+            is_stack && u.quantization(1)?.is_per_channel(),
+            "takes a scale for each channel only for a matrix of int16",
+        )
+    }),
+    Kernel::any(&[Softmax]).limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
+    Kernel::any(&[ReverseV2]).limit(|u| when(u.sizes(1) != [1], "reverses only one axis")),
+    Kernel::any(&[Cast]).limit(|u| (u.dtype(0)? == F16).then_some(Lack::Other("loses a float16 operand to XNNPACK"))),
+];
+
+/// What 2.14 takes without a version to show since when, and so is not counted on before it.
+const OLDER_KERNELS: &[Kernel] = &[
+    Kernel::any(&[Add, SelectV2]).broadcast_rank(4),
+    Kernel::any(&[FullyConnected])
+        .limit(|u| when(u.quantization(1)?.is_per_channel(), "is not known to take a scale for each channel")),
+];
+
+/// XNNPACK lets the padding go negative. A filter of one pixel takes another path.
+fn skipping_window(u: &Usage) -> Option<Lack> {
+    let (image, filter) =
+        (u.graph.ty(u.operand(0)?).dims.as_ref()?.get(1..3)?, u.graph.ty(u.operand(1)?).dims.as_ref()?.get(1..3)?);
+    let skips = |(window, size): (Window, &Dim)| {
+        let last = size.value().and_then(|size| (size - 1).checked_rem(window.stride)).unwrap_or(window.stride - 1);
+        window.padding == Padding::Same && window.reach().is_some_and(|reach| reach <= last)
+    };
+    let is_point = filter.iter().all(|size| size.is(1));
+    (!is_point && Window::per_axis(&u.op.attrs, filter).into_iter().zip(image).any(skips))
+        .then_some(Lack::SkippingWindow)
+}
 
 impl Release {
     pub fn parse(text: &str) -> Result<Release> {
@@ -29,15 +77,13 @@ impl Release {
         let exists = |&Release([major, minor, _]): &Release| {
             (oldest..=newest).contains(&Release([major, minor, 0])) && (major > 1 || minor <= LAST_OF_FIRST_SERIES)
         };
-        let release = release.filter(exists);
-        ensure!(
-            release.is_some(),
+        let known = format!("from {oldest} to 1.{LAST_OF_FIRST_SERIES} or from 2.0 to {newest}");
+        release.filter(exists).ok_or_else(|| {
             error!(
                 InvalidOptions,
-                "--min-runtime: '{text}' is not a release from {oldest} to 1.{LAST_OF_FIRST_SERIES} or from 2.0 to {newest}\ngive TensorFlow's number for it, such as 2.14"
+                "--min-runtime: '{text}' is not a release {known}\ngive TensorFlow's number, such as 2.14"
             )
-        );
-        Ok(release.unwrap_or(newest))
+        })
     }
 
     /// The first and the last release in the schema's table.
@@ -47,17 +93,22 @@ impl Release {
         (Release(oldest.unwrap_or_default()), Release(newest.unwrap_or_default()))
     }
 
+    pub fn is_old(self) -> bool {
+        self < *NEWEST
+    }
+
     pub fn has(self, code: Code, version: u32) -> bool {
         code.since(version).is_some_and(|since| Release(since) <= self)
     }
 
     pub(super) fn lack(self, usage: &Usage) -> Option<Lack> {
-        static NEWEST: std::sync::LazyLock<Release> = std::sync::LazyLock::new(|| Release::known().1);
         let (code, version) = (usage.op.code, usage.version());
         if code != Custom && !self.has(code, version) {
             return Some(Lack::TooNew(version, code.since(version).map(Release)));
         }
-        OLD_KERNELS.iter().filter(|kernel| self < *NEWEST && kernel.serves(code)).find_map(|kernel| kernel.lack(usage))
+        let tables = [(self.is_old(), OLD_KERNELS), (self < TRIED, OLDER_KERNELS)];
+        let kernels = tables.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, kernels)| kernels);
+        kernels.filter(|kernel| kernel.serves(code)).find_map(|kernel| kernel.lack(usage))
     }
 }
 

@@ -1,6 +1,6 @@
 //! One op as a target's table sees it. A file may hold anything, so no accessor assumes that an operand exists.
 
-use crate::ir::{AttrType, Graph, Op, PINNED_VERSION, Value};
+use crate::ir::{AttrType, Graph, INTERMEDIATES, Op, PINNED_VERSION, Value};
 use crate::ops::{self, Class, Site};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code, Key};
@@ -42,7 +42,8 @@ impl<'a> Usage<'a> {
 
     /// The operands and the results.
     pub fn tensors(&self) -> impl Iterator<Item = Value> {
-        self.operands().chain(self.op.outputs.iter().copied())
+        let results = self.op.outputs.len().saturating_sub(self.attr(INTERMEDIATES) as usize);
+        self.operands().chain(self.op.outputs[..results].iter().copied())
     }
 
     /// Those of them that are not constant.

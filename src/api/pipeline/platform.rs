@@ -8,8 +8,8 @@ use crate::target::{Platform, Release};
 use crate::{Quantize, Target};
 use anyhow::{Result, ensure};
 
-/// The version of FULLY_CONNECTED that takes a scale for each channel beside float activations.
-const PER_CHANNEL_HYBRID_DENSE: u32 = 12;
+/// The first version of FULLY_CONNECTED that promises a scale for each channel.
+const PER_CHANNEL_DENSE: u32 = 12;
 
 pub fn platform_of(options: &Options) -> Result<Platform> {
     Ok(Platform {
@@ -23,8 +23,10 @@ pub fn platform_of(options: &Options) -> Result<Platform> {
 /// The options that make the quantizer give what the platform runs.
 pub fn adapted(options: &Options, platform: &Platform) -> Result<Options> {
     let mut options = options.clone();
-    let is_hybrid = matches!(options.quantize, Some(Quantize::Dynamic | Quantize::Int4));
-    options.per_tensor_dense |= is_hybrid && !platform.has_version(Code::FullyConnected, PER_CHANNEL_HYBRID_DENSE);
+    options.per_tensor_dense |= match options.quantize {
+        Some(Quantize::Int16x8) => platform.release.is_some_and(Release::is_old),
+        _ => !platform.has_version(Code::FullyConnected, PER_CHANNEL_DENSE),
+    };
     let (Some(device), Some(mode)) = (platform.device, options.quantize) else { return Ok(options) };
     let modes = [
         (Quantize::Float16, "float16", device.has_compressed_weights),

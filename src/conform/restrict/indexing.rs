@@ -1,6 +1,6 @@
 //! Ops that read or write by index.
 
-use super::{joined, one, part, reshaped, shaped_as, sizes};
+use super::{MOST_PAIRS, joined, one, part, reshaped, shaped_as, sizes};
 use crate::conform::Replacement;
 use crate::ir::{Op, Value};
 use crate::ops::{Builder, Limit, axis_index};
@@ -19,6 +19,11 @@ pub fn expand(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
         Code::GatherNd => gather_by_coordinates(b, op)?,
         Code::EmbeddingLookup => b.gather(op.inputs[1], op.inputs[0], 0)?,
         Code::OneHot => one_hot(b, op)?,
+        Code::ScatterNd => scatter(b, op)?,
+        Code::UnsortedSegmentSum => by_segment(b, op, Code::Sum, 0.0)?,
+        Code::UnsortedSegmentProd => by_segment(b, op, Code::ReduceProd, 1.0)?,
+        Code::UnsortedSegmentMax => by_segment(b, op, Code::ReduceMax, f32::MIN)?,
+        Code::UnsortedSegmentMin => by_segment(b, op, Code::ReduceMin, f32::MAX)?,
         Code::MatrixDiag | Code::MatrixSetDiag => set_diagonal(b, op)?,
         Code::DynamicUpdateSlice => {
             let starts = b.known_ints(op.inputs[2], "the start")?;
@@ -83,6 +88,27 @@ fn one_hot(b: &mut Builder, op: &Op) -> Result<Value> {
     let is_on = b.equal(indices, classes)?;
     let (on, off) = (reshaped(b, op.inputs[2], &[])?, reshaped(b, op.inputs[3], &[])?);
     let result = b.select(is_on, on, off)?;
+    shaped_as(b, result, op.output())
+}
+
+fn scatter(b: &mut Builder, op: &Op) -> Result<Value> {
+    let (own, depth) = (sizes(b, op.output())?, sizes(b, op.inputs[0])?.pop().unwrap_or(0) as usize);
+    let extents: Vec<_> = own[..depth].iter().map(|&size| b.int(size)).collect();
+    let updates = b.reshape_to(op.inputs[1], &[-1, own[depth..].iter().product()])?;
+    let operands = [updates, b.flat_indices(op.inputs[0], &extents)?, b.product(&extents)?];
+    let sums = b.apply(Code::UnsortedSegmentSum, &operands)?;
+    shaped_as(b, sums, op.output())
+}
+
+/// Every segment reduces all slices, with `neutral` in place of those of the others.
+fn by_segment(b: &mut Builder, op: &Op, reduction: Code, neutral: f32) -> Result<Value> {
+    let (own, count) = (sizes(b, op.output())?, sizes(b, op.inputs[1])?.iter().product());
+    let (segments, width) = (own[0], own[1..].iter().product());
+    ensure!(segments.saturating_mul(count).saturating_mul(width) <= MOST_PAIRS, "it would take too much memory");
+    let (x, ids) = (b.reshape_to(op.inputs[0], &[1, count, width])?, b.reshape_to(op.inputs[1], &[1, count, 1])?);
+    let numbers = b.indices(&[segments as usize, 1, 1], &(0..segments).collect::<Vec<_>>());
+    let members = b.equal(ids, numbers).and_then(|is_member| b.select(is_member, x, f64::from(neutral)))?;
+    let result = b.reduce(reduction, members, &[1], false)?;
     shaped_as(b, result, op.output())
 }
 

@@ -3,12 +3,12 @@
 use super::{joined, one, part, reshaped, shaped_as, sizes};
 use crate::conform::Replacement;
 use crate::ir::{Op, Value, attrs};
-use crate::ops::Builder;
+use crate::ops::{Builder, Window};
 use crate::schema::keys::*;
 use crate::schema::{Code, Padding};
 use crate::target::{Lack, Usage};
 use crate::tensor::Tensor;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 /// A layer is not cut into more pieces than this.
 const MOST_PIECES: i64 = 64;
@@ -20,6 +20,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     one(match op.code {
         Code::FullyConnected if matches!(lack, Lack::Other(_)) => dense_as_convolution(b, op)?,
         Code::FullyConnected => plain_dense(b, op)?,
+        Code::Conv2d | Code::DepthwiseConv2d if lack == Lack::SkippingWindow => pad_explicitly(b, op)?,
         Code::Conv2d if usage.sizes(0).last() != usage.sizes(1).last() => group_by_group(b, op)?,
         Code::Conv2d | Code::DepthwiseConv2d if !is_even || matches!(lack, Lack::TooNew(..)) => spread_filter(b, op)?,
         Code::TransposeConv if !has_activation && let Some(bias) = usage.operand(3) => {
@@ -72,6 +73,27 @@ fn dense_as_convolution(b: &mut Builder, op: &Op) -> Result<Value> {
     let options = attrs![PADDING = Padding::Valid, STRIDE_H = 1, STRIDE_W = 1, FUSED_ACTIVATION_FUNCTION = activation];
     let image = b.emit(Code::Conv2d, &operands, options)?;
     shaped_as(b, image, op.output())
+}
+
+fn pad_explicitly(b: &mut Builder, op: &Op) -> Result<Value> {
+    let (mut inputs, zero) = (op.inputs.clone(), b.int(0));
+    let mut amounts = vec![zero; 8];
+    for (axis, window) in (1..).zip(Window::per_axis(&op.attrs, &b.dims(op.inputs[1])?[1..3])) {
+        let reach = window.reach().context("the filter's size is open")?;
+        // The last window starts this far before the last pixel.
+        let overhang = b
+            .dim(inputs[0], axis as i64)
+            .and_then(|size| b.sub(size, 1))
+            .and_then(|last| b.floor_mod(last, window.stride))?;
+        let total = b.sub(reach - 1, overhang).and_then(|total| b.maximum(total, 0))?;
+        amounts[2 * axis] = b.floor_div(total, 2)?;
+        amounts[2 * axis + 1] = b.sub(total, amounts[2 * axis])?;
+    }
+    let amounts = b.vector(&amounts).and_then(|amounts| b.reshape_to(amounts, &[4, 2]))?;
+    if b.uniform_value(amounts) != Some(0.0) {
+        inputs[0] = b.apply(Code::Pad, &[inputs[0], amounts])?;
+    }
+    b.emit(op.code, &inputs, op.attrs.clone().with(PADDING, Padding::Valid))
 }
 
 fn group_by_group(b: &mut Builder, op: &Op) -> Result<Value> {

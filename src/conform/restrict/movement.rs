@@ -216,11 +216,17 @@ fn tile_by_joining(b: &mut Builder, mut x: Value, multiples: &[i64]) -> Result<V
     Ok(x)
 }
 
+/// One axis at a time, and a single one by gathering.
 fn reverse(b: &mut Builder, op: &Op) -> Result<Value> {
-    let own = sizes(b, op.inputs[0])?;
-    b.known_ints(op.inputs[1], "the axes")?.into_iter().try_fold(op.inputs[0], |x, axis| {
+    let (x, axes) = (op.inputs[0], b.known_ints(op.inputs[1], "the axes")?);
+    if let [axis] = axes[..] {
+        let own = sizes(b, x)?;
         let axis = axis_index(axis, own.len())?;
-        gather(b, x, axis, (0..own[axis]).rev().collect())
+        return gather(b, x, axis, (0..own[axis]).rev().collect());
+    }
+    axes.into_iter().try_fold(x, |x, axis| {
+        let axis = b.ints(&[axis]);
+        b.apply(Code::ReverseV2, &[x, axis])
     })
 }
 

@@ -2,10 +2,10 @@
 
 use super::{indexing, movement, one};
 use crate::conform::Replacement;
-use crate::ir::{Attrs, Graph, Op, PINNED_VERSION, Value, attrs};
+use crate::ir::{Graph, Op, PINNED_VERSION, Value, attrs};
 use crate::ops::{self, Builder, Class, Site};
 use crate::schema::Code;
-use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, POT_SCALE_INT16};
+use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, POT_SCALE_INT16, QUANTIZED_BIAS_TYPE};
 use crate::target::{Lack, Platform, Usage};
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result};
@@ -46,24 +46,24 @@ pub fn move_as_stored(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     Ok(results)
 }
 
+/// For the ops whose results lie on their operand's grid anyway.
+pub fn rescale_afterwards(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+    let picks = matches!(op.code, Code::Relu6 | Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d);
+    let parameters = Usage::of(b, op).operand(0).and_then(|x| b.quantization(x).cloned());
+    let Some(parameters) = parameters.filter(|_| picks && lack == Lack::Rescaling) else { return Ok(None) };
+    let ty = b.ty(op.output()).clone();
+    let picked = b.emit_declared(op.code, &op.inputs, op.attrs.clone(), vec![ty])?[0];
+    b.set_quantization(picked, parameters);
+    one(stored_like(b, picked, op.output())?)
+}
+
 fn is_copy(graph: &Graph, op: &Op) -> bool {
     matches!(Usage::of(graph, op).class(), Class::View | Class::Move)
 }
 
 /// Runs the op in float. Its weights stay small in the file, behind a DEQUANTIZE.
 pub fn restore_when_run(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    // A device would keep the restored weights in its scarce memory.
-    let is_worth_it = Usage::of(b, op).is_hybrid()
-        && matches!(
-            op.code,
-            Code::FullyConnected
-                | Code::Conv2d
-                | Code::DepthwiseConv2d
-                | Code::TransposeConv
-                | Code::BatchMatmul
-                | Code::EmbeddingLookup
-        );
-    if is_worth_it { in_float(b, op, false) } else { Ok(None) }
+    if Usage::of(b, op).is_hybrid() { in_float(b, op, false) } else { Ok(None) }
 }
 
 /// Runs the op in float, on float constants.
@@ -98,14 +98,10 @@ fn in_float(b: &mut Builder, op: &Op, stores_floats: bool) -> Replacement {
             None => dequantize(b, *input)?,
         };
     }
-    let options = op.attrs.clone().without(PINNED_VERSION).without(ASYMMETRIC_QUANTIZE_INPUTS).without(POT_SCALE_INT16);
-    let options = without_named(options, "quantized_bias_type");
+    let options = op.attrs.clone().without(PINNED_VERSION).without(ASYMMETRIC_QUANTIZE_INPUTS);
+    let options = options.without(POT_SCALE_INT16).without(QUANTIZED_BIAS_TYPE);
     let results = b.emit_several(op.code, &inputs, options)?;
     results.into_iter().zip(&op.outputs).map(|(real, &old)| stored_like(b, real, old)).collect::<Result<_>>().map(Some)
-}
-
-fn without_named(options: Attrs, name: &'static str) -> Attrs {
-    options.without(crate::schema::Key::<i64>::new(name, 0))
 }
 
 fn is_layer(op: &Op) -> bool {
@@ -125,7 +121,9 @@ fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
 }
 
 fn stored_like(b: &mut Builder, real: Value, old: Value) -> Result<Value> {
-    let Some(parameters) = b.quantization(old).filter(|_| b.dtype(old) != b.dtype(real)).cloned() else {
+    let Some(parameters) =
+        b.quantization(old).filter(|_| b.dtype(old).is_integer() && b.dtype(old).size() <= 2).cloned()
+    else {
         return Ok(real);
     };
     let (ty, version) = (b.ty(old).clone(), if b.dtype(old) == DType::I16 { 2 } else { 1 });

@@ -1,9 +1,9 @@
 //! Reductions, scans and normalizations.
 
-use super::{one, part, reshaped, shaped_as, sizes};
+use super::{MOST_PAIRS, one, part, reshaped, shaped_as, sizes};
 use crate::conform::Replacement;
 use crate::ir::{Op, Value, attrs};
-use crate::ops::{Builder, axis_index};
+use crate::ops::{Builder, Limit, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{BETA, EXCLUSIVE, REVERSE};
 use crate::target::Lack;
@@ -31,9 +31,13 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
             let other = if op.code == Code::ReduceAny { Code::ReduceAll } else { Code::ReduceAny };
             b.not(x).and_then(|x| b.emit(other, &[x, op.inputs[1]], op.attrs.clone())).and_then(|x| b.not(x))?
         }
+        Code::ArgMax | Code::ArgMin if b.dtype(x) == DType::I32 => {
+            return crate::conform::expand::expand(b, op, Limit::DType(DType::I64));
+        }
         Code::Mean => mean(b, op)?,
         Code::Cumsum => running_sum(b, op)?,
         Code::TopkV2 if b.fact(op.inputs[1]).int() == Some(1) => return largest(b, op).map(Some),
+        Code::TopkV2 => return by_ranking(b, op).map(Some),
         _ => return Ok(None),
     })
 }
@@ -114,4 +118,25 @@ fn largest(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
     let place = b.emit(Code::ArgMax, &[x, last], attrs![OUTPUT_TYPE = DType::I32])?;
     let place = shaped_as(b, place, op.outputs[1])?;
     Ok(vec![b.reduce(Code::ReduceMax, x, &[-1], true)?, b.cast(place, b.dtype(op.outputs[1]))?])
+}
+
+/// An element's place in the order is the number of elements that beat it.
+fn by_ranking(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
+    let (own, k) = (sizes(b, op.inputs[0])?, b.known_int(op.inputs[1], "k")?);
+    let (len, count) = (own[own.len() - 1], own.iter().product::<i64>());
+    ensure!(count.saturating_mul(len) <= MOST_PAIRS, "it would take too much memory");
+    let (x, rival) = (b.reshape_to(op.inputs[0], &[-1, 1, len])?, b.reshape_to(op.inputs[0], &[-1, len, 1])?);
+    let numbers: Vec<_> = (0..len).collect();
+    let (place, rival_place) = (b.indices(&[1, 1, len as usize], &numbers), b.indices(&[1, len as usize, 1], &numbers));
+    let (is_earlier, is_level) = (b.less(rival_place, place)?, b.equal(rival, x)?);
+    let (is_above, wins_tie) = (b.greater(rival, x)?, b.and(is_earlier, is_level)?);
+    let defeats = b.or(is_above, wins_tie).and_then(|beats| b.cast(beats, DType::F32))?;
+    let (ranks, wanted) =
+        (b.reduce(Code::Sum, defeats, &[1], true)?, b.indices(&[1, k as usize, 1], &numbers[..k as usize]));
+    let is_wanted = b.cast(wanted, DType::F32).and_then(|wanted| b.equal(ranks, wanted))?;
+    let picked = [x, b.cast(place, DType::F32)?].into_iter().zip(&op.outputs).map(|(choices, &output)| {
+        let chosen = b.select(is_wanted, choices, 0.0).and_then(|alone| b.reduce(Code::Sum, alone, &[2], false))?;
+        shaped_as(b, chosen, output).and_then(|chosen| b.cast(chosen, b.dtype(output)))
+    });
+    picked.collect()
 }
