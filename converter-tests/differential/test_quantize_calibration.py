@@ -1,7 +1,16 @@
 """The forms that calibration data takes."""
 
+import contextlib
+import os
+import pty
+import re
+import subprocess
+import sys
+
 import numpy as np
-from harness import convert, refusal, save_data
+import pytest
+import tensorflow as tf
+from harness import BINARY, convert, freeze, normal, refusal, save_data
 from harness import scratch_path as scratch
 from quantizing import (
     CALIBRATION,
@@ -58,3 +67,46 @@ def test_bad_calibration_data_is_an_error_that_names_the_input():
     cut_short = saved(".npz", lambda path: path.write_bytes(CALIBRATION.read_bytes()[:999]))
     for path in (scratch(".npz"), folder_of([], np.save), cut_short, save_data(image=np.array([x, None], object))):
         assert str(path) in refusal(DIGITS, *flags_for("int8", path))
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_a_changed_byte_is_noticed(write):
+    path = saved(".npz", lambda path: write(path, image=np.load(CALIBRATION)["image"][:3]))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert "damaged" in refusal(DIGITS, *flags_for("int8", path))
+
+
+def command_for(data):
+    source = freeze(lambda x: tf.tanh(x[:, :8]), normal(1, 1 << 14))
+    return [*map(str, [BINARY, "convert", *source, "-o", scratch(".tflite"), *flags_for("int8", data)])]
+
+
+def peak_kilobytes(command):
+    """A child's peak starts from its parent's, so a small process stands between."""
+    report = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    done = subprocess.run([sys.executable, "-S", "-c", report, *command, "-q"], capture_output=True, check=True)
+    assert not done.stderr
+    return int(done.stdout)
+
+
+@pytest.mark.parametrize(("suffix", "write"), [(".npy", np.save), (".npz", np.savez), (".npz", np.savez_compressed)])
+def test_memory_does_not_grow_with_the_samples(suffix, write):
+    def peak(count):
+        return peak_kilobytes(command_for(saved(suffix, lambda path: write(path, np.ones((count, 1 << 14))))))
+
+    assert peak(320) < peak(64) + 12_000  # the extra samples take 32 MB
+
+
+def test_a_terminal_shows_a_bar():
+    ours, theirs = pty.openpty()
+    data, shown = saved(".npz", lambda path: np.savez_compressed(path, np.ones((20_000, 1 << 14), np.int8))), b""
+    with subprocess.Popen(command_for(data), stderr=theirs, stdout=subprocess.DEVNULL) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):
+            while b"samples" not in shown:
+                shown += os.read(ours, 4096)
+        process.kill()
+    os.close(ours)
+    assert re.search(rb"\[#* *\] \d+/20000 samples", shown), shown

@@ -104,6 +104,9 @@ def test_a_quantized_detector_finds_the_same_objects(mode):
     ("flags", "advice"),
     [
         (["--quantize", "int8"], "--calibration"),
+        (["--quantize", "dynamic", "--block-size", "32"], "needs --quantize int4"),
+        (["--quantize", "int4", "--block-size", "0"], "multiple of 32"),
+        (["--quantize", "int4", "--block-size", "32", "--per-tensor"], "per tensor"),
         (["--quantize", "dynamic", "--calibration", CALIBRATION], "--calibration applies only"),
         (["--quantize", "dynamic", "--input-type", "int8"], "needs --quantize int8"),
         ([*flags_for("int8"), "--output-type", "int16"], "needs --quantize int16x8"),

@@ -1,16 +1,20 @@
 """The modes that shrink only the weights."""
 
+import functools
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import normal
+from harness import convert, freeze, integers, normal, save_data, tf2lite
 from quantizing import (
     MASK,
     fixed,
     image,
     quantized,
+    worst_snr,
 )
-from tflite_files import load
+from tflite_files import TYPE_NAMES, load, operand_types
 
 LAYERS = {
     "CONV_2D": lambda x: tf.nn.conv2d(x, fixed(3, 3, 32, 5), 2, "SAME") + fixed(5),
@@ -30,11 +34,73 @@ LAYERS = {
 @pytest.mark.parametrize("mode", ["float16", "dynamic", "dynamic --per-tensor", "int4", "int4 --per-tensor"])
 @pytest.mark.parametrize("case", LAYERS)
 def test_weights_alone_shrink(case, mode):
-    is_int4 = mode.startswith("int4") and case.startswith("FULLY")
+    is_int4 = mode.startswith("int4") and case.split()[0] in ("FULLY_CONNECTED", "CONV_2D", "GATHER")
     least = 60 if mode == "float16" else 13 if is_int4 else 33
     converted = quantized(LAYERS[case], lambda: normal(2, 6, 6, 32), *mode.split(), least=least, samples=8)
     stored = [t for t in load(converted.path).subgraphs[0].tensors if np.prod(t.shape) >= 1024 and t.buffer]
     assert stored and all(t.type != 0 for t in stored)
+    assert (TYPE_NAMES[stored[0].type] == "int4") == (is_int4 and not case.endswith(("odd", "grouped")))
+
+
+def uneven(rows, columns):
+    """Weights whose size changes along the first axis, every 32 rows."""
+    return fixed(rows, columns) * np.float32(np.repeat(1 + 9 * (np.arange(rows // 32) == 0), 32))[:, None]
+
+
+@pytest.mark.parametrize("size", [32, 64])
+@pytest.mark.parametrize("activation", [tf.identity, tf.nn.relu, tf.nn.relu6], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("shape", [(1, 256), (3, 5, 256)], ids=str)
+def test_blocks_fit_uneven_weights_better(size, activation, shape):
+    def model(x):
+        return activation(x @ (uneven(256, 37) / 8) + fixed(37))
+
+    x = normal(*shape) * (np.arange(256) >= 64)
+    source = freeze(model, x)
+    blocks, channels = (convert(*source, "--quantize", "int4", *flags) for flags in (["--block-size", size], []))
+    assert not blocks.warnings and blocks.report["bytes"] < 256 * 37
+    assert worst_snr(blocks.path, model, [[x]]) > max(15, worst_snr(channels.path, model, [[x]]) + 6)
+
+
+@pytest.mark.parametrize("flags", [[], ["--block-size", 32]], ids=str)
+@pytest.mark.parametrize("shape", [[], [5], [2, 5], [None, 5], [None, None]], ids=str)
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_embedding_has_a_scale_per_row(shape, dtype, flags):
+    def model(ids):
+        return tf.gather(uneven(64, 96), ids)
+
+    ids = integers(32, 64, *[size or 3 for size in shape], dtype=dtype)
+    converted = convert(*freeze(model, ids, shapes=[shape]), "--quantize", "int4", *flags)
+    assert operand_types(converted.path, "EMBEDDING_LOOKUP") == [["int32", "int4"]]
+    assert worst_snr(converted.path, model, [[ids]]) > 16
+
+
+@pytest.mark.parametrize(
+    "weights", [fixed(40, 32), fixed(512, 3), 1e-6 * fixed(64, 32), 1e7 * fixed(64, 32)], ids=range(4)
+)
+def test_weights_that_blocks_do_not_fit_get_a_scale_per_channel(weights):
+    draw = functools.partial(normal, 8, len(weights))
+    converted = quantized(lambda x: x @ weights, draw, "int4", "--block-size", 32, least=13)
+    assert "blocks of 32 do not fit" in converted.warnings
+
+
+def test_a_file_in_blocks_is_read_back():
+    def model(x):
+        return x @ (uneven(64, 40) * (np.arange(40) > 0))
+
+    x = normal(4, 64)
+    plain, blocks = (convert(*freeze(model, x), *flags) for flags in ([], ["--quantize", "int4", "--block-size", 32]))
+    again = convert(blocks.path)
+    assert again.path.read_bytes() == blocks.path.read_bytes()
+    assert tf2lite("diff", blocks.path, again.path).returncode == 0 == tf2lite("inspect", blocks.path).returncode
+    done = tf2lite("verify", plain.path, blocks.path, "--data", save_data(x0=x), "--json")
+    [output] = json.loads(done.stdout)["outputs"]
+    assert output["snr_db"] == pytest.approx(worst_snr(blocks.path, model, [[x]]), abs=1)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int4"])
+def test_channels_with_equal_scales(mode):
+    """The convolution takes such weights for ones with a single scale."""
+    quantized(lambda x: tf.nn.conv2d(x, np.sign(fixed(3, 3, 4, 32)), 1, "SAME"), image, mode, least=33)
 
 
 @pytest.mark.parametrize("gain", [1e6, 1e-9])

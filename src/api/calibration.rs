@@ -1,6 +1,6 @@
 //! Samples of real input, from which integer quantization learns the range of every tensor.
 
-use crate::data::{self, Batch, Batches};
+use crate::data::{self, Batches, Columns};
 use crate::error::Error;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result};
@@ -11,6 +11,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 pub struct Calibration {
     name: String,
     batches: Arc<dyn Fn() -> Batches<'static> + Send + Sync>,
+    on_total: Option<Progress>,
 }
 
 impl Calibration {
@@ -22,9 +23,9 @@ impl Calibration {
             let is_folder = path.is_dir();
             let read = move |file: PathBuf| {
                 if is_folder {
-                    Batch::read(&file).with_context(|| file.display().to_string())
+                    Columns::open(&file).with_context(|| file.display().to_string())
                 } else {
-                    Batch::read(&file)
+                    Columns::open(&file)
                 }
             };
             match data::files_at(&path) {
@@ -32,7 +33,7 @@ impl Calibration {
                 Err(error) => Box::new(std::iter::once(Err(error))),
             }
         };
-        Calibration { name, batches: Arc::new(batches) }
+        Calibration { name, batches: Arc::new(batches), on_total: None }
     }
 
     /// `samples` starts the data afresh for each conversion. An item has an array for each input, by the input's name or
@@ -42,9 +43,25 @@ impl Calibration {
         I: Iterator<Item = Result<Vec<(String, Array)>, String>> + 'static,
     {
         let batch = |item: Result<Vec<(String, Array)>, String>| {
-            Ok(Batch(item.map_err(anyhow::Error::msg)?.into_iter().map(|(name, array)| (name, array.0)).collect()))
+            Ok(Columns(
+                item.map_err(anyhow::Error::msg)?.into_iter().map(|(name, array)| (name, array.0.into())).collect(),
+            ))
         };
-        Calibration { name: "from the caller".into(), batches: Arc::new(move || Box::new(samples().map(batch))) }
+        Calibration {
+            name: "from the caller".into(),
+            batches: Arc::new(move || Box::new(samples().map(batch))),
+            on_total: None,
+        }
+    }
+
+    /// `report` is told how many samples there are in all, before each call of [`Progress`]. For a folder, or an iterator
+    /// that knows its length, the number is an estimate from the part read so far.
+    pub fn on_total(self, report: impl Fn(usize) + Send + Sync + 'static) -> Calibration {
+        Calibration { on_total: Some(Progress::new(report)), ..self }
+    }
+
+    pub(super) fn expect(&self, total: usize) {
+        self.on_total.iter().for_each(|report| report.0(total));
     }
 
     pub(super) fn open(&self) -> (String, Batches<'static>) {

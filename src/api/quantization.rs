@@ -10,11 +10,15 @@ pub fn quantize(
     options: &Options,
     warnings: &mut Vec<String>,
 ) -> Result<Option<quantize::Measurement>> {
-    let progress = |samples| options.progress.iter().for_each(|progress| progress.0(samples));
+    let progress = |done, total: Option<usize>| {
+        options.calibration.iter().zip(total).for_each(|(calibration, total)| calibration.expect(total));
+        options.progress.iter().for_each(|progress| progress.0(done));
+    };
     let settings = quantize::Settings {
         mode: options.quantize,
         per_tensor: options.per_tensor,
         per_tensor_dense: options.per_tensor_dense,
+        block_size: options.block_size,
         input_ranges: &options.input_ranges,
         default_range: options.default_range,
         input_type: options.input_type,

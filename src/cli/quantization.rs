@@ -1,7 +1,7 @@
 //! The flags that control quantization.
 
+use super::ticker;
 use clap::ValueEnum;
-
 use std::path::PathBuf;
 use tf2lite::{Calibration, DType, Options, Quantize};
 
@@ -26,6 +26,9 @@ pub struct QuantizationFlags {
     /// The same for dense layers only
     #[arg(long, requires = "quantize")]
     per_tensor_dense: bool,
+    /// For int4: one scale for each run of this many weights, a multiple of 32, not one per channel
+    #[arg(long, value_name = "N", requires = "quantize")]
+    block_size: Option<usize>,
     /// The real values that an input spans, in place of measured ones. Repeatable
     #[arg(long, value_name = "NAME=LOW,HIGH", value_parser = parse_named_range)]
     input_range: Vec<(String, [f32; 2])>,
@@ -52,7 +55,7 @@ enum Mode {
     Float16,
     /// A quarter of the size; no data needed
     Dynamic,
-    /// As dynamic, with dense layers in four bits
+    /// As dynamic, with most weights in four bits
     Int4,
     /// All integer; needs --calibration
     Int8,
@@ -73,11 +76,12 @@ impl QuantizationFlags {
         let dtype = |port: PortType| [DType::F32, DType::I8, DType::U8, DType::I16][port as usize];
         let modes = [Quantize::Float16, Quantize::Dynamic, Quantize::Int4, Quantize::Int8, Quantize::Int16x8];
         options.quantize = self.quantize.map(|mode| modes[mode as usize]);
-        options.calibration = self.calibration.as_ref().map(Calibration::from_path);
+        options.calibration =
+            self.calibration.as_ref().map(|path| Calibration::from_path(path).on_total(ticker::expect));
         (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
         (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
         (options.input_ranges, options.default_range) = (self.input_range.clone(), self.default_range);
-        options.per_tensor_dense = self.per_tensor_dense;
+        (options.per_tensor_dense, options.block_size) = (self.per_tensor_dense, self.block_size);
         (options.min_snr_db, options.keep_float) = (self.min_snr, self.keep_float.clone());
     }
 }

@@ -7,6 +7,24 @@ use std::time::{Duration, Instant};
 
 /// A step that ends sooner shows nothing.
 const INTERVAL: Duration = Duration::from_millis(500);
+const BAR_WIDTH: usize = 16;
+
+/// How many samples the calibration has in all, or zero while that is unknown. A process has one terminal to show it on.
+static TOTAL: AtomicUsize = AtomicUsize::new(0);
+
+pub fn expect(samples: usize) {
+    TOTAL.store(samples, Ordering::Relaxed);
+}
+
+fn calibrated(done: usize, total: usize) -> String {
+    if done == 0 {
+        return String::new();
+    }
+    if done >= total {
+        return format!(", {done} samples calibrated");
+    }
+    format!(" [{:BAR_WIDTH$}] {done}/{total} samples", "#".repeat(BAR_WIDTH * done / total))
+}
 
 /// Runs `work`, and meanwhile keeps a line current with the step, its time and the number of samples calibrated.
 /// Without a `step` it shows nothing.
@@ -16,10 +34,7 @@ pub fn during<T>(step: Option<&str>, samples: &AtomicUsize, work: impl FnOnce() 
     std::thread::scope(|scope| {
         scope.spawn(move || {
             while waiting.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let calibrated = match samples.load(Ordering::Relaxed) {
-                    0 => String::new(),
-                    count => format!(", {count} samples calibrated"),
-                };
+                let calibrated = calibrated(samples.load(Ordering::Relaxed), TOTAL.load(Ordering::Relaxed));
                 complain_in_place(&format!("{step}: {:.1} s{calibrated}", start.elapsed().as_secs_f64()));
             }
             if start.elapsed() >= INTERVAL {

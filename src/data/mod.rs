@@ -1,12 +1,16 @@
 //! Sample inputs for a model: from files, from a caller or invented.
 
+mod columns;
 mod npy;
+mod stream;
+
+pub use columns::{Columns, Runs};
 
 use crate::error::{listed, suggestion};
 use crate::eval::Random;
 use crate::files;
 use crate::ir::{Entry, Graph, Type, Value};
-use crate::tensor::{DType, Span, Tensor, checked_len};
+use crate::tensor::{DType, Tensor, checked_len};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +18,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Default)]
 pub struct Batch(pub Vec<(String, Tensor)>);
 
-pub type Batches<'a> = Box<dyn Iterator<Item = Result<Batch>> + 'a>;
+pub type Batches<'a> = Box<dyn Iterator<Item = Result<Columns>> + 'a>;
 
 /// `path` itself, or the `.npy` and `.npz` files in that folder, in order.
 pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
@@ -47,76 +51,31 @@ impl Batch {
 
     /// The array called `name`, with or without the prefix that tells inputs from outputs.
     pub fn find(&self, prefix: &str, name: &str) -> Option<&Tensor> {
-        let names = [format!("{prefix}:{name}"), name.into(), name.trim_end_matches(":0").into()];
-        names.iter().find_map(|wanted| self.0.iter().find(|(own, _)| own == wanted)).map(|(_, array)| array)
-    }
-
-    fn input(&self, entry: &Entry, position: usize) -> Result<&Tensor> {
-        let name = &entry.inputs[position];
-        let unnamed = || {
-            self.0
-                .iter()
-                .find(|(own, _)| *own == format!("arr_{position}") || (own.is_empty() && entry.inputs.len() == 1))
-        };
-        let names = || self.0.iter().map(|(own, _)| own.as_str());
-        let found = self.find("in", name).or_else(|| unnamed().map(|(_, array)| array));
-        found.with_context(|| {
-            format!("it has no array for input '{name}', but has {}{}", listed(names()), suggestion(name, names()))
-        })
+        find(&self.0, prefix, name)
     }
 
     pub fn has_inputs_of(&self, entry: &Entry) -> bool {
-        (0..entry.inputs.len()).all(|position| self.input(entry, position).is_ok())
+        (0..entry.inputs.len()).all(|position| input_array(&self.0, entry, position).is_ok())
     }
 
     /// The inputs of each run. With `keep_whole`, arrays that fit the inputs as they are make one run.
     pub fn samples(&self, graph: &Graph, entry: &Entry, keep_whole: bool) -> Result<Vec<Vec<Tensor>>> {
-        let arrays = (0..entry.inputs.len()).map(|position| self.input(entry, position)).collect::<Result<Vec<_>>>()?;
-        let types: Vec<_> = graph.inputs.iter().map(|&input| fed_type(graph, input)).collect();
-        let keep_whole = keep_whole && arrays.iter().zip(&types).all(|(array, ty)| fits(array.shape(), ty));
-        let column = |position: usize| {
-            split(arrays[position], &types[position], keep_whole)
-                .with_context(|| format!("input '{}'", entry.inputs[position]))
-        };
-        let columns = (0..arrays.len()).map(column).collect::<Result<Vec<_>>>()?;
-        // An input with one sample, such as a threshold, has it in every run.
-        let count = columns.iter().map(Vec::len).max().unwrap_or(1);
-        if let Some(odd) = columns.iter().position(|column| ![1, count].contains(&column.len())) {
-            bail!("input '{}' has {} samples, and another has {count}", entry.inputs[odd], columns[odd].len());
-        }
-        Ok((0..count).map(|run| columns.iter().map(|column| column[run % column.len()].clone()).collect()).collect())
+        Columns::from(self.clone()).runs(graph, entry, keep_whole)?.collect()
     }
 }
 
-fn fits(shape: &[usize], ty: &Type) -> bool {
-    ty.merge(&Type::new(ty.dtype, crate::ir::dims_of(shape))).is_some()
+fn find<'a, T>(arrays: &'a [(String, T)], prefix: &str, name: &str) -> Option<&'a T> {
+    let names = [format!("{prefix}:{name}"), name.into(), name.trim_end_matches(":0").into()];
+    names.iter().find_map(|wanted| arrays.iter().find(|(own, _)| own == wanted)).map(|(_, array)| array)
 }
 
-/// Cuts an array into samples: batches along its first axis, one per index of an extra axis, or just itself.
-fn split(array: &Tensor, ty: &Type, keep_whole: bool) -> Result<Vec<Tensor>> {
-    let is_castable =
-        array.dtype() == ty.dtype || (array.dtype().size().min(ty.dtype.size()) > 0 && !array.dtype().is_complex());
-    ensure!(is_castable, "the data is {}, but the model takes {ty}", array.dtype());
-    ensure!(keep_whole || !array.is_empty(), "there are no samples");
-    let (array, shape) = (array.cast(ty.dtype), array.shape());
-    let batch = ty.dims.iter().flatten().next().and_then(|dim| dim.value()).map_or(1, |size| size.max(1) as usize);
-    let pieces = |len: usize, shape: &[usize]| {
-        (0..array.shape()[0] / len)
-            .map(|index| array.narrowed(0, Span::run(index * len, len)).reshaped(shape))
-            .collect()
-    };
-    Ok(match shape {
-        _ if keep_whole => vec![array.clone()],
-        [count, rest @ ..] if count % batch == 0 && fits(&[&[batch], rest].concat(), ty) => {
-            pieces(batch, &[&[batch], rest].concat())
-        }
-        [_, rest @ ..] if fits(rest, ty) => pieces(1, rest),
-        _ if fits(shape, ty) => vec![array.clone()],
-        _ if fits(&[&[1], shape].concat(), ty) => vec![array.reshaped(&[&[1], shape].concat())],
-        [count, rest @ ..] if *count > batch && fits(&[&[batch], rest].concat(), ty) => {
-            pieces(batch, &[&[batch], rest].concat())
-        }
-        _ => bail!("the data has the shape {shape:?}, but the model takes {ty}"),
+fn input_array<'a, T>(arrays: &'a [(String, T)], entry: &Entry, position: usize) -> Result<&'a T> {
+    let name = &entry.inputs[position];
+    let is_unnamed = |own: &str| own == format!("arr_{position}") || (own.is_empty() && entry.inputs.len() == 1);
+    let unnamed = || arrays.iter().find(|(own, _)| is_unnamed(own)).map(|(_, array)| array);
+    let names = || arrays.iter().map(|(own, _)| own.as_str());
+    find(arrays, "in", name).or_else(unnamed).with_context(|| {
+        format!("it has no array for input '{name}', but has {}{}", listed(names()), suggestion(name, names()))
     })
 }
 

@@ -1,7 +1,7 @@
 //! Measures a quantized module against the float one.
 
-use super::calibrate::Sample;
 use super::integer::Quantized;
+use super::samples::Sample;
 use super::{Measurement, label};
 use crate::eval::{Evaluator, Noise, Observer};
 use crate::ir::{Graph, Module, Value};

@@ -1,13 +1,16 @@
 //! Learns the range of every float tensor, from samples and from training.
 
 use super::kernels::{self, Rule};
-use crate::data::Batch;
+use super::places;
+use super::samples::{Sample, Samples};
+use crate::data::Batches;
 use crate::error::error;
 use crate::eval::{Evaluator, Session};
 use crate::ir::{Graph, Module, Value};
-use crate::ops::{Effects, Grid, Purity, Site};
+use crate::ops::{Grid, Site};
+use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 /// Accuracy is judged on this many samples of each signature; they are the only ones kept.
@@ -63,14 +66,7 @@ fn union(a: Option<Range>, b: Option<Range>) -> Option<Range> {
 }
 
 /// By graph and value.
-#[derive(Clone)]
 pub struct Ranges(Vec<Vec<Option<Range>>>);
-
-/// The inputs of one run of an entry.
-pub struct Sample {
-    pub entry: usize,
-    pub inputs: Vec<Tensor>,
-}
 
 impl Ranges {
     pub fn of(module: &Module) -> Ranges {
@@ -83,13 +79,9 @@ impl Ranges {
         range.filter(|range| (range.high - range.low).is_finite())
     }
 
-    fn absorb(mut self, other: Ranges) -> Ranges {
-        self.0
-            .iter_mut()
-            .flatten()
-            .zip(other.0.into_iter().flatten())
-            .for_each(|(own, other)| *own = union(*own, other));
-        self
+    fn absorb(&mut self, other: Ranges) {
+        let pairs = self.0.iter_mut().flatten().zip(other.0.into_iter().flatten());
+        pairs.for_each(|(own, other)| *own = union(*own, other));
     }
 
     fn observe(&mut self, module: &Module, session: &mut Session, sample: &Sample) -> Result<()> {
@@ -166,31 +158,20 @@ impl Ranges {
 /// Runs every sample, a few at a time on all cores, and returns the first ones.
 pub fn measure(
     module: &Module,
-    batches: impl Iterator<Item = Result<Batch>>,
-    progress: &dyn Fn(usize),
+    batches: Batches,
+    progress: &dyn Fn(usize, Option<usize>),
     ranges: &mut Ranges,
 ) -> Result<Vec<Sample>> {
-    let (evaluator, effects) = (Evaluator::new(module), Effects::of(module));
+    let evaluator = Evaluator::new(module);
     // A model with state sees its samples in order, as it would in an app.
-    let has_state = module
-        .graphs
-        .iter()
-        .flat_map(Graph::ops)
-        .any(|op| op.code == crate::schema::Code::AssignVariable && effects.purity(op) == Purity::Writes);
-    let (mut session, mut kept, mut count) = (evaluator.session(), Vec::<Sample>::new(), 0);
-    // For each entry, why the first batch that it could not use did not fit.
-    let mut misfits: Vec<_> = module.entries.iter().map(|_| None).collect();
-    let mut samples = batches.flat_map(|batch| {
-        batch
-            .and_then(|batch| split(module, &batch, &mut misfits))
-            .map_or_else(|error| vec![Err(error)], |all| all.into_iter().map(Ok).collect())
-    });
+    let has_state = places(module).any(|(.., op)| op.code == Code::AssignVariable);
+    let (mut samples, mut session) = (Samples::new(module, batches), evaluator.session());
+    let (mut kept, mut count) = (Vec::<Sample>::new(), 0);
     loop {
-        let group = samples.by_ref().take(4 * rayon::current_num_threads()).collect::<Result<Vec<_>>>()?;
+        let group = samples.take(4 * rayon::current_num_threads())?;
         if group.is_empty() {
             break;
         }
-        group.iter().try_for_each(|sample| check_finite(module, sample))?;
         if has_state {
             group.iter().try_for_each(|sample| ranges.observe(module, &mut session, sample))?;
         } else {
@@ -198,55 +179,15 @@ pub fn measure(
                 let mut own = Ranges::of(module);
                 own.observe(module, &mut evaluator.session(), sample).map(|()| own)
             };
-            *ranges = group
-                .par_iter()
-                .map(observe)
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .fold(ranges.clone(), Ranges::absorb);
+            group.par_iter().map(observe).collect::<Result<Vec<_>>>()?.into_iter().for_each(|own| ranges.absorb(own));
         }
         count += group.len();
-        progress(count);
+        progress(count, samples.expected());
         for sample in group {
             let earlier = kept.iter().filter(|earlier| earlier.entry == sample.entry).count();
             let elements = sample.inputs.iter().map(Tensor::len).sum::<usize>().max(JUDGED_ELEMENTS / 64);
             kept.extend((earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample));
         }
     }
-    ensure!(count > 0, "it has no samples");
-    for (index, misfit) in misfits.into_iter().enumerate() {
-        if let Some(misfit) = misfit.filter(|_| kept.iter().all(|sample| sample.entry != index)) {
-            let key = module.entries[index].key.as_deref().unwrap_or_default();
-            bail!("signature '{key}': {misfit:#}\ngive samples for it too, or choose others with --signature");
-        }
-    }
-    Ok(kept)
-}
-
-/// A batch serves every signature whose inputs it has and fits.
-fn split(module: &Module, batch: &Batch, misfits: &mut [Option<Error>]) -> Result<Vec<Sample>> {
-    let (mut samples, mut errors) = (Vec::new(), Vec::new());
-    for (index, entry) in module.entries.iter().enumerate() {
-        match batch.samples(&module.graphs[entry.graph], entry, false) {
-            Ok(runs) => samples.extend(runs.into_iter().map(|inputs| Sample { entry: index, inputs })),
-            Err(error) => errors.push((index, error)),
-        }
-    }
-    if samples.is_empty() && !errors.is_empty() {
-        return Err(errors.swap_remove(0).1);
-    }
-    for (index, error) in errors {
-        misfits[index].get_or_insert(error);
-    }
-    Ok(samples)
-}
-
-fn check_finite(module: &Module, sample: &Sample) -> Result<()> {
-    for (name, input) in module.entries[sample.entry].inputs.iter().zip(&sample.inputs) {
-        ensure!(
-            !input.dtype().is_float() || input.values::<f32>().iter().all(|x| x.is_finite()),
-            "input '{name}' has a NaN or an infinity"
-        );
-    }
-    Ok(())
+    samples.finish().map(|()| kept)
 }

@@ -7,6 +7,7 @@ mod integer;
 mod kernels;
 mod parameters;
 mod repair;
+mod samples;
 mod weight_only;
 mod weights;
 
@@ -35,7 +36,7 @@ pub enum Quantize {
     Float16,
     /// Weights as int8; the kernels quantize their inputs as they run.
     Dynamic,
-    /// As [`Quantize::Dynamic`], with the weights of dense layers as int4.
+    /// As [`Quantize::Dynamic`], with the weights of dense layers, convolutions and embeddings as int4.
     Int4,
     /// Weights and activations as int8. It needs calibration data, or a model trained for quantization.
     Int8,
@@ -47,6 +48,7 @@ pub struct Settings<'a> {
     pub mode: Option<Quantize>,
     pub per_tensor: bool,
     pub per_tensor_dense: bool,
+    pub block_size: Option<usize>,
     pub input_ranges: &'a [(String, [f32; 2])],
     pub default_range: Option<[f32; 2]>,
     pub input_type: Option<DType>,
@@ -56,8 +58,8 @@ pub struct Settings<'a> {
     pub integer_only: bool,
     /// A name for messages, and the samples.
     pub calibration: Option<(String, Batches<'a>)>,
-    /// Hears the number of samples calibrated so far.
-    pub progress: &'a (dyn Fn(usize) + Sync),
+    /// Hears the number of samples calibrated so far, and the number that is expected in all.
+    pub progress: &'a (dyn Fn(usize, Option<usize>) + Sync),
 }
 
 /// How a calibrated model compares with the float one, on the first few samples.
@@ -142,6 +144,17 @@ impl Settings<'_> {
                 Some(_) => (false, "to be float32, int8, uint8 or int16"),
             };
             ensure!(fits, error!(InvalidOptions, "this {flag} needs {needed}"));
+        }
+        if let Some(size) = self.block_size {
+            ensure!(self.mode == Some(Quantize::Int4), error!(InvalidOptions, "--block-size needs --quantize int4"));
+            ensure!(
+                !self.per_tensor && !self.per_tensor_dense,
+                error!(InvalidOptions, "--block-size cannot go with one scale per tensor")
+            );
+            ensure!(
+                size > 0 && size.is_multiple_of(32),
+                error!(InvalidOptions, "--block-size must be a multiple of 32, as the runtime's fast kernels need")
+            );
         }
         ensure!(self.min_snr_db.is_none_or(f64::is_finite), error!(InvalidOptions, "--min-snr must be finite"));
         let integer_flags = [

@@ -1,5 +1,7 @@
 //! The modes that shrink weights and leave activations in float.
 
+mod four_bits;
+
 use super::kernels::{self, Rule};
 use super::{Quantize, Settings, weights};
 use crate::ir::{Attrs, Graph, Module, Op, OpId, PINNED_VERSION, Value};
@@ -27,6 +29,7 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
             }
         }
     }
+    warnings.extend(settings.block_size.and_then(|size| four_bits::without_blocks(module, size)));
     if !changed && matches!(settings.mode, Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)) {
         warnings.push("the model has no float weights that are large enough to quantize".into());
     }
@@ -95,6 +98,7 @@ impl Compressor<'_> {
         let channel_axis = kernels::kernel(op)
             .and_then(|kernel| if let Rule::Layer(layout) = kernel.rule { Some(layout.channel_axis) } else { None });
         let hybrid = match self.settings.mode {
+            Some(Quantize::Int4) if self.make_four_bits(b, id, op)? => true,
             Some(Quantize::Dynamic | Quantize::Int4) => self.make_hybrid(b, id, op, channel_axis)?,
             _ => false,
         };
@@ -146,7 +150,7 @@ impl Compressor<'_> {
         }
     }
 
-    /// Gives an op int8 or int4 weights, where its kernel takes them beside a float input.
+    /// Gives an op int8 weights, where its kernel takes them beside a float input.
     fn make_hybrid(&self, b: &mut Builder, id: OpId, op: &Op, channel_axis: Option<usize>) -> Result<bool> {
         let (axis, float_version) = (
             channel_axis.filter(|_| !self.settings.is_per_tensor(op)),
@@ -155,7 +159,7 @@ impl Compressor<'_> {
         let by_axis = |per_channel, per_tensor| if axis.is_some() { per_channel } else { per_tensor };
         let is_one_matrix =
             |value: Value| b.ty(value).sizes().is_some_and(|sizes| sizes.iter().rev().skip(2).all(|&size| size == 1));
-        let mut version = match op.code {
+        let version = match op.code {
             // The hybrid kernel has no groups.
             Code::Conv2d if float_version == 1 => by_axis(5, 2),
             Code::DepthwiseConv2d if axis.is_some() => 6,
@@ -171,20 +175,12 @@ impl Compressor<'_> {
         let mut inputs = op.inputs.clone();
         for input in inputs.get_mut(weight_operands(op)).unwrap_or_default() {
             let Some(real) = float_constant(b, *input, LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
-            // Two int4 values share a byte, and the kernels want each row to start at one.
-            let is_int4 = self.settings.mode == Some(Quantize::Int4)
-                && op.code == Code::FullyConnected
-                && real.shape()[1].is_multiple_of(2);
-            let dtype = if is_int4 { DType::I4 } else { DType::I8 };
-            version = version.max(if is_int4 { 10 } else { 0 });
-            let trained = (self.is_trained && !is_int4)
-                .then(|| weights::exact(&real, axis, true))
-                .flatten()
-                .map(|grid| per_channel(grid, &real, axis));
-            let Some(quantization) = trained.or_else(|| weights::symmetric(&real, axis, dtype)) else {
+            let trained = self.is_trained.then(|| weights::exact(&real, axis, true)).flatten();
+            let trained = trained.map(|grid| per_channel(grid, &real, axis));
+            let Some(quantization) = trained.or_else(|| weights::symmetric(&real, axis, DType::I8)) else {
                 return Ok(false);
             };
-            *input = stored_constant(b, &real, quantization, dtype);
+            *input = stored_constant(b, &real, quantization, DType::I8);
         }
         let attrs = pinned(&op.attrs, version.max(float_version));
         if op.code != Code::Gather {

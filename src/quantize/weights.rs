@@ -1,6 +1,7 @@
 //! Chooses scales for weights. They are read here once, in chunks, and again when they are written.
 
-use crate::tensor::{DType, Quantization, Tensor};
+use crate::tensor::{DType, Quantization, Tensor, release};
+use half::f16;
 use rayon::prelude::*;
 
 const CHUNK_ELEMENTS: usize = 128 << 10;
@@ -11,10 +12,16 @@ const LEAST_SCALE: f32 = 1e-9;
 pub fn magnitudes(tensor: &Tensor, axis: Option<usize>) -> Option<Vec<f32>> {
     let (channels, run) =
         axis.map_or((1, tensor.len()), |axis| (tensor.shape()[axis], tensor.shape()[axis + 1..].iter().product()));
+    magnitudes_of_runs(tensor, run, channels)
+}
+
+/// Runs of `run` elements take turns among `channels`.
+fn magnitudes_of_runs(tensor: &Tensor, run: usize, channels: usize) -> Option<Vec<f32>> {
     // Without its sign, a float orders as its bits do, and NaN comes last. Integer maxima vectorize.
     let scan = |(mut most, mut bits): (Vec<u32>, Vec<u32>), mut index: usize| {
         bits.resize(CHUNK_ELEMENTS.min(tensor.len() - index), 0);
         tensor.read(index, bytemuck::cast_slice_mut(&mut bits));
+        tensor.stored().into_iter().for_each(|stored| release(&stored[4 * index..][..4 * bits.len()]));
         let mut rest = &bits[..];
         while !rest.is_empty() {
             let (part, channel) = (&rest[..(run - index % run).min(rest.len())], index / run % channels);
@@ -24,10 +31,27 @@ pub fn magnitudes(tensor: &Tensor, axis: Option<usize>) -> Option<Vec<f32>> {
         }
         (most, bits)
     };
+    // Each share has a list of all channels, so there are no more shares than threads.
     let starts: Vec<_> = (0..tensor.len()).step_by(CHUNK_ELEMENTS).collect();
-    let partial = starts.into_par_iter().fold(|| (vec![0; channels], Vec::new()), scan).map(|(most, _)| most);
-    let most = partial.reduce(|| vec![0; channels], |a, b| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect());
+    let shares = starts.par_chunks(starts.len().div_ceil(rayon::current_num_threads()).max(1));
+    let partial = shares.map(|starts| starts.iter().copied().fold((vec![0; channels], Vec::new()), scan).0);
+    let most = partial.reduce_with(|a, b| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect());
+    tensor.release();
+    let most = most.unwrap_or_else(|| vec![0; channels]);
     most.into_iter().map(|bits| Some(f32::from_bits(bits)).filter(|most| most.is_finite())).collect()
+}
+
+/// int4 scales for blocks along the last axis. `None` if they do not divide it, or if float16 cannot hold the scales.
+pub fn in_blocks(tensor: &Tensor, size: usize) -> Option<Quantization> {
+    tensor.shape().last().filter(|last| last.is_multiple_of(size))?;
+    // Rounded up, so that no weight is clipped and no scale is zero.
+    let scale = |most: f32| match f16::from_f32(most / 7.0) {
+        nearest if nearest.to_f32() * 7.0 > most => nearest.to_f32(),
+        nearest => f16::from_bits(nearest.to_bits() + 1).to_f32(),
+    };
+    let scales: Vec<_> = magnitudes_of_runs(tensor, size, tensor.len() / size)?.into_iter().map(scale).collect();
+    let largest = scales.iter().copied().fold(0.0, f32::max);
+    (f16::MIN_POSITIVE.to_f32()..=f16::MAX.to_f32()).contains(&largest).then(|| Quantization::in_blocks(scales, size))
 }
 
 /// Scales around zero for `dtype`, leaving its lowest value unused, as the kernels expect.

@@ -3,22 +3,30 @@
 use super::{DType, Data, Tensor};
 use std::hash::{Hash, Hasher};
 
-/// One scale and zero point, or one of each per index of `axis`.
+/// One scale, one per index of `axis`, or one per block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quantization {
     pub scales: Vec<f32>,
+    /// One per scale. Blocks share a single one, which is zero.
     pub zero_points: Vec<i64>,
     pub axis: usize,
+    /// If set, each run of this many elements along the last axis has a scale, which float16 holds exactly.
+    pub block_size: Option<usize>,
 }
 
 impl Quantization {
     pub fn per_tensor(scale: f32, zero_point: i64) -> Quantization {
-        Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0 }
+        Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0, block_size: None }
     }
 
     /// One scale per index of `axis`, or one for all, with the zero points at zero.
     pub fn symmetric(scales: Vec<f32>, axis: usize) -> Quantization {
-        Quantization { zero_points: vec![0; scales.len()], axis: if scales.len() > 1 { axis } else { 0 }, scales }
+        let axis = if scales.len() > 1 { axis } else { 0 };
+        Quantization { zero_points: vec![0; scales.len()], scales, axis, block_size: None }
+    }
+
+    pub fn in_blocks(scales: Vec<f32>, block_size: usize) -> Quantization {
+        Quantization { scales, zero_points: vec![0], axis: 0, block_size: Some(block_size) }
     }
 
     pub fn is_per_channel(&self) -> bool {
@@ -26,19 +34,33 @@ impl Quantization {
     }
 
     pub fn fits(&self, shape: &[usize]) -> bool {
-        self.scales.len() == self.zero_points.len()
-            && (self.scales.len() == 1 || shape.get(self.axis) == Some(&self.scales.len()))
+        match self.block_size {
+            Some(size) => {
+                shape.last().is_some_and(|&last| last > 0 && last.is_multiple_of(size))
+                    && self.scales.len().checked_mul(size) == shape.iter().try_fold(1, |len, &own| own.checked_mul(len))
+            }
+            None => {
+                self.scales.len() == self.zero_points.len()
+                    && (self.scales.len() == 1 || shape.get(self.axis) == Some(&self.scales.len()))
+            }
+        }
     }
 
     /// How many consecutive elements share their parameters.
     fn run(&self, shape: &[usize]) -> usize {
-        shape.iter().skip(if self.is_per_channel() { self.axis + 1 } else { 0 }).product::<usize>().max(1)
+        let inner = shape.iter().skip(if self.is_per_channel() { self.axis + 1 } else { 0 });
+        self.block_size.unwrap_or_else(|| inner.product()).max(1)
+    }
+
+    /// The scale and the zero point of the run with this number.
+    fn of_run(&self, number: usize) -> (f32, i64) {
+        (self.scales[number % self.scales.len()], self.zero_points[number % self.zero_points.len()])
     }
 }
 
 impl Hash for Quantization {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (bytemuck::cast_slice::<_, u32>(&self.scales), &self.zero_points, self.axis).hash(state);
+        (bytemuck::cast_slice::<_, u32>(&self.scales), &self.zero_points, self.axis, self.block_size).hash(state);
     }
 }
 
@@ -92,8 +114,8 @@ impl Tensor {
     /// As float32. `quantization` must fit the shape.
     pub fn dequantized(&self, quantization: &Quantization) -> Tensor {
         let mut values = self.values::<f32>().into_owned();
-        let parameters = quantization.scales.iter().zip(&quantization.zero_points).cycle();
-        for (run, (scale, &zero_point)) in values.chunks_mut(quantization.run(&self.shape)).zip(parameters) {
+        for (number, run) in values.chunks_mut(quantization.run(&self.shape)).enumerate() {
+            let (scale, zero_point) = quantization.of_run(number);
             run.iter_mut().for_each(|value| *value = (*value - zero_point as f32) * scale);
         }
         Tensor::from_vec(&self.shape, values)
@@ -106,9 +128,8 @@ impl Rounding {
         self.base.read(index, bytemuck::cast_slice_mut(&mut reals));
         let ((low, high), mut reals) = (dtype.limits(), &reals[..]);
         while !reals.is_empty() {
-            let (channel, len) =
-                (index / self.run % self.quantization.scales.len(), (self.run - index % self.run).min(reals.len()));
-            let (scale, zero_point) = (self.quantization.scales[channel], self.quantization.zero_points[channel]);
+            let len = (self.run - index % self.run).min(reals.len());
+            let (scale, zero_point) = self.quantization.of_run(index / self.run);
             let (part, rest) = out.split_at_mut(len * dtype.size());
             if dtype.size() == 1 {
                 // Weights are large, so this path avoids everything that does not vectorize.
@@ -140,6 +161,7 @@ fn shifted(x: f32) -> f32 {
 impl std::fmt::Display for Quantization {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self.scales[..] {
+            _ if let Some(size) = self.block_size => write!(f, "{} scales for blocks of {size}", self.scales.len()),
             [scale] => write!(f, "scale {scale:?}, zero point {}", self.zero_points[0]),
             _ => write!(f, "{} scales along axis {}", self.scales.len(), self.axis),
         }

@@ -28,7 +28,7 @@ impl Image {
     fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
         self.blobs
             .iter()
-            .flat_map(|blob| (0..blob.tensor.byte_len()).step_by(CHUNK_BYTES).map(move |start| Chunk { blob, start }))
+            .flat_map(|blob| (0..file_len(&blob.tensor)).step_by(CHUNK_BYTES).map(move |start| Chunk { blob, start }))
     }
 
     pub fn write_in_order(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -67,20 +67,37 @@ impl Chunk<'_> {
     /// Returns the chunk's length.
     fn with_bytes(&self, scratch: &mut Vec<u8>, write: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<usize> {
         let tensor = &self.blob.tensor;
-        let len = CHUNK_BYTES.min(tensor.byte_len() - self.start);
-        if let Some(stored) = tensor.stored() {
-            write(&stored[self.start..][..len])?;
-            release(&stored[self.start..][..len]);
-            return Ok(len);
+        let len = CHUNK_BYTES.min(file_len(tensor) - self.start);
+        let bytes = file_bytes(tensor, self.start, len, scratch);
+        write(bytes)?;
+        match tensor.stored() {
+            Some(_) => release(bytes),
+            // Every chunk of a transposed tensor reads from all over its source.
+            None if self.start + len == file_len(tensor) => tensor.release(),
+            None => {}
         }
-        scratch.resize(scratch.len().max(len), 0);
-        tensor.read(self.start / tensor.dtype().size(), &mut scratch[..len]);
-        // Every chunk of a transposed tensor reads from all over its source.
-        if self.start + len == tensor.byte_len() {
-            tensor.release();
-        }
-        write(&scratch[..len]).map(|()| len)
+        Ok(len)
     }
+}
+
+/// In memory an element of four bits has a byte to itself. In a file two share one.
+pub(super) fn file_len(tensor: &Tensor) -> usize {
+    if tensor.dtype().is_packed() { tensor.len().div_ceil(2) } else { tensor.byte_len() }
+}
+
+/// `len` bytes from `start` on, as a file holds them.
+pub(super) fn file_bytes<'a>(tensor: &'a Tensor, start: usize, len: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+    if tensor.dtype().is_packed() {
+        let mut elements = vec![0; 2 * len];
+        tensor.read(2 * start, &mut elements[..(2 * len).min(tensor.len() - 2 * start)]);
+        *scratch = elements.as_chunks().0.iter().map(|[low, high]| low & 15 | high << 4).collect();
+    } else if let Some(stored) = tensor.stored() {
+        return &stored[start..][..len];
+    } else {
+        scratch.resize(scratch.len().max(len), 0);
+        tensor.read(start / tensor.dtype().size(), &mut scratch[..len]);
+    }
+    &scratch[..len]
 }
 
 #[cfg(unix)]

@@ -12,3 +12,6 @@ pub use read::{is_tflite, read};
 #[cfg(test)]
 pub use write::write_with_limit;
 pub use write::{min_runtime, op_versions, write};
+
+/// How `QuantizationDetails` says that scales belong to blocks.
+const BLOCKWISE: u8 = 2;

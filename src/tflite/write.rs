@@ -1,12 +1,14 @@
 //! Lays a module out as a file. Only the graph goes through `flatbuffers`; the weights follow it, pointed to from within.
 
-use super::image::{Blob, Image};
-use super::{archive, names, options};
+mod tensors;
+
+use super::image::{Blob, Image, file_bytes, file_len};
+use super::{archive, options};
 use crate::error::{error, unsupported};
 use crate::ir::{CUSTOM_CODE, CUSTOM_OPTIONS, Entry, Graph, INTERMEDIATES, Module, Op, PINNED_VERSION, Value};
 use crate::ops::{self, Site};
-use crate::schema::{Code, Numbered, slot};
-use crate::tensor::{DType, Quantization, Tensor};
+use crate::schema::{Code, slot};
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 use byteorder::{ByteOrder, LittleEndian};
 use flatbuffers::{FlatBufferBuilder, TableFinishedWIPOffset, WIPOffset};
@@ -84,7 +86,7 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
         signatures.extend(entries.into_iter().filter_map(|entry| writer.signature(entry, graph, &tensor_ids)));
         subgraphs.push(subgraph);
     }
-    let is_large = writer.buffers.iter().map(|tensor| tensor.byte_len() as u64 + 64).sum::<u64>() > most_inline_bytes;
+    let is_large = writer.buffers.iter().map(|tensor| file_len(tensor) as u64 + 64).sum::<u64>() > most_inline_bytes;
     let runtime = format!("{:\0<16}", min_runtime(&versions).unwrap_or_default());
     let mut metadata = vec![writer.metadata("min_runtime_version", runtime.as_bytes())];
     metadata.extend(is_large.then(|| writer.metadata("buffer_location", b"outside flatbuffers")));
@@ -144,17 +146,6 @@ struct Writer {
 }
 
 impl Writer {
-    fn buffer(&mut self, tensor: &Tensor) -> Result<u32> {
-        let flat = match tensor.dtype() {
-            DType::String => pack_strings(tensor)?,
-            dtype if dtype.is_packed() => Tensor::vector(
-                tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).unwrap_or(&0) << 4).collect(),
-            ),
-            _ => tensor.reshaped(&[tensor.len()]),
-        };
-        Ok(if flat.is_empty() { 0 } else { self.flat_buffer(flat) })
-    }
-
     fn flat_buffer(&mut self, flat: Tensor) -> u32 {
         *self.buffer_ids.entry(flat).or_insert_with_key(|flat| {
             self.buffers.push(flat.clone());
@@ -164,12 +155,7 @@ impl Writer {
 
     /// Also returns each value's index among the tensors.
     fn subgraph(&mut self, graph: &Graph, entry: Option<&Entry>) -> Result<(Table, Vec<i32>)> {
-        let mut ids = vec![-1; graph.value_capacity()];
-        let mut tensors = Vec::new();
-        for (value, name) in names::tensors(graph, entry) {
-            ids[value.index()] = tensors.len() as i32;
-            tensors.push(self.tensor(graph, value, &name)?);
-        }
+        let (tensors, ids) = self.tensors(graph, entry)?;
         let operators: Vec<_> = graph.ops().map(|op| self.operator(op, &ids)).collect();
         let (inputs, outputs) = (self.tensor_list(&graph.inputs, &ids), self.tensor_list(graph.outputs(), &ids));
         let out = &mut self.out;
@@ -187,38 +173,6 @@ impl Writer {
 
     fn tensor_list(&mut self, values: &[Value], ids: &[i32]) -> WIPOffset<flatbuffers::Vector<'static, i32>> {
         self.out.create_vector_from_iter(values.iter().map(|value| ids[value.index()]))
-    }
-
-    fn tensor(&mut self, graph: &Graph, value: Value, name: &str) -> Result<Table> {
-        let ty = graph.ty(value);
-        let buffer = graph.as_constant(value).map_or(Ok(0), |tensor| self.buffer(tensor))?;
-        let sizes: Vec<_> =
-            ty.dims.iter().flatten().map(|dim| dim.value().map_or(Ok(-1), i32::try_from)).collect::<Result<_, _>>()?;
-        let quantization = graph.quantization(value).map(|quantization| self.quantization(quantization));
-        let out = &mut self.out;
-        let name = out.create_string(name);
-        let shape = out.create_vector_from_iter(sizes.iter().map(|size| size.abs()));
-        let signature = sizes.contains(&-1).then(|| out.create_vector(&sizes));
-        Ok(table(out, |out| {
-            out.push_slot_always(slot::tensor::SHAPE, shape);
-            out.push_slot(slot::tensor::BUFFER, buffer, 0);
-            out.push_slot_always(slot::tensor::NAME, name);
-            signature.into_iter().for_each(|signature| out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature));
-            quantization.into_iter().for_each(|table| out.push_slot_always(slot::tensor::QUANTIZATION, table));
-            out.push_slot(slot::tensor::TYPE, ty.dtype.number() as i8, 0);
-            out.push_slot(slot::tensor::IS_VARIABLE, graph.is_state(value), false);
-            out.push_slot(slot::tensor::HAS_RANK, ty.dims.is_some(), false);
-        }))
-    }
-
-    fn quantization(&mut self, quantization: &Quantization) -> Table {
-        let (scales, zero_points) =
-            (self.out.create_vector(&quantization.scales), self.out.create_vector(&quantization.zero_points));
-        table(&mut self.out, |out| {
-            out.push_slot_always(slot::quantization_parameters::SCALE, scales);
-            out.push_slot_always(slot::quantization_parameters::ZERO_POINT, zero_points);
-            out.push_slot(slot::quantization_parameters::QUANTIZED_DIMENSION, quantization.axis as i32, 0);
-        })
     }
 
     fn operator(&mut self, op: &Op, ids: &[i32]) -> Table {
@@ -294,8 +248,8 @@ impl Writer {
         let (mut tables, mut places) = (vec![table(&mut self.out, |_| {})], Vec::new());
         for tensor in &self.buffers {
             tables.push(table(&mut self.out, |out| {
-                if is_large && tensor.byte_len() >= STREAMED_BYTES {
-                    out.push_slot_always(slot::buffer::SIZE, tensor.byte_len() as u64);
+                if is_large && file_len(tensor) >= STREAMED_BYTES {
+                    out.push_slot_always(slot::buffer::SIZE, file_len(tensor) as u64);
                     out.push_slot_always(slot::buffer::OFFSET, 0u64);
                     places.push(Place::Absolute(out.unfinished_data().len()));
                 } else {
@@ -310,14 +264,14 @@ impl Writer {
 
 /// Gives each buffer its position after the flatbuffer, and points its table there.
 fn lay_out(mut head: Vec<u8>, mut buffers: Vec<(Tensor, Place)>) -> Result<Image> {
-    buffers.sort_by_key(|(tensor, _)| tensor.byte_len() >= STREAMED_BYTES);
+    buffers.sort_by_key(|(tensor, _)| file_len(tensor) >= STREAMED_BYTES);
     let flatbuffer_len = head.len();
     let (mut end, mut blobs) = (flatbuffer_len as u64, Vec::new());
     for (tensor, place) in buffers {
-        let is_streamed = tensor.byte_len() >= STREAMED_BYTES;
+        let is_streamed = file_len(&tensor) >= STREAMED_BYTES;
         let offset = (end + 4).next_multiple_of(if is_streamed { 64 } else { 16 });
-        end = offset + tensor.byte_len() as u64;
-        let length = Tensor::scalar(tensor.byte_len() as u32);
+        end = offset + file_len(&tensor) as u64;
+        let length = Tensor::scalar(file_len(&tensor) as u32);
         match place {
             Place::Absolute(from_end) => LittleEndian::write_u64(&mut head[flatbuffer_len - from_end..], offset),
             Place::Relative(from_end) => {
@@ -330,23 +284,9 @@ fn lay_out(mut head: Vec<u8>, mut buffers: Vec<(Tensor, Place)>) -> Result<Image
             blobs.extend([Blob { offset: offset - 4, tensor: length }, Blob { offset, tensor }]);
         } else {
             head.resize(offset as usize - 4, 0);
-            head.extend([length.bytes(), tensor.bytes()].iter().flatten());
+            head.extend(length.bytes());
+            head.extend(file_bytes(&tensor, 0, file_len(&tensor), &mut Vec::new()));
         }
     }
     Ok(Image { head, blobs, len: end + TAIL_BYTES })
-}
-
-/// The count, the offset of each string and of the end, then the bytes.
-fn pack_strings(tensor: &Tensor) -> Result<Tensor> {
-    let strings = tensor.strings();
-    let header = 4 * (strings.len() + 2);
-    let ends = strings.iter().scan(header, |end, string| Some(*end + string.len()).inspect(|&next| *end = next));
-    let mut bytes = Vec::new();
-    for number in [strings.len(), header].into_iter().chain(ends) {
-        bytes.extend(
-            i32::try_from(number).map_err(|_| error!(Unsupported, "a string constant exceeds 2 GiB"))?.to_le_bytes(),
-        );
-    }
-    bytes.extend(strings.iter().flatten());
-    Ok(Tensor::vector(bytes))
 }

@@ -27,13 +27,13 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
     if !model.tables(slot::model::EXTERNAL_BUFFERS)?.is_empty() {
         unsupported!("its weights are in other files, which tf2lite cannot read");
     }
-    let buffers = model
+    let buffers: Vec<_> = model
         .tables(slot::model::BUFFERS)?
         .into_iter()
         .map(|buffer| buffer_data(&file, buffer))
         .collect::<Result<_>>()?;
     let opcodes = model.tables(slot::model::OPERATOR_CODES)?.into_iter().map(opcode).collect();
-    let mut reader = Reader { file: &file, buffers, opcodes, notes: Vec::new() };
+    let mut reader = Reader { file: &file, buffers: &buffers, opcodes, notes: Vec::new() };
     let (mut module, mut values) = (Module { archive: archive::find(&file.bytes), ..Module::default() }, Vec::new());
     for (index, subgraph) in model.tables(slot::model::SUBGRAPHS)?.into_iter().enumerate() {
         let (graph, own) = reader.graph(subgraph).with_context(|| format!("subgraph {index}"))?;
@@ -53,7 +53,7 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
     for item in model.tables(slot::model::METADATA)? {
         module
             .metadata
-            .push((item.text(slot::metadata::NAME)?, reader.buffer(item.scalar(slot::metadata::BUFFER, 0)?)?));
+            .push((item.text(slot::metadata::NAME)?, buffer(&buffers, item.scalar(slot::metadata::BUFFER, 0)?)?));
     }
     reader.notes.dedup();
     Ok((module, reader.notes))
@@ -155,7 +155,7 @@ fn entry(
 
 struct Reader<'a> {
     file: &'a File,
-    buffers: Vec<Bytes>,
+    buffers: &'a [Bytes],
     /// An op that tf2lite does not know matters only where it is used.
     opcodes: Vec<Result<(Code, Attrs)>>,
     notes: Vec<String>,
@@ -165,6 +165,7 @@ struct Reader<'a> {
 struct Tensors<'a> {
     tables: Vec<Table<'a>>,
     values: Vec<Value>,
+    buffers: &'a [Bytes],
 }
 
 impl Tensors<'_> {
@@ -176,11 +177,17 @@ impl Tensors<'_> {
         tensors::ty(self.table(index)?).map(Fact::from).with_context(|| format!("tensor {index}"))
     }
 
+    fn constant(&self, index: i64) -> Result<Tensor> {
+        let table = self.table(index)?;
+        let data = buffer(self.buffers, table.scalar(slot::tensor::BUFFER, 0)?)?;
+        tensors::constant(table, self.declared(index)?.ty.dtype, data)
+    }
+
     fn bind(&mut self, graph: &mut Graph, index: i64, value: Value) -> Result<Value> {
         let table = self.table(index)?;
         graph.set_value_name(value, table.text(slot::tensor::NAME)?.into());
-        if let Some(quantization) =
-            tensors::quantization(table, graph.ty(value)).with_context(|| format!("tensor {index}"))?
+        if let Some(quantization) = tensors::quantization(table, graph.ty(value), |other| self.constant(other))
+            .with_context(|| format!("tensor {index}"))?
         {
             graph.set_quantization(value, quantization.into());
         }
@@ -192,19 +199,19 @@ impl Tensors<'_> {
     }
 }
 
-impl Reader<'_> {
-    fn buffer(&self, index: u32) -> Result<Bytes> {
-        if index == 0 {
-            Ok(Bytes::new())
-        } else {
-            self.buffers.get(index as usize).cloned().with_context(|| format!("there is no buffer {index}"))
-        }
+fn buffer(buffers: &[Bytes], index: u32) -> Result<Bytes> {
+    if index == 0 {
+        Ok(Bytes::new())
+    } else {
+        buffers.get(index as usize).cloned().with_context(|| format!("there is no buffer {index}"))
     }
+}
 
+impl Reader<'_> {
     fn graph(&mut self, subgraph: Table) -> Result<(Graph, Vec<Value>)> {
         let (mut graph, tables) =
             (Graph::new(subgraph.text(slot::sub_graph::NAME)?), subgraph.tables(slot::sub_graph::TENSORS)?);
-        let mut tensors = Tensors { values: vec![Value::ABSENT; tables.len()], tables };
+        let mut tensors = Tensors { values: vec![Value::ABSENT; tables.len()], tables, buffers: self.buffers };
         for index in subgraph.ints(slot::sub_graph::INPUTS)? {
             let input = graph.add_input(tensors.declared(index)?.ty);
             tensors.bind(&mut graph, index, input)?;
@@ -227,7 +234,8 @@ impl Reader<'_> {
         if tensors.values[index as usize] != Value::ABSENT {
             return Ok(tensors.values[index as usize]);
         }
-        let (declared, data) = (tensors.declared(index)?, self.buffer(table.scalar(slot::tensor::BUFFER, 0)?)?);
+        let (declared, data) =
+            (tensors.declared(index)?, buffer(self.buffers, table.scalar(slot::tensor::BUFFER, 0)?)?);
         let fact = if !data.is_empty() || declared.ty.count() == Some(0) {
             self.notes
                 .extend(table.has(slot::tensor::SPARSITY)?.then(|| "sparse weights are read as dense ones".into()));

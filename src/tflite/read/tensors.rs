@@ -5,6 +5,7 @@ use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::{Numbered, TensorType, slot};
 use crate::tensor::{DType, Quantization, Tensor, checked_len, row_major_strides};
+use crate::tflite::BLOCKWISE;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 
@@ -29,11 +30,25 @@ pub fn ty(tensor: Table) -> Result<Type> {
     Ok(if has_rank { Type::new(dtype, dims) } else { Type::unranked(dtype) })
 }
 
-pub fn quantization(tensor: Table, ty: &Type) -> Result<Option<Quantization>> {
+/// `constant_at` gives the data of another tensor of the subgraph, by its index.
+pub fn quantization(
+    tensor: Table,
+    ty: &Type,
+    constant_at: impl Fn(i64) -> Result<Tensor>,
+) -> Result<Option<Quantization>> {
     use slot::quantization_parameters::*;
     let Some(parameters) = tensor.table(slot::tensor::QUANTIZATION)? else { return Ok(None) };
-    if parameters.scalar(DETAILS - 2, 0u8)? != 0 {
-        unsupported!("tf2lite cannot read blockwise, multi-axis or custom quantization");
+    let fitting = |quantization: Quantization| {
+        let shape: Vec<_> = ty.sizes().unwrap_or_default().iter().map(|&size| size as usize).collect();
+        ensure!(quantization.fits(&shape), "its scales do not match its shape");
+        Ok(Some(quantization))
+    };
+    match (parameters.scalar(DETAILS - 2, 0u8)?, parameters.table(DETAILS)?) {
+        (0, _) => {}
+        (BLOCKWISE, Some(details)) if ty.dtype.is_integer() && ty.count().is_some_and(|count| count > 0) => {
+            return fitting(blocks(details, parameters.scalar(QUANTIZED_DIMENSION, 0i32)?, constant_at)?);
+        }
+        _ => unsupported!("tf2lite cannot read multi-axis or custom quantization"),
     }
     let (scales, mut zero_points) = (parameters.vector::<f32>(SCALE)?, parameters.vector::<i64>(ZERO_POINT)?);
     if scales.is_empty() || !ty.dtype.is_integer() {
@@ -48,12 +63,20 @@ pub fn quantization(tensor: Table, ty: &Type) -> Result<Option<Quantization>> {
     } else {
         parameters.scalar(QUANTIZED_DIMENSION, 0i32)? as usize
     };
-    let (quantization, sizes) = (Quantization { scales, zero_points, axis }, ty.sizes().unwrap_or_default());
-    ensure!(
-        quantization.fits(&sizes.iter().map(|&size| size as usize).collect::<Vec<_>>()),
-        "its scales do not match its shape"
-    );
-    Ok(Some(quantization))
+    fitting(Quantization { scales, zero_points, axis, block_size: None })
+}
+
+fn blocks(details: Table, axis: i32, constant_at: impl Fn(i64) -> Result<Tensor>) -> Result<Quantization> {
+    use slot::blockwise_quantization::*;
+    let scales = constant_at(details.scalar(SCALES, 0i32)?.into()).context("its scales")?;
+    let zero_points = Some(details.scalar(ZERO_POINTS, 0i32)?).filter(|&index| index >= 0);
+    let zero_points = zero_points.map(|index| constant_at(index.into())).transpose().context("its zero points")?;
+    if scales.dtype() != DType::F16 || axis != 0 || zero_points.is_some_and(|own| own.uniform_value() != Some(0.0)) {
+        unsupported!(
+            "tf2lite reads blocks only as the kernels do: within rows, with float16 scales and no zero points"
+        );
+    }
+    Ok(Quantization::in_blocks(scales.values().into_owned(), details.scalar(BLOCK_SIZE, 0i32)?.max(0) as usize))
 }
 
 pub fn constant(tensor: Table, dtype: DType, data: Bytes) -> Result<Tensor> {

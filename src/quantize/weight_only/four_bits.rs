@@ -1,0 +1,121 @@
+//! int4 weights, for the kernels that take them beside float activations: dense layers, convolutions and embeddings.
+
+use super::{Compressor, LEAST_INTEGER_ELEMENTS, float_constant, pinned, stored_constant};
+use crate::ir::{Attrs, Graph, Module, Op, OpId, Type, Value};
+use crate::ops::{self, Builder, Site};
+use crate::quantize::{label, places, unquoted, weights};
+use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, AXIS, BATCH_DIMS, FUSED_ACTIVATION_FUNCTION};
+use crate::schema::{Activation, Code};
+use crate::tensor::{DType, Quantization, Tensor};
+use anyhow::Result;
+
+/// With fewer outputs, the dense kernel takes the scales of blocks for those of channels.
+const LEAST_UNITS_IN_BLOCKS: usize = 4;
+
+impl Compressor<'_> {
+    /// Returns whether the op changed.
+    pub(super) fn make_four_bits(&self, b: &mut Builder, id: OpId, op: &Op) -> Result<bool> {
+        let operand = match op.code {
+            Code::FullyConnected | Code::EmbeddingLookup => 1,
+            // The hybrid kernel has no groups.
+            Code::Conv2d if ops::row(op.code)?.needed_version(&Site::of(b, op)) == 1 => 1,
+            Code::Gather if picks_rows(b, op) => 0,
+            _ => return Ok(false),
+        };
+        let Some(real) = float_constant(b, op.inputs[operand], LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
+        let Some(by) = self.four_bit_scales(op, &real) else { return Ok(false) };
+        let (is_in_blocks, mut inputs) = (by.block_size.is_some(), op.inputs.clone());
+        inputs[operand] = stored_constant(b, &real, by, DType::I4);
+        match op.code {
+            Code::FullyConnected => {
+                b.set_inputs(id, &inputs);
+                b.set_attrs(id, pinned(&op.attrs, 12).with(ASYMMETRIC_QUANTIZE_INPUTS, true));
+                if is_in_blocks {
+                    unfuse_activation(b, id)?;
+                }
+            }
+            Code::Conv2d => {
+                b.set_inputs(id, &inputs);
+                b.set_attrs(id, pinned(&op.attrs, 7));
+            }
+            _ => {
+                let ty = b.ty(op.output()).clone();
+                let rows = look_up(b, inputs[operand], inputs[1 - operand], ty)?;
+                replace(b, id, rows);
+            }
+        }
+        Ok(true)
+    }
+
+    fn four_bit_scales(&self, op: &Op, real: &Tensor) -> Option<Quantization> {
+        // Two values share a byte, and the kernels want each row to start at one.
+        real.shape().last().filter(|last| real.rank() > 1 && last.is_multiple_of(2))?;
+        let takes_blocks = real.rank() == 2 && real.shape()[0] >= LEAST_UNITS_IN_BLOCKS;
+        let blocks = self.settings.block_size.filter(|_| takes_blocks).and_then(|size| weights::in_blocks(real, size));
+        blocks.or_else(|| weights::symmetric(real, Some(0).filter(|_| !self.settings.is_per_tensor(op)), DType::I4))
+    }
+}
+
+/// Whether a GATHER is an embedding.
+fn picks_rows(graph: &Graph, op: &Op) -> bool {
+    op.attrs.get(AXIS) == 0 && op.attrs.get(BATCH_DIMS) == 0 && graph.ty(op.inputs[1]).rank().is_some()
+}
+
+fn replace(graph: &mut Graph, id: OpId, new: Value) {
+    let old = graph.op(id).output();
+    graph.value_name(old).map(Into::into).into_iter().for_each(|name| graph.set_value_name(new, name));
+    graph.replace_uses(old, new);
+    graph.erase(id);
+}
+
+/// The built-in kernel for blocks leaves out a fused activation.
+fn unfuse_activation(b: &mut Builder, id: OpId) -> Result<()> {
+    let op = b.op(id).clone();
+    let activation = match op.attrs.get(FUSED_ACTIVATION_FUNCTION) {
+        Activation::Relu => Code::Relu,
+        Activation::Relu6 => Code::Relu6,
+        Activation::ReluN1To1 => Code::ReluN1To1,
+        Activation::Tanh => Code::Tanh,
+        _ => return Ok(()),
+    };
+    let (attrs, facts) = (op.attrs.clone().without(FUSED_ACTIVATION_FUNCTION), vec![b.fact(op.output()).clone()]);
+    let linear = b.insert(id, op.code, &op.inputs, attrs, facts, op.origin.clone());
+    let linear = b.op(linear).output();
+    b.apply(activation, &[linear]).map(|result| replace(b, id, result))
+}
+
+/// Unlike GATHER, EMBEDDING_LOOKUP takes a scale per row. It takes only a vector of int32 indices.
+fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type) -> Result<Value> {
+    let (row, is_vector) = (b.dims(table)?[1..].to_vec(), b.rank(indices)? == 1);
+    let flat = if is_vector { indices } else { b.reshape_to(indices, &[-1])? };
+    let flat = b.cast(flat, DType::I32)?;
+    let rows = Type::new(DType::F32, [b.dims(flat)?, row.clone()].concat());
+    let rows = b.emit_declared(Code::EmbeddingLookup, &[flat, table], pinned(&Attrs::default(), 4), vec![rows])?[0];
+    if is_vector {
+        return Ok(rows);
+    }
+    let shape = match b.constant_shape(&[b.dims(indices)?, row.clone()].concat()) {
+        Some(shape) => shape,
+        None => {
+            let parts = [b.shape(indices)?, b.ints(&row.iter().filter_map(|dim| dim.value()).collect::<Vec<_>>())];
+            b.concat(&parts, 0)?
+        }
+    };
+    Ok(b.emit_declared(Code::Reshape, &[rows, shape], Attrs::default(), vec![ty])?[0])
+}
+
+/// A warning that names the dense layers and embeddings whose weights are not in blocks.
+pub fn without_blocks(module: &Module, size: usize) -> Option<String> {
+    let lacks = |graph: &Graph, op: &Op| {
+        let stored = op.inputs.get(1).and_then(|&weights| graph.quantization(weights));
+        matches!(op.code, Code::FullyConnected | Code::EmbeddingLookup)
+            && stored.is_some_and(|by| by.block_size.is_none())
+    };
+    let labels: Vec<_> = places(module).filter(|(_, graph, op)| lacks(graph, op)).map(|(.., op)| label(op)).collect();
+    (!labels.is_empty()).then(|| {
+        format!(
+            "these ops have a scale per channel, since blocks of {size} do not fit their weights: {}",
+            unquoted(&labels)
+        )
+    })
+}
