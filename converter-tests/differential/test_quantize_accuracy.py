@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import convert, freeze, normal, refusal, save, save_data
+from harness import convert, freeze, integers, normal, refusal, save, save_data
 from harness import scratch_path as scratch
 from quantizing import (
     DIGITS,
@@ -42,12 +42,15 @@ def joined(x):
     return tf.concat([tf.tanh(x), 1000 * tf.sigmoid(x)], -1) @ np.concatenate([fixed(4, 9), fixed(4, 9) / 1000])
 
 
-def masked(x):
-    return tf.nn.softmax(x @ fixed(4, 4) + np.where(fixed(6, 4) > 0.8, np.float32(-1e9), 0)) @ fixed(4, 5)
+def dominated(x):
+    """One score is so far from the others that they all round alike."""
+    return tf.nn.softmax(x @ fixed(4, 4) + np.float32([[-3000, 1, 2, 3]] * 6) * (1 + np.arange(6))[:, None]) @ fixed(
+        4, 5
+    )
 
 
-def masked_by_infinity(x):
-    return tf.nn.softmax(tf.where([True, False, True, True], x, -np.inf))
+def with_infinity_inside(x):
+    return tf.sigmoid(tf.where([True, False, True, True], x, -np.inf))
 
 
 def with_nan_inside(x):
@@ -55,20 +58,50 @@ def with_nan_inside(x):
 
 
 @integer_modes
-@pytest.mark.parametrize("model", [joined, masked, masked_by_infinity, with_nan_inside])
+@pytest.mark.parametrize("model", [joined, dominated, with_infinity_inside, with_nan_inside])
 def test_what_integers_cannot_hold_stays_float(model, mode):
     quantized(model, image, mode, least=22)
 
 
+def keep(flags):
+    return tf.cast(flags > 0, tf.float32)
+
+
+MASKS = {
+    "constant": lambda scores, _: scores + np.where(fixed(6, 4) > 0.8, np.float32(-1e9), 0),
+    "added": lambda scores, x: scores + (1 - keep(x)) * -1e9,
+    "subtracted": lambda scores, x: scores - 1e9 * (1 - keep(x)),
+    "chosen": lambda scores, x: tf.where(x > 0, scores, -1e9),
+    "infinite": lambda scores, _: tf.where([True, False, True, True], scores, -np.inf),
+}
+
+
+@integer_modes
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_softmax_mask_needs_no_float(mask, mode):
+    def model(x, flags):
+        return [tf.nn.softmax(MASKS[mask](x @ fixed(4, 4) * gain, flags)) for gain in (1, 0.5)]
+
+    def draw():
+        return [image(), integers(0, 4, 1, 1, 6, 4) * (np.arange(6, dtype=np.int32) < 5)[:, None]]
+
+    assert not quantized(model, draw, mode, "--integer-only", least=25 if mode == "int8" else 36).warnings
+
+
+def test_a_shift_by_part_of_a_step_leaves_no_bias():
+    x = np.linspace(-2, 2, 1 << 12, dtype=np.float32)
+    quantized(lambda x: tf.reduce_mean(tf.tanh(x + 4.4 * 4 / 255)), lambda: x, "int8", least=30, samples=1)
+
+
 def test_a_repair_names_the_cause_and_leaves_the_rest_integer():
-    converted = quantized(masked, image, "int8", least=26)
+    converted = quantized(dominated, image, "int8", least=26)
     assert 1 <= len(converted.report["kept_float"]) <= 2 and "ADD" in converted.warnings
     assert [types[0] for types in operand_types(converted.path, "FULLY_CONNECTED")] == ["int8", "int8"]
-    assert "COLLAPSED" in quantized(masked, image, "int8", "--integer-only", least=-20).warnings
+    assert "COLLAPSED" in quantized(dominated, image, "int8", "--integer-only", least=-20).warnings
 
 
 def test_a_collapse_behind_a_class_index_is_repaired():
-    assert quantized(lambda x: tf.argmax(masked(x), -1), image, "int8", least=8).report["kept_float"]
+    assert quantized(lambda x: tf.argmax(dominated(x), -1), image, "int8", least=8).report["kept_float"]
 
 
 @integer_modes
@@ -114,7 +147,7 @@ def test_integer_only_names_an_op_without_a_kernel():
 
 def test_the_page_ranks_the_layers_and_names_what_stays_float():
     page = scratch(".html")
-    quantized(masked, image, "int8", "--html", page, least=26)
+    quantized(dominated, image, "int8", "--html", page, least=26)
     text = page.read_text()
     assert "Layers, worst first" in text and "FULLY_CONNECTED" in text and "<svg" in text
     assert "stays in float" in text

@@ -59,6 +59,7 @@ KERNELS = {
     "LEAKY_RELU": (tf.nn.leaky_relu, image),
     "PRELU": (lambda x: tf.nn.relu(x) + -fixed(4) * tf.nn.relu(-x), image),
     "HARD_SWISH": (lambda x: x * tf.nn.relu6(x + 3) * (1 / 6), image),
+    "ELU": (tf.nn.elu, image),
     "GELU": (tf.nn.gelu, image),
     "RSQRT": (tf.math.rsqrt, positive),
     "SQRT": (tf.sqrt, positive),
@@ -112,7 +113,8 @@ KERNELS = {
     "EQUAL": (tf.equal, whole_numbers),
     "NOT_EQUAL": (tf.not_equal, whole_numbers),
 }
-ONLY_INT8 = """GELU SQUARED_DIFFERENCE DIV HARD_SWISH PRELU RELU_N1_TO_1 LOG_SOFTMAX L2_NORMALIZATION
+SPELLED_OUT_IN_INT16 = ["SQUARED_DIFFERENCE", "HARD_SWISH", "RELU_N1_TO_1"]
+ONLY_INT8 = """ELU GELU DIV PRELU LOG_SOFTMAX L2_NORMALIZATION
 SPACE_TO_DEPTH DEPTH_TO_SPACE TOPK_V2 ARG_MAX ARG_MIN LESS LESS_EQUAL GREATER GREATER_EQUAL EQUAL NOT_EQUAL""".split()
 
 
@@ -121,6 +123,9 @@ SPACE_TO_DEPTH DEPTH_TO_SPACE TOPK_V2 ARG_MAX ARG_MIN LESS LESS_EQUAL GREATER GR
 def test_integer_kernels(case, mode):
     name, (function, draw) = case.split()[0], KERNELS[case]
     converted = quantized(function, draw, mode, "--min-snr=-99", least=24 if mode == "int8" else 40)
+    if mode == "int16x8" and name in SPELLED_OUT_IN_INT16:
+        assert not converted.ops[name] and not converted.warnings
+        return
     [types] = operand_types(converted.path, name)
     assert (STORED[mode] in types) == (mode == "int8" or name not in ONLY_INT8)
     assert (name in converted.warnings) == (STORED[mode] not in types)
@@ -143,6 +148,25 @@ def test_integer_kernels_that_only_other_converters_ask_for(name, stand_in, func
     source = edited(convert(*freeze(stand_in, x)).path, recode)
     converted = convert(source, *flags_for("int8", save_data(x0=x)), "--integer-only")
     assert operand_types(converted.path, name)[0][-1] == "int8" and worst_snr(converted.path, function, [[x]]) > 30
+
+
+WITHOUT_KERNEL = {
+    "SQUARE": lambda x, y: tf.square(x),
+    "NEG": lambda x, y: -x,
+    "ADD_N": lambda x, y: tf.add_n([x, y, tf.tanh(x)]),
+    "ZEROS_LIKE": lambda x, y: tf.concat([tf.zeros_like(x), y], 1),
+    "CAST": lambda x, y: x * tf.cast(tf.range(tf.shape(x)[1]) < 3, tf.float32)[:, None, None],
+    "DIV": lambda x, y: x / np.float32([3, 0.7, -5, 0.01]),
+}
+
+
+@integer_modes
+@pytest.mark.parametrize("name", WITHOUT_KERNEL)
+def test_an_op_without_a_kernel_becomes_others(name, mode):
+    (x, y), function = images(), WITHOUT_KERNEL[name]
+    source = freeze(function, x, y, shapes=[[1, None, 6, 4]] * 2)
+    converted = convert(*source, *flags_for(mode, save_data(x0=x, x1=y)), "--integer-only")
+    assert not converted.ops[name] and worst_snr(converted.path, function, [[x, y]]) > 28
 
 
 def test_equal_numbers_of_different_ranges_stay_equal():

@@ -170,3 +170,14 @@ def test_an_lstm_whose_gates_overflow_is_repaired():
     x = 1.2 + np.abs(normal(4, 1, 6, 1))
     converted = convert(source, *flags_for("int8", save_data(x=x)))
     assert LSTM in converted.report["kept_float"][0] and lstm_snr(converted, source, x) > 27
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int8 --integer-only"])
+def test_an_lstm_from_the_official_converter_keeps_its_state_between_calls(mode):
+    x, source = normal(4, 1, 5, 32), scratch(".tflite")
+    source.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(exported("last step"))).convert())
+    converted = convert(source, *flags_for(mode, save_data(x=x)))
+    assert operand_types(converted.path, LSTM)[0][1] == "int8"
+    calls = [("serving_default", {"x": run}) for run in x]
+    want = [[*y.values()] for y in runtime.run(source, calls)]
+    assert all(snr([[*y.values()] for y in got], want) > 25 for got in both_ways(converted.path, calls))

@@ -75,8 +75,16 @@ impl Ranges {
 
     /// `None` for a tensor that never had a value, or had an infinite one.
     pub fn get(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
-        let range = graph.as_constant(value).map_or(self.0[index][value.index()], Range::of);
-        range.filter(|range| (range.high - range.low).is_finite())
+        self.with_infinities(index, graph, value).filter(|range| (range.high - range.low).is_finite())
+    }
+
+    /// A constant has the range of its elements, unless one was set.
+    pub fn with_infinities(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
+        self.0[index][value.index()].or_else(|| Range::of(graph.as_constant(value)?))
+    }
+
+    pub fn set(&mut self, index: usize, value: Value, range: Range) {
+        self.0[index][value.index()] = Some(range);
     }
 
     fn absorb(&mut self, other: Ranges) {
@@ -114,9 +122,14 @@ impl Ranges {
     }
 
     /// Gives every tensor that still has no range this one.
-    pub fn assume(&mut self, bounds: [f32; 2]) -> Result<()> {
+    pub fn assume(&mut self, module: &Module, bounds: [f32; 2]) -> Result<()> {
         let default = Some(Range::stated(bounds)?);
-        self.0.iter_mut().flatten().for_each(|range| *range = range.or(default));
+        for (graph, ranges) in module.graphs.iter().zip(&mut self.0) {
+            let read = graph.ops().flat_map(|op| op.inputs.iter().chain(&op.outputs)).chain(&graph.inputs);
+            for value in read.filter(|&&value| graph.as_constant(value).is_none()) {
+                ranges[value.index()] = ranges[value.index()].or(default);
+            }
+        }
         Ok(())
     }
 
@@ -133,7 +146,10 @@ impl Ranges {
                             .ok()
                             .map(Grid::bounds)
                             .map(|[low, high]| Range { low, high });
-                        let sole_inputs = op.inputs.iter().filter(|&&input| graph.users(input).len() == 1);
+                        let sole_inputs = op
+                            .inputs
+                            .iter()
+                            .filter(|&&input| graph.users(input).len() == 1 && graph.as_constant(input).is_none());
                         (range, op.outputs.iter().chain(sole_inputs).copied().collect())
                     }
                     Some(Rule::Same) => {

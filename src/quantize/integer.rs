@@ -258,7 +258,8 @@ impl Rebuild<'_> {
         let parameters = match kernel.rule {
             Rule::Fixed(scale, zero_point) => Some(Parameters::fixed(scale, zero_point, dtype)),
             Rule::Free | Rule::Layer(_) => {
-                Some(self.own_parameters(op.output())?.with_least_scale(least_output_scale(op.code, &scales)))
+                let own = self.own_parameters(op.output())?.with_least_scale(least_output_scale(op.code, &scales));
+                Some(if self.shifts_off_grid(op, own, &scales) { own.dithering() } else { own })
             }
             _ => shared,
         };
@@ -267,6 +268,21 @@ impl Rebuild<'_> {
         }
         self.emit(op, &inputs, attrs, &vec![parameters; op.outputs.len()]);
         Ok(())
+    }
+
+    /// Whether the op adds a constant that is no whole number of steps, and keeps the size of a step. Every element would
+    /// then be rounded the same way, and such a bias survives the averaging that cancels other errors.
+    fn shifts_off_grid(&self, op: &Op, result: Parameters, scales: &[f32]) -> bool {
+        let is_off_grid = |shift: &f32| (shift / result.scale - (shift / result.scale).round()).abs() > 0.1;
+        let shifts = |(constant, other): (usize, usize)| {
+            self.old.as_constant(op.inputs[constant]).is_some_and(|shift| {
+                (scales[other] / result.scale - 1.0).abs() < 0.005 && shift.values().iter().any(is_off_grid)
+            })
+        };
+        matches!(op.code, Code::Add | Code::Sub)
+            && scales.len() == 2
+            && !self.wanted.contains_key(&op.output())
+            && [(0, 1), (1, 0)].into_iter().any(shifts)
     }
 
     /// Moving elements adds no error as long as the parameters stay, so those of the operands are kept where they agree.

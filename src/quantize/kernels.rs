@@ -56,7 +56,7 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
         Exp | Log | Sqrt | Sum | ReduceProd => (Rule::Free, [2, 2]),
         Gelu | SquaredDifference => (Rule::Free, [2, 0]),
         LeakyRelu => (Rule::Free, [1, 2]),
-        Div | HardSwish | Prelu | ReluN1To1 | Relu0To1 => (Rule::Free, [1, 0]),
+        Div | Elu | HardSwish | Prelu | ReluN1To1 | Relu0To1 => (Rule::Free, [1, 0]),
 
         Softmax | Logistic => (Rule::Fixed(1.0 / 256.0, -128), [2, 3]),
         Tanh => (Rule::Fixed(1.0 / 128.0, 0), [2, 3]),

@@ -5,9 +5,11 @@ mod accuracy;
 mod calibrate;
 mod integer;
 mod kernels;
+mod masks;
 mod parameters;
 mod repair;
 mod samples;
+mod substitute;
 mod weight_only;
 mod weights;
 
@@ -184,6 +186,7 @@ fn to_integers(
     settings: &mut Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Measurement>> {
+    module.graphs.iter_mut().try_for_each(|graph| substitute::substitute(graph, dtype, settings))?;
     let mut ranges = Ranges::of(module);
     let samples = match settings.calibration.take() {
         Some((name, batches)) => calibrate::measure(module, batches, settings.progress, &mut ranges)
@@ -196,10 +199,11 @@ fn to_integers(
             ));
         }
     };
+    masks::narrow(module, &mut ranges, dtype);
     ranges.state(module, settings.input_ranges)?;
     ranges.fill_in(module);
     if let Some(default) = settings.default_range {
-        ranges.assume(default)?;
+        ranges.assume(module, default)?;
         warnings.push(
             "tensors without a measured or trained range get --default-range, which is a guess: check the accuracy"
                 .into(),

@@ -50,6 +50,11 @@ impl Parameters {
         Parameters { scale: self.scale.max(least), ..self }
     }
 
+    /// Slightly wider, so that values on the old grid are rounded up as often as down.
+    pub fn dithering(self) -> Parameters {
+        self.with_least_scale(self.scale * (17.0 / 16.0))
+    }
+
     pub fn quantization(self) -> Quantization {
         Quantization::per_tensor(self.scale, self.zero_point)
     }

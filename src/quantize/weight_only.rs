@@ -69,6 +69,14 @@ pub fn pinned(attrs: &Attrs, version: u32) -> Attrs {
     attrs.clone().with(PINNED_VERSION, version.into())
 }
 
+/// Removes an op with one result, for which `new` now stands.
+pub fn replace(graph: &mut Graph, id: OpId, new: Value) {
+    let old = graph.op(id).output();
+    graph.value_name(old).map(Into::into).into_iter().for_each(|name| graph.set_value_name(new, name));
+    graph.replace_uses(old, new);
+    graph.erase(id);
+}
+
 pub fn stored_constant(graph: &mut Graph, real: &Tensor, quantization: Quantization, dtype: DType) -> Value {
     let value = graph.add_value(real.quantized(&quantization, dtype).into());
     graph.set_quantization(value, quantization.into());

@@ -140,9 +140,12 @@ impl<'a> Plan<'a> {
         op: &Op,
         wanted: &FxHashMap<Value, Parameters>,
     ) -> Option<Parameters> {
-        let floats = op.inputs.iter().chain(&op.outputs).filter(|&&value| is_float(&self.module.graphs[index], value));
+        let graph = &self.module.graphs[index];
+        let floats = op.inputs.iter().chain(&op.outputs).filter(|&&value| is_float(graph, value));
+        let is_table = op.inputs.iter().all(|&input| !is_float(graph, input) || graph.as_constant(input).is_some());
         // What lies outside the result's range is clipped or not chosen, so a constant such as a bound needs no room.
-        let computed = floats.filter(|&&value| self.module.graphs[index].as_constant(value).is_none());
+        // A choice among constants alone may give any of them, whatever the samples chose.
+        let computed = floats.filter(|&&value| is_table || graph.as_constant(value).is_none());
         let covering = || {
             Some(Parameters::covering(
                 computed.filter_map(|&value| self.range(index, value)).reduce(Range::union)?,

@@ -1,6 +1,6 @@
 //! int4 weights, for the kernels that take them beside float activations: dense layers, convolutions and embeddings.
 
-use super::{Compressor, LEAST_INTEGER_ELEMENTS, float_constant, pinned, stored_constant};
+use super::{Compressor, LEAST_INTEGER_ELEMENTS, float_constant, pinned, replace, stored_constant};
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Type, Value};
 use crate::ops::{self, Builder, Site};
 use crate::quantize::{label, places, unquoted, weights};
@@ -59,13 +59,6 @@ impl Compressor<'_> {
 /// Whether a GATHER is an embedding.
 fn picks_rows(graph: &Graph, op: &Op) -> bool {
     op.attrs.get(AXIS) == 0 && op.attrs.get(BATCH_DIMS) == 0 && graph.ty(op.inputs[1]).rank().is_some()
-}
-
-fn replace(graph: &mut Graph, id: OpId, new: Value) {
-    let old = graph.op(id).output();
-    graph.value_name(old).map(Into::into).into_iter().for_each(|name| graph.set_value_name(new, name));
-    graph.replace_uses(old, new);
-    graph.erase(id);
 }
 
 /// The built-in kernel for blocks leaves out a fused activation.
