@@ -74,6 +74,20 @@ fn wrong_usage_exits_with_2_and_a_bad_model_with_1() {
 }
 
 #[test]
+fn common_slips_are_named() {
+    let (folder, misspelt) = (TempDir::new().unwrap(), DIGITS.trim_end_matches('s'));
+    for (arguments, code, words) in [
+        (&[DIGITS][..], 2, "try: tf2lite convert"),
+        (&["convert", misspelt], 1, "did you mean 'digits'?"),
+        (&["convert", DIGITS, "--outputs", "softmax"], 2, "`tf2lite inspect` lists"),
+        (&["convert", DIGITS, "--shape", "image=1,16,16,3"], 0, "last size of 'image', which the model fixes at 1"),
+    ] {
+        let done = run(&folder, arguments);
+        assert!(done.code == Some(code) && done.err.contains(words), "{arguments:?}: {}", done.err);
+    }
+}
+
+#[test]
 fn a_failure_leaves_the_old_file_whole() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("old.tflite"), "precious").unwrap();

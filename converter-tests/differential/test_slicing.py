@@ -193,3 +193,10 @@ def test_shape_helpers():
 def test_evenly_spaced():
     ends = [np.float32(0.5), np.float32(-3)]
     check(lambda a, b, n: tf.raw_ops.LinSpace(start=a, stop=b, num=n), *ends, np.int32(7), also=[[*ends, np.int32(1)]])
+
+
+def test_xla_dynamic_slice_stays_inside():
+    from tensorflow.compiler.tf2xla.python import xla
+
+    slice_at = tf.function(lambda x, start: xla.dynamic_slice(x, start, [2, 3]), jit_compile=True)
+    check(slice_at, normal(4, 5), np.int32([1, 1]), also=[[normal(4, 5), np.int32([9, -2])]])

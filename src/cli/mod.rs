@@ -19,9 +19,14 @@ use std::path::Path;
 
 use tf2lite::{Error, ErrorKind, Source};
 
+const EXAMPLES: &str = "Examples:
+  tf2lite convert saved_model/ -o model.tflite
+  tf2lite convert saved_model/ --quantize int8 --calibration samples.npz
+  tf2lite diff old.tflite new.tflite --numeric";
+
 /// Converts TensorFlow models to TFLite.
 #[derive(Parser)]
-#[command(name = "tf2lite", version, after_help = "Example:\n  tf2lite convert saved_model/ -o model.tflite")]
+#[command(name = "tf2lite", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -32,7 +37,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Convert a SavedModel or a frozen graph to a .tflite file
+    /// Convert a SavedModel or a frozen graph to a .tflite file, or optimize and quantize such a file
     Convert(Box<convert::Arguments>),
     /// Show how two models differ; exits 0 for the same, 1 for different, 2 for trouble
     Diff(compare::DiffArguments),
@@ -102,6 +107,13 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
             }
             Err(message) => return Failure::usage(message).report(false),
         }
+    }
+    let is_model =
+        |first: &&OsString| Arguments::command().find_subcommand(first).is_none() && Path::new(first).exists();
+    if let Some(model) = arguments.get(1).filter(|first| *first != "help").filter(is_model) {
+        let model = model.to_string_lossy();
+        return Failure::usage(format!("a command comes first\ntry: tf2lite convert {}", model.escape_debug()))
+            .report(false);
     }
     let Arguments { command, threads } = Arguments::parse_from(arguments);
     if let Some(Err(error)) =

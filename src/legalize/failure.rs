@@ -91,9 +91,8 @@ impl Failures {
                 lines.push(printable(&format!("  {op} x{}, first at '{}'", origins.len(), origins[0].path())));
             }
             let flex = if flex_helps { "--allow-flex if the app has the Flex delegate, or " } else { "" };
-            lines.push(format!(
-                "cut them off with --inputs and --outputs, or pass {flex}--allow-custom-ops if it has kernels for them"
-            ));
+            let custom = "--allow-custom-ops if the app has kernels for them";
+            lines.push(format!("cut them off with --inputs and --outputs, or pass {flex}{custom}"));
         }
         let kind = errors.first().map_or(ErrorKind::Unsupported, |error| error.0);
         anyhow::ensure!(lines.is_empty(), Error::new(kind, lines.join("\n")));

@@ -1,7 +1,7 @@
 //! Finds the model that a path means, and tells its form by content.
 
 use super::text;
-
+use crate::error::{error, listed, suggestion};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use std::path::{Path, PathBuf};
@@ -28,6 +28,9 @@ impl Located {
                 path.display()
             );
         }
+        if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
+            bail!(error!(Io, "{} does not exist{}", path.display(), nearest_file(path)));
+        }
         if !path.is_dir() {
             return Ok(path.into());
         }
@@ -42,7 +45,7 @@ impl Located {
                 "{} has no saved_model.pb\ngive the folder of a SavedModel, or a frozen graph's file",
                 path.display()
             ),
-            _ => bail!("{} holds several SavedModels\ngive one of {}", path.display(), crate::error::listed(folders)),
+            _ => bail!("{} holds several SavedModels\ngive one of {}", path.display(), listed(folders)),
         }
     }
 
@@ -72,6 +75,13 @@ impl Located {
     pub fn folder(&self) -> &Path {
         self.file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
+}
+
+fn nearest_file(path: &Path) -> String {
+    let folder = path.parent().unwrap_or(path);
+    let siblings = Path::new(".").join(folder).read_dir().into_iter().flatten().flatten();
+    let names: Vec<_> = siblings.filter_map(|sibling| sibling.file_name().into_string().ok()).collect();
+    suggestion(&path.file_name().unwrap_or_default().to_string_lossy(), names.iter().map(String::as_str))
 }
 
 fn exports_in(folder: &Path) -> Result<Vec<PathBuf>> {

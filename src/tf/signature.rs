@@ -7,6 +7,7 @@ use crate::error::{error, listed, printable, suggestion, unsupported};
 use crate::tensor::DType;
 use anyhow::{Context, Result, bail};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
 
 /// Up to this version of GraphDef, a placeholder's empty shape means an unknown rank.
 const LAST_AMBIGUOUS_SCALAR_VERSION: i32 = 21;
@@ -58,7 +59,8 @@ impl<'a> Names<'a> {
     }
 
     fn flag_port(&self, flag: &str, name: &str) -> Result<Port> {
-        self.port(name).map_err(|cause| error!(InvalidOptions, "{flag}: {cause}"))
+        let advice = "`tf2lite inspect` lists the model's inputs and outputs";
+        self.port(name).map_err(|cause| error!(InvalidOptions, "{flag}: {cause}\n{advice}"))
     }
 
     fn feed(&self, name: &str, port: Port) -> Result<Feed> {
@@ -106,7 +108,7 @@ pub fn select(
         signatures
     };
     for (name, sizes) in &selection.shapes {
-        override_shape(&mut signatures, names, name, sizes)?;
+        override_shape(&mut signatures, names, (name, sizes), warnings)?;
     }
     Ok(signatures)
 }
@@ -249,19 +251,35 @@ fn only_output(graph: &Function) -> Result<(String, Port)> {
     }
 }
 
-fn override_shape(signatures: &mut [Signature], names: &Names, name: &str, sizes: &[i64]) -> Result<()> {
-    let port = names.find(name);
-    let by_key = signatures.iter().flat_map(|signature| &signature.inputs).any(|feed| feed.name == name);
-    let is_meant = |feed: &&mut Feed| if by_key { feed.name == name } else { Some(feed.port) == port };
-    let feeds = signatures.iter_mut().flat_map(|signature| &mut signature.inputs).filter(is_meant);
-    if feeds.map(|feed| feed.shape = Some(Shape(Some(sizes.to_vec())))).count() == 0 {
-        let known = || signatures.iter().flat_map(|signature| &signature.inputs).map(|feed| feed.name.as_str());
-        bail!(error!(
-            InvalidOptions,
-            "--shape: '{name}' is not among the inputs {}{}",
-            listed(known()),
-            suggestion(name, known())
-        ));
+/// An empty name means the only input.
+fn override_shape(
+    signatures: &mut [Signature],
+    names: &Names,
+    (name, sizes): (&str, &[i64]),
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let known: BTreeSet<_> =
+        signatures.iter().flat_map(|signature| &signature.inputs).map(|feed| feed.name.clone()).collect();
+    let name = known.first().filter(|_| name.is_empty() && known.len() == 1).map_or(name, String::as_str);
+    let is_meant =
+        |feed: &&mut Feed| if known.contains(name) { feed.name == name } else { Some(feed.port) == names.find(name) };
+    let feeds: Vec<_> = signatures.iter_mut().flat_map(|signature| &mut signature.inputs).filter(is_meant).collect();
+    if feeds.is_empty() {
+        let hint = suggestion(name, known.iter().map(String::as_str));
+        bail!(match name {
+            "" => error!(InvalidOptions, "--shape: write NAME=SIZES to say which of {} is meant", listed(&known)),
+            _ => error!(InvalidOptions, "--shape: '{name}' is not among the inputs {}{hint}", listed(&known)),
+        });
+    }
+    for feed in feeds {
+        let declared = feed.shape.replace(Shape(Some(sizes.to_vec()))).and_then(|shape| shape.0).unwrap_or_default();
+        // Other batches and image sizes are common. Other channels are a slip, which may pass for a grouped convolution.
+        if let ([_, .., old], [.., new]) = (&declared[..], sizes)
+            && *old >= 0
+            && old != new
+        {
+            warnings.push(format!("--shape changes the last size of '{}', which the model fixes at {old}", feed.name));
+        }
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use crate::schema::keys::{ELLIPSIS_MASK, NEW_AXIS_MASK, SHRINK_AXIS_MASK};
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         direct("Slice", Code::Slice),
+        one("XlaDynamicSlice", clamped_slice),
         one("StridedSlice", |b, n| strided_slice(b, n, n.inputs()?)),
         several("Split", |b, n| b.emit_several(Code::Split, n.all_inputs(), attrs![NUM_SPLITS = n.attr("num_split")?])),
         several("SplitV", |b, n| {
@@ -25,6 +26,15 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("PadV2", Code::Padv2),
         one("MirrorPad", |b, n| mirror_pad(b, n, n.inputs()?)),
     ]
+}
+
+/// XLA moves a slice that would stick out back inside.
+fn clamped_slice(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, start, size] = n.inputs()?;
+    let (size, shape) = (b.narrow_indices(size)?, b.shape(x)?);
+    let (start, last) = (clamp_bounds(b, start)?, b.sub(shape, size)?);
+    let start = b.clamp(start, 0, last)?;
+    b.apply(Code::Slice, &[x, start, size])
 }
 
 pub(super) fn strided_slice(b: &mut Builder, n: &Node, [x, begin, end, strides]: [Value; 4]) -> Result<Value> {
