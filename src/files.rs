@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Maps a regular file, and reads anything else, such as a pipe.
 pub fn map(path: &Path) -> Result<Bytes> {
@@ -26,6 +26,25 @@ pub fn map(path: &Path) -> Result<Bytes> {
 
 /// Makes `path` a file that `fill` has written completely, or else leaves it as it was.
 pub fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    stage(path, fill)?.commit()
+}
+
+/// A complete file beside its destination, which vanishes unless it is committed.
+pub struct Staged {
+    file: tempfile::TempPath,
+    destination: PathBuf,
+}
+
+impl Staged {
+    pub fn commit(self) -> io::Result<()> {
+        self.file.persist(self.destination).map_err(|failure| failure.error)
+    }
+}
+
+pub fn stage(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<Staged> {
+    if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
     // A link stays a link: the file behind it is replaced.
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let (folder, mut temporary) = (path.parent().unwrap_or(&path), tempfile::Builder::new());
@@ -43,7 +62,7 @@ pub fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::R
             complete(file.as_file()).map(|()| file.into_temp_path())?
         }
     };
-    named.persist(&path).map_err(|failure| failure.error)
+    Ok(Staged { file: named, destination: path })
 }
 
 /// A file that has no name until it is complete leaves nothing behind, even if the process is killed.

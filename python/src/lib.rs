@@ -73,24 +73,33 @@ fn calibration(samples: Py<PyIterator>, failure: Arc<OnceLock<PyErr>>) -> Calibr
 fn convert<'py>(
     model: &Bound<'py, PyAny>,
     out: Option<PathBuf>,
+    c_array: Option<PathBuf>,
     flags: Vec<String>,
     samples: Option<Py<PyIterator>>,
 ) -> PyResult<(Option<Bound<'py, PyBytes>>, String)> {
     let (py, source, mut options, failure) = (model.py(), open(model)?, options(flags)?, Arc::default());
-    if let Some(out) = out.as_ref().filter(|out| source.owns(out)) {
-        return Err(PyValueError::new_err(format!("{} is part of the model being converted", out.display())));
+    let header = c_array.as_ref().map(|path| path.with_extension("h"));
+    if let Some(path) = [&out, &c_array, &header].into_iter().flatten().find(|path| source.owns(path)) {
+        return Err(PyValueError::new_err(format!("{} is part of the model being converted", path.display())));
+    }
+    if out.is_some() && [&c_array, &header].contains(&&out) {
+        return Err(PyValueError::new_err("out and c_array name the same file"));
     }
     options.calibration = samples.map(|samples| calibration(samples, Arc::clone(&failure))).or(options.calibration);
     let converted = py.detach(|| source.convert(&options));
     let converted =
         converted.map_err(|error| failure.get().map_or_else(|| raise(error), |cause| cause.clone_ref(py)))?;
+    let saved = |path| converted.to_c_array(path).and_then(|array| array.save().map(|()| array));
+    let array = py.detach(|| c_array.map(saved).transpose()).map_err(raise)?;
     let bytes = match out {
         Some(out) => py.detach(|| converted.save(out)).map(|()| None).map_err(raise)?,
         None => Some(PyBytes::new_with(py, converted.report().bytes as usize, |buffer| {
             py.detach(|| converted.write_to(buffer)).map_err(raise)
         })?),
     };
-    Ok((bytes, cli::summary::json(converted.report()).to_string()))
+    let mut report = cli::summary::json(converted.report());
+    cli::summary::add_c_array(&mut report, array.as_ref());
+    Ok((bytes, report.to_string()))
 }
 
 /// `diff`, or with `verifies` set, `verify`, as JSON.

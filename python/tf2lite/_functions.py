@@ -50,7 +50,12 @@ def _samples(samples: Iterable[Any]) -> Iterator[list[tuple[str, str, tuple[int,
 
 
 def convert(
-    model: Model, out: Path | None = None, *, calibration: Path | Iterable[Any] | None = None, **options: Any
+    model: Model,
+    out: Path | None = None,
+    *,
+    calibration: Path | Iterable[Any] | None = None,
+    c_array: Path | None = None,
+    **options: Any,
 ) -> Converted:
     """Converts a SavedModel, a frozen graph or a .tflite file, given as a path or as bytes.
 
@@ -62,7 +67,7 @@ def convert(
         options["calibration"] = os.fspath(calibration)
     elif calibration is not None:
         samples = _samples(calibration)
-    content, report = _native.convert(model, out, _flags(options), samples)
+    content, report = _native.convert(model, out, c_array, _flags(options), samples)
     converted = Converted(content, json.loads(report))
     for warning in converted.report["warnings"]:
         warnings.warn(warning, stacklevel=2)

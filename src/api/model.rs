@@ -1,10 +1,11 @@
 //! A converted model, and the ways to store it.
 
 use super::Report;
-use super::pipeline::Outcome;
-use crate::error::Error;
+use super::pipeline::{self, Outcome};
+use crate::error::{Error, error};
+use crate::firmware::{self, CArray};
 use crate::tflite::{self, Image};
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
@@ -49,6 +50,17 @@ impl Model {
     /// Streams the file to `writer`.
     pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
         self.image.write_in_order(&mut writer).context("cannot write the model").map_err(Error::from_internal)
+    }
+
+    /// The model as C++ for TensorFlow Lite for Microcontrollers, to be saved at `path`, such as `model.cc`. It fails
+    /// for a model that Micro cannot run.
+    pub fn to_c_array(&self, path: impl AsRef<Path>) -> Result<CArray, Error> {
+        let path = path.as_ref();
+        pipeline::guarded(|| {
+            let fits = self.image.len() < firmware::MOST_BYTES / 2;
+            ensure!(fits, error!(Unsupported, "--c-array: the model is larger than 1 GiB"));
+            CArray::new(self.to_bytes().into(), path)
+        })
     }
 
     /// The whole file in memory.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
-use tf2lite::{Agreement, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage};
+use tf2lite::{Agreement, CArray, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,6 +18,9 @@ pub struct Arguments {
     /// The file to write [default: the model's name with .tflite, in the current folder]
     #[arg(short, long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Also write the model as C++ for a microcontroller, with its op resolver and arena size in a header beside it
+    #[arg(long, value_name = "FILE.cc", help_heading = "Shipping")]
+    c_array: Option<PathBuf>,
     /// Print only warnings and errors
     #[arg(short, long)]
     quiet: bool,
@@ -52,12 +55,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
     let (source, mut options) = (Source::open(&arguments.model)?, arguments.conversion.options());
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
-    if source.owns(&out) {
-        return Err(Failure::usage(format!(
-            "{} is part of the model being converted\ngive -o another file",
-            out.display()
-        )));
-    }
+    check_destinations(&source, &out, arguments.c_array.as_deref())?;
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
@@ -66,27 +64,55 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let counter = samples.clone();
     options.progress = Some(Progress::new(move |count| counter.store(count, Ordering::Relaxed)));
     let model = ticker::during(shows_progress.then_some("converting"), &samples, || source.convert(&options))?;
+    let array = arguments.c_array.as_ref().map(|path| model.to_c_array(path)).transpose()?;
     if let (Some(page), Some(accuracy)) = (&arguments.conversion.quantization.html, &model.report().accuracy) {
         store(page, &accuracy.to_html(), &[&source])?;
     }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
     let saving = Instant::now();
-    ticker::during(shows_progress.then_some("writing"), &samples, || model.save(&out))?;
+    ticker::during(shows_progress.then_some("writing"), &samples, || {
+        array.iter().try_for_each(CArray::save).and_then(|()| model.save(&out))
+    })?;
     for (stage, time) in
         model.report().timings.iter().chain(&[("write", saving.elapsed())]).filter(|_| arguments.timings)
     {
         complain(&format!("{stage:10}{:9.1} ms", time.as_secs_f64() * 1e3));
     }
 
-    warn(&model.report().warnings);
+    warn(&[&model.report().warnings[..], array.as_ref().map_or(&[], |array| &array.warnings)].concat());
     if arguments.json {
         let mut json = summary::json(model.report());
+        summary::add_c_array(&mut json, array.as_ref());
         (json["format"], json["file"], json["seconds"]) =
             (1.into(), out.to_string_lossy().into(), start.elapsed().as_secs_f64().into());
         say(&format!("{json:#}\n"));
     } else if !arguments.quiet && arguments.dump_after.is_none() {
         verified.iter().flatten().for_each(|output| say(&format!("  verified {}: {}\n", output.name, output.ratio())));
         say(&summary::text(model.report(), &out, start.elapsed()));
+        array.iter().for_each(|array| say(&summary::c_array_text(array)));
+    }
+    Ok(())
+}
+
+/// No file may replace a part of the source, or another that is written.
+fn check_destinations(source: &Source, out: &Path, c_array: Option<&Path>) -> Result<(), Failure> {
+    let refuse = |path: &Path, reason: &str, flag: &str| {
+        Err(Failure::usage(format!("{} is {reason}\ngive {flag} another file", path.display())))
+    };
+    if source.owns(out) {
+        return refuse(out, "part of the model being converted", "-o");
+    }
+    let resolved = |path: &Path| {
+        let in_folder = || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.into())
+    };
+    for path in c_array.into_iter().flat_map(|path| [path.into(), path.with_extension("h")]) {
+        if source.owns(&path) {
+            return refuse(&path, "part of the model being converted", "--c-array");
+        }
+        if resolved(&path) == resolved(out) {
+            return refuse(&path, "also where the .tflite file goes", "-o or --c-array");
+        }
     }
     Ok(())
 }

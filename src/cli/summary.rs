@@ -2,13 +2,31 @@
 
 use serde_json::{Value, json};
 use std::{path::Path, time::Duration};
-use tf2lite::{Agreement, CustomOpUse, Provider, Report, Signature, TensorInfo};
+use tf2lite::{Agreement, CArray, CustomOpUse, Provider, Report, Signature, TensorInfo};
 
 pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
     let name = report.metadata.as_ref().map(|metadata| metadata.name().unwrap_or("unnamed"));
     let metadata = name.map_or(String::new(), |name| format!("  metadata: {}\n", name.escape_debug()));
     let milliseconds = elapsed.as_secs_f64() * 1e3;
     format!("{}{metadata}wrote {}: {}, in {milliseconds:.0} ms\n", outline(report), out.display(), totals(report))
+}
+
+pub fn c_array_text(array: &CArray) -> String {
+    let CArray { source_path, header_path, prefix, arena_bytes, .. } = array;
+    let [source, header] = [source_path, header_path].map(|path| path.display());
+    format!("wrote {source} and {header}: {prefix}_data, for an arena of {arena_bytes} bytes\n")
+}
+
+/// Adds the C++ files to the [`json`] of their model.
+pub fn add_c_array(summary: &mut Value, array: Option<&CArray>) {
+    let describe = |array: &CArray| {
+        let [source, header] = [&array.source_path, &array.header_path].map(|path| path.to_string_lossy());
+        json!({ "source": source, "header": header, "prefix": array.prefix, "arena_bytes": array.arena_bytes })
+    };
+    summary["c_array"] = array.map(describe).into();
+    if let Some((warnings, array)) = summary["warnings"].as_array_mut().zip(array) {
+        warnings.extend(array.warnings.iter().cloned().map(Value::from));
+    }
 }
 
 /// All that an app sees of a model.

@@ -144,12 +144,13 @@ impl Normalization {
     fn assumed(port: &Port, warnings: &mut Vec<String>) -> Normalization {
         if matches!(port.dtype(), DType::U8 | DType::I8) {
             let (lowest, stored) = (port.dtype().limits().0, port.graph.quantization(port.value));
+            let stored = stored.filter(|stored| stored.scales[0].recip().is_finite());
             let (scale, zero) = stored.map_or((1.0, 0), |stored| (stored.scales[0], stored.zero_points[0]));
             return Normalization { mean: vec![zero.saturating_sub(lowest) as f32], std: vec![1.0 / scale] };
         }
         let quantizers =
             port.graph.users(port.value).map(|id| port.graph.op(id)).filter(|op| op.code == Code::Quantize);
-        let seen = quantizers.map(|op| op.output()).find_map(|value| real_range(port, value));
+        let seen = quantizers.flat_map(|op| &op.outputs).find_map(|&value| real_range(port, value));
         let holds_seen = |[low, high]: &[f32; 2]| {
             let slack = 0.02 * (high - low);
             seen.is_some_and(|[least, most]| low - slack <= least && most <= high + slack)

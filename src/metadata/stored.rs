@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 /// Label files may be compressed, so a small model could otherwise fill the memory.
 const MOST_LABEL_BYTES: u64 = 16 << 20;
+const SHOWN_CHARS: usize = 300;
 /// Levels of the schema that tell a reader nothing.
 const WRAPPERS: [&str; 4] = ["content", "process_units", "input_process_units", "output_process_units"];
 
@@ -73,7 +74,6 @@ impl fmt::Display for StoredMetadata {
 impl fmt::Display for Field {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const SHOWN_ITEMS: usize = 8;
-        const SHOWN_CHARS: usize = 300;
         let plain = |value: &Value| match value.as_str() {
             Some(text) => match text.char_indices().nth(SHOWN_CHARS) {
                 Some((end, _)) => printable(&text[..end]) + "...",
@@ -147,7 +147,7 @@ impl<'a> Flattener<'a> {
                     subgraph[format!("{side}_tensor_metadata")].as_array().into_iter().flatten().enumerate()
                 {
                     let name = names.and_then(|names| names.get(position));
-                    let name = name.map_or(position.to_string(), |name| format!("'{name}'"));
+                    let name = name.map_or(position.to_string(), |name| format!("'{name:.SHOWN_CHARS$}'"));
                     this.table(&format!("{scope}{side} {name}"), "", tensor);
                 }
             }
@@ -187,7 +187,7 @@ impl<'a> Flattener<'a> {
 
     fn file(&mut self, owner: &str, prefix: &str, file: &'a Value) {
         let (name, kind) = (file["name"].as_str().unwrap_or(""), if is_label_file(file) { "labels" } else { "file" });
-        let locale = file["locale"].as_str().map(|locale| format!("[{}]", locale.chars().take(40).collect::<String>()));
+        let locale = file["locale"].as_str().map(|locale| format!("[{locale:.SHOWN_CHARS$}]"));
         let path = format!("{prefix}{kind}{}", locale.unwrap_or_default());
         let content = self.contents.get(name).cloned().unwrap_or_else(|| Arc::new("missing from the archive".into()));
         self.named.insert(name);
