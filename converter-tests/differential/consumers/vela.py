@@ -1,0 +1,22 @@
+"""Arm's compiler for the Ethos-U NPU."""
+
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from consumers import consumer
+
+
+@consumer
+def compiled_ops(path: Path) -> list[str]:
+    """The ops that are left after compiling. Each run of ops that the NPU takes has become one `ethos-u`."""
+    schema = import_module("tflite_micro.tensorflow.lite.micro.python.schema_py_generated")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--accelerator-config", "ethos-u55-128", "--output-dir", folder]
+        subprocess.run([sys.executable, "-m", "ethosu.vela", str(path), *flags], check=True)
+        model = schema.ModelT.InitFromPackedBuf(next(Path(folder).glob("*.tflite")).read_bytes(), 0)
+    builtins = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+    codes = [model.operatorCodes[op.opcodeIndex] for op in model.subgraphs[0].operators]
+    return [code.customCode.decode() if code.customCode else builtins[code.builtinCode] for code in codes]
