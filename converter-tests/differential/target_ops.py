@@ -1,4 +1,4 @@
-"""Families of ops for test_targets.py, chosen for what some target lacks. Each is a function and a draw of its inputs."""
+"""Families of ops, chosen for what some target lacks. Each is a function and a draw of its inputs."""
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +30,7 @@ def arithmetic(x, y):
         snapped,
         tf.sign(x),
         tf.atan2(x, y),
-        tf.atan2(0 * x, whole),
+        tf.atan2(0 * x, y),
         tf.add_n([x, y, whole]),
         tf.cast(whole, bool),
     ]

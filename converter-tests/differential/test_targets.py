@@ -286,3 +286,14 @@ def test_the_python_package_takes_both_options():
     assert "GELU" not in tf2lite.convert(source, target="micro").report["ops"]
     content = tf2lite.convert(source).content
     assert [tf2lite.inspect(content, min_runtime=v)["runs_on_target"] for v in ("2.8", "2.9")] == [False, True]
+
+
+def test_micro_runs_the_sample_detector():
+    x = np.abs(normal(1, 32, 32, 3))
+    path = convert(ROOT / "models/ssd", *MICRO).path
+    for got, want in zip(micro.run(path, [[x]])[0], on_litert(path, [[x]])[1][0], strict=True):
+        assert_close(got, want)
+
+
+def test_micro_takes_no_string_even_where_no_op_touches_it():
+    assert "input (at 'x0:0'): it is a string" in refusal(*freeze(tf.identity, np.array([b"a"])), *MICRO)

@@ -181,20 +181,11 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
         stopwatch.lap("optimize");
     }
     if *last == Stage::Conform {
-        conform::conform(&mut module, findings)?;
-        optimize::tidy(&mut module, &steps);
-        let (before, after) = platform::floats(options);
-        let awaiting = Platform { awaits_integers: before == Floats::MustBeQuantized, ..*platform };
-        conform::restrict(&mut module, &awaiting, before, &mut findings.warnings);
-        conform::finish(&mut module, platform)?;
-        if before == Floats::MustBeQuantized {
-            // The quantizer would stop at these too, but could not say what the platform lacks.
-            awaiting.admit(&module, |op| !before.defers(op))?;
-        }
+        make_runnable(&mut module, platform, platform::floats(options).0, &steps, findings)?;
         stopwatch.lap("conform");
         measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");
-        conform::restrict(&mut module, platform, after, &mut findings.warnings);
+        conform::restrict(&mut module, platform, platform::floats(options).1, &mut findings.warnings);
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
@@ -203,4 +194,25 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
     stopwatch.lap("check");
     findings.warnings.extend(steps.last().map(|rewrite| format!("the last rewrite within the limit was {rewrite}")));
     Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings), stopwatch: stopwatch.clone() })
+}
+
+fn make_runnable(
+    module: &mut Module,
+    platform: &Platform,
+    floats: Floats,
+    steps: &optimize::Steps,
+    findings: &mut Findings,
+) -> Result<()> {
+    let platform = &Platform { awaits_integers: floats == Floats::MustBeQuantized, ..*platform };
+    conform::restrict_ideal_ops(module, platform, floats, &mut findings.warnings);
+    conform::conform(module, findings)?;
+    optimize::tidy(module, steps);
+    // Only now, since the optimizer would fuse the pieces back.
+    conform::restrict(module, platform, floats, &mut findings.warnings);
+    conform::finish(module, platform)?;
+    if platform.awaits_integers {
+        // The quantizer would stop at these too, but could not say what the platform lacks.
+        platform.admit(module, |op| !floats.defers(op))?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ mod unroll;
 
 pub use finish::finish;
 pub use int64::narrow_int64;
-pub use restrict::{Floats, restrict};
+pub use restrict::{Floats, restrict, restrict_ideal_ops};
 pub use sizes::{device_sizes, fix_sizes};
 pub use unroll::unroll;
 

@@ -1,8 +1,7 @@
 //! Rewrites what a target or an old runtime lacks into ops that it has.
 //!
-//! It runs after the optimizer's last pass, which would fuse the pieces back. A remedy counts only if everything that it
-//! emits can be made to run in turn; otherwise it is undone and the next is tried. So a remedy need not know the
-//! platform, and an op that none helps stays as it is, to be named in the verdict.
+//! A remedy counts only if everything that it emits can be made to run in turn; otherwise it is undone and the next is
+//! tried. So a remedy need not know the platform, and an op that none helps stays as it is, to be named in the verdict.
 
 mod arithmetic;
 mod general;
@@ -17,7 +16,7 @@ pub(super) use indexing::overwrite;
 
 use super::{Replacement, exceeded_limit};
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Value};
-use crate::ops::{Builder, Effects, Purity};
+use crate::ops::{Builder, Effects, Limit, Purity};
 use crate::schema::Code;
 use crate::target::{Lack, Platform};
 
@@ -41,6 +40,7 @@ const REMEDIES: &[Remedy] = &[
     general::in_float32,
     movement::spell_out,
     indexing::spell_out,
+    layers::spell_out,
     reduce::by_halving,
     general::lower_to_rank_four,
     general::broadcast_first,
@@ -76,6 +76,22 @@ impl Floats {
 }
 
 pub fn restrict(module: &mut Module, platform: &Platform, floats: Floats, warnings: &mut Vec<String>) {
+    restrict_where(module, platform, |_, op| !floats.defers(op), floats, warnings);
+}
+
+/// Comes before `conform`, which would pick a stand-in for a dtype with no regard to the platform.
+pub fn restrict_ideal_ops(module: &mut Module, platform: &Platform, floats: Floats, warnings: &mut Vec<String>) {
+    let is_due = |graph: &Graph, op: &Op| matches!(exceeded_limit(graph, op), Ok(Some(Limit::DType(_))));
+    restrict_where(module, platform, is_due, floats, warnings);
+}
+
+fn restrict_where(
+    module: &mut Module,
+    platform: &Platform,
+    is_due: impl Fn(&Graph, &Op) -> bool,
+    floats: Floats,
+    warnings: &mut Vec<String>,
+) {
     if !platform.is_restricted() {
         return;
     }
@@ -86,7 +102,7 @@ pub fn restrict(module: &mut Module, platform: &Platform, floats: Floats, warnin
         let mark = graph.op_capacity();
         for id in graph.op_ids().collect::<Vec<_>>() {
             let (op, before) = (graph.op(id).clone(), graph.op_capacity());
-            if !floats.defers(&op) && fitter.fit(graph, id) && graph.is_erased(id) {
+            if is_due(graph, &op) && fitter.fit(graph, id) && graph.is_erased(id) {
                 in_float.note(graph, &op, before);
             }
         }
@@ -113,10 +129,18 @@ impl Fitter<'_> {
         let op = graph.op(id).clone();
         if let Ok(Some(limit)) = exceeded_limit(graph, &op) {
             let mut warnings = Vec::new();
-            let fits = self.under_way.len() < super::MAX_GENERATIONS
-                && self.attempt(graph, id, Lack::Absent, |b| super::remedy(b, &op, limit, &mut warnings));
-            self.warnings.extend(warnings.into_iter().filter(|_| fits));
-            return fits;
+            if self.under_way.len() >= super::MAX_GENERATIONS {
+                return false;
+            }
+            let lack = Lack::Other("");
+            if self.attempt(graph, id, lack, |b| super::remedy(b, &op, limit, &mut warnings)) {
+                self.warnings.extend(warnings);
+                return true;
+            }
+            // The runtime's choice of a stand-in dtype need not be the platform's.
+            let stand_ins: [Remedy; _] = [general::in_int32, general::in_float32];
+            return matches!(limit, Limit::DType(_))
+                && stand_ins.iter().any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
         }
         let Some(lack) = self.platform.lack(graph, &op) else { return true };
         if self.under_way.contains(&(op.code, op.is_pinned(), lack))

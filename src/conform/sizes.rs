@@ -4,7 +4,7 @@ use crate::error::{error, listed, printable, suggestion};
 use crate::ir::{Dim, Fact, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
+use crate::schema::keys::BODY_SUBGRAPH_INDEX;
 use crate::target::{Platform, Usage};
 use crate::tensor::{DType, checked_len};
 use anyhow::{Context, Result, ensure};
@@ -45,7 +45,7 @@ pub fn device_sizes(
     }
 }
 
-/// For a module from a file, whose shapes are only declared. `shapes` may only fill in what that leaves open.
+/// For a file's inputs, and those of a graph whose types only lowering could tell. `shapes` only fills in open sizes.
 pub fn fix_sizes(
     module: &mut Module,
     shapes: &[(String, Vec<i64>)],
@@ -57,18 +57,19 @@ pub fn fix_sizes(
         let hint = suggestion(name, names());
         return Err(error!(InvalidOptions, "--shape: '{name}' is not among the inputs {}{hint}", listed(names())));
     }
+    let is_open = |graph: &Graph| graph.ops().any(|op| !Usage::of(graph, op).is_static());
+    let is_due = !shapes.is_empty() || (platform.device.is_some() && module.graphs.iter().any(is_open));
     for entry in module.entries.clone() {
-        let (graph, mut changed) = (&mut module.graphs[entry.graph], platform.device.is_some());
+        let graph = &mut module.graphs[entry.graph];
         for (name, input) in entry.inputs.iter().zip(graph.inputs.clone()) {
             for (_, sizes) in shapes.iter().filter(|(own, _)| own == name) {
-                changed = true;
-                set_sizes(graph, input, sizes).with_context(|| error!(InvalidOptions, "--shape: input '{name}'"))?;
+                set_sizes(graph, input, sizes).with_context(|| format!("--shape: input '{name}'"))?;
             }
             if let Some(sizes) = device_sizes(name, graph.ty(input).sizes().as_deref(), platform, warnings)? {
                 set_sizes(graph, input, &sizes)?;
             }
         }
-        if changed {
+        if is_due {
             propagate(module, entry.graph, 0)?;
         }
     }
@@ -102,10 +103,10 @@ fn propagate(module: &mut Module, index: usize, depth: usize) -> Result<()> {
 
 fn refine(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
     let usage = Usage::of(graph, op);
-    let follows_data =
+    let is_settled =
         op.outputs.iter().all(|&output| graph.ty(output).shape().is_some() && !graph.dtype(output).is_integer());
     let is_quantized = usage.tensors().any(|value| usage.is_quantized(value));
-    if follows_data || crate::ops::row(op.code).is_err() {
+    if is_settled || crate::ops::row(op.code).is_err() {
         return Ok(());
     }
     // Rows describe float ops, and a quantized one has the same shapes.
@@ -155,10 +156,7 @@ fn through_callees(module: &mut Module, index: usize, op: &Op, depth: usize) -> 
     let results = |callee: usize| types(&trial.graphs[callee], trial.graphs[callee].outputs());
     let found = match op.code {
         Code::If => callees.iter().map(|&callee| results(callee)).reduce(|a, b| if a == b { a } else { Vec::new() }),
-        _ => {
-            let [_, body] = [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize);
-            Some(results(body)).filter(|results| *results == given)
-        }
+        _ => Some(results(op.attrs.get(BODY_SUBGRAPH_INDEX) as usize)).filter(|results| *results == given),
     };
     if let Some(found) = found {
         *module = trial;

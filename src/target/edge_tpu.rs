@@ -6,6 +6,7 @@ use super::kernel::{Kernel, Lack, Table, when};
 use super::{Device, Usage};
 use crate::ops::{axis_index, lstm};
 use crate::schema::Code::{self, *};
+use crate::schema::Numbered;
 use crate::schema::keys::*;
 use crate::tensor::DType::*;
 
@@ -70,10 +71,8 @@ fn convolution(u: &Usage) -> Option<Lack> {
 }
 
 fn dense(u: &Usage) -> Option<Lack> {
-    when(!is_vector(&u.result_sizes()), "gives only one row").or(when(
-        u.op.attrs.by_name("weights_format").is_some_and(|format| *format != crate::ir::Attr::Int(0)),
-        "takes no shuffled weights",
-    ))
+    when(!is_vector(&u.result_sizes()), "gives only one row")
+        .or(when(u.attr(WEIGHTS_FORMAT).number() != 0, "takes no shuffled weights"))
 }
 
 fn concatenation(u: &Usage) -> Option<Lack> {

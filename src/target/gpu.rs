@@ -3,8 +3,8 @@
 use super::kernel::{Kernel, Lack, Table, when};
 use super::usage::Form;
 use super::{Device, Usage};
-use crate::ir::Attr;
 use crate::schema::Code::{self, *};
+use crate::schema::MirrorPadMode;
 use crate::schema::keys::*;
 use crate::tensor::DType::*;
 
@@ -95,9 +95,7 @@ fn limit(u: &Usage) -> Option<Lack> {
 /// The result of dequantizing a constant counts as one.
 fn is_stored(u: &Usage, index: usize) -> bool {
     let source = u.operand(index).and_then(|input| u.graph.producer(input)).map(|id| u.graph.op(id));
-    let restores =
-        |op: &&std::sync::Arc<crate::ir::Op>| op.code == Dequantize && !Usage::of(u.graph, op).is_computed(0);
-    !u.is_computed(index) || source.filter(restores).is_some()
+    !u.is_computed(index) || source.is_some_and(|op| op.code == Dequantize && !Usage::of(u.graph, op).is_computed(0))
 }
 
 fn grouped(u: &Usage) -> Option<Lack> {
@@ -168,7 +166,7 @@ fn strided(u: &Usage) -> Option<Lack> {
 }
 
 fn mirror(u: &Usage) -> Option<Lack> {
-    when(u.op.attrs.by_name("mode").is_some_and(|mode| *mode != Attr::Int(0)), "does not repeat the edge")
+    when(u.attr(MODE) != MirrorPadMode::Reflect, "does not repeat the edge")
 }
 
 fn one_hot(u: &Usage) -> Option<Lack> {

@@ -48,7 +48,8 @@ const KERNELS: &[Kernel] = &[
     Kernel::new(&[Maximum, Minimum], &[F32, I8, I16, I32, I64], Q8_16).broadcast_rank(5),
     Kernel::new(&[FloorDiv, FloorMod], FLOAT, &[]).broadcast_rank(4),
     Kernel::new(&[Prelu], FLOAT, Q8).ranks(0, 4),
-    Kernel::new(&[AddN, Elu, HardSwish, LogSoftmax], FLOAT, Q8),
+    Kernel::new(&[AddN, Elu, LogSoftmax], FLOAT, Q8),
+    Kernel::new(&[HardSwish], FLOAT, Q8).limit(hard_swish),
     Kernel::new(&[Abs, Rsqrt, Relu, LeakyRelu, Logistic, Tanh, Softmax], FLOAT, Q8_16),
     Kernel::new(&[Relu6], FLOAT, Q8_16).limit(keeps_scale),
     Kernel::new(&[Ceil, Floor, Round, Sin, Cos, Exp, Log, Sqrt, Square, Neg, L2Pool2d], FLOAT, &[]),
@@ -142,6 +143,11 @@ fn quantize(u: &Usage) -> Option<Lack> {
 fn keeps_scale(u: &Usage) -> Option<Lack> {
     let result = u.graph.quantization(u.result()?).map(|parameters| &**parameters);
     (u.has_quantized_data() && u.quantization(0) != result).then_some(Lack::Rescaling)
+}
+
+fn hard_swish(u: &Usage) -> Option<Lack> {
+    let (operand, result) = (u.quantization(0)?.scales.first()?, u.graph.quantization(u.result()?)?.scales.first()?);
+    when(*operand >= 128.0 * result, "needs a result's scale above 1/128 of its operand's")
 }
 
 fn no_negative_axes(u: &Usage) -> Option<Lack> {

@@ -3,7 +3,7 @@
 use super::usage::Form;
 use super::{Lack, Platform, Release, Usage};
 use crate::error::{Error, ErrorKind, printable};
-use crate::ir::{Module, Op};
+use crate::ir::{Module, Op, Type};
 use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::Result;
@@ -13,7 +13,7 @@ use std::fmt;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Obstacle {
-    /// The builtin's or the custom op's name.
+    /// The builtin's or the custom op's name, or else `input` or `output`.
     pub op: String,
     /// How many such ops there are.
     pub count: usize,
@@ -50,9 +50,8 @@ impl std::error::Error for Blocked {}
 impl Platform {
     /// In the order in which they first occur. `is_settled` picks the ops to judge.
     pub fn obstacles(&self, module: &Module, is_settled: impl Fn(&Op) -> bool) -> Vec<Obstacle> {
-        let mut obstacles: Vec<Obstacle> = Vec::new();
-        let ops = module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| (graph, op)));
-        for (graph, op) in ops.filter(|(_, op)| self.is_restricted() && is_settled(op)) {
+        let mut obstacles = Vec::from_iter(self.string_port(module));
+        for Usage { graph, op, .. } in usages(module).filter(|usage| self.is_restricted() && is_settled(usage.op)) {
             let Some(lack) = self.lack_in_place(graph, op) else { continue };
             let (name, reason) = (printable(&op.name()), reason(lack));
             match obstacles.iter_mut().find(|known| known.op == name && known.reason == reason) {
@@ -78,18 +77,32 @@ impl Platform {
 
     /// What the app must see to, although the module has no obstacle.
     pub fn caveats(&self, module: &Module) -> Vec<String> {
-        let mut caveats = Vec::new();
-        for (graph, op) in module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| (graph, op))) {
-            let is_custom = op.code == Code::Custom;
-            if self.device.is_some_and(|device| is_custom && !device.custom_ops.contains(&op.name().as_str())) {
-                caveats.push(format!("{self} does not have {}, so the app must register it", op.name()));
-            }
-            if op.code == Code::While && self.release.is_some_and(Release::is_old) && !Usage::of(graph, op).is_static()
-            {
-                caveats.push(format!("on {self}, a loop may fail if its inputs are resized after the first call; make a new interpreter, or turn XNNPACK off"));
-            }
+        let is_foreign = |op: &Op| {
+            op.code == Code::Custom
+                && self.device.is_some_and(|device| !device.custom_ops.contains(&op.name().as_str()))
+        };
+        let register = |usage: Usage| format!("{self} does not have {}, so the app must register it", usage.op.name());
+        let mut caveats: Vec<_> = usages(module).filter(|usage| is_foreign(usage.op)).map(register).collect();
+
+        // Resizing takes XNNPACK's changes back, and an old runtime does that wrongly around these ops.
+        let reads_halves = |usage: &Usage| usage.operands().any(|input| usage.graph.dtype(input) == DType::F16);
+        let is_fragile =
+            |usage: Usage| usage.op.code == Code::While || (usage.op.code != Code::Dequantize && reads_halves(&usage));
+        let is_resizable = ports(module).any(|(_, _, ty)| ty.shape().is_none());
+        if self.release.is_some_and(Release::is_old) && is_resizable && usages(module).any(is_fragile) {
+            caveats.push(format!(
+                "with XNNPACK, {self} may fail to resize the inputs of a model that has loops or float16 ops; fix them with --shape, or turn XNNPACK off"
+            ));
         }
         caveats
+    }
+
+    /// A string that no op touches would escape the tables.
+    fn string_port(&self, module: &Module) -> Option<Obstacle> {
+        let mut strings = ports(module).filter(|(_, _, ty)| self.device.is_some() && ty.dtype == DType::String);
+        let ((role, name, _), fix) = (strings.next()?, self.fix(Lack::Data(Form::Plain(DType::String))));
+        let (count, reason) = (1 + strings.filter(|(own, ..)| *own == role).count(), "it is a string".into());
+        Some(Obstacle { op: role.into(), count, example: printable(name), reason, fix })
     }
 
     fn fix(&self, lack: Lack) -> String {
@@ -107,6 +120,21 @@ impl Platform {
         }
         .into()
     }
+}
+
+fn usages(module: &Module) -> impl Iterator<Item = Usage<'_>> {
+    module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| Usage::of(graph, op)))
+}
+
+/// The role, name and type of every input and output.
+fn ports(module: &Module) -> impl Iterator<Item = (&'static str, &String, &Type)> {
+    module.entries.iter().flat_map(|entry| {
+        let graph = &module.graphs[entry.graph];
+        let sides = [("input", &entry.inputs, &graph.inputs[..]), ("output", &entry.outputs, graph.outputs())];
+        sides.into_iter().flat_map(move |(role, names, values)| {
+            names.iter().zip(values).map(move |(name, &value)| (role, name, graph.ty(value)))
+        })
+    })
 }
 
 fn reason(lack: Lack) -> String {

@@ -7,7 +7,8 @@ use crate::ir::Dim;
 use crate::ops::Window;
 use crate::schema::Code::{self, *};
 use crate::schema::Padding;
-use crate::tensor::DType::{self, Bool, F16, F32, I8, I16, I32, I64, U8};
+use crate::schema::keys::NARROW_RANGE;
+use crate::tensor::DType::{self, Bool, F32, I8, I16, I32, I64, U8};
 use anyhow::Result;
 use std::fmt;
 use std::sync::LazyLock;
@@ -40,9 +41,9 @@ const OLD_KERNELS: &[Kernel] = &[
             "takes a scale for each channel only for a matrix of int16",
         )
     }),
+    Kernel::any(&[FakeQuant]).limit(|u| when(u.attr(NARROW_RANGE), "has no narrow range")),
     Kernel::any(&[Softmax]).limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
     Kernel::any(&[ReverseV2]).limit(|u| when(u.sizes(1) != [1], "reverses only one axis")),
-    Kernel::any(&[Cast]).limit(|u| (u.dtype(0)? == F16).then_some(Lack::Other("loses a float16 operand to XNNPACK"))),
 ];
 
 /// What 2.14 takes without a version to show since when, and so is not counted on before it.
@@ -51,6 +52,15 @@ const OLDER_KERNELS: &[Kernel] = &[
     Kernel::any(&[FullyConnected])
         .limit(|u| when(u.quantization(1)?.is_per_channel(), "is not known to take a scale for each channel")),
 ];
+
+/// Other converters understate the versions of these quantized ops.
+fn least_version(u: &Usage) -> u32 {
+    match (u.op.code, u.dtype(0)) {
+        (Rsqrt, Some(I16)) => 3,
+        (Rsqrt | Sqrt | Log | Exp, Some(I8 | I16)) => 2,
+        _ => 1,
+    }
+}
 
 /// XNNPACK lets the padding go negative. A filter of one pixel takes another path.
 fn skipping_window(u: &Usage) -> Option<Lack> {
@@ -102,7 +112,7 @@ impl Release {
     }
 
     pub(super) fn lack(self, usage: &Usage) -> Option<Lack> {
-        let (code, version) = (usage.op.code, usage.version());
+        let (code, version) = (usage.op.code, usage.version().max(least_version(usage)));
         if code != Custom && !self.has(code, version) {
             return Some(Lack::TooNew(version, code.since(version).map(Release)));
         }

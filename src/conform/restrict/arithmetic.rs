@@ -14,7 +14,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2, PI};
 /// Each squaring doubles the relative error.
 const MOST_MULTIPLIED_EXPONENT: f64 = 64.0;
 
-pub fn expand(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     let Some(&x) = op.inputs.first() else { return Ok(None) };
     let y = op.inputs.get(1).copied().unwrap_or(x);
     one(match (op.code, b.dtype(y)) {
@@ -50,6 +50,7 @@ pub fn expand(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
         (Code::Cast, _) if b.dtype(op.output()) == Bool => b.not_equal(x, 0.0)?,
         (Code::Select, _) => select_rows(b, op)?,
         (Code::SelectV2, Bool | I32) => select_integers(b, op)?,
+        (Code::SelectV2, _) if matches!(lack, Lack::TooNew(..)) => select_whole(b, op)?,
         (Code::ZerosLike, _) => b.fill_like(x, 0.0)?,
         _ => return Ok(None),
     })
@@ -183,6 +184,19 @@ fn select_rows(b: &mut Builder, op: &Op) -> Result<Value> {
     shape.resize(b.rank(op.output())?, 1);
     let condition = reshaped(b, op.inputs[0], &shape)?;
     b.select(condition, op.inputs[1], op.inputs[2])
+}
+
+/// The first form of the op does not broadcast.
+fn select_whole(b: &mut Builder, op: &Op) -> Result<Value> {
+    let whole = b.ty(op.output()).clone();
+    let like = op.inputs.iter().copied().find(|&x| b.ty(x).same_shape(&whole));
+    let shape = match like {
+        Some(like) => b.shape(like)?,
+        None => sizes(b, op.output()).map(|sizes| b.ints(&sizes))?,
+    };
+    let spread = |&x: &Value| if b.ty(x).same_shape(&whole) { Ok(x) } else { b.broadcast_to(x, shape) };
+    let operands: Vec<_> = op.inputs.iter().map(spread).collect::<Result<_>>()?;
+    b.apply(Code::Select, &operands)
 }
 
 fn select_integers(b: &mut Builder, op: &Op) -> Result<Value> {

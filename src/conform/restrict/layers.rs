@@ -33,7 +33,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
             let y = flipped_if(b, op.inputs[1], op.attrs.get(ADJ_Y))?;
             b.apply(op.code, &[x, y])?
         }
-        Code::BatchMatmul => matrix_by_matrix(b, op)?,
+
         Code::L2Pool2d if !has_activation => {
             let squares = b.square(op.inputs[0])?;
             b.emit(Code::AveragePool2d, &[squares], op.attrs.clone()).and_then(|mean| b.sqrt(mean))?
@@ -41,6 +41,10 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
         Code::LocalResponseNormalization => local_response(b, op)?,
         _ => return Ok(None),
     })
+}
+
+pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+    if op.code == Code::BatchMatmul { one(matrix_by_matrix(b, op)?) } else { Ok(None) }
 }
 
 fn bias_or_zeros(b: &mut Builder, op: &Op, outputs: i64) -> Value {
@@ -173,8 +177,10 @@ fn matrix_by_matrix(b: &mut Builder, op: &Op) -> Result<Value> {
     let stack = &result[..result.len() - 2];
     let count = stack.iter().product();
     ensure!((1..=MOST_PIECES).contains(&count), "there are too many matrices");
-    let (mut stacks, weights) = (Vec::new(), flipped_if(b, op.inputs[1], true)?);
-    for factor in [op.inputs[0], weights] {
+    let mut stacks = Vec::new();
+    for factor in
+        [flipped_if(b, op.inputs[0], op.attrs.get(ADJ_X))?, flipped_if(b, op.inputs[1], !op.attrs.get(ADJ_Y))?]
+    {
         let matrix = sizes(b, factor)?.split_off(b.rank(factor)? - 2);
         let whole = [stack, &matrix].concat();
         let shape = b.ints(&whole);

@@ -3,10 +3,10 @@
 use super::indexing::pick;
 use super::{joined, one, part, reshaped, shaped_as, sizes};
 use crate::conform::Replacement;
-use crate::ir::{Attr, Op, Value, attrs};
+use crate::ir::{Op, Value, attrs};
 use crate::ops::{Builder, Limit, Site, Step, axis_index, slice_steps};
-use crate::schema::Code;
-use crate::schema::keys::{AXIS, BLOCK_SIZE, OFFSET};
+use crate::schema::keys::{AXIS, BLOCK_SIZE, MODE, OFFSET};
+use crate::schema::{Code, MirrorPadMode};
 use crate::target::Lack;
 use crate::tensor::DType;
 use anyhow::{Context, Result, ensure};
@@ -45,7 +45,9 @@ pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
         Code::Pad | Code::Padv2 => pad_by_joining(b, op)?,
         Code::StridedSlice if !op.attrs.get(OFFSET) => slice_by_picking(b, op)?,
         Code::BroadcastTo if matches!(b.dtype(x), DType::F32 | DType::I32) => {
-            let ones = b.fill_like(op.output(), 1.0)?;
+            let one = b.scalar_like(x, 1.0);
+            let shape = sizes(b, op.output()).map(|sizes| b.ints(&sizes))?;
+            let ones = b.broadcast_to(one, shape)?;
             b.mul(x, ones)?
         }
         _ => return Ok(None),
@@ -237,7 +239,7 @@ fn gather(b: &mut Builder, x: Value, axis: usize, places: Vec<i64>) -> Result<Va
 
 fn mirror(b: &mut Builder, op: &Op) -> Result<Value> {
     let (own, amounts) = (sizes(b, op.inputs[0])?, b.known_ints(op.inputs[1], "the paddings")?);
-    let repeats_edge = i64::from(op.attrs.by_name("mode") == Some(&Attr::Int(1)));
+    let repeats_edge = i64::from(op.attrs.get(MODE) == MirrorPadMode::Symmetric);
     let mut padded = amounts.chunks(2).enumerate().filter(|(_, amounts)| amounts != &[0, 0]);
     padded.try_fold(op.inputs[0], |x, (axis, amounts)| {
         let source = |place: i64| match place {
