@@ -1,4 +1,4 @@
-"""Loops, branches and fused LSTMs on integers."""
+"""Loops, branches, variables and fused LSTMs on integers."""
 
 import functools
 
@@ -8,7 +8,7 @@ import runtime
 import tensorflow as tf
 import tf_keras as keras
 from consumers import micro
-from harness import convert, export_keras, normal, save_data, tf2lite
+from harness import convert, export_keras, normal, save, save_data, tf2lite
 from harness import scratch_path as scratch
 from quantizing import (
     LSTM,
@@ -181,3 +181,19 @@ def test_an_lstm_from_the_official_converter_keeps_its_state_between_calls(mode)
     calls = [("serving_default", {"x": run}) for run in x]
     want = [[*y.values()] for y in runtime.run(source, calls)]
     assert all(snr([[*y.values()] for y in got], want) > 25 for got in both_ways(converted.path, calls))
+
+
+@integer_modes
+def test_a_streaming_model_keeps_its_variable_in_integers_only_on_request(mode):
+    window = tf.Variable(tf.zeros([1, 3, 8]))
+
+    def model(x):
+        return {"y": tf.reshape(window.assign(tf.concat([window[:, 1:], tf.nn.relu(x)], 1)), [1, 24]) @ fixed(24, 6)}
+
+    x = normal(6, 1, 1, 8)
+    source, want = save(model, x[0], holds=window), [model(run)["y"] for run in x]
+    for flags, dtype in (([], "float32"), (["--integer-only"], STORED[mode])):
+        converted = convert(source, *flags_for(mode, save_data(x0=x)), *flags)
+        assert {types[1] for types in operand_types(converted.path, "ASSIGN_VARIABLE")} == {dtype}
+        for got in both_ways(converted.path, [("serving_default", {"x0": run}) for run in x]):
+            assert snr([y["y"] for y in got], want) > 30

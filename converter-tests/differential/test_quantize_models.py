@@ -40,7 +40,8 @@ def test_the_sample_keeps_its_accuracy_from_either_source(mode, float_digits):
     (share, weights), test = MODES[mode], np.load(ROOT / "models/digits-test.npz")
     for source in (DIGITS, float_digits):
         converted = convert(source, *flags_for(mode))
-        assert not converted.warnings and converted.report["bytes"] <= share * float_digits.stat().st_size
+        assert "int4 convolutions" in converted.warnings if weights == "int4" else not converted.warnings
+        assert converted.report["bytes"] <= share * float_digits.stat().st_size
         assert operand_types(converted.path, "FULLY_CONNECTED")[0][1] == weights
         for [got] in both_ways(converted.path, [("serving_default", {"image": test["image"]})]):
             assert np.mean(got["probabilities"].argmax(1) == test["label"]) >= 0.98  # in float: 0.983

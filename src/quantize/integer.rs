@@ -4,6 +4,7 @@ mod calls;
 mod layers;
 mod plan;
 mod recurrent;
+mod variables;
 
 pub use plan::Plan;
 
@@ -238,6 +239,7 @@ impl Rebuild<'_> {
         let mut attrs = pinned(&op.attrs, kernel.version(self.old, op, dtype).unwrap_or(1));
         let shared = match kernel.rule {
             Rule::Recurrent => return self.lstm(op, attrs),
+            Rule::Variable => return self.variable(op, attrs),
             Rule::Call => return self.call(op, attrs),
             Rule::Trained => return self.trained_range(op),
             Rule::Same => Some(self.shared_parameters(op)?),

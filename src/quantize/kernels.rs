@@ -26,6 +26,8 @@ pub enum Rule {
     Recurrent,
     /// WHILE or IF. It copies bytes, so its tensors have the parameters of their counterparts in the graphs that it runs.
     Call,
+    /// It reads or assigns a variable, all of whose uses share their parameters.
+    Variable,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +91,7 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
         Shape | Rank => (Rule::Plain, [1, 1]),
         // LiteRT has no kernel for int16 activations.
         UnidirectionalSequenceLstm => (Rule::Recurrent, [1, 0]),
+        ReadVariable | AssignVariable => (Rule::Variable, [1, 1]),
         While | If => (Rule::Call, [1, 1]),
         FakeQuant if is_trained_range(op) => (Rule::Trained, [1, 0]),
         _ => return None,

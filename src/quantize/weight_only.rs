@@ -29,6 +29,7 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
             }
         }
     }
+    warnings.extend((settings.mode == Some(Quantize::Int4)).then(|| four_bits::slow_convolutions(module)).flatten());
     warnings.extend(settings.block_size.and_then(|size| four_bits::without_blocks(module, size)));
     if !changed && matches!(settings.mode, Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)) {
         warnings.push("the model has no float weights that are large enough to quantize".into());

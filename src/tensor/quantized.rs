@@ -1,6 +1,6 @@
 //! Integers that stand for real numbers: real = scale * (stored - zero point).
 
-use super::{DType, Data, Tensor};
+use super::{DType, Data, Tensor, release};
 use std::hash::{Hash, Hasher};
 
 /// One scale, one per index of `axis`, or one per block.
@@ -126,6 +126,7 @@ impl Rounding {
     pub fn read(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
         let mut reals = vec![0f32; out.len() / dtype.size()];
         self.base.read(index, bytemuck::cast_slice_mut(&mut reals));
+        self.base.stored().into_iter().for_each(|stored| release(&stored[4 * index..][..4 * reals.len()]));
         let ((low, high), mut reals) = (dtype.limits(), &reals[..]);
         while !reals.is_empty() {
             let len = (self.run - index % self.run).min(reals.len());

@@ -23,8 +23,12 @@ fn loop_parts(op: &Op) -> [usize; 2] {
     [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize)
 }
 
+/// A decoder that waits for its last token has a limit on its steps as well, and no rounding changes a shape.
+fn is_choice(code: Code) -> bool {
+    matches!(code, Code::ArgMax | Code::ArgMin | Code::Multinomial | Code::Shape | Code::Rank)
+}
+
 /// By graph: the values that decide when a loop ends. Rounded, a small step or a tolerance could make it run for ever.
-/// A choice among classes does not count: a decoder that waits for its last token has a limit as well.
 pub fn steering_values(module: &Module) -> FxHashSet<(usize, Value)> {
     let mut steering = FxHashSet::default();
     for (.., op) in places(module).filter(|(.., op)| op.code == Code::While) {
@@ -39,8 +43,6 @@ pub fn steering_values(module: &Module) -> FxHashSet<(usize, Value)> {
                 let next = [cond, body].contains(&index).then(|| (body, module.graphs[body].outputs()[variable]));
                 pending.extend(next);
             }
-            let is_choice =
-                |code| matches!(code, Code::ArgMax | Code::ArgMin | Code::Multinomial | Code::Shape | Code::Rank);
             if let Some(source) = graph.producer(value).map(|id| graph.op(id)).filter(|op| !is_choice(op.code)) {
                 pending.extend(source.inputs.iter().map(|&input| (index, input)));
                 let results =
@@ -72,6 +74,10 @@ impl Plan<'_> {
             let mut all = op.inputs.iter().zip(&ports.inputs).chain(op.outputs.iter().zip(&ports.outputs));
             all.any(|(&value, stored)| is_float(graph, value) && stored.is_none())
         })
+    }
+
+    pub(super) fn steers_a_loop(&self, index: usize, op: &Op) -> bool {
+        !is_choice(op.code) && op.outputs.iter().any(|&output| self.steering.contains(&(index, output)))
     }
 
     fn passed_range(&self, index: usize, value: Value) -> Option<Range> {
@@ -146,7 +152,7 @@ impl Rebuild<'_> {
         Ok(())
     }
 
-    fn passed(&mut self, values: &[Value], stored: &[Option<Parameters>]) -> Result<Vec<Value>> {
+    pub(super) fn passed(&mut self, values: &[Value], stored: &[Option<Parameters>]) -> Result<Vec<Value>> {
         let form = |(position, &value): (usize, &Value)| match stored.get(position).copied().flatten() {
             Some(parameters) => self.stored_as(value, parameters),
             None => self.plain(value),

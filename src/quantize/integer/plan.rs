@@ -1,6 +1,7 @@
 //! What is decided before a module is rebuilt: which ops can run on integers, and which tensors share parameters.
 
 use super::calls::{Ports, steering_values};
+use super::variables::Name;
 use crate::ir::{Graph, Module, Op, Value};
 use crate::ops::{Class, Grid, Site};
 use crate::quantize::calibrate::{Range, Ranges};
@@ -25,6 +26,7 @@ pub struct Plan<'a> {
     /// How often each graph is named by an op or an entry.
     pub(super) callers: Vec<usize>,
     pub(super) steering: FxHashSet<(usize, Value)>,
+    pub(super) variables: FxHashMap<Name, Parameters>,
 }
 
 impl<'a> Plan<'a> {
@@ -34,7 +36,9 @@ impl<'a> Plan<'a> {
             .map(|(_, callee)| callee)
             .chain(module.entries.iter().map(|entry| entry.graph))
             .for_each(|graph| callers[graph] += 1);
-        Plan { module, ranges, dtype, settings, callers, steering: steering_values(module) }
+        let (steering, variables) = (steering_values(module), FxHashMap::default());
+        let plan = Plan { module, ranges, dtype, settings, callers, steering, variables };
+        Plan { variables: plan.stored_variables(), ..plan }
     }
 
     pub(super) fn range(&self, index: usize, value: Value) -> Option<Range> {
@@ -58,12 +62,9 @@ impl<'a> Plan<'a> {
             |&value: &Value| !is_float(graph, value) || (!graph.is_state(value) && self.range(index, value).is_some());
         match kernel.rule {
             Rule::Trained => true,
+            Rule::Variable => self.variable_parameters(index, op).is_some(),
             Rule::Call => self.call_ports(index, op).is_some(),
-            _ if op.outputs.iter().any(|&output| self.steering.contains(&(index, output)))
-                && !matches!(op.code, Code::ArgMax | Code::ArgMin | Code::Shape | Code::Rank) =>
-            {
-                false
-            }
+            _ if self.steers_a_loop(index, op) => false,
             Rule::Recurrent => self.state_parameters(index, op).is_some(),
             _ if self.feeds_float_divisor(index, op) => false,
             // The kernel compares in 256ths, and its multiplier must be below one.
@@ -176,6 +177,7 @@ impl<'a> Plan<'a> {
                 Some(Rule::Trained) => Grid::of(&Site::of(graph, op)).ok().map(Parameters::of_grid),
                 Some(Rule::Same) if floats.len() > 1 => self.joint_parameters(index, op, &wanted),
                 Some(Rule::Same) if op.outputs.len() == 1 && !mixes => wanted.get(&op.output()).copied(),
+                Some(Rule::Variable) => self.variable_parameters(index, op),
                 Some(Rule::Call) => {
                     wanted.extend(passed(&op.inputs, &self.call_ports(index, op).unwrap_or_default().inputs));
                     None

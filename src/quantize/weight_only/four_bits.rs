@@ -112,3 +112,12 @@ pub fn without_blocks(module: &Module, size: usize) -> Option<String> {
         )
     })
 }
+
+pub fn slow_convolutions(module: &Module) -> Option<String> {
+    let is_int4 = |graph: &Graph, op: &Op| op.inputs.get(1).is_some_and(|&weights| graph.dtype(weights) == DType::I4);
+    places(module).any(|(_, graph, op)| op.code == Code::Conv2d && is_int4(graph, op)).then(|| {
+        "XNNPACK leaves int4 convolutions to the slower built-in kernel, and they can cost much accuracy: \
+         check with verify --data, or use --quantize dynamic"
+            .into()
+    })
+}
