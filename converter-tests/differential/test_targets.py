@@ -297,3 +297,18 @@ def test_micro_runs_the_sample_detector():
 
 def test_micro_takes_no_string_even_where_no_op_touches_it():
     assert "input (at 'x0:0'): it is a string" in refusal(*freeze(tf.identity, np.array([b"a"])), *MICRO)
+
+
+@pytest.mark.parametrize(("mode", "least_db"), [("float16", 50), ("dynamic", 28), ("int8", 18)])
+def test_the_gpu_takes_quantized_models(mode, least_db):
+    def model(x):
+        return block(tf.nn.conv1d(x, fixed(3, 32, 32) / 10, 1, "SAME") + fixed(32))
+
+    runs = [[normal(1, 6, 32)] for _ in range(3)]
+    converted = check_on(on_litert, [*GPU, *calibrated(mode, runs)], model, runs, least_db=least_db)
+    assert verdict(converted.path, *GPU)["runs_on_target"]
+
+
+def test_the_edge_tpu_gets_depth_to_space_on_three_axes():
+    runs = [[normal(1, 3, 5, 18)]]
+    check_on(on_litert, [*EDGE, *calibrated("int8", runs)], lambda x: tf.nn.depth_to_space(x, 3), runs, least_db=35)

@@ -92,14 +92,8 @@ fn limit(u: &Usage) -> Option<Lack> {
         .or(when(u.activations().any(is_empty), "takes no empty tensor"))
 }
 
-/// The result of dequantizing a constant counts as one.
-fn is_stored(u: &Usage, index: usize) -> bool {
-    let source = u.operand(index).and_then(|input| u.graph.producer(input)).map(|id| u.graph.op(id));
-    !u.is_computed(index) || source.is_some_and(|op| op.code == Dequantize && !Usage::of(u.graph, op).is_computed(0))
-}
-
 fn grouped(u: &Usage) -> Option<Lack> {
-    when(!is_stored(u, 1) && u.sizes(0).last() != u.sizes(1).last(), "needs constant weights for groups")
+    when(u.is_computed(1) && u.sizes(0).last() != u.sizes(1).last(), "needs constant weights for groups")
 }
 
 fn computed_data(u: &Usage) -> Option<Lack> {
@@ -108,10 +102,10 @@ fn computed_data(u: &Usage) -> Option<Lack> {
 
 /// The delegate does not read the options that transpose.
 fn product(u: &Usage) -> Option<Lack> {
-    let fits = if is_stored(u, 1) {
-        u.sizes(1).len() == 2
-    } else {
+    let fits = if u.is_computed(1) {
         u.sizes(0).iter().rev().skip(2).eq(u.sizes(1).iter().rev().skip(2))
+    } else {
+        u.sizes(1).len() == 2
     };
     when(u.attr(ADJ_X) || u.attr(ADJ_Y), "does not transpose")
         .or(computed_data(u))
@@ -121,7 +115,7 @@ fn product(u: &Usage) -> Option<Lack> {
 /// Axes are matched by the delegate's own layout, which agrees with broadcasting only where the ranks are equal.
 fn pair(u: &Usage) -> Option<Lack> {
     let rank = u.result_sizes().len();
-    let fits = |index| u.sizes(index).len() == rank || (is_stored(u, index) && u.sizes(index).len() <= 1);
+    let fits = |index| u.sizes(index).len() == rank || (!u.is_computed(index) && u.sizes(index).len() <= 1);
     when(!fits(0) || !fits(1), "needs operands of one rank")
 }
 

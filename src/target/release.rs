@@ -41,6 +41,7 @@ const OLD_KERNELS: &[Kernel] = &[
             "takes a scale for each channel only for a matrix of int16",
         )
     }),
+    // The newest has none either, but there the quantizer is left to remove the op.
     Kernel::any(&[FakeQuant]).limit(|u| when(u.attr(NARROW_RANGE), "has no narrow range")),
     Kernel::any(&[Softmax]).limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
     Kernel::any(&[ReverseV2]).limit(|u| when(u.sizes(1) != [1], "reverses only one axis")),

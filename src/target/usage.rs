@@ -90,7 +90,13 @@ impl<'a> Usage<'a> {
     }
 
     pub fn is_computed(&self, index: usize) -> bool {
-        self.operand(index).is_some_and(|input| self.graph.as_constant(input).is_none())
+        self.operand(index).is_some_and(|input| !self.is_stored(input))
+    }
+
+    /// Delegates see through the DEQUANTIZE of a constant.
+    fn is_stored(&self, value: Value) -> bool {
+        let source = self.graph.producer(value).map(|id| self.graph.op(id)).filter(|op| op.code == Code::Dequantize);
+        self.graph.as_constant(source.and_then(|op| op.inputs.first().copied()).unwrap_or(value)).is_some()
     }
 
     /// Empty unless the operand is an integer constant.

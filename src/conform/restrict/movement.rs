@@ -43,6 +43,7 @@ pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
     let Some(&x) = op.inputs.first() else { return Ok(None) };
     one(match op.code {
         Code::Pad | Code::Padv2 => pad_by_joining(b, op)?,
+        Code::DepthToSpace => interleave_rows(b, op)?,
         Code::StridedSlice if !op.attrs.get(OFFSET) => slice_by_picking(b, op)?,
         Code::BroadcastTo if matches!(b.dtype(x), DType::F32 | DType::I32) => {
             let one = b.scalar_like(x, 1.0);
@@ -275,4 +276,16 @@ fn swap_blocks(b: &mut Builder, op: &Op) -> Result<Value> {
     let view = b.reshape_to(op.inputs[0], &[coarse[0] * coarse[1], middle[0], middle[1], coarse[3] / block])?;
     let swapped = b.transpose(view, &[0, 2, 1, 3])?;
     shaped_as(b, swapped, op.output())
+}
+
+/// DEPTH_TO_SPACE on three axes: each part of the depth holds one row of every block.
+fn interleave_rows(b: &mut Builder, op: &Op) -> Result<Value> {
+    let (own, block) = (sizes(b, op.inputs[0])?, op.attrs.get(BLOCK_SIZE));
+    let depth = own[3] / block;
+    let row = |index| {
+        b.narrow(op.inputs[0], 3, index * depth, depth).and_then(|row| b.reshape_to(row, &[own[0] * own[1], -1]))
+    };
+    let rows: Vec<_> = (0..block).map(row).collect::<Result<_>>()?;
+    let whole = joined(b, &rows, 1)?;
+    shaped_as(b, whole, op.output())
 }
