@@ -65,10 +65,11 @@ fn description(graph: &Graph, value: Value) -> u64 {
     DESCRIPTION + 4 * graph.quantization(value).map_or(0, |stored| stored.scales.len()) as u64
 }
 
-/// A kernel may ask for each operand's description twice, and none is freed until it is done.
+/// A kernel may ask for each operand's description twice, and none is freed until it is done. The LSTM's asks once.
 fn preparing(graph: &Graph, op: &Op) -> u64 {
     let present = op.inputs.iter().chain(&op.outputs).filter(|&&value| value != Value::ABSENT);
-    2 * present.map(|&value| description(graph, value)).sum::<u64>()
+    let times = if op.code == Code::UnidirectionalSequenceLstm { 1 } else { 2 };
+    times * present.map(|&value| description(graph, value)).sum::<u64>()
 }
 
 /// The bytes of each resource variable.
