@@ -26,10 +26,14 @@ impl Compressor<'_> {
         let Some(by) = self.four_bit_scales(op, &real) else { return Ok(false) };
         let (is_in_blocks, mut inputs) = (by.block_size.is_some(), op.inputs.clone());
         inputs[operand] = stored_constant(b, &real, by, DType::I4);
+        // No version stands for blocks. The newest ones make a runtime that would misread them refuse the file.
         match op.code {
             Code::FullyConnected => {
                 b.set_inputs(id, &inputs);
-                b.set_attrs(id, pinned(&op.attrs, 12).with(ASYMMETRIC_QUANTIZE_INPUTS, true));
+                b.set_attrs(
+                    id,
+                    pinned(&op.attrs, if is_in_blocks { 14 } else { 12 }).with(ASYMMETRIC_QUANTIZE_INPUTS, true),
+                );
                 if is_in_blocks {
                     unfuse_activation(b, id)?;
                 }
@@ -40,7 +44,7 @@ impl Compressor<'_> {
             }
             _ => {
                 let ty = b.ty(op.output()).clone();
-                let rows = look_up(b, inputs[operand], inputs[1 - operand], ty)?;
+                let rows = look_up(b, inputs[operand], inputs[1 - operand], ty, if is_in_blocks { 5 } else { 4 })?;
                 replace(b, id, rows);
             }
         }
@@ -78,12 +82,13 @@ fn unfuse_activation(b: &mut Builder, id: OpId) -> Result<()> {
 }
 
 /// Unlike GATHER, EMBEDDING_LOOKUP takes a scale per row. It takes only a vector of int32 indices.
-fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type) -> Result<Value> {
+fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type, version: u32) -> Result<Value> {
     let (row, is_vector) = (b.dims(table)?[1..].to_vec(), b.rank(indices)? == 1);
     let flat = if is_vector { indices } else { b.reshape_to(indices, &[-1])? };
     let flat = b.cast(flat, DType::I32)?;
     let rows = Type::new(DType::F32, [b.dims(flat)?, row.clone()].concat());
-    let rows = b.emit_declared(Code::EmbeddingLookup, &[flat, table], pinned(&Attrs::default(), 4), vec![rows])?[0];
+    let rows =
+        b.emit_declared(Code::EmbeddingLookup, &[flat, table], pinned(&Attrs::default(), version), vec![rows])?[0];
     if is_vector {
         return Ok(rows);
     }
