@@ -2,11 +2,11 @@
 
 import numpy as np
 import tensorflow as tf
-from harness import integers, normal
+from harness import Array, integers, normal
 from quantizing import fixed
 
 
-def activations(x):
+def activations(x: tf.Tensor) -> list[tf.Tensor]:
     slopes = tf.constant([0.1, -0.2, 1.5, 0.4])
     clipped = [tf.clip_by_value(x, low, 1) for low in (-1, 0)]
     return [
@@ -21,7 +21,7 @@ def activations(x):
     ]
 
 
-def arithmetic(x, y):
+def arithmetic(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
     whole = tf.round(y * 2)
     powers = [x**5, x**-3, tf.abs(x) ** 1.7, 2.5**x, x**whole, tf.abs(x) ** y]
     snapped = tf.quantization.fake_quant_with_min_max_args(x, -1, 2, num_bits=5)
@@ -36,7 +36,7 @@ def arithmetic(x, y):
     ]
 
 
-def integer_ops(x, y):
+def integer_ops(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
     """The values are too large for a float32 to hold."""
     odd, small = y // 2**20 * 2 + 1, y % 7 - 3
     return [
@@ -46,7 +46,7 @@ def integer_ops(x, y):
     ]
 
 
-def movement(x):
+def movement(x: tf.Tensor) -> list[tf.Tensor]:
     rows = tf.unstack(tf.reshape(x, [12, -1]))
     return [
         *(tf.tile(x, [1, 13, 1, 2]), tf.broadcast_to(x[:, :1], [3, 2, 5, 4, 4]), tf.concat(rows[::-1], 0)),
@@ -59,7 +59,7 @@ def movement(x):
     ]
 
 
-def indexing(x, ids):
+def indexing(x: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     return [
         *(x[ids[0, 0] - 3], tf.gather(x, ids, axis=1, batch_dims=1), tf.gather_nd(x, ids[:, :2])),
         *(tf.one_hot(ids, 4, axis=1), tf.scatter_nd(ids[:, :1], x, [5, 3, 4]), tf.linalg.diag(x[0])),
@@ -69,14 +69,14 @@ def indexing(x, ids):
     ]
 
 
-def reductions(x):
+def reductions(x: tf.Tensor) -> list[tf.Tensor]:
     return [
         *(tf.reduce_prod(x, [1, 3]), tf.reduce_any(x > 2, 1), tf.reduce_all(x > -2, [0, 2], keepdims=True)),
         *(tf.reduce_mean(x, [1, 2]), tf.reduce_min(x, -1), tf.cumsum(x, 1), tf.nn.l2_normalize(x[None], -1)),
     ]
 
 
-def layers(x):
+def layers(x: tf.Tensor) -> list[tf.Tensor]:
     halves = zip(tf.split(x, 2, 3), np.split(fixed(2, 2, 2, 6), 2, 3), strict=True)
     by_group = tf.concat([tf.nn.conv2d(part, weights, 1, "SAME") for part, weights in halves], 3)
     return [
@@ -88,7 +88,7 @@ def layers(x):
     ]
 
 
-def image():
+def image() -> list[Array]:
     return [normal(2, 3, 4, 4)]
 
 
@@ -103,7 +103,7 @@ FAMILIES = {
 }
 
 
-def quantized_ops(x):
+def quantized_ops(x: tf.Tensor) -> list[tf.Tensor]:
     """Each has an integer kernel in the newest runtime, which micro or 2.14 lacks or gets wrong."""
     return [
         *(

@@ -29,7 +29,7 @@ pub fn narrow_int64(module: &mut Module, platform: &Platform, warnings: &mut Vec
             named.filter(|(_, port)| graph.dtype(**port) == I64).map(|(name, _)| format!("'{}'", printable(name))),
         );
     }
-    let interface = if ports.is_empty() { String::new() } else { format!(", and so are {}", ports.join(", ")) };
+    let interface = if ports.is_empty() { String::new() } else { format!(", also for {}", ports.join(", ")) };
     warnings
         .push(format!("{platform} has few int64 kernels, so int64 is computed in int32{interface}; values must fit"));
     module.graphs.iter_mut().for_each(narrow_graph);
