@@ -6,6 +6,7 @@ mod identity;
 mod mapping;
 mod quantized;
 mod strided;
+mod transpose;
 
 pub use dtype::DType;
 pub use element::Element;
@@ -168,7 +169,10 @@ impl Tensor {
             Data::Rounded(rounding) => rounding.read(self.dtype, start, out),
             Data::Scaled { base, factors, run } => {
                 base.read(start, out);
-                scale(out.as_chunks_mut().0, start, factors, *run);
+                pulp::Arch::new().dispatch(
+                    #[inline(always)]
+                    || scale(out.as_chunks_mut().0, start, factors, *run),
+                );
             }
             Data::Cast(base) => {
                 let mut source = vec![0; out.len() / size * base.dtype.size()];
@@ -221,6 +225,7 @@ impl Tensor {
     }
 }
 
+#[inline(always)] // into each instruction set's copy of the caller
 fn scale(mut values: &mut [[u8; 4]], mut index: usize, factors: &[f32], run: usize) {
     let times = |value: &mut [u8; 4], factor: f32| *value = (f32::from_le_bytes(*value) * factor).to_le_bytes();
     // Either one factor serves a run of values, or the factors pair up with a row. Both inner loops vectorize.

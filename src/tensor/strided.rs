@@ -1,5 +1,6 @@
 //! Permuting, slicing and broadcasting as strided views, and reading such a view quickly.
 
+use super::transpose::transpose;
 use super::{DType, Data, Tensor};
 use bytes::Bytes;
 use std::sync::OnceLock;
@@ -131,7 +132,7 @@ impl Layout {
         })
     }
 
-    fn copy<T: Copy>(&self, source: &[T], mut index: usize, mut out: &mut [T]) {
+    fn copy<const SIZE: usize>(&self, source: &[[u8; SIZE]], mut index: usize, mut out: &mut [[u8; SIZE]]) {
         let (row_len, stride) = self.axes[self.axes.len() - 1];
         let transposed_rows = match self.axes[..] {
             [.., (rows, 1), _] if stride > 1 => rows,
@@ -155,29 +156,6 @@ impl Layout {
                 (0..).zip(part).for_each(|(i, slot)| *slot = source[from.wrapping_add_signed(i * stride)]);
             }
             (index, out) = (index + len, rest);
-        }
-    }
-}
-
-/// Sets `out[row * row_len + column]` to `source[column * stride + row]`, in tiles of one cache line each way.
-fn transpose<T: Copy>(source: &[T], stride: usize, out: &mut [T], row_len: usize) {
-    const TILE: usize = 16;
-    let rows = out.len() / row_len;
-    for column in (0..row_len).step_by(TILE) {
-        for row in (0..rows).step_by(TILE) {
-            if column + TILE <= row_len && row + TILE <= rows {
-                let lines: [[T; TILE]; TILE] = std::array::from_fn(|c| {
-                    *source[(column + c) * stride + row..].first_chunk().expect("a whole tile")
-                });
-                for r in 0..TILE {
-                    let line: [T; TILE] = std::array::from_fn(|c| lines[c][r]);
-                    out[(row + r) * row_len + column..][..TILE].copy_from_slice(&line);
-                }
-            } else {
-                for r in row..rows.min(row + TILE) {
-                    (column..row_len.min(column + TILE)).for_each(|c| out[r * row_len + c] = source[c * stride + r]);
-                }
-            }
         }
     }
 }
