@@ -79,6 +79,9 @@ fn common_slips_are_named() {
     for (arguments, code, words) in [
         (&[DIGITS][..], 2, "try: tf2lite convert"),
         (&["convert", misspelt], 1, "did you mean 'digits'?"),
+        (&["convert", DIGITS, "-o", "missing/new.tflite"], 1, "create its folder first"),
+        (&["convert", DIGITS, "-o", "."], 1, "it is a folder"),
+        (&["diff", DIGITS, DIGITS, "--html", "missing/page.html"], 2, "create its folder first"),
         (&["convert", DIGITS, "--outputs", "softmax"], 2, "`tf2lite inspect` lists"),
         (&["convert", DIGITS, "--shape", "image=1,16,16,3"], 0, "last size of 'image', which the model fixes at 1"),
     ] {
@@ -156,4 +159,26 @@ fn the_manual_lists_the_ops_that_convert() {
         return fs::write(path, format!("{introduction}{table}")).unwrap();
     }
     assert_eq!(listed, table, "run `UPDATE_SNAPSHOTS=1 cargo test`");
+}
+
+#[test]
+fn the_only_input_needs_no_name() {
+    let folder = TempDir::new().unwrap();
+    run(&folder, &["convert", DIGITS]);
+    for source in [DIGITS, "digits.tflite"] {
+        let done = run(&folder, &["convert", source, "-o", "fixed.tflite", "--shape", "3,16,16,1"]);
+        assert!(done.out.contains("probabilities: float32 [3, 10]"), "{}{}", done.out, done.err);
+    }
+}
+
+#[test]
+fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
+    let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
+    for port in ["float32", "int8"] {
+        let flags = ["--quantize", "int8", "--calibration", &samples, "--input-type", port, "--output-type", "int8"];
+        let done = run(&folder, &[&["convert", DIGITS, "--verify", "--json"][..], &flags].concat());
+        assert_eq!(done.code, Some(0), "{}", done.err);
+        let output = &serde_json::from_str::<Value>(&done.out).unwrap()["signatures"][0]["outputs"][0];
+        assert_eq!(output["quantization"], serde_json::json!({ "scale": 1.0 / 256.0, "zero_point": -128 }));
+    }
 }

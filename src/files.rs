@@ -1,5 +1,6 @@
 //! Reading files without copying them, and writing them without risk to what was there.
 
+use crate::error::{Error, error};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::fs::{self, File};
@@ -24,9 +25,33 @@ pub fn map(path: &Path) -> Result<Bytes> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Makes `path` a file that `fill` has written completely, or else leaves it as it was.
-pub fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    stage(path, fill)?.commit()
+/// A failure to write `path`, with what to do about it.
+pub fn cannot_write(path: &Path, cause: io::Error) -> Error {
+    use io::ErrorKind::*;
+    let advice = match cause.kind() {
+        _ if path.is_dir() => "\nit is a folder; name a file in it",
+        NotFound | NotADirectory => "\ncreate its folder first, or choose another",
+        PermissionDenied | ReadOnlyFilesystem => "\nchoose a folder that you may write to",
+        StorageFull | QuotaExceeded | FileTooLarge => "\nmake room, or choose another disk",
+        _ => "",
+    };
+    Error::from_internal(error!(Io, "cannot write {}: {cause}{advice}", path.display()))
+}
+
+/// Makes `path` a file that `fill` has written completely, or else leaves it as it was. A device or a pipe gets `stream`
+/// instead: it has no content to protect, and renaming over it would destroy it.
+pub fn save(
+    path: &Path,
+    fill: impl FnOnce(&File) -> io::Result<()>,
+    stream: impl FnOnce(&mut File) -> io::Result<()>,
+) -> Result<(), Error> {
+    let saved = match fs::metadata(path) {
+        Ok(metadata) if !metadata.is_file() => {
+            File::options().write(true).open(path).and_then(|mut file| stream(&mut file))
+        }
+        _ => stage(path, fill).and_then(Staged::commit),
+    };
+    saved.map_err(|cause| cannot_write(path, cause))
 }
 
 /// A complete file beside its destination, which vanishes unless it is committed.

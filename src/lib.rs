@@ -51,7 +51,7 @@ pub use check::{Agreement, Change, ChangeKind, Comparison, OpCost};
 pub use error::{Error, ErrorKind};
 pub use firmware::CArray;
 pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
-pub use metadata::Metadata;
+pub use metadata::{Metadata, StoredMetadata};
 pub use quantize::Quantize;
 pub use target::{Obstacle, Target};
 pub use tensor::DType;

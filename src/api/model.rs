@@ -3,11 +3,11 @@
 use super::Report;
 use super::pipeline::{self, Outcome};
 use crate::error::{Error, error};
+use crate::files;
 use crate::firmware::{self, CArray};
 use crate::tflite::{self, Image};
 use anyhow::{Context, ensure};
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 /// A converted model. Its weights are still in the source's files, and are computed as they are stored.
@@ -35,16 +35,7 @@ impl Model {
 
     /// Writes the file using all cores. It appears only when complete: a failure leaves an earlier file as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
-        self.replace(path).with_context(|| format!("cannot write {}", path.display())).map_err(Error::from_internal)
-    }
-
-    fn replace(&self, path: &Path) -> io::Result<()> {
-        // A device or a pipe has no content to protect, and renaming over it would destroy it.
-        if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
-            return self.image.write_in_order(&mut File::options().write(true).open(path)?);
-        }
-        crate::files::replace(path, |file| self.image.write_in_parallel(file))
+        files::save(path.as_ref(), |file| self.image.write_in_parallel(file), |pipe| self.image.write_in_order(pipe))
     }
 
     /// Streams the file to `writer`.

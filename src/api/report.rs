@@ -60,6 +60,8 @@ pub struct TensorInfo {
     pub shape: Option<Vec<i64>>,
     /// What an output holds, where a well-known op gives it, such as `detection boxes`.
     pub role: Option<&'static str>,
+    /// The scale and the zero point of a quantized tensor, whose real values are `scale * (stored - zero_point)`.
+    pub quantization: Option<(f32, i64)>,
 }
 
 /// A custom op in a model.
@@ -160,6 +162,7 @@ fn describe(graph: &Graph, values: &[Value], names: &[String]) -> Vec<TensorInfo
         dtype: graph.dtype(value),
         shape: graph.ty(value).sizes(),
         role: role(graph, value),
+        quantization: graph.quantization(value).map(|stored| (stored.scales[0], stored.zero_points[0])),
     };
     values.iter().zip(names).map(info).collect()
 }

@@ -1,6 +1,8 @@
 //! A comparison as one page that needs nothing else: no script, and no other file.
 
 use super::{Agreement, Comparison};
+use crate::{error::Error, files};
+use std::{io::Write, path::Path};
 
 /// Longer tables are cut, so that the page stays usable for any model.
 const MOST_ROWS: usize = 2000;
@@ -54,6 +56,12 @@ impl Agreement {
 }
 
 impl Comparison {
+    /// Writes [`to_html`](Self::to_html) to a file, which appears only when complete.
+    pub fn save_html(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let page = self.to_html();
+        files::save(path.as_ref(), |mut file| file.write_all(page.as_bytes()), |pipe| pipe.write_all(page.as_bytes()))
+    }
+
     /// A self-contained page with the summary, the changes and a plot of the error by layer.
     pub fn to_html(&self) -> String {
         let title = escape(&format!("Comparing {} with {}", self.models[1], self.models[0]));

@@ -139,7 +139,7 @@ impl<'a> Pair<'a> {
             let mut by_own = self.input_pairs.clone();
             by_own.sort_unstable();
             let invent = |(own, other): (usize, usize)| {
-                data::invented(graphs[0], graphs[0].inputs[own], graphs[1].ty(graphs[1].inputs[other]), &mut random)
+                data::invented([(graphs[0], graphs[0].inputs[own]), (graphs[1], graphs[1].inputs[other])], &mut random)
             };
             let inputs = by_own.into_iter().map(invent).collect::<Result<_>>()?;
             self.run(sessions, inputs).context("on invented inputs; --data gives real ones")?;

@@ -66,7 +66,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let model = ticker::during(shows_progress.then_some("converting"), &samples, || source.convert(&options))?;
     let array = arguments.c_array.as_ref().map(|path| model.to_c_array(path)).transpose()?;
     if let (Some(page), Some(accuracy)) = (&arguments.conversion.quantization.html, &model.report().accuracy) {
-        store(page, &accuracy.to_html(), &[&source])?;
+        store(page, accuracy, &[&source])?;
     }
     let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
     let saving = Instant::now();

@@ -146,12 +146,11 @@ fn verdict(passed: Result<bool, Failure>, json: bool) -> u8 {
 }
 
 /// Writes a page, unless that would destroy one of the models.
-fn store(path: &Path, content: &str, sources: &[&Source]) -> Result<(), Failure> {
+fn store(path: &Path, comparison: &tf2lite::Comparison, sources: &[&Source]) -> Result<(), Failure> {
     if sources.iter().any(|source| source.owns(path)) {
         return Err(Failure::usage(format!("{} is part of a model\ngive --html another file", path.display())));
     }
-    std::fs::write(path, content)
-        .map_err(|error| Failure { kind: ErrorKind::Io, message: format!("cannot write {}: {error}", path.display()) })
+    Ok(comparison.save_html(path)?)
 }
 
 /// Prints to standard output, with colours only on a terminal. A reader that has gone, such as `head`, is no error.

@@ -52,6 +52,7 @@ pub struct QuantizationFlags {
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
     /// Half the size; no data needed
+    #[value(alias = "fp16")]
     Float16,
     /// A quarter of the size; no data needed
     Dynamic,

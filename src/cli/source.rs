@@ -11,7 +11,7 @@ pub struct SourceFlags {
     /// Tensors that become the outputs [default: the signature's, or the only result]
     #[arg(long, value_name = "C,D", value_delimiter = ',')]
     outputs: Vec<String>,
-    /// The shape of an input; -1 leaves a size open. Repeatable
+    /// The shape of an input; -1 leaves a size open, and the only input needs no name. Repeatable
     #[arg(long, value_name = "NAME=1,224,224,3", value_parser = parse_shape)]
     shape: Vec<(String, Vec<i64>)>,
     /// A signature to convert. Repeatable [default: all]
@@ -68,14 +68,14 @@ impl SourceFlags {
 }
 
 fn parse_shape(text: &str) -> Result<(String, Vec<i64>), String> {
-    let (name, sizes) = text.rsplit_once('=').ok_or("write it as NAME=1,224,224,3")?;
+    let (name, sizes) = text.rsplit_once('=').unwrap_or(("", text));
     let size = |size: &str| match size.trim() {
         "?" | "None" => Ok(-1),
         size => size
             .parse()
             .ok()
             .filter(|size| (-1..=i32::MAX.into()).contains(size))
-            .ok_or(format!("'{size}' is not a size or -1")),
+            .ok_or(format!("'{size}' is not a size or -1; write it as NAME=1,224,224,3")),
     };
     let sizes = sizes.trim_matches(['[', ']', '(', ')']).split_terminator(',');
     Ok((name.into(), sizes.map(size).collect::<Result<_, _>>()?))

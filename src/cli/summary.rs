@@ -70,7 +70,8 @@ fn tensor_type(tensor: &TensorInfo) -> String {
     let size = |size: &i64| if *size < 0 { "?".into() } else { size.to_string() };
     let sizes =
         tensor.shape.as_ref().map_or("any shape".into(), |shape| shape.iter().map(size).collect::<Vec<_>>().join(", "));
-    format!("{} [{sizes}]{}", tensor.dtype, tensor.role.map_or(String::new(), |role| format!(" ({role})")))
+    let grid = tensor.quantization.map_or(String::new(), |(scale, zero)| format!(", scale {scale}, zero point {zero}"));
+    format!("{} [{sizes}]{grid}{}", tensor.dtype, tensor.role.map_or(String::new(), |role| format!(" ({role})")))
 }
 
 /// The word in JSON, and the phrase for people.
@@ -88,7 +89,10 @@ pub fn size(bytes: u64) -> String {
 }
 
 pub fn json(report: &Report) -> Value {
-    let tensor = |tensor: &TensorInfo| json!({ "name": tensor.name, "dtype": tensor.dtype.name(), "shape": tensor.shape, "role": tensor.role });
+    let tensor = |TensorInfo { name, dtype, shape, role, quantization, .. }: &TensorInfo| {
+        let grid = quantization.map(|(scale, zero_point)| json!({ "scale": scale, "zero_point": zero_point }));
+        json!({ "name": name, "dtype": dtype.name(), "shape": shape, "role": role, "quantization": grid })
+    };
     let ratio = |output: &Agreement| (output.name.clone(), output.snr_db.clamp(-999.0, 999.0));
     let custom_op = |op: &CustomOpUse| json!({ "name": op.name, "provider": provider(op.provider).0 });
     let tensors = |tensors: &[TensorInfo]| tensors.iter().map(tensor).collect::<Value>();

@@ -10,6 +10,7 @@ use crate::error::{listed, suggestion};
 use crate::eval::Random;
 use crate::files;
 use crate::ir::{Entry, Graph, Type, Value};
+use crate::schema::Code;
 use crate::tensor::{DType, Tensor, checked_len};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
@@ -79,29 +80,40 @@ fn input_array<'a, T>(arrays: &'a [(String, T)], entry: &Entry, position: usize)
     })
 }
 
-/// Seeded inputs: floats from -1 to 1, a quantized input's whole range, and integers that are safe as indices.
-/// `other` is what a second model takes in the same place, and fixes sizes that `graph` leaves open.
-pub fn invented(graph: &Graph, input: Value, other: &Type, random: &mut Random) -> Result<Tensor> {
+/// Seeded values for an input of two models: floats from -1 to 1, or the whole range that a model quantizes them to, and
+/// integers that are safe as indices. The second model fixes what the first leaves open.
+pub fn invented(inputs: [(&Graph, Value); 2], random: &mut Random) -> Result<Tensor> {
     /// Large enough to survive the strides of an image network.
     const OPEN_SIZE: usize = 32;
-    let ty = fed_type(graph, input);
+    let [ty, other] = inputs.map(|(graph, input)| fed_type(graph, input));
     let sizes = ty.merge(&other.with_dtype(ty.dtype)).unwrap_or(ty.clone()).sizes().unwrap_or_default();
     let shape: Vec<_> = sizes
         .iter()
         .enumerate()
         .map(|(axis, &size)| size.try_into().unwrap_or(if axis == 0 { 1 } else { OPEN_SIZE }))
         .collect();
-    let (len, (lowest, highest)) = (checked_len(&shape)?, graph.dtype(input).limits());
-    let (low, high) = match (graph.quantization(input), ty.dtype) {
+    let (len, range) =
+        (checked_len(&shape)?, inputs.into_iter().find_map(|(graph, input)| quantized_range(graph, input)));
+    let (low, high) = match (range, ty.dtype) {
         (_, DType::String) => return Ok(Tensor::zeros(ty.dtype, &shape)),
         (_, DType::Resource | DType::Variant) => bail!("a {} input cannot be invented", ty.dtype),
-        (Some(stored), _) => {
-            [lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]).into()
-        }
+        (Some(range), dtype) if dtype.is_float() => range,
         (_, DType::U8) => (0.0, 256.0),
         (_, dtype) if dtype.is_float() || dtype.is_complex() => (-1.0, 1.0),
         _ => (0.0, 2.0),
     };
     let values = Tensor::from_vec(&shape, (0..len).map(|_| low + (high - low) * random.uniform()).collect());
     Ok(if ty.dtype == DType::Bool { values.cast(DType::U8) } else { values }.cast(ty.dtype))
+}
+
+/// The real values that an input can hold, if it is quantized or is only ever read by QUANTIZE.
+fn quantized_range(graph: &Graph, input: Value) -> Option<(f32, f32)> {
+    let readers = || graph.users(input).map(|user| graph.op(user));
+    let quantizer = readers().next().filter(|_| readers().all(|op| op.code == Code::Quantize));
+    let value = [input]
+        .into_iter()
+        .chain(quantizer.and_then(|op| op.outputs.first().copied()))
+        .find(|&value| graph.quantization(value).is_some())?;
+    let (stored, (lowest, highest)) = (graph.quantization(value)?, graph.dtype(value).limits());
+    Some([lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]).into())
 }

@@ -97,17 +97,13 @@ impl CArray {
 
     /// Writes both files. Neither appears until both are complete.
     pub fn save(&self) -> Result<(), Error> {
-        let failed = |path: &Path| format!("cannot write {}", path.display());
-        let (source_path, header_path) = (&self.source_path, &self.header_path);
-        let save = || -> Result<()> {
-            let source =
-                files::stage(source_path, |file| self.write_source(file)).with_context(|| failed(source_path))?;
-            let header = files::stage(header_path, |mut file| file.write_all(self.header.as_bytes()));
-            let header = header.with_context(|| failed(header_path))?;
-            source.commit().with_context(|| failed(source_path))?;
-            header.commit().with_context(|| failed(header_path))
-        };
-        save().map_err(Error::from_internal)
+        let [source_failed, header_failed] =
+            [&self.source_path, &self.header_path].map(|path| move |cause| files::cannot_write(path, cause));
+        let source = files::stage(&self.source_path, |file| self.write_source(file)).map_err(source_failed)?;
+        let header = files::stage(&self.header_path, |mut file| file.write_all(self.header.as_bytes()))
+            .map_err(header_failed)?;
+        source.commit().map_err(source_failed)?;
+        header.commit().map_err(header_failed)
     }
 }
 

@@ -6,9 +6,6 @@ mod inputs;
 mod outputs;
 mod request;
 mod stored;
-#[allow(clippy::duplicate_mod, dead_code, reason = "the model's reader keeps it private")]
-#[path = "../tflite/read/table.rs"]
-mod table;
 mod wire;
 
 pub use compose::{attach, check_carried};

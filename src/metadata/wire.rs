@@ -1,7 +1,7 @@
 //! The metadata flatbuffer, to and from JSON with the names of `schema/metadata.fbs`. A union `x` is the table `x`, and
 //! the name of its type in `x_type`.
 
-use super::table::{File, Table};
+use crate::tflite::table::{File, Table};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};

@@ -48,8 +48,9 @@ fn divides(divisor: Dim, total: Dim) -> bool {
 }
 
 fn infer_batch_matmul(s: &Site) -> Result<Type> {
-    let (Some(x), Some(y)) = (s.dims(0), s.dims(1)) else { return Ok(Type::unranked(s.dtype(0))) };
     let misfit = || format!("{} and {} cannot be multiplied", s.ty(0), s.ty(1));
+    ensure!((0..2).all(|operand| s.dims(operand).is_none_or(|dims| dims.len() >= 2)), misfit());
+    let (Some(x), Some(y)) = (s.dims(0), s.dims(1)) else { return Ok(Type::unranked(s.dtype(0))) };
     let ([x_batch @ .., a, b], [y_batch @ .., c, d]) = (x, y) else { bail!(misfit()) };
     let (rows, x_depth) = if s.attr(ADJ_X) { (*b, *a) } else { (*a, *b) };
     let (y_depth, columns) = if s.attr(ADJ_Y) { (*d, *c) } else { (*c, *d) };

@@ -116,7 +116,9 @@ pub fn quantize(
         let chosen = places(module).filter(|(.., op)| kernels::is_trained_range(op)).map(|(place, ..)| place).collect();
         *module = Plan::new(module, &Ranges::of(module), DType::I8, &settings).build(&chosen, false)?.module;
     }
-    weight_only::compress(module, &settings, warnings)?;
+    if settings.mode.is_some() || module.is_quantization_aware {
+        weight_only::compress(module, &settings, warnings)?;
+    }
     Ok(measurement)
 }
 

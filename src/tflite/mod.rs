@@ -5,6 +5,7 @@ mod image;
 mod names;
 mod options;
 mod read;
+pub mod table;
 mod write;
 
 pub use image::Image;

@@ -1,9 +1,9 @@
 //! Reads any `.tflite` file as it is: every op is pinned to its version, and every type is the declared one.
 
-mod table;
 mod tensors;
 
 use super::archive;
+use super::table::{File, Table};
 use crate::error::unsupported;
 use crate::ir::{
     Attr, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Entry, Fact, Graph, INTERMEDIATES, Module, OpId, Origin, PINNED_VERSION,
@@ -14,7 +14,6 @@ use crate::schema::{Code, Field, Scalar, slot};
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use table::{File, Table};
 
 pub fn is_tflite(bytes: &[u8]) -> bool {
     bytes.get(4..8) == Some(b"TFL3")

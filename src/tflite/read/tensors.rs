@@ -1,11 +1,11 @@
 //! Reads a tensor: its type, its quantization and its data.
 
-use super::table::Table;
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::{Numbered, TensorType, slot};
 use crate::tensor::{DType, Quantization, Tensor, checked_len, row_major_strides};
 use crate::tflite::BLOCKWISE;
+use crate::tflite::table::Table;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 
