@@ -18,8 +18,9 @@ pub struct Model {
 
 impl Model {
     pub(super) fn new(Outcome { module, warnings, measurement, mut stopwatch }: Outcome) -> anyhow::Result<Model> {
-        let image = tflite::write(&module)?;
-        let mut report = Report::new(&module, image.len(), warnings)?;
+        let (image, report) = rayon::join(|| tflite::write(&module), || Report::new(&module, 0, warnings));
+        let image = image?;
+        let mut report = Report { bytes: image.len(), ..report? };
         measurement.into_iter().for_each(|measurement| report.add_measurement(measurement));
         // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
         rayon::spawn(move || drop(module));

@@ -108,6 +108,7 @@ fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
         let known = settings.foreign_nodes.len();
         settings.foreign_nodes.extend(job.findings.refused.drain(..));
         if settings.foreign_nodes.len() == known || !(options.allow_flex || options.allow_custom_ops) {
+            rayon::spawn(move || drop(program));
             return outcome;
         }
     }

@@ -83,7 +83,7 @@ impl CommonFlags {
         success: &str,
     ) -> Result<bool, Failure> {
         if let Some(page) = &self.html {
-            store(page, &comparison, &sources)?;
+            store(page, comparison, &sources)?;
         }
         comparison.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
         if self.json {

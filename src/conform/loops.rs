@@ -46,7 +46,7 @@ fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<
 
     let mut b = Builder::before(&mut module.graphs[graph], id);
     let types = op.outputs.iter().map(|&output| b.ty(output).clone()).chain([ty]).collect();
-    let inputs = [op.inputs.clone(), vec![b.int(0)]].concat();
+    let inputs = [&op.inputs[..], &[b.int(0)]].concat();
     let results = b.emit_declared(Code::While, &inputs, op.attrs.clone(), types)?;
     op.outputs.iter().zip(results).for_each(|(&old, new)| b.replace_uses(old, new));
     b.erase(id);

@@ -212,7 +212,7 @@ impl Fitter<'_> {
         let holder = graph.insert(id, Code::Return, results, Attrs::default(), Vec::new(), Default::default());
         self.erase_unused(graph, mark);
         let all_fit = new.into_iter().all(|new| graph.is_erased(new) || self.fit(graph, new));
-        let results = graph.op(holder).inputs.clone();
+        let results = graph.op(holder).inputs.to_vec();
         graph.erase(holder);
         all_fit.then_some(results)
     }

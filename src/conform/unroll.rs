@@ -39,7 +39,7 @@ pub fn unroll(module: &mut Module) {
 
 fn iterate(module: &Module, graph: &mut Graph, id: OpId, op: &Op, limit: usize) -> Result<Vec<Value>> {
     let [cond, body] = [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| &module.graphs[op.attrs.get(key) as usize]);
-    let (mut b, mut variables) = (Builder::before(graph, id), op.inputs.clone());
+    let (mut b, mut variables) = (Builder::before(graph, id), op.inputs.to_vec());
     let mut constants = [FxHashMap::default(), FxHashMap::default()];
     for _ in 0..MOST_OPS {
         let goes_on = *inline(&mut b, cond, &variables, &mut constants[0])?.first().context("it has no condition")?;

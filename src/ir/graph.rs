@@ -31,11 +31,14 @@ impl OpId {
     }
 }
 
+/// Stored in place, since following a pointer costs a large graph a cache miss per op and pass.
+pub type Values = SmallVec<[Value; 4]>;
+
 #[derive(Clone, Debug)]
 pub struct Op {
     pub code: Code,
-    pub inputs: Vec<Value>,
-    pub outputs: Vec<Value>,
+    pub inputs: Values,
+    pub outputs: Values,
     pub attrs: Attrs,
     pub origin: Origin,
 }
@@ -123,10 +126,10 @@ impl Graph {
         origin: Origin,
     ) -> OpId {
         let id = OpId(self.entries.len() as u32);
-        let outputs: Vec<_> = results.into_iter().map(|fact| self.add_value(fact)).collect();
+        let outputs: Values = results.into_iter().map(|fact| self.add_value(fact)).collect();
         outputs.iter().for_each(|output| self.values[output.index()].producer = Some(id));
         let previous = self.entries.get(before.index()).map_or(id, |entry| entry.previous);
-        let op = Arc::new(Op { code, inputs: Vec::new(), outputs, attrs, origin });
+        let op = Arc::new(Op { code, inputs: Values::new(), outputs, attrs, origin });
         self.entries.push(OpEntry { op, use_positions: SmallVec::new(), previous, next: before, erased: false });
         self.entries[previous.index()].next = id;
         self.entries[before.index()].previous = id;
@@ -147,7 +150,7 @@ impl Graph {
     pub fn set_inputs(&mut self, id: OpId, inputs: &[Value]) {
         (0..self.op(id).inputs.len()).for_each(|operand| self.unlink(id, operand));
         self.entries[id.index()].use_positions.resize(inputs.len(), 0);
-        self.op_mut(id).inputs = inputs.to_vec();
+        self.op_mut(id).inputs = inputs.into();
         (0..inputs.len()).for_each(|operand| self.link(id, operand));
     }
 

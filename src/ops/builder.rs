@@ -73,7 +73,7 @@ impl<'g> Builder<'g> {
 
     fn place(&mut self, code: Code, inputs: &[Value], attrs: Attrs, facts: Vec<Fact>) -> Vec<Value> {
         let id = self.graph.insert(self.before, code, inputs, attrs, facts, self.origin.clone());
-        self.op(id).outputs.clone()
+        self.op(id).outputs.to_vec()
     }
 
     pub fn constant(&mut self, tensor: Tensor) -> Value {

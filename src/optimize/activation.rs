@@ -65,7 +65,7 @@ impl Product {
         *budget -= 1;
         let number = || b.with_number(op);
         let operands = match op.code {
-            Code::Mul => number().map_or(op.inputs.clone(), |(x, number)| self.times(number, x)),
+            Code::Mul => number().map_or(op.inputs.to_vec(), |(x, number)| self.times(number, x)),
             Code::Square => vec![op.inputs[0]; 2],
             Code::Neg => self.times(-1.0, op.inputs[0]),
             Code::Div if let Some((x, number)) = number().filter(|&(x, _)| x == op.inputs[0]) => {

@@ -66,7 +66,9 @@ pub fn tidy(module: &mut Module, steps: &Steps) {
     simplify(module, true, steps);
     let effects = Effects::of(module);
     let fuser = Rewriter::new(&[fusion::RULES], &effects, true, steps);
-    module.graphs.iter_mut().for_each(|graph| fuser.run(graph));
+    for graph in &mut module.graphs {
+        fuser.run(graph);
+    }
 }
 
 fn simplify(module: &mut Module, keep_runnable: bool, steps: &Steps) {
@@ -91,8 +93,7 @@ fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects, steps: &Ste
     };
     share(graph);
     for round in 1..=MOST_ROUNDS {
-        rewriter.run(graph);
-        if round == MOST_ROUNDS || !share(graph) {
+        if !rewriter.run(graph) || round == MOST_ROUNDS || !share(graph) {
             return;
         }
     }

@@ -67,24 +67,26 @@ impl<'a> Rewriter<'a> {
         Rewriter { rules, effects, keep_runnable, steps }
     }
 
-    pub fn run(&self, graph: &mut Graph) {
+    /// Returns whether any rule fired.
+    pub fn run(&self, graph: &mut Graph) -> bool {
         let mut worklist = Worklist::default();
         for id in graph.op_ids().collect::<Vec<_>>().into_iter().rev() {
             if self.is_dead(graph, id) { graph.erase(id) } else { worklist.push(id) }
         }
-        let mut budget = MAX_REWRITES_PER_OP * (worklist.queue.len() + 1);
+        let (budget, mut rewrites) = (MAX_REWRITES_PER_OP * (worklist.queue.len() + 1), 0);
         while let Some(id) = worklist.pop().filter(|_| self.steps.are_left()) {
             let mark = graph.op_capacity();
             if let Some((name, results)) = self.rewrite(graph, id) {
                 self.steps.count(|| format!("{name} at {}", graph.op(id).origin));
                 self.replace(graph, id, &results, mark, &mut worklist);
-                budget -= 1;
-                debug_assert!(budget > 0, "the rule {name} does not come to rest");
-                if budget == 0 {
-                    return;
+                rewrites += 1;
+                debug_assert!(rewrites < budget, "the rule {name} does not come to rest");
+                if rewrites == budget {
+                    break;
                 }
             }
         }
+        rewrites > 0
     }
 
     fn is_dead(&self, graph: &Graph, id: OpId) -> bool {

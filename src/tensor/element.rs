@@ -74,7 +74,9 @@ impl Tensor {
         self.read(0, probe);
         let repeats = |bytes: &[u8]| bytes[size..] == bytes[..bytes.len() - size];
         let is_uniform = repeats(probe)
-            && (probe.len() == self.byte_len() || matches!(*self.data, Data::Splat(_)) || repeats(&self.bytes()));
+            && (probe.len() == self.byte_len()
+                || matches!(self.content.data, Data::Splat(_))
+                || repeats(&self.bytes()));
         is_uniform.then(|| match load(self.dtype, &probe[..size]) {
             Number::Integer(value) => value as f64,
             Number::Float { real, .. } => real,

@@ -1,7 +1,8 @@
 //! Equality and hashing that never run a recipe. Equal tensors have equal elements; the reverse holds for stored ones.
 
 use super::{Data, Tensor};
-use std::hash::{Hash, Hasher};
+use rustc_hash::FxBuildHasher;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 /// Larger data is hashed from samples, so that hashing does not page the weights in.
@@ -11,7 +12,7 @@ impl PartialEq for Tensor {
     fn eq(&self, other: &Tensor) -> bool {
         self.dtype == other.dtype
             && self.shape == other.shape
-            && (Arc::ptr_eq(&self.data, &other.data) || same_data(&self.data, &other.data))
+            && (Arc::ptr_eq(&self.content, &other.content) || same_data(&self.content.data, &other.content.data))
     }
 }
 
@@ -35,8 +36,14 @@ fn same_data(a: &Data, b: &Data) -> bool {
 
 impl Hash for Tensor {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.dtype, &self.shape).hash(state);
-        match &*self.data {
+        let content = self.content.hash.get_or_init(|| FxBuildHasher.hash_one(&self.content.data));
+        (self.dtype, &self.shape, content).hash(state);
+    }
+}
+
+impl Hash for Data {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
             Data::Stored(bytes) if bytes.len() > HASHED_BYTES => {
                 (&bytes[..256], &bytes[bytes.len() - 256..]).hash(state);
             }

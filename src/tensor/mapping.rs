@@ -48,7 +48,7 @@ pub fn release(bytes: &[u8]) {
 impl Tensor {
     /// Calls [`release`] on the data that the tensor is made from.
     pub fn release(&self) {
-        match &*self.data {
+        match &self.content.data {
             Data::Stored(bytes) => release(bytes),
             Data::Strided(view) => view.base.release(),
             Data::Rounded(rounding) => rounding.base.release(),

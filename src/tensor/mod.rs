@@ -16,7 +16,8 @@ pub use strided::{Span, row_major_strides};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use std::sync::Arc;
+use smallvec::SmallVec;
+use std::sync::{Arc, OnceLock};
 use strided::Strided;
 
 #[cfg(target_endian = "big")]
@@ -33,8 +34,15 @@ const MAX_RANK: usize = 254;
 #[derive(Clone, Debug)]
 pub struct Tensor {
     dtype: DType,
-    shape: Vec<usize>,
-    data: Arc<Data>,
+    shape: SmallVec<[usize; 4]>,
+    content: Arc<Content>,
+}
+
+#[derive(Debug)]
+struct Content {
+    data: Data,
+    /// Kept, because every round of the optimizer asks for it.
+    hash: OnceLock<u64>,
 }
 
 /// A row-major sequence of elements. It does not depend on the tensor's shape, so reshaping is free.
@@ -71,7 +79,7 @@ pub fn checked_len(shape: &[usize]) -> Result<usize> {
 
 impl Tensor {
     fn new(dtype: DType, shape: &[usize], data: Data) -> Tensor {
-        Tensor { dtype, shape: shape.to_vec(), data: Arc::new(data) }
+        Tensor { dtype, shape: shape.into(), content: Arc::new(Content { data, hash: OnceLock::new() }) }
     }
 
     fn recipe(dtype: DType, shape: &[usize], data: Data) -> Tensor {
@@ -119,7 +127,7 @@ impl Tensor {
 
     /// Empty unless this is a string tensor.
     pub fn strings(&self) -> &[Bytes] {
-        match &*self.data {
+        match &self.content.data {
             Data::Strings(strings) => strings,
             _ => &[],
         }
@@ -127,7 +135,7 @@ impl Tensor {
 
     /// The repeated element as a scalar, if the tensor is stored as one.
     pub fn splat_element(&self) -> Option<Tensor> {
-        match &*self.data {
+        match &self.content.data {
             Data::Splat(element) => Some(Tensor::new(self.dtype, &[], Data::Stored(element.clone()))),
             _ => (self.len() == 1).then(|| self.reshaped(&[])),
         }
@@ -135,7 +143,7 @@ impl Tensor {
 
     /// The elements, if they exist in memory or in a file as they are.
     pub fn stored(&self) -> Option<&Bytes> {
-        match &*self.data {
+        match &self.content.data {
             Data::Stored(bytes) => Some(bytes),
             _ => None,
         }
@@ -151,7 +159,7 @@ impl Tensor {
     }
 
     pub fn materialized(&self) -> Tensor {
-        match &*self.data {
+        match &self.content.data {
             Data::Stored(_) | Data::Strings(_) => self.clone(),
             _ => Tensor::new(self.dtype, &self.shape, Data::Stored(self.bytes())),
         }
@@ -160,7 +168,7 @@ impl Tensor {
     /// Fills `out` with the elements from index `start` on.
     pub fn read(&self, start: usize, out: &mut [u8]) {
         let size = self.dtype.size();
-        match &*self.data {
+        match &self.content.data {
             _ if out.is_empty() => {}
             Data::Strings(_) => {}
             Data::Stored(bytes) => out.copy_from_slice(&bytes[start * size..][..out.len()]),
@@ -184,7 +192,7 @@ impl Tensor {
 
     pub fn reshaped(&self, shape: &[usize]) -> Tensor {
         assert_eq!(shape.iter().product::<usize>(), self.len());
-        Tensor { dtype: self.dtype, shape: shape.to_vec(), data: self.data.clone() }
+        Tensor { dtype: self.dtype, shape: shape.into(), content: self.content.clone() }
     }
 
     /// Converts between fixed-size types as a C cast does, except that floats saturate.

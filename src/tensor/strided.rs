@@ -71,8 +71,8 @@ impl Tensor {
     }
 
     fn view(&self, change: impl FnOnce(&mut Layout)) -> Tensor {
-        let (base, mut layout) = match &*self.data {
-            Data::Strided(view) if view.layout.shape() == self.shape => (&view.base, view.layout.clone()),
+        let (base, mut layout) = match &self.content.data {
+            Data::Strided(view) if view.layout.shape() == self.shape() => (&view.base, view.layout.clone()),
             _ => (self, Layout::dense(&self.shape)),
         };
         change(&mut layout);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, sync::Arc};
 
 /// More results than any real node has.
 const MAX_RESULTS: i64 = 1 << 20;
@@ -17,9 +17,9 @@ const MAX_RESULTS: i64 = 1 << 20;
 #[derive(Default)]
 pub struct Library {
     encoded: FxHashMap<String, Bytes>,
-    decoded: RefCell<FxHashMap<String, Rc<Function>>>,
+    decoded: RefCell<FxHashMap<String, Arc<Function>>>,
     /// The model's own op list, then whatever else was looked up.
-    op_defs: RefCell<FxHashMap<String, Option<Rc<OpDef>>>>,
+    op_defs: RefCell<FxHashMap<String, Option<Arc<OpDef>>>>,
 }
 
 impl Library {
@@ -28,7 +28,7 @@ impl Library {
             let head = proto::FunctionHead::decode(bytes.clone()).context("a function is damaged")?;
             Ok((head.signature.unwrap_or_default().name, bytes))
         });
-        let op_defs = op_list.into_iter().map(|op| (op.name.clone(), Some(Rc::new(op))));
+        let op_defs = op_list.into_iter().map(|op| (op.name.clone(), Some(Arc::new(op))));
         Ok(Library {
             encoded: named.collect::<Result<_>>()?,
             op_defs: RefCell::new(op_defs.collect()),
@@ -40,7 +40,7 @@ impl Library {
         self.encoded.contains_key(name)
     }
 
-    pub fn function(&self, name: &str) -> Result<Rc<Function>> {
+    pub fn function(&self, name: &str) -> Result<Arc<Function>> {
         if let Some(function) = self.decoded.borrow().get(name) {
             return Ok(function.clone());
         }
@@ -60,18 +60,18 @@ impl Library {
         name
     }
 
-    fn define(&self, function: Function) -> Rc<Function> {
-        let function = Rc::new(function);
+    fn define(&self, function: Function) -> Arc<Function> {
+        let function = Arc::new(function);
         self.decoded.borrow_mut().insert(function.name.clone(), function.clone());
         function
     }
 
-    fn op_def(&self, op: &str) -> Option<Rc<OpDef>> {
+    fn op_def(&self, op: &str) -> Option<Arc<OpDef>> {
         if let Some(known) = self.op_defs.borrow().get(op) {
             return known.clone();
         }
         let of_function = |bytes: &Bytes| proto::Function::decode(bytes.clone()).ok()?.signature;
-        let found = self.encoded.get(op).and_then(of_function).or_else(|| op_defs::find(op)).map(Rc::new);
+        let found = self.encoded.get(op).and_then(of_function).or_else(|| op_defs::find(op)).map(Arc::new);
         self.op_defs.borrow_mut().insert(op.into(), found.clone());
         found
     }

@@ -27,7 +27,7 @@ pub fn outline(located: &Located, tags: &[String]) -> Result<Outline> {
     let likely_outputs =
         guessed(signature::final_nodes(&root).into_iter().map(|(_, node)| node.name.to_string()).collect());
 
-    let (mut ops, mut seen, mut pending) = (BTreeMap::new(), FxHashSet::default(), vec![std::rc::Rc::new(root)]);
+    let (mut ops, mut seen, mut pending) = (BTreeMap::new(), FxHashSet::default(), vec![std::sync::Arc::new(root)]);
     while let Some(function) = pending.pop() {
         for node in &function.nodes[function.arity..] {
             *ops.entry(node.op.to_string()).or_default() += 1;

@@ -10,7 +10,7 @@ pub fn tensors(graph: &Graph, entry: Option<&Entry>) -> Vec<(Value, String)> {
         graph,
         is_listed: vec![false; graph.value_capacity()],
         tensors: Vec::new(),
-        taken: FxHashMap::default(),
+        taken: FxHashMap::with_capacity_and_hasher(graph.op_capacity(), Default::default()),
     };
     let ports = entry
         .into_iter()

@@ -266,12 +266,14 @@ impl Writer {
 fn lay_out(mut head: Vec<u8>, mut buffers: Vec<(Tensor, Place)>) -> Result<Image> {
     buffers.sort_by_key(|(tensor, _)| file_len(tensor) >= STREAMED_BYTES);
     let flatbuffer_len = head.len();
+    let copied = buffers.iter().map(|(tensor, _)| file_len(tensor)).take_while(|&len| len < STREAMED_BYTES);
+    head.reserve(copied.map(|len| len + 20).sum());
     let (mut end, mut blobs) = (flatbuffer_len as u64, Vec::new());
     for (tensor, place) in buffers {
         let is_streamed = file_len(&tensor) >= STREAMED_BYTES;
         let offset = (end + 4).next_multiple_of(if is_streamed { 64 } else { 16 });
         end = offset + file_len(&tensor) as u64;
-        let length = Tensor::scalar(file_len(&tensor) as u32);
+        let length = file_len(&tensor) as u32;
         match place {
             Place::Absolute(from_end) => LittleEndian::write_u64(&mut head[flatbuffer_len - from_end..], offset),
             Place::Relative(from_end) => {
@@ -281,10 +283,10 @@ fn lay_out(mut head: Vec<u8>, mut buffers: Vec<(Tensor, Place)>) -> Result<Image
             }
         }
         if is_streamed {
-            blobs.extend([Blob { offset: offset - 4, tensor: length }, Blob { offset, tensor }]);
+            blobs.extend([Blob { offset: offset - 4, tensor: Tensor::scalar(length) }, Blob { offset, tensor }]);
         } else {
             head.resize(offset as usize - 4, 0);
-            head.extend(length.bytes());
+            head.extend(length.to_le_bytes());
             head.extend(file_bytes(&tensor, 0, file_len(&tensor), &mut Vec::new()));
         }
     }

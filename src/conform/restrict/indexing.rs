@@ -147,7 +147,7 @@ fn pieces(b: &mut Builder, x: Value, axis: usize, start: i64, end: i64) -> Resul
     let source =
         source.filter(|op| op.code == Code::Concatenation && !op.is_pinned() && op.attrs.get(AXIS) == axis as i64);
     let (mut pieces, mut offset) = (Vec::new(), 0);
-    for own in source.map_or(vec![x], |op| op.inputs.clone()) {
+    for own in source.map_or(vec![x], |op| op.inputs.to_vec()) {
         let len = sizes(b, own)?[axis];
         let (from, to) = ((start - offset).max(0), (end - offset).min(len));
         if from < to {

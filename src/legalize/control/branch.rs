@@ -9,7 +9,7 @@ use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tf::{Function, FunctionRef};
 use anyhow::{Context, Result, ensure};
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 type Branch<'a> = &'a dyn Fn(&mut Scope, &[Item]) -> Result<Vec<Item>>;
 
@@ -39,7 +39,7 @@ pub fn lower_case(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 }
 
 /// Picks among `branches`, the first of which has the number `first`. The index is the first item.
-fn bisect(s: &mut Scope, branches: &[Rc<Function>], first: usize, items: &[Item]) -> Result<Vec<Item>> {
+fn bisect(s: &mut Scope, branches: &[Arc<Function>], first: usize, items: &[Item]) -> Result<Vec<Item>> {
     if let [only] = branches {
         return s.inline(only, &items[1..]);
     }

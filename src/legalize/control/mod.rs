@@ -15,7 +15,7 @@ use crate::schema::Code;
 use crate::tensor::DType;
 use crate::tf::{Function, FunctionRef};
 use anyhow::Result;
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 pub(super) fn rows() -> Vec<Lowering> {
     vec![
@@ -92,7 +92,7 @@ struct Body {
 }
 
 impl Scope<'_, '_> {
-    fn function(&self, reference: FunctionRef) -> Result<Rc<Function>> {
+    fn function(&self, reference: FunctionRef) -> Result<Arc<Function>> {
         self.cx.program.library.function(&reference.name)
     }
 

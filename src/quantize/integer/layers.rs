@@ -28,7 +28,7 @@ impl Rebuild<'_> {
         let mut by =
             trained.or_else(|| weights::symmetric(real, axis, DType::I8)).context("the weights are not finite")?;
 
-        let mut operands = op.inputs.clone();
+        let mut operands = op.inputs.to_vec();
         if let Some(bias) = op.inputs.get(layout.bias).and_then(|&bias| self.old.as_constant(bias)) {
             operands[layout.bias] = self.bias(bias, &mut by, input);
         }
