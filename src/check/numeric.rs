@@ -10,6 +10,7 @@ use crate::ir::{Entry, Graph, Module, Value};
 use crate::ops::concat;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 /// Two runs, so that a model's state shows too.
@@ -183,12 +184,11 @@ impl<'a> Pair<'a> {
             self.pair_layers(&seen);
         }
         let references: FxHashMap<_, _> = seen[0].iter().cloned().collect();
-        for (value, tensor) in &seen[1] {
-            if let Some((counterpart, noise)) = self.layers.get_mut(value) {
-                *noise = noise.plus(
-                    references.get(counterpart).map_or(Noise::default(), |reference| Noise::between(reference, tensor)),
-                );
-            }
+        let compare = |(value, tensor): &(Value, Tensor)| {
+            Some((*value, Noise::between(references.get(&self.layers.get(value)?.0)?, tensor)))
+        };
+        for (value, noise) in seen[1].par_iter().filter_map(compare).collect::<Vec<_>>() {
+            self.layers.entry(value).and_modify(|layer| layer.1 = layer.1.plus(noise));
         }
         Ok(results.swap_remove(1))
     }

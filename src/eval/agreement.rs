@@ -1,6 +1,6 @@
 //! How closely one tensor follows another.
 
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// Sums that add up over samples.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,15 +18,15 @@ impl Noise {
         if wanted.shape() != found.shape() || wanted.dtype().size().min(found.dtype().size()) == 0 {
             return if wanted == found { Noise::default() } else { Noise::APART };
         }
+        if [wanted, found].iter().all(|tensor| tensor.dtype() == DType::F32)
+            && let Some(noise) = Noise::between_finite(&wanted.values(), &found.values())
+        {
+            return noise;
+        }
         let parts = |tensor: &Tensor| match tensor.dtype() {
-            dtype if dtype.is_complex() => tensor
-                .cast(crate::DType::C128)
-                .bytes()
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&part| f64::from_le_bytes(part))
-                .collect(),
+            dtype if dtype.is_complex() => {
+                tensor.cast(DType::C128).bytes().as_chunks().0.iter().map(|&part| f64::from_le_bytes(part)).collect()
+            }
             _ => tensor.values::<f64>().into_owned(),
         };
         let element = |(wanted, found): (f64, f64)| match (wanted - found).abs() {
@@ -35,6 +35,26 @@ impl Noise {
             _ => Noise::APART,
         };
         parts(wanted).into_iter().zip(parts(found)).map(element).fold(Noise::default(), Noise::plus)
+    }
+
+    /// The usual case, in lanes that vectorize. `None` if any value is infinite or NaN.
+    fn between_finite(wanted: &[f32], found: &[f32]) -> Option<Noise> {
+        const LANES: usize = 8;
+        let [mut signal, mut noise, mut most] = [[0.0; LANES]; 3];
+        let ((wanted, wanted_rest), (found, found_rest)) = (wanted.as_chunks::<LANES>(), found.as_chunks::<LANES>());
+        let rest =
+            [wanted_rest, found_rest].map(|rest| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0)));
+        for (wanted, found) in wanted.iter().zip(found).chain([(&rest[0], &rest[1])]) {
+            for lane in 0..LANES {
+                let value = f64::from(wanted[lane]);
+                let error = (value - f64::from(found[lane])).abs();
+                signal[lane] += value * value;
+                noise[lane] += error * error;
+                most[lane] = if error > most[lane] { error } else { most[lane] };
+            }
+        }
+        let lanes = (0..LANES).map(|lane| Noise { signal: signal[lane], noise: noise[lane], max_error: most[lane] });
+        lanes.reduce(Noise::plus).filter(|sum| sum.noise.is_finite())
     }
 
     pub fn plus(self, other: Noise) -> Noise {

@@ -14,12 +14,15 @@ use anyhow::{Result, anyhow, ensure};
 pub fn rows() -> Vec<Row> {
     let layer = |code, arity, infer| Row::new(code, arity, infer).fuses_activation().dtypes(&[F32]).limit(step_limit);
     vec![
-        layer(Code::Conv2d, 3..=3, infer_conv).data(0..3).eval(eval::conv_2d).version(|s| version_if(is_grouped(s), 6)),
+        layer(Code::Conv2d, 3..=3, infer_conv)
+            .data(0..3)
+            .activating_eval(eval::conv_2d)
+            .version(|s| version_if(is_grouped(s), 6)),
         layer(Code::DepthwiseConv2d, 3..=3, infer_depthwise)
             .data(0..3)
-            .eval(eval::depthwise)
+            .activating_eval(eval::depthwise)
             .version(|s| version_if(s.attr(DILATION_H_FACTOR).max(s.attr(DILATION_W_FACTOR)) > 1, 2)),
-        layer(Code::Conv3d, 2..=3, infer_conv_3d).data(0..3).eval(eval::conv_3d),
+        layer(Code::Conv3d, 2..=3, infer_conv_3d).data(0..3).activating_eval(eval::conv_3d),
         layer(Code::TransposeConv, 3..=4, |s| {
             let [outputs, height, width, depth] = s.dims_of_rank(1)?;
             infer_transposed::<4>(s, &[height, width], depth, outputs)
@@ -35,10 +38,12 @@ pub fn rows() -> Vec<Row> {
         .data(1..4)
         .int32_operands(&[0])
         .eval(|s| eval::transposed(s, s.tensor(1))),
-        layer(Code::AveragePool2d, 1..=1, infer_pool).eval(|s| eval::pool(s, 0.0, |sum, x| sum + x, |sum, n| sum / n)),
-        layer(Code::MaxPool2d, 1..=1, infer_pool).eval(|s| eval::pool(s, f32::MIN, f32::max, |most, _| most)),
+        layer(Code::AveragePool2d, 1..=1, infer_pool)
+            .activating_eval(|s| eval::pool(s, 0.0, |sum, x| sum + x, |sum, n| sum / n)),
+        layer(Code::MaxPool2d, 1..=1, infer_pool)
+            .activating_eval(|s| eval::pool(s, f32::MIN, f32::max, |most, _| most)),
         layer(Code::L2Pool2d, 1..=1, infer_pool)
-            .eval(|s| eval::pool(s, 0.0, |sum, x| sum + x * x, |sum, n| (sum / n).sqrt())),
+            .activating_eval(|s| eval::pool(s, 0.0, |sum, x| sum + x * x, |sum, n| (sum / n).sqrt())),
     ]
 }
 

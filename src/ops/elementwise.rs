@@ -5,7 +5,7 @@ mod eval;
 mod extents;
 mod special;
 
-pub use eval::activate;
+pub use eval::{activate, bounds};
 
 use super::Site;
 use super::dtypes::ARITHMETIC;

@@ -80,7 +80,7 @@ pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Resul
 fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
     let Some(eval) = &row.eval else { crate::error::unsupported!("tf2lite cannot evaluate {}", row.code) };
     let mut results = eval.compute(site)?;
-    if row.fuses_activation {
+    if row.fuses_activation && !row.eval_activates {
         results[0] = elementwise::activate(&results[0], site.attr(FUSED_ACTIVATION_FUNCTION));
     }
     Ok(results)

@@ -70,6 +70,8 @@ pub struct Row {
     pub purity: Purity,
     /// Whether the kernel applies RELU, RELU6 or RELU_N1_TO_1 to its result on request.
     pub fuses_activation: bool,
+    /// Whether `eval` applies that activation itself, while its results are still in the cache.
+    pub(super) eval_activates: bool,
     /// The data dtypes that the kernel takes; empty for all.
     pub dtypes: &'static [DType],
     /// `None` where whoever emits the op declares its result types.
@@ -92,6 +94,7 @@ impl Row {
             class: Class::Other,
             purity: Purity::Pure,
             fuses_activation: false,
+            eval_activates: false,
             dtypes: &[],
             infer: None,
             eval: None,
@@ -141,6 +144,10 @@ impl Row {
 
     pub(super) fn fuses_activation(self) -> Row {
         Row { fuses_activation: true, ..self }
+    }
+
+    pub(super) fn activating_eval(self, eval: fn(&Site) -> Result<Tensor>) -> Row {
+        Row { eval_activates: true, ..self.eval(eval) }
     }
 
     pub(super) fn dtypes(self, dtypes: &'static [DType]) -> Row {

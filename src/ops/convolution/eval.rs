@@ -2,8 +2,9 @@
 
 use super::grid::Grid;
 use crate::ops::Site;
+use crate::ops::elementwise::bounds;
 use crate::ops::matmul::{Matrix, floats, multiply, repeated_bias};
-use crate::schema::keys::{FILTER_HEIGHT, FILTER_WIDTH};
+use crate::schema::keys::{FILTER_HEIGHT, FILTER_WIDTH, FUSED_ACTIVATION_FUNCTION};
 use crate::tensor::Tensor;
 use anyhow::Result;
 use rayon::prelude::*;
@@ -15,12 +16,23 @@ fn channels(shape: &[usize]) -> usize {
     shape[shape.len() - 1]
 }
 
-/// Starts from `out`, and calls `fill` in parallel with the first pixel of each block and the block's values.
-fn by_blocks(s: &Site, mut out: Vec<f32>, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
-    let shape = s.output_shape()?;
-    let blocks = out.par_chunks_mut(BLOCK * channels(&shape).max(1));
-    blocks.enumerate().for_each(|(index, block)| fill(index * BLOCK, block));
+/// Starts each pixel from `start`, calls `fill` in parallel with the first pixel of each block and the block's values,
+/// and applies the fused activation.
+fn by_blocks(s: &Site, start: &[f32], fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+    let (shape, bounds) = (s.output_shape()?, bounds(s.attr(FUSED_ACTIVATION_FUNCTION)));
+    let (mut out, channels) = (vec![0.0; shape.iter().product()], channels(&shape).max(1));
+    out.par_chunks_mut(BLOCK * channels).enumerate().for_each(|(index, block)| {
+        block.chunks_mut(start.len()).for_each(|pixel| pixel.copy_from_slice(start));
+        fill(index * BLOCK, block);
+        if let Some((low, high)) = bounds.map(|(low, high)| (low as f32, high as f32)) {
+            block.iter_mut().for_each(move |value| *value = value.clamp(low, high));
+        }
+    });
     Ok(Tensor::from_vec(&shape, out))
+}
+
+fn bias(s: &Site, outputs: usize) -> Vec<f32> {
+    if s.has(2) { s.tensor(2).values().into_owned() } else { vec![0.0; outputs] }
 }
 
 pub fn conv_2d(s: &Site) -> Result<Tensor> {
@@ -42,7 +54,7 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
     let (grid, inputs, outputs) = (Grid::new(s.attrs, input, &output, size), channels(input), channels(&output));
     let depth = inputs / groups.len();
     let patch = grid.taps() * depth;
-    by_blocks(s, repeated_bias(s, 2)?, |first, out| {
+    by_blocks(s, &bias(s, outputs), |first, out| {
         let pixels = out.len() / outputs;
         if grid.is_pointwise() && groups.len() == 1 {
             return multiply(Matrix::new(&x[first * inputs..], pixels, inputs), groups[0], out, outputs);
@@ -71,13 +83,23 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
     let (len, multiplier) = (s.tensor(0).len(), outputs / input[3].max(1));
     let repeated = s.tensor(0).reshaped(&[len, 1]).broadcast(&[len, multiplier]);
     let x = floats(&repeated)?;
-    by_blocks(s, repeated_bias(s, 2)?, |first, out| {
-        for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
-            grid.for_taps(pixel, |tap, source| {
-                let pairs = x[source * outputs..][..outputs].iter().zip(&filter[tap * outputs..][..outputs]);
-                sums.iter_mut().zip(pairs).for_each(|(sum, (x, weight))| *sum += x * weight);
-            });
-        }
+    by_blocks(s, &bias(s, outputs), |first, out| {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
+                    grid.for_taps(
+                        pixel,
+                        #[inline(always)]
+                        |tap, source| {
+                            let pairs =
+                                x[source * outputs..][..outputs].iter().zip(&filter[tap * outputs..][..outputs]);
+                            sums.iter_mut().zip(pairs).for_each(|(sum, (x, weight))| *sum += x * weight);
+                        },
+                    );
+                }
+            },
+        )
     })
 }
 
@@ -116,7 +138,7 @@ pub fn pool(
     let (x, output) = (floats(s.tensor(0))?, s.output_shape()?);
     let size = [FILTER_HEIGHT, FILTER_WIDTH].map(|key| s.attr(key) as usize);
     let (grid, channels) = (Grid::new(s.attrs, s.tensor(0).shape(), &output, &size), output[3]);
-    by_blocks(s, vec![start; output.iter().product()], |first, out| {
+    by_blocks(s, &vec![start; channels], |first, out| {
         for (pixel, results) in (first..).zip(out.chunks_mut(channels)) {
             let mut count = 0;
             grid.for_taps(pixel, |_, source| {

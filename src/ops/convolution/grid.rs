@@ -61,7 +61,7 @@ impl Grid {
     }
 
     /// Calls `visit` with each tap of the window of an output pixel, and the input pixel under it. Padding is skipped.
-    #[inline]
+    #[inline(always)] // into each instruction set's copy of the caller
     pub fn for_taps(&self, pixel: usize, mut visit: impl FnMut(usize, usize)) {
         let [deep, down, across] = &self.0;
         let (row, x) = (pixel / across.output, pixel % across.output);

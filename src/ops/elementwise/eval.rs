@@ -159,15 +159,23 @@ pub fn select_rows(s: &Site) -> Result<Tensor> {
     Ok(Tensor::join(&sources, &s.output_shape()?, picks))
 }
 
+/// The interval that a fused activation clamps to.
+pub fn bounds(activation: Activation) -> Option<(f64, f64)> {
+    match activation {
+        Activation::Relu => Some((0.0, f64::INFINITY)),
+        Activation::Relu6 => Some((0.0, 6.0)),
+        Activation::ReluN1To1 => Some((-1.0, 1.0)),
+        _ => None,
+    }
+}
+
 pub fn activate(x: &Tensor, activation: Activation) -> Tensor {
-    let (low, high) = match activation {
-        Activation::Relu => (0.0, f64::INFINITY),
-        Activation::Relu6 => (0.0, 6.0),
-        Activation::ReluN1To1 => (-1.0, 1.0),
-        _ => return x.clone(),
-    };
+    let Some((low, high)) = bounds(activation) else { return x.clone() };
     match x.dtype() {
-        DType::F32 => map(x, |x: f32| x.clamp(low as f32, high as f32)),
+        DType::F32 => {
+            let (low, high) = (low as f32, high as f32);
+            map(x, move |x: f32| x.clamp(low, high))
+        }
         dtype if dtype.is_float() => map(x, |x: f64| x.clamp(low, high)).cast(dtype),
         dtype => map(x, |x: i64| x.clamp(low as i64, high as i64)).cast(dtype),
     }
