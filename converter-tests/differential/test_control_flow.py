@@ -269,3 +269,24 @@ def test_the_gradient_of_a_dataflow_loop_uses_stacks():
         return tf.gradients(y, x)
 
     check_dataflow(model, normal(2, 3), count(3), also=[(normal(2, 3), count(1))])
+
+
+@pytest.mark.parametrize("rows", [None, 300])
+def test_long_lists_are_filled_through_a_window(rows):
+    """The loop starts inside the lists and stops early, so the rows around a window must survive it."""
+
+    def fill(x, start, stop):
+        def step(t, state, vectors, numbers):
+            state = tf.sin(state + x[t])
+            return t + 1, state, vectors.write(t, state), numbers.write(t, t * t)
+
+        size = rows or tf.shape(x)[0]
+        lists = [tf.TensorArray(y.dtype, size, element_shape=y.shape[1:]).unstack(y) for y in (x, tf.range(size))]
+        _, state, *lists = tf.while_loop(lambda t, *_: t < stop, step, (start, tf.zeros([3]), *lists))
+        return state, *(filled.stack() for filled in lists)
+
+    spans = [(300, 0, 300), (300, 7, 290), (300, 299, 300), (300, 5, 5), (300, 0, 42), (300, 0, 43)]
+    spans += [] if rows else [(1, 0, 1), (39, 1, 39), (41, 0, 41), (80, 0, 80)]
+    first, *others = ([normal(n, 3), np.int32(start), np.int32(stop)] for n, start, stop in spans)
+    converted = check(fill, *first, shapes=[[rows, 3], [], []], also=others, tolerance=1e-3)
+    assert (converted.ops["WHILE"], converted.ops["DYNAMIC_UPDATE_SLICE"]) == (2, 4)

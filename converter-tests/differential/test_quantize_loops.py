@@ -60,6 +60,14 @@ def test_a_loop_runs_on_integers_alone(model, mode):
     assert all(STORED[mode] in types and "float32" not in types for types in operand_types(converted.path, "WHILE"))
 
 
+@integer_modes
+def test_a_long_list_is_filled_on_integers_alone(mode):
+    def model(x):
+        return tf.scan(lambda h, row: tf.tanh(0.5 * h + row), x, initializer=tf.zeros([8]))
+
+    assert quantized(model, lambda: normal(250, 8), mode, "--integer-only", least=30, samples=2).ops["WHILE"] == 2
+
+
 def test_a_loop_has_its_weights_shrunk():
     converted = quantized(recurrence, lambda: normal(2, 32), "dynamic", least=24)
     assert converted.ops["WHILE"] == 1 and operand_types(converted.path, "FULLY_CONNECTED")[0][1] == "int8"

@@ -65,7 +65,8 @@ def test_a_cell_state_above_ten_is_not_clipped():
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "SimpleRNN"])
 def test_open_batches_and_final_states_run_as_loops(k, name):
     layer = getattr(k.layers, name)(4, return_sequences=True, return_state=True)
-    assert check_layer(k, layer, batch=None, steps=None).ops["WHILE"] == 1
+    # A sequence of open length is filled through a window, by a second loop.
+    assert check_layer(k, layer, batch=None, steps=None).ops["WHILE"] == 2
 
 
 @both_keras

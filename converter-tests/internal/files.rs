@@ -21,6 +21,7 @@ const RESULT: &str = "---- becomes\n";
 fn optimize() {
     check_folder("optimize", |module| {
         optimize::optimize(module, &Default::default());
+        optimize::nest_long_loops(module, &Default::default());
         optimize::tidy(module, &Default::default());
         Ok(())
     });

@@ -179,6 +179,9 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
         if conform::narrow_int64(&mut module, platform, &mut findings.warnings) {
             optimize::optimize(&mut module, &steps);
         }
+        if !platform.is_restricted() {
+            optimize::nest_long_loops(&mut module, &steps);
+        }
         stopwatch.lap("optimize");
     }
     if *last == Stage::Conform {

@@ -3,7 +3,6 @@
 use crate::ir::{Graph, Module, Op, OpId, Type, Value, attrs};
 use crate::ops::{Builder, lstm};
 use crate::schema::Code;
-use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
@@ -28,7 +27,7 @@ pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
 }
 
 fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
-    let [cond, body] = [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize);
+    let [cond, body] = op.loop_parts();
     separate_results(&mut module.graphs[body])?;
     let Some(growing) = first_growing(&module.graphs[body]) else { return Ok(()) };
 

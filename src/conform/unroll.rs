@@ -4,7 +4,6 @@ use super::restrict::overwrite;
 use crate::ir::{Dim, Graph, Module, Op, OpId, Type, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 use crate::target::Usage;
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
@@ -38,7 +37,7 @@ pub fn unroll(module: &mut Module) {
 }
 
 fn iterate(module: &Module, graph: &mut Graph, id: OpId, op: &Op, limit: usize) -> Result<Vec<Value>> {
-    let [cond, body] = [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| &module.graphs[op.attrs.get(key) as usize]);
+    let [cond, body] = op.loop_parts().map(|part| &module.graphs[part]);
     let (mut b, mut variables) = (Builder::before(graph, id), op.inputs.to_vec());
     let mut constants = [FxHashMap::default(), FxHashMap::default()];
     for _ in 0..MOST_OPS {

@@ -1,6 +1,7 @@
 //! A whole model: its graphs, and which of them an app can call.
 
 use super::{Attr, Graph, Op};
+use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 use bytes::Bytes;
 
 #[derive(Clone, Default)]
@@ -26,6 +27,11 @@ pub struct Entry {
 }
 
 impl Op {
+    /// The indices of a WHILE's condition and body.
+    pub fn loop_parts(&self) -> [usize; 2] {
+        [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| self.attrs.get(key) as usize)
+    }
+
     /// The graphs that this op runs, with the option that names each.
     pub fn callees(&self) -> impl Iterator<Item = (&'static str, usize)> {
         self.attrs.iter().filter_map(|(name, attr)| match attr {

@@ -4,7 +4,6 @@ use super::pattern::require;
 use crate::ir::{Fact, Graph, Module, Op, OpId, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
-use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 
 /// Every op of `code` that is the only one to run its graphs, so that it may change them.
 pub fn sole_callers(module: &Module, code: Code) -> Vec<(usize, OpId)> {
@@ -20,11 +19,6 @@ pub fn sole_callers(module: &Module, code: Code) -> Vec<(usize, OpId)> {
         .filter(|(.., op)| op.code == code && !op.is_pinned() && op.callees().all(|(_, callee)| callers[callee] == 1))
         .map(|(index, id, _)| (index, id))
         .collect()
-}
-
-/// The indices of a WHILE's condition and body.
-pub fn loop_parts(op: &Op) -> [usize; 2] {
-    [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize)
 }
 
 /// Returns whether anything changed. The graphs must be free of dead ops.
@@ -85,10 +79,20 @@ pub fn step(body: &Graph, index: usize) -> Option<i64> {
     require(counter == body.inputs[index]).and_then(|()| body.fact(step).int())
 }
 
+/// The `row` of a position `[row, 0, ...]`.
+pub fn row_index(body: &Graph, start: Value) -> Option<Value> {
+    let op = body.source(start)?;
+    let is_position = match op.code {
+        Code::Pack => op.inputs[1..].iter().all(|&zero| body.fact(zero).int() == Some(0)),
+        code => matches!(code, Code::Reshape | Code::ExpandDims) && body.ty(op.inputs[0]).rank() == Some(0),
+    };
+    is_position.then(|| op.inputs[0])
+}
+
 /// TensorFlow adds a counter of its own to every loop, which usually runs in step with the model's.
 fn merge_counters(module: &mut Module, graph: usize, id: OpId) {
     let op = module.graphs[graph].op(id).clone();
-    let [cond, body] = loop_parts(&op);
+    let [cond, body] = op.loop_parts();
     let course = |index: usize| {
         Some((module.graphs[graph].as_constant(op.inputs[index])?.clone(), step(&module.graphs[body], index)?))
     };
@@ -105,7 +109,7 @@ fn merge_counters(module: &mut Module, graph: usize, id: OpId) {
 
 fn prune_loop(module: &mut Module, graph: usize, id: OpId, effects: &Effects) -> bool {
     let op = module.graphs[graph].op(id).clone();
-    let [cond, body] = loop_parts(&op);
+    let [cond, body] = op.loop_parts();
     let (after, in_cond) =
         (used(&module.graphs[graph], &op.outputs), used(&module.graphs[cond], &module.graphs[cond].inputs));
     let needed_outside: Vec<_> = after.into_iter().zip(in_cond).map(|(after, in_cond)| after || in_cond).collect();

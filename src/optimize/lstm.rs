@@ -1,6 +1,6 @@
 //! Recognises a loop that is an LSTM, whichever library wrote it, and fuses it into one op.
 
-use super::control::{loop_parts, sole_callers, step};
+use super::control::{row_index, sole_callers, step};
 use super::pattern::{both_orders, require};
 use super::reshapes::permutation;
 use super::rewriter::{Rule, rules};
@@ -18,7 +18,7 @@ pub fn fuse(module: &mut Module, effects: &Effects) -> bool {
     let mut fused = false;
     for (graph, id) in sole_callers(module, Code::While) {
         let (outer, op) = (&module.graphs[graph], module.graphs[graph].op(id).clone());
-        let [cond, body] = loop_parts(&op).map(|part| &module.graphs[part]);
+        let [cond, body] = op.loop_parts().map(|part| &module.graphs[part]);
         if let Some(found) = recognise(outer, &op, cond, body).filter(|_| effects.purity(&op) != Purity::Writes) {
             fused |= found.replace(&mut module.graphs[graph], id).is_ok();
         }
@@ -95,7 +95,7 @@ fn recognise(outer: &Graph, op: &Op, cond: &Graph, body: &Graph) -> Option<Lstm>
         let fills_list = body.made_by(next, Code::DynamicUpdateSlice).is_some_and(|write| {
             write.inputs[0] == body.inputs[index]
                 && unreshaped(body, write.inputs[1]) == next_hidden
-                && is_corner(body, write.inputs[2], gather.inputs[1])
+                && row_index(body, write.inputs[2]) == Some(gather.inputs[1])
         });
         if fills_list && outer.ty(op.inputs[index]).dims == Some(vec![steps, batch, units.into()]) {
             return Some((index, Outcome::Sequence));
@@ -145,13 +145,6 @@ fn summands(body: &Graph, value: Value, terms: &mut Vec<Value>, depth: usize) {
 
 fn unreshaped(body: &Graph, value: Value) -> Value {
     body.source(value).filter(|op| matches!(op.code, Code::Reshape | Code::ExpandDims)).map_or(value, |op| op.inputs[0])
-}
-
-/// Whether `start` is `[time, 0, 0]`.
-fn is_corner(body: &Graph, start: Value, time: Value) -> bool {
-    body.made_by(start, Code::Pack).is_some_and(|pack| {
-        pack.inputs[0] == time && pack.inputs[1..].iter().all(|&zero| body.fact(zero).int() == Some(0))
-    })
 }
 
 /// Whether `pred` is `time < steps`, however many times it says so.

@@ -21,6 +21,7 @@ mod rewriter;
 mod sharing;
 mod steps;
 mod weights;
+mod windows;
 
 pub use steps::Steps;
 
@@ -56,6 +57,14 @@ pub fn optimize(module: &mut Module, steps: &Steps) {
         {
             return;
         }
+    }
+}
+
+/// Speeds up loops that fill long lists. It hides them from every other pass, so it comes after [`optimize`].
+pub fn nest_long_loops(module: &mut Module, steps: &Steps) {
+    let effects = Effects::of(module);
+    if steps.pass("fill_through_windows", || windows::fill_through_windows(module, &effects)) {
+        simplify(module, false, steps);
     }
 }
 

@@ -7,7 +7,6 @@ use crate::quantize::kernels::{self, Rule, is_float};
 use crate::quantize::parameters::Parameters;
 use crate::quantize::{Place, places};
 use crate::schema::Code;
-use crate::schema::keys::{BODY_SUBGRAPH_INDEX, COND_SUBGRAPH_INDEX};
 use crate::tensor::DType;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,10 +18,6 @@ pub struct Ports {
     pub outputs: Vec<Option<Parameters>>,
 }
 
-fn loop_parts(op: &Op) -> [usize; 2] {
-    [COND_SUBGRAPH_INDEX, BODY_SUBGRAPH_INDEX].map(|key| op.attrs.get(key) as usize)
-}
-
 /// A decoder that waits for its last token has a limit on its steps as well, and no rounding changes a shape.
 fn is_choice(code: Code) -> bool {
     matches!(code, Code::ArgMax | Code::ArgMin | Code::Multinomial | Code::Shape | Code::Rank)
@@ -30,24 +25,40 @@ fn is_choice(code: Code) -> bool {
 
 /// By graph: the values that decide when a loop ends. Rounded, a small step or a tolerance could make it run for ever.
 pub fn steering_values(module: &Module) -> FxHashSet<(usize, Value)> {
-    let mut steering = FxHashSet::default();
-    for (.., op) in places(module).filter(|(.., op)| op.code == Code::While) {
-        let [cond, body] = loop_parts(op);
-        let (mut pending, mut seen) = (vec![(cond, module.graphs[cond].outputs()[0])], FxHashSet::default());
+    let loops = || places(module).filter(|(.., op)| op.code == Code::While);
+    let (mut steering, mut callers) = (FxHashSet::default(), FxHashMap::<_, Vec<_>>::default());
+    for (place, _, op) in loops() {
+        op.loop_parts().into_iter().for_each(|part| callers.entry(part).or_default().push((place, op)));
+    }
+    let decision = |op: &Op| (op.loop_parts()[0], module.graphs[op.loop_parts()[0]].outputs()[0]);
+    for (root, _, op) in loops() {
+        let (mut pending, mut seen) = (vec![decision(op)], FxHashSet::default());
         while let Some((index, value)) = pending.pop() {
             let graph = &module.graphs[index];
             if !seen.insert((index, value)) {
                 continue;
             }
             if let Some(variable) = graph.inputs.iter().position(|&input| input == value) {
-                let next = [cond, body].contains(&index).then(|| (body, module.graphs[body].outputs()[variable]));
-                pending.extend(next);
+                for &(place, caller) in callers.get(&index).into_iter().flatten() {
+                    let body = caller.loop_parts()[1];
+                    pending.push((body, module.graphs[body].outputs()[variable]));
+                    // An inner loop starts afresh on every iteration of this one.
+                    pending.extend((place != root).then(|| (place.0, caller.inputs[variable])));
+                }
             }
-            if let Some(source) = graph.producer(value).map(|id| graph.op(id)).filter(|op| !is_choice(op.code)) {
-                pending.extend(source.inputs.iter().map(|&input| (index, input)));
-                let results =
-                    |(_, callee): (_, usize)| module.graphs[callee].outputs().iter().map(move |&own| (callee, own));
-                pending.extend(source.callees().flat_map(results));
+            match graph.producer(value).map(|id| graph.op(id)).filter(|op| !is_choice(op.code)) {
+                Some(inner) if inner.code == Code::While => {
+                    let (body, variable) = (inner.loop_parts()[1], inner.outputs.iter().position(|&own| own == value));
+                    pending.extend(variable.map(|own| (body, module.graphs[body].inputs[own])));
+                    pending.push(decision(inner));
+                }
+                Some(source) => {
+                    pending.extend(source.inputs.iter().map(|&input| (index, input)));
+                    let results =
+                        |(_, callee): (_, usize)| module.graphs[callee].outputs().iter().map(move |&own| (callee, own));
+                    pending.extend(source.callees().flat_map(results));
+                }
+                None => {}
             }
         }
         steering.extend(seen);
@@ -76,8 +87,11 @@ impl Plan<'_> {
         })
     }
 
+    /// An inner loop does not as a whole: each of its variables is stored or not.
     pub(super) fn steers_a_loop(&self, index: usize, op: &Op) -> bool {
-        !is_choice(op.code) && op.outputs.iter().any(|&output| self.steering.contains(&(index, output)))
+        !is_choice(op.code)
+            && op.code != Code::While
+            && op.outputs.iter().any(|&output| self.steering.contains(&(index, output)))
     }
 
     fn passed_range(&self, index: usize, value: Value) -> Option<Range> {
@@ -87,7 +101,7 @@ impl Plan<'_> {
 
     /// The condition sees every value that a variable takes.
     fn loop_ports(&self, op: &Op) -> Ports {
-        let [cond, body] = loop_parts(op);
+        let [cond, body] = op.loop_parts();
         let (seen, graph) = (&self.module.graphs[cond].inputs, &self.module.graphs[body]);
         let variable = |(&seen, &next): (&Value, &Value)| {
             let range = self.passed_range(cond, seen)?.union(self.passed_range(body, next)?);
@@ -124,7 +138,7 @@ impl Plan<'_> {
         {
             let Ports { inputs, outputs } = self.call_ports(index, op).unwrap_or_default();
             if op.code == Code::While {
-                let [cond, body] = loop_parts(op);
+                let [cond, body] = op.loop_parts();
                 all.insert(cond, Ports { inputs: inputs.clone(), outputs: Vec::new() });
                 all.insert(body, Ports { inputs, outputs });
             } else {
