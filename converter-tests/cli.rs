@@ -83,6 +83,9 @@ fn common_slips_are_named() {
         (&["convert", DIGITS, "-o", "."], 1, "it is a folder"),
         (&["diff", DIGITS, DIGITS, "--html", "missing/page.html"], 2, "create its folder first"),
         (&["convert", DIGITS, "--outputs", "softmax"], 2, "`tf2lite inspect` lists"),
+        (&["convert", DIGITS, "--outputs", "sequential/dense/Matmul"], 2, "did you mean 'sequential/dense/MatMul'?"),
+        (&["convert", DIGITS, "--outputs", "MatMul"], 2, "several nodes"),
+        (&["--json", "convert", DIGITS], 2, "'convert --json' exists"),
         (&["convert", DIGITS, "--shape", "image=1,16,16,3"], 0, "last size of 'image', which the model fixes at 1"),
     ] {
         let done = run(&folder, arguments);
@@ -168,6 +171,7 @@ fn the_only_input_needs_no_name() {
     for source in [DIGITS, "digits.tflite"] {
         let done = run(&folder, &["convert", source, "-o", "fixed.tflite", "--shape", "3,16,16,1"]);
         assert!(done.out.contains("probabilities: float32 [3, 10]"), "{}{}", done.out, done.err);
+        assert_eq!(run(&folder, &["convert", source, "-o", "open.tflite", "--shape", "-1,16,16,1"]).code, Some(0));
     }
 }
 
@@ -181,4 +185,42 @@ fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
         let output = &serde_json::from_str::<Value>(&done.out).unwrap()["signatures"][0]["outputs"][0];
         assert_eq!(output["quantization"], serde_json::json!({ "scale": 1.0 / 256.0, "zero_point": -128 }));
     }
+}
+
+#[test]
+fn no_file_replaces_another_that_the_command_names() {
+    let folder = TempDir::new().unwrap();
+    let samples = fs::read(format!("{DIGITS}-calibration.npz")).unwrap();
+    fs::write(folder.path().join("c.npz"), &samples).unwrap();
+    let quantize = ["convert", DIGITS, "--target", "micro", "--quantize", "int8", "--calibration", "c.npz"];
+    for (flags, code) in [
+        (&["-o", "./c.npz"][..], 2),
+        (&["--html", "c.npz"], 2),
+        (&["--html", "a", "-o", "a"], 2),
+        (&["-o", "-"], 2),
+        (&["-o", "model.cc"], 2),
+        (&["--c-array", "m.cc", "-o", "missing/m.tflite"], 1),
+        (&["--c-array", "missing/m.cc"], 1),
+    ] {
+        assert_eq!(run(&folder, &[&quantize[..], flags].concat()).code, Some(code), "{flags:?}");
+    }
+    assert_eq!(run(&folder, &["diff", DIGITS, DIGITS, "--data", "c.npz", "--html", "c.npz"]).code, Some(2));
+    assert!(files(&folder) == ["c.npz"] && fs::read(folder.path().join("c.npz")).unwrap() == samples);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_model_sent_down_a_pipe_has_no_summary_in_it() {
+    let folder = TempDir::new().unwrap();
+    run(&folder, &["convert", DIGITS]);
+    let piped = command(&folder, &["convert", DIGITS, "-o", "/dev/stdout"]).output().unwrap().stdout;
+    assert!(piped == fs::read(folder.path().join("digits.tflite")).unwrap());
+}
+
+#[test]
+fn the_stated_runtime_is_one_that_runs_the_model() {
+    let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
+    let done = run(&folder, &["convert", DIGITS, "--quantize", "int8", "--calibration", &samples]);
+    assert!(done.out.contains("calibrated on 100 samples") && done.out.contains("runtime 2.14.0"), "{}", done.out);
+    assert!(run(&folder, &["inspect", "digits.tflite", "--min-runtime", "2.14"]).out.contains("it runs on the target"));
 }

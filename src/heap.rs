@@ -31,7 +31,7 @@ thread_local! {
     static SHARE: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
-/// Call it once, before starting any thread.
+/// Call it before starting any thread.
 pub fn prepare() {
     use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE};
     // SAFETY: `mallopt` only sets numbers in the system's allocator, and the mapping is new memory that nothing else
@@ -49,7 +49,8 @@ pub fn prepare() {
             0,
         );
         if pool != libc::MAP_FAILED {
-            POOL.store(on_huge_pages(pool.cast(), POOL_BYTES), Relaxed);
+            // A second pool must not replace the first, whose blocks are in use.
+            let _ = POOL.compare_exchange(null_mut(), on_huge_pages(pool.cast(), POOL_BYTES), Relaxed, Relaxed);
         }
     }
 }

@@ -42,11 +42,7 @@ mod tflite;
 #[path = "../converter-tests/internal/mod.rs"]
 mod internal_tests;
 
-pub use api::{Array, Calibration, Progress};
-pub use api::{
-    CheckOptions, CustomOpUse, Inspection, Model, OpFamily, Options, Provider, Report, Signature, Source, Stage,
-    TensorInfo, diff, supported_ops, verify,
-};
+pub use api::*;
 pub use check::{Agreement, Change, ChangeKind, Comparison, OpCost};
 pub use error::{Error, ErrorKind};
 pub use firmware::CArray;

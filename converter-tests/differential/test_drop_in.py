@@ -178,6 +178,13 @@ def test_the_frozen_ssd_recipe_in_python_and_as_flags(frozen_ssd):
             "image: int8",
         ),
         ("--input=image", "could be"),
+        ("--quantize_to_float16", "--quantize_to_float16 has no effect"),
+        ("--target_ops=TFLITE_BUILTINS_INT8", "TFLITE_BUILTINS_INT8 has no effect"),
+        ("--input_arrays=image --mean_values=0 --std_dev_values=255", "--mean_values has no effect"),
+        ("--input_arrays=image --inference_input_type=UINT8 --mean_values=0 --std_dev_values=255", "image: uint8"),
+        ("--target micro", "use `tf2lite convert`"),
+        ("--input_arrays", "needs a value"),
+        ("--help", "Usage:"),
         ("--input_shapes=1,16,16,1", "one item for each"),
     ],
 )
@@ -222,6 +229,55 @@ def test_every_form_of_sample_gives_the_same_model():
     forms = [lambda x: [x], lambda x: {"image": tf.constant(x)}, lambda x: ("serving_default", {"image": x})]
     contents = {tf2lite.convert(DIGITS, quantize="int8", calibration=map(f, IMAGES[:9, None])).content for f in forms}
     assert len(contents) == 1
+
+
+def test_a_sample_serves_only_the_signature_that_it_names():
+    module, folder, spec = tf.Module(), str(scratch_path()), [tf.TensorSpec([1, 4], name="x")]
+    module.a, module.b = (tf.function(lambda x, k=k: x * k, input_signature=spec) for k in (2.0, 3.0))
+    tf.saved_model.save(module, folder, {"a": module.a, "b": module.b})
+    x = np.array([[0, 0.2, 0.5, 1]], np.float32)
+    samples = [("a", {"x": x}), ("b", {"x": 1000 * x})]
+    both = tf2lite.convert(folder, quantize="int8", input_type=np.int8, calibration=lambda: samples)
+    scales = [signature["inputs"][0]["quantization"]["scale"] for signature in both.report["signatures"]]
+    np.testing.assert_allclose(scales, [1 / 255, 1000 / 255], rtol=1e-6)
+
+    whole, half = (tf2lite.convert(folder, signature=keys).content for keys in (["a", "b"], ["a"]))
+    assert tf2lite.diff(whole, whole, min_snr=90)["passed"] and not tf2lite.diff(whole, half, min_snr=40)["passed"]
+    assert [tf2lite.verify(folder, file, real_runtimes=True)["passed"] for file in (whole, half)] == [True, False]
+
+
+def test_the_functions_take_the_commands_flags_as_python_values():
+    page, options = scratch_path(".html"), {"quantize": "int8", "calibration": {"image": IMAGES}}
+    content, report = tf2lite.convert(DIGITS, shape=[2, 16, 16, 1], html=page, verify=True, **options)
+    assert report["calibration_samples"] == 50 and "<svg" in page.read_text()
+    assert [tf2lite.verify(DIGITS, content, min_snr=least)["passed"] for least in (15, 90)] == [True, False]
+    with pytest.raises(ValueError, match="--quantize <MODE>"):
+        tf2lite.convert(DIGITS, per_tensor=True)
+
+
+def test_a_float_model_takes_pixels():
+    def recipe(lite):
+        converter = lite.TFLiteConverter.from_frozen_graph(str(graph), ["x0"], ["Identity"])
+        converter.inference_input_type, converter.quantized_input_stats = tf.uint8, {"x0": (128, 64)}
+        return converter.convert()
+
+    graph, *_ = harness.freeze(lambda x: tf.sin(x) * 3, normal(1, 50))
+    assert_alike(recipe, normal(1, 50), official=tf.compat.v1.lite)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("quantized_input_stats", {"image": (0, 1)}),
+        ("default_ranges_stats", (0, 6)),
+        ("_experimental_disable_per_channel", True),
+    ],
+)
+def test_a_setting_that_the_others_leave_idle_warns(name, value):
+    converter = tf2lite.TFLiteConverter.from_saved_model(DIGITS)
+    setattr(converter, name, value)
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        converter.convert()
 
 
 def test_dense_layers_alone_can_be_per_tensor():

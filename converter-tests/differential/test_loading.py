@@ -4,6 +4,7 @@ import gzip
 import shutil
 import time
 
+import harness
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -416,3 +417,19 @@ def test_names_stay_text_in_summaries():
 
 def test_a_long_name_is_shortened():
     assert_refused(write(INPUT + node("n" * 1_000_000, "Relu", "x", "x")), "(Relu)")
+
+
+def test_a_saved_model_is_cut_at_a_node_inside_its_functions():
+    """What follows the cut has no lowering, and a node in a loop is no tensor of the model."""
+
+    def model(x):
+        with tf.name_scope("body"):
+            features = tf.sin(x, name="features")
+        total = tf.while_loop(lambda y: y[0] < 9, lambda y: [tf.add(y, 1, name="step")], [features])[0]
+        return tf.strings.as_string(total)
+
+    x = normal(3)
+    source = harness.save(model, x)
+    cut = harness.convert(source, "--outputs", "body/features")
+    harness.compare(cut.path, [("serving_default", {"x0": x})], [{"body/features": np.sin(x)}])
+    assert "outside loops" in harness.refusal(source, "--outputs", "step")

@@ -38,6 +38,10 @@ def test_every_form_of_calibration_data_gives_the_same_file():
     forms = [
         save_data(image=x, label=np.arange(6)),
         save_data(arr_0=x),
+        save_data(arr_0=x, arr_1=np.arange(6)),
+        saved(".npz", lambda path: np.savez(path, *x)),
+        save_data(image=x, files=np.array([None] * 6)),
+        save_data(**{"serving_default/image": x, "other/image": 9 * x}),
         save_data(image=x.astype(np.float64)),
         save_data(image=np.asfortranarray(x)),
         save_data(image=x.astype(">f4")),
@@ -97,6 +101,20 @@ def test_memory_does_not_grow_with_the_samples(suffix, write):
         return peak_kilobytes(command_for(saved(suffix, lambda path: write(path, np.ones((count, 1 << 14))))))
 
     assert peak(320) < peak(64) + 12_000  # the extra samples take 32 MB
+
+
+def test_memory_does_not_grow_with_the_files_either():
+    def peak(count):
+        folder = folder_of(np.ones((count, 1 << 14), np.int8), np.save)
+        return peak_kilobytes(command_for(folder))
+
+    assert peak(1000) < peak(100) + 12_000
+
+
+def test_blank_samples_are_named_and_do_not_verify():
+    flags = flags_for("int8", save_data(image=np.zeros((4, 16, 16, 1))))
+    assert "'image' is zero in every sample" in convert(DIGITS, *flags).warnings
+    assert "fails --verify" in refusal(DIGITS, *flags, "--verify")
 
 
 def test_a_terminal_shows_a_bar():

@@ -3,36 +3,37 @@
 #[path = "../../src/cli/mod.rs"]
 mod cli;
 
+use cli::Failure;
+use cli::compare::{CommonFlags, DiffFlags};
+use cli::convert::Job;
+use cli::source::SourceFlags;
 use pyo3::exceptions::{PyException, PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyIterator};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use tf2lite::{Array, Calibration, CheckOptions, DType, ErrorKind, Options, Source};
+use tf2lite::{Array, Calibration, DType, ErrorKind, Source};
 
 pyo3::create_exception!(tf2lite, ConverterError, PyException, "The model cannot be converted.");
 
-fn raise(error: tf2lite::Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::Io => PyOSError::new_err(error.to_string()),
-        ErrorKind::InvalidOptions => PyValueError::new_err(error.to_string()),
-        _ => ConverterError::new_err(error.to_string()),
+fn raise(failure: impl Into<Failure>) -> PyErr {
+    let Failure { kind, message } = failure.into();
+    match kind {
+        ErrorKind::Io => PyOSError::new_err(message),
+        ErrorKind::InvalidOptions => PyValueError::new_err(message),
+        _ => ConverterError::new_err(message),
     }
 }
 
-#[derive(clap::Parser)]
-#[command(no_binary_name = true)]
-struct Flags {
-    #[command(flatten)]
-    conversion: cli::conversion::ConversionFlags,
-}
-
-fn options(flags: Vec<String>) -> PyResult<Options> {
-    let first_line =
-        |error: clap::Error| error.to_string().lines().next().unwrap_or("").trim_start_matches("error: ").to_string();
-    let flags =
-        <Flags as clap::Parser>::try_parse_from(flags).map_err(|error| PyValueError::new_err(first_line(error)))?;
-    Ok(flags.conversion.options())
+fn parse<T: clap::Args>(flags: Vec<OsString>) -> PyResult<T> {
+    let command = T::augment_args(clap::Command::new("tf2lite").no_binary_name(true).disable_help_flag(true));
+    command.try_get_matches_from(flags).and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
+        let text = error.to_string();
+        PyValueError::new_err(
+            text.split("Usage:").next().unwrap_or("").trim_start_matches("error: ").trim().to_string(),
+        )
+    })
 }
 
 /// A path, or a model's bytes.
@@ -73,53 +74,34 @@ fn calibration(samples: Py<PyIterator>, failure: Arc<OnceLock<PyErr>>) -> Calibr
 fn convert<'py>(
     model: &Bound<'py, PyAny>,
     out: Option<PathBuf>,
-    c_array: Option<PathBuf>,
-    flags: Vec<String>,
+    flags: Vec<OsString>,
     samples: Option<Py<PyIterator>>,
 ) -> PyResult<(Option<Bound<'py, PyBytes>>, String)> {
-    let (py, source, mut options, failure) = (model.py(), open(model)?, options(flags)?, Arc::default());
-    let header = c_array.as_ref().map(|path| path.with_extension("h"));
-    if let Some(path) = [&out, &c_array, &header].into_iter().flatten().find(|path| source.owns(path)) {
-        return Err(PyValueError::new_err(format!("{} is part of the model being converted", path.display())));
-    }
-    if out.is_some() && [&c_array, &header].contains(&&out) {
-        return Err(PyValueError::new_err("out and c_array name the same file"));
-    }
+    let (py, source, job, failure) = (model.py(), open(model)?, parse::<Job>(flags)?, Arc::default());
+    let mut options = job.conversion.options();
     options.calibration = samples.map(|samples| calibration(samples, Arc::clone(&failure))).or(options.calibration);
-    let converted = py.detach(|| source.convert(&options));
-    let converted =
-        converted.map_err(|error| failure.get().map_or_else(|| raise(error), |cause| cause.clone_ref(py)))?;
-    let saved = |path| converted.to_c_array(path).and_then(|array| array.save().map(|()| array));
-    let array = py.detach(|| c_array.map(saved).transpose()).map_err(raise)?;
-    let bytes = match out {
-        Some(out) => py.detach(|| converted.save(out)).map(|()| None).map_err(raise)?,
-        None => Some(PyBytes::new_with(py, converted.report().bytes as usize, |buffer| {
-            py.detach(|| converted.write_to(buffer)).map_err(raise)
-        })?),
-    };
-    let mut report = cli::summary::json(converted.report());
-    cli::summary::add_c_array(&mut report, array.as_ref());
-    Ok((bytes, report.to_string()))
-}
-
-/// `diff`, or with `verifies` set, `verify`, as JSON.
-#[pyfunction]
-fn compare(
-    models: [Bound<PyAny>; 2],
-    verifies: bool,
-    numeric: bool,
-    data: Option<PathBuf>,
-    flags: Vec<String>,
-) -> PyResult<String> {
-    let (first, second, mut check) = (open(&models[0])?, open(&models[1])?, CheckOptions::default());
-    (check.numeric, check.data, check.source) = (numeric, data, options(flags)?);
-    let run = if verifies { tf2lite::verify } else { tf2lite::diff };
-    models[0].py().detach(|| run(&first, &second, &check).map(|comparison| comparison.to_json())).map_err(raise)
+    let done = py.detach(|| job.run(&source, options, out.as_deref(), false));
+    let done = done.map_err(|error| failure.get().map_or_else(|| raise(error), |cause| cause.clone_ref(py)))?;
+    let fill = |buffer: &mut [u8]| py.detach(|| done.model.write_to(buffer)).map_err(raise);
+    let bytes = out.is_none().then(|| PyBytes::new_with(py, done.model.report().bytes as usize, fill));
+    Ok((bytes.transpose()?, done.json().to_string()))
 }
 
 #[pyfunction]
-fn inspect(model: &Bound<PyAny>, flags: Vec<String>) -> PyResult<String> {
-    let (source, options) = (open(model)?, options(flags)?);
+fn diff(first: &Bound<PyAny>, second: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
+    let (py, first, second, flags) = (first.py(), open(first)?, open(second)?, parse::<DiffFlags>(flags)?);
+    py.detach(|| flags.diff([&first, &second]).map(|verdict| verdict.json().to_string())).map_err(raise)
+}
+
+#[pyfunction]
+fn verify(source: &Bound<PyAny>, model: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
+    let (py, source, model, flags) = (source.py(), open(source)?, open(model)?, parse::<CommonFlags>(flags)?);
+    py.detach(|| flags.verify([&source, &model]).map(|verdict| verdict.json().to_string())).map_err(raise)
+}
+
+#[pyfunction]
+fn inspect(model: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
+    let (source, options) = (open(model)?, parse::<SourceFlags>(flags)?.options());
     model
         .py()
         .detach(|| source.inspect(&options).map(|inspection| cli::inspect::as_json(&inspection).to_string()))
@@ -128,12 +110,12 @@ fn inspect(model: &Bound<PyAny>, flags: Vec<String>) -> PyResult<String> {
 
 /// Runs the command, and returns its exit code.
 #[pyfunction]
-fn main(py: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
+fn main(py: Python, arguments: Vec<OsString>) -> u8 {
     py.detach(|| cli::main(arguments))
 }
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{ConverterError, compare, convert, inspect, main};
+    use super::{ConverterError, convert, diff, inspect, main, verify};
 }

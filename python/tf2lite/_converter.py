@@ -154,12 +154,7 @@ class TFLiteConverter:
         options: dict[str, Any] = {k: name_of(v) for k, v in ports.items() if v is not None}
         if by_ranges:
             options = {"input_type": inference_type, "output_type": inference_type, **options}
-            lowest = -128 if options["input_type"] == "int8" else 0
-            stats = self.quantized_input_stats.items()
-            options["input_range"] = {
-                k: [(lowest - mean) / std, (lowest + 255 - mean) / std] for k, (mean, std) in stats
-            }
-            options["default_range"] = self.default_ranges_stats and ",".join(map(str, self.default_ranges_stats))
+            options["default_range"] = self.default_ranges_stats
             mode = "int8"
         elif optimizes and "float16" in types:
             mode = "float16"
@@ -169,19 +164,37 @@ class TFLiteConverter:
             options["integer_only"] = wants_integers and not ops & {"TFLITE_BUILTINS", "SELECT_TF_OPS"}
         else:
             mode = "dynamic" if optimizes else ""
-        if dataset is not None and "calibration" not in options:
-            warnings.warn("representative_dataset has no effect without integer quantization", stacklevel=3)
-        if self.inference_type is not None and inference_type != "float32" and not by_ranges:
-            warnings.warn("inference_type has no effect without quantized_input_stats, or with a dataset", stacklevel=3)
-        per_tensor = self._experimental_disable_per_channel
-        per_tensor_dense = self._experimental_disable_per_channel_quantization_for_dense_layers
+        if options.get("input_type") in ("uint8", "int8") and "calibration" not in options:
+            options["input_range"] = {
+                k: _range(options["input_type"], *v) for k, v in self.quantized_input_stats.items()
+            }
+        per_tensor = {
+            "per_tensor": "_experimental_disable_per_channel",
+            "per_tensor_dense": "_experimental_disable_per_channel_quantization_for_dense_layers",
+        }
+        idle = {
+            "representative_dataset": dataset is not None and "calibration" not in options,
+            "inference_type": self.inference_type is not None and inference_type != "float32" and not by_ranges,
+            "target_spec.supported_types": "float16" in types and mode != "float16",
+            "quantized_input_stats": self.quantized_input_stats and not options.get("input_range"),
+            "default_ranges_stats": self.default_ranges_stats and not by_ranges,
+        } | {name: getattr(self, name) and not mode for name in per_tensor.values()}
+        for name in filter(idle.get, idle):
+            warnings.warn(f"{name} has no effect with these settings", stacklevel=3)
         if mode:
-            options |= {"quantize": mode, "per_tensor": bool(per_tensor), "per_tensor_dense": bool(per_tensor_dense)}
+            options |= {"quantize": mode} | {option: bool(getattr(self, name)) for option, name in per_tensor.items()}
         return options
 
     def _is_quantization_aware(self) -> bool:
         ops = inspect(self._model, **self._options)["tensorflow_ops"]
         return any(op.startswith(("FakeQuantWithMinMax", "QuantizeAndDequantize")) for op in ops)
+
+
+def _range(dtype: str, mean: float, deviation: float) -> list[float]:
+    if not deviation > 0:
+        raise ValueError("quantized_input_stats needs a standard deviation above zero")
+    lowest = -128 if dtype == "int8" else 0
+    return [(lowest - mean) / deviation, (lowest + 255 - mean) / deviation]
 
 
 def _cut(

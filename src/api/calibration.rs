@@ -11,7 +11,6 @@ use std::{fmt, path::PathBuf, sync::Arc};
 pub struct Calibration {
     name: String,
     batches: Arc<dyn Fn() -> Batches<'static> + Send + Sync>,
-    on_total: Option<Progress>,
 }
 
 impl Calibration {
@@ -33,11 +32,12 @@ impl Calibration {
                 Err(error) => Box::new(std::iter::once(Err(error))),
             }
         };
-        Calibration { name, batches: Arc::new(batches), on_total: None }
+        Calibration { name, batches: Arc::new(batches) }
     }
 
     /// `samples` starts the data afresh for each conversion. An item has an array for each input, by the input's name or
-    /// as `arr_0`, `arr_1` and so on; an `Err` stops the conversion with its message.
+    /// as `arr_0`, `arr_1` and so on; a name like `KEY/x` serves only the signature `KEY`. An `Err` stops the conversion
+    /// with its message.
     pub fn from_fn<I>(samples: impl Fn() -> I + Send + Sync + 'static) -> Calibration
     where
         I: Iterator<Item = Result<Vec<(String, Array)>, String>> + 'static,
@@ -47,21 +47,7 @@ impl Calibration {
                 item.map_err(anyhow::Error::msg)?.into_iter().map(|(name, array)| (name, array.0.into())).collect(),
             ))
         };
-        Calibration {
-            name: "from the caller".into(),
-            batches: Arc::new(move || Box::new(samples().map(batch))),
-            on_total: None,
-        }
-    }
-
-    /// `report` is told how many samples there are in all, before each call of [`Progress`]. For a folder, or an iterator
-    /// that knows its length, the number is an estimate from the part read so far.
-    pub fn on_total(self, report: impl Fn(usize) + Send + Sync + 'static) -> Calibration {
-        Calibration { on_total: Some(Progress::new(report)), ..self }
-    }
-
-    pub(super) fn expect(&self, total: usize) {
-        self.on_total.iter().for_each(|report| report.0(total));
+        Calibration { name: "from the caller".into(), batches: Arc::new(move || Box::new(samples().map(batch))) }
     }
 
     pub(super) fn open(&self) -> (String, Batches<'static>) {
@@ -93,11 +79,12 @@ impl Array {
 
 /// Is told how many calibration samples are done.
 #[derive(Clone)]
-pub struct Progress(pub(super) Arc<dyn Fn(usize) + Send + Sync>);
+pub struct Progress(pub(super) Arc<dyn Fn(usize, Option<usize>) + Send + Sync>);
 
 impl Progress {
-    /// `report` is called every few samples.
-    pub fn new(report: impl Fn(usize) + Send + Sync + 'static) -> Progress {
+    /// `report` is called every few samples, with the number done and the number in all, if that is known. For a folder,
+    /// or an iterator that knows its length, the total is an estimate from the part read so far.
+    pub fn new(report: impl Fn(usize, Option<usize>) + Send + Sync + 'static) -> Progress {
         Progress(Arc::new(report))
     }
 }

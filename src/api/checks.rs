@@ -5,7 +5,7 @@ use super::{Options, Report, Source, Stage, pipeline};
 use crate::check::{self, Comparison, Data, OpCost};
 use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
-use crate::error::{Error, ErrorKind, kind_of, printable};
+use crate::error::{Error, ErrorKind, error, kind_of, printable};
 use crate::ir::Module;
 use crate::target::{Blocked, Obstacle, Platform};
 use anyhow::{Context, Result};
@@ -75,12 +75,31 @@ pub fn verify(source: &Source, model: &Source, options: &CheckOptions) -> Result
     })
 }
 
+/// A form that models are stored in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// TensorFlow's folder, with signatures and variables.
+    SavedModel,
+    /// A frozen graph, binary or text.
+    GraphDef,
+    /// A `.tflite` file.
+    Tflite,
+}
+
+impl Format {
+    /// The word for it in JSON.
+    pub fn name(self) -> &'static str {
+        ["SavedModel", "GraphDef", "TFLite"][self as usize]
+    }
+}
+
 /// What a model holds.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Inspection {
-    /// `SavedModel`, `GraphDef` or `TFLite`.
-    pub format: &'static str,
+    /// The form that the source is stored in.
+    pub format: Format,
     /// The `.tflite` file that the source is or converts to, or else what blocks its conversion.
     pub model: Result<Report, Error>,
     /// That file's ops, the costliest first.
@@ -104,6 +123,10 @@ impl Source {
         let platform = pipeline::platform_of(options).map_err(Error::from_internal)?;
         let (mut costs, mut obstacles) = (Vec::new(), None);
         let model = pipeline::guarded(|| match &self.form {
+            Form::Tflite(_) if options.selects() => {
+                let advice = "`tf2lite convert` applies --signature and --shape to it";
+                Err(error!(InvalidOptions, "a .tflite file is inspected as it is\n{advice}"))
+            }
             Form::Tflite(bytes) => {
                 let file = self.read(bytes)?;
                 costs = check::op_costs(&file.module);
@@ -119,9 +142,9 @@ impl Source {
             }
         });
         let (format, outline) = match &self.form {
-            Form::Tflite(_) => ("TFLite", model.clone().map(|_| Default::default())?),
+            Form::Tflite(_) => (Format::Tflite, model.clone().map(|_| Default::default())?),
             Form::TensorFlow(located) => (
-                if located.is_saved_model { "SavedModel" } else { "GraphDef" },
+                if located.is_saved_model { Format::SavedModel } else { Format::GraphDef },
                 pipeline::guarded(|| crate::tf::outline(located, &options.tags))?,
             ),
         };

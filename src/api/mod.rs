@@ -11,10 +11,10 @@ mod report;
 mod source;
 
 pub use calibration::{Array, Calibration, Progress};
-pub use checks::{CheckOptions, Inspection, diff, verify};
+pub use checks::{CheckOptions, Format, Inspection, diff, verify};
 pub use model::Model;
 pub use options::{Options, Stage};
-pub use report::{CustomOpUse, Provider, Report, Signature, TensorInfo};
+pub use report::{CustomOpUse, Provider, Quantization, Report, Signature, TensorInfo};
 pub use source::Source;
 
 /// Related TensorFlow ops that tf2lite converts.

@@ -7,6 +7,7 @@ use crate::files;
 use crate::firmware::{self, CArray};
 use crate::tflite::{self, Image};
 use anyhow::{Context, ensure};
+use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
@@ -14,6 +15,12 @@ use std::path::Path;
 pub struct Model {
     image: Image,
     report: Report,
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model").field("report", &self.report).finish_non_exhaustive()
+    }
 }
 
 impl Model {

@@ -8,7 +8,7 @@ pub struct Options {
     pub inputs: Vec<String>,
     /// The tensors that become the outputs, in order. By default, those of the signature or the graph's only result.
     pub outputs: Vec<String>,
-    /// Shapes that replace those of the named inputs. A size of -1 stays open.
+    /// Shapes that replace those of the named inputs. A size of -1 stays open, and an empty name means the only input.
     pub shapes: Vec<(String, Vec<i64>)>,
     /// The keys of the signatures to convert. By default, all.
     pub signatures: Vec<String>,
@@ -36,7 +36,8 @@ pub struct Options {
     pub quantize: Option<crate::Quantize>,
     /// The samples that the integer modes need.
     pub calibration: Option<crate::Calibration>,
-    /// The type in which an app gives float inputs to an integer model: int8, uint8 or int16.
+    /// The type in which an app gives float inputs to an integer model: int8, uint8 or int16. With
+    /// [`input_ranges`](Self::input_ranges), any model can take int8 or uint8.
     pub input_type: Option<crate::DType>,
     /// The type in which it gets float outputs.
     pub output_type: Option<crate::DType>,
@@ -61,6 +62,14 @@ pub struct Options {
     pub progress: Option<crate::Progress>,
 }
 
+impl Options {
+    /// Whether only a part of the model is meant, or other shapes.
+    pub(super) fn selects(&self) -> bool {
+        !self.shapes.is_empty()
+            || [&self.inputs, &self.outputs, &self.signatures, &self.tags].iter().any(|names| !names.is_empty())
+    }
+}
+
 /// A step of the conversion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -69,6 +78,6 @@ pub enum Stage {
     Legalize,
     /// The graph is simplified.
     Optimize,
-    /// Every op is one that the runtime's kernels take.
+    /// Every op is one that the runtime's kernels take, and is quantized if the options say so.
     Conform,
 }

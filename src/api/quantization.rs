@@ -10,10 +10,7 @@ pub fn quantize(
     options: &Options,
     warnings: &mut Vec<String>,
 ) -> Result<Option<quantize::Measurement>> {
-    let progress = |done, total: Option<usize>| {
-        options.calibration.iter().zip(total).for_each(|(calibration, total)| calibration.expect(total));
-        options.progress.iter().for_each(|progress| progress.0(done));
-    };
+    let progress = |done, total| options.progress.iter().for_each(|progress| progress.0(done, total));
     let settings = quantize::Settings {
         mode: options.quantize,
         per_tensor: options.per_tensor,

@@ -2,12 +2,12 @@
 
 use crate::check::{Agreement, Change, ChangeKind, Comparison, QUANTIZED_SNR_DB};
 use crate::error::printable;
-use crate::ir::{Graph, Module, Value};
+use crate::ir::{DETECTION, Graph, Module, Value};
 use crate::metadata::StoredMetadata;
 use crate::quantize::Measurement;
 use crate::schema::Code;
+use crate::target::Release;
 use crate::tensor::DType;
-use crate::tflite;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What a converted model takes, gives and needs.
@@ -20,7 +20,7 @@ pub struct Report {
     pub ops: BTreeMap<String, usize>,
     /// The ops that are not builtins, by name.
     pub custom_ops: Vec<CustomOpUse>,
-    /// The oldest runtime that has all the builtins, such as `2.3.0`.
+    /// The oldest runtime whose builtins are known to run the model, such as `2.3.0`.
     pub min_runtime: Option<String>,
     /// What the file tells MediaPipe Tasks about the model.
     pub metadata: Option<StoredMetadata>,
@@ -28,9 +28,11 @@ pub struct Report {
     pub bytes: u64,
     /// After calibration: the outputs and layers against the float model's, on the first few samples.
     pub accuracy: Option<Comparison>,
+    /// How many samples were calibrated on.
+    pub calibration_samples: usize,
     /// The ops that were kept in float to restore accuracy.
     pub kept_float: Vec<String>,
-    /// How long each stage took. Storing the model is not among them.
+    /// How long each stage took, under names that may change. Storing the model is not among them.
     pub timings: Vec<(&'static str, std::time::Duration)>,
     /// What the user should know, although the model converted.
     pub warnings: Vec<String>,
@@ -58,10 +60,20 @@ pub struct TensorInfo {
     pub dtype: DType,
     /// -1 for an open size; `None` if even the rank is open.
     pub shape: Option<Vec<i64>>,
-    /// What an output holds, where a well-known op gives it, such as `detection boxes`.
+    /// For people: what an output holds, where a well-known op gives it, such as `detection boxes`.
     pub role: Option<&'static str>,
-    /// The scale and the zero point of a quantized tensor, whose real values are `scale * (stored - zero_point)`.
-    pub quantization: Option<(f32, i64)>,
+    /// How a quantized tensor stores real numbers.
+    pub quantization: Option<Quantization>,
+}
+
+/// A real value is `scale * (stored - zero_point)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Quantization {
+    /// The real size of one step.
+    pub scale: f32,
+    /// The stored value that means zero.
+    pub zero_point: i64,
 }
 
 /// A custom op in a model.
@@ -97,10 +109,9 @@ impl CustomOpUse {
     }
 }
 
-const DETECTION: &str = "TFLite_Detection_PostProcess";
-
 impl Report {
-    pub(super) fn add_measurement(&mut self, Measurement { outputs, layers, kept_float }: Measurement) {
+    pub(super) fn add_measurement(&mut self, Measurement { outputs, layers, kept_float, samples }: Measurement) {
+        self.calibration_samples = samples;
         let [outputs, layers] =
             [outputs, layers].map(|all| all.iter().map(|(name, noise)| Agreement::new(name, *noise)).collect());
         let models = ["the float model", "the quantized model"].map(String::from);
@@ -141,10 +152,11 @@ impl Report {
             signatures: signatures.collect(),
             ops,
             custom_ops: custom_ops.into_iter().map(CustomOpUse::new).collect(),
-            min_runtime: tflite::min_runtime(&tflite::op_versions(module)?),
+            min_runtime: Release::oldest_for(module).map(Release::in_full),
             metadata,
             bytes,
             accuracy: None,
+            calibration_samples: 0,
             timings: Vec::new(),
             kept_float: Vec::new(),
             warnings: warnings
@@ -162,7 +174,10 @@ fn describe(graph: &Graph, values: &[Value], names: &[String]) -> Vec<TensorInfo
         dtype: graph.dtype(value),
         shape: graph.ty(value).sizes(),
         role: role(graph, value),
-        quantization: graph.quantization(value).map(|stored| (stored.scales[0], stored.zero_points[0])),
+        quantization: graph
+            .quantization(value)
+            .filter(|stored| stored.scales.len() == 1)
+            .map(|stored| Quantization { scale: stored.scales[0], zero_point: stored.zero_points[0] }),
     };
     values.iter().zip(names).map(info).collect()
 }

@@ -8,6 +8,7 @@ use crate::tf::Located;
 use crate::{files, tflite};
 use anyhow::Result;
 use bytes::Bytes;
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// A model to convert or check: a SavedModel or a frozen graph, binary or text, or a `.tflite` file.
@@ -19,6 +20,12 @@ pub struct Source {
 pub(super) enum Form {
     TensorFlow(Located),
     Tflite(Bytes),
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Source").field(&self.name).finish()
+    }
 }
 
 impl Source {

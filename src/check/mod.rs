@@ -86,6 +86,12 @@ pub enum ChangeKind {
 }
 
 impl ChangeKind {
+    /// Every kind, in order.
+    pub const ALL: &[ChangeKind] = {
+        use ChangeKind::*;
+        &[Interface, Runtime, Ops, Options, Tensors, Weights, Metadata]
+    };
+
     /// The word for it in JSON and on the command line.
     pub fn name(self) -> &'static str {
         ["interface", "runtime", "ops", "options", "tensors", "weights", "metadata"][self as usize]

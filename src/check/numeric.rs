@@ -32,7 +32,7 @@ pub fn compare_results(modules: [&Module; 2], data: &Data, comparison: &mut Comp
     let mut entries = entry_pairs(modules[0], modules[1]);
     ensure!(!entries.is_empty(), "the models have no signature in common");
     let unpaired = modules[0].entries.iter().filter(|own| entries.iter().all(|pair| pair.0.key != own.key));
-    for key in unpaired.filter_map(|own| own.key.as_ref()).filter(|_| data.uses_expected_outputs) {
+    for key in unpaired.filter_map(|own| own.key.as_ref()) {
         comparison.outputs.push(Agreement::new(&format!("signature {key} (missing)"), Noise::APART));
     }
     let is_covered = |entry: &Entry| data.batches.iter().all(|batch| batch.has_inputs_of(entry));

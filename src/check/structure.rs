@@ -160,6 +160,12 @@ impl<'a> GraphDiff<'a> {
             self.graphs[side].quantization(values[side]).map_or(stored.clone(), |by| stored.dequantized(by))
         };
         let noise = Noise::between(&real(0, before), &real(1, after));
+        // The same numbers in another form are a change of the tensor, which is noted above.
+        if noise.max_error == 0.0
+            && (before.dtype() != after.dtype() || self.graphs[0].quantization(values[0]).is_some())
+        {
+            return;
+        }
         let differing = match (before.dtype() == after.dtype(), before.dtype().size()) {
             (false, _) => before.len(),
             (true, 0) => before.strings().iter().zip(after.strings()).filter(|(a, b)| a != b).count(),

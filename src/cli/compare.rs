@@ -1,10 +1,10 @@
 //! `tf2lite diff` and `tf2lite verify`
 
 use super::source::SourceFlags;
-use super::{Failure, complain, say, store};
+use super::{Failure, complain, destinations, say};
 use anstyle::{AnsiColor, Style};
-use std::path::{Path, PathBuf};
-use tf2lite::{CheckOptions, Comparison, Source};
+use std::path::PathBuf;
+use tf2lite::{ChangeKind, CheckOptions, Comparison, Source};
 
 /// Changes of one kind beyond these are counted, not listed.
 const SHOWN_PER_KIND: usize = 20;
@@ -22,9 +22,6 @@ pub struct CommonFlags {
     /// Fail if an output's signal-to-noise ratio is below this
     #[arg(long, value_name = "DB", allow_negative_numbers = true, value_parser = finite)]
     min_snr: Option<f64>,
-    /// Print the whole result as JSON
-    #[arg(long)]
-    pub json: bool,
     /// Also write the result as a page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -38,17 +35,26 @@ pub struct DiffArguments {
     first: PathBuf,
     /// The later model
     second: PathBuf,
+    /// Print the whole result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    flags: DiffFlags,
+}
+
+#[derive(clap::Args)]
+pub struct DiffFlags {
     /// Also run both models, and compare their outputs and layers
     #[arg(long)]
     numeric: bool,
     /// Fail only for changes of these kinds
-    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = ["interface", "runtime", "ops", "options", "tensors", "weights", "metadata"])]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = ChangeKind::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>())]
     only: Vec<String>,
     /// Fail if the file grows by more than this
     #[arg(long, value_name = "PERCENT", allow_negative_numbers = true, value_parser = finite)]
     max_growth: Option<f64>,
     #[command(flatten)]
-    pub common: CommonFlags,
+    common: CommonFlags,
 }
 
 #[derive(clap::Args)]
@@ -57,8 +63,11 @@ pub struct VerifyArguments {
     source: PathBuf,
     /// The .tflite file that was made from it
     model: PathBuf,
+    /// Print the whole result as JSON
+    #[arg(long)]
+    pub json: bool,
     #[command(flatten)]
-    pub common: CommonFlags,
+    common: CommonFlags,
 }
 
 /// A gate at NaN would let everything pass.
@@ -66,77 +75,96 @@ fn finite(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
 }
 
+/// A comparison, and the gates that it fails.
+pub struct Verdict {
+    comparison: Comparison,
+    failures: Vec<String>,
+}
+
 impl CommonFlags {
-    fn options(&self, numeric: bool) -> CheckOptions {
+    fn compare(
+        &self,
+        check: fn(&Source, &Source, &CheckOptions) -> Result<Comparison, tf2lite::Error>,
+        [first, second]: [&Source; 2],
+        numeric: bool,
+    ) -> Result<Comparison, Failure> {
+        destinations::check(
+            &[first, second],
+            &[("--data", self.data.as_deref())],
+            &[("--html", self.html.as_deref())],
+        )?;
         let mut options = CheckOptions::default();
-        (options.numeric, options.data, options.source) =
-            (numeric || self.min_snr.is_some(), self.data.clone(), self.source.options());
-        options
+        (options.numeric, options.data, options.source) = (numeric, self.data.clone(), self.source.options());
+        let comparison = check(first, second, &options)?;
+        self.html.iter().try_for_each(|page| comparison.save_html(page))?;
+        Ok(comparison)
     }
 
-    /// Prints the comparison and the gates that it fails, and returns whether it passes.
-    fn conclude(
-        &self,
-        comparison: &Comparison,
-        sources: [&Source; 2],
-        failed_gates: &[String],
-        success: &str,
-    ) -> Result<bool, Failure> {
-        if let Some(page) = &self.html {
-            store(page, comparison, &sources)?;
-        }
-        comparison.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
-        if self.json {
-            say(&(comparison.to_json() + "\n"));
-        } else {
-            print(comparison);
-            let (colour, verdict) = if failed_gates.is_empty() {
-                (AnsiColor::Green, success.into())
-            } else {
-                (AnsiColor::Red, failed_gates.join("; "))
-            };
-            show!("{0}{verdict}{0:#}", colour.on_default().bold());
-        }
-        Ok(failed_gates.is_empty())
+    pub fn verify(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
+        let comparison = self.compare(tf2lite::verify, models, true)?;
+        let failure = snr_gate(&comparison, self.min_snr.unwrap_or(comparison.expected_snr_db), self.data.is_none());
+        Ok(Verdict { comparison, failures: failure.into_iter().collect() })
     }
 }
 
-fn open_both(first: &Path, second: &Path) -> Result<[Source; 2], Failure> {
-    Ok([Source::open(first)?, Source::open(second)?])
+impl DiffFlags {
+    pub fn diff(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
+        let DiffFlags { numeric, only, max_growth, common } = self;
+        let comparison = common.compare(tf2lite::diff, models, *numeric || common.min_snr.is_some())?;
+        let is_gated = !only.is_empty() || common.min_snr.is_some() || max_growth.is_some();
+        let changes = comparison.changes.iter();
+        let counted = changes.filter(|change| !is_gated || only.iter().any(|kind| kind == change.kind.name())).count();
+        let growth = comparison.growth().unwrap_or(0.0);
+        let failures = [
+            (counted > 0).then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
+            common.min_snr.and_then(|least| snr_gate(&comparison, least, common.data.is_none())),
+            max_growth.filter(|&most| growth > most).map(|most| format!("the file grew by more than {most}%")),
+        ];
+        Ok(Verdict { comparison, failures: failures.into_iter().flatten().collect() })
+    }
+}
+
+impl Verdict {
+    pub fn json(&self) -> serde_json::Value {
+        let mut json: serde_json::Value = self.comparison.to_json().parse().expect("the library writes JSON");
+        (json["passed"], json["failures"]) = (self.failures.is_empty().into(), self.failures.clone().into());
+        json
+    }
+
+    /// Returns whether it passes.
+    fn announce(&self, as_json: bool, success: &str) -> bool {
+        self.comparison.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+        let passes = self.failures.is_empty();
+        if as_json {
+            show!("{:#}", self.json());
+        } else {
+            print(&self.comparison);
+            let (colour, verdict) =
+                if passes { (AnsiColor::Green, success.into()) } else { (AnsiColor::Red, self.failures.join("; ")) };
+            show!("{0}{verdict}{0:#}", colour.on_default().bold());
+        }
+        passes
+    }
 }
 
 /// Says how the comparison fails the ratio, if it does.
-pub fn snr_gate(comparison: &Comparison, least: f64) -> Option<String> {
+pub fn snr_gate(comparison: &Comparison, least: f64, is_seeded: bool) -> Option<String> {
     let worst =
         comparison.outputs.iter().find(|output| output.snr_db == comparison.worst_snr_db() && output.snr_db < least)?;
-    Some(format!("output {} is below {least} dB: {}", worst.name, worst.ratio()))
+    let hint = if is_seeded && worst.snr_db.is_finite() { " on seeded inputs; --data gives real ones" } else { "" };
+    Some(format!("output {} is below {least} dB: {}{hint}", worst.name, worst.ratio()))
 }
 
 pub fn diff(arguments: &DiffArguments) -> Result<bool, Failure> {
-    let ([first, second], common) = (open_both(&arguments.first, &arguments.second)?, &arguments.common);
-    let comparison = tf2lite::diff(&first, &second, &common.options(arguments.numeric))?;
-    let is_gated = !arguments.only.is_empty() || common.min_snr.is_some() || arguments.max_growth.is_some();
-    let counted = comparison
-        .changes
-        .iter()
-        .filter(|change| !is_gated || arguments.only.iter().any(|kind| kind == change.kind.name()))
-        .count();
-    let growth = comparison.growth().unwrap_or(0.0);
-    let failed = [
-        (counted > 0).then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
-        common.min_snr.and_then(|least| snr_gate(&comparison, least)),
-        arguments.max_growth.filter(|&most| growth > most).map(|most| format!("the file grew by more than {most}%")),
-    ];
-    let success =
-        if comparison.changes.is_empty() { "the models are the same" } else { "the changes are within the gates" };
-    common.conclude(&comparison, [&first, &second], &failed.into_iter().flatten().collect::<Vec<_>>(), success)
+    let verdict = arguments.flags.diff([&Source::open(&arguments.first)?, &Source::open(&arguments.second)?])?;
+    let is_same = verdict.comparison.changes.is_empty();
+    Ok(verdict
+        .announce(arguments.json, if is_same { "the models are the same" } else { "the changes are within the gates" }))
 }
 
 pub fn verify(arguments: &VerifyArguments) -> Result<bool, Failure> {
-    let ([source, model], common) = (open_both(&arguments.source, &arguments.model)?, &arguments.common);
-    let comparison = tf2lite::verify(&source, &model, &common.options(true))?;
-    let failed = snr_gate(&comparison, common.min_snr.unwrap_or(comparison.expected_snr_db));
-    common.conclude(&comparison, [&source, &model], failed.as_slice(), "the model agrees with its source")
+    let verdict = arguments.common.verify([&Source::open(&arguments.source)?, &Source::open(&arguments.model)?])?;
+    Ok(verdict.announce(arguments.json, "the model agrees with its source"))
 }
 
 fn print(comparison: &Comparison) {
@@ -168,5 +196,7 @@ fn print(comparison: &Comparison) {
             output.max_error
         );
     }
-    comparison.first_divergence.iter().for_each(|layer| show!("  the models part at {layer}"));
+    let event =
+        if comparison.worst_snr_db() < comparison.expected_snr_db { "the models part" } else { "rounding first shows" };
+    comparison.first_divergence.iter().for_each(|layer| show!("  {event} at {layer}"));
 }

@@ -10,7 +10,7 @@ use tf2lite::Options;
 pub struct ConversionFlags {
     /// Order and name the inputs and outputs as this file does, for apps that read them by index
     #[arg(long = "match", value_name = "OLD.tflite")]
-    interface: Option<PathBuf>,
+    pub interface: Option<PathBuf>,
     /// Leave the graph as legalization gives it
     #[arg(long, conflicts_with = "max_rewrites")]
     no_optimize: bool,
@@ -22,7 +22,7 @@ pub struct ConversionFlags {
     #[command(flatten)]
     pub quantization: QuantizationFlags,
     #[command(flatten)]
-    metadata: MetadataFlags,
+    pub metadata: MetadataFlags,
 }
 
 impl ConversionFlags {

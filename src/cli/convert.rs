@@ -2,13 +2,12 @@
 
 use super::compare::snr_gate;
 use super::conversion::ConversionFlags;
-use super::{Failure, complain, say, store, summary, ticker};
+use super::{Failure, complain, destinations, say, summary, ticker};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tf2lite::{Agreement, CArray, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage};
 
 #[derive(clap::Args)]
@@ -16,23 +15,14 @@ pub struct Arguments {
     /// A SavedModel's folder, a frozen graph or a .tflite file
     model: PathBuf,
     /// The file to write [default: the model's name with .tflite, in the current folder]
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, alias = "output", value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Also write the model as C++ for a microcontroller, with its op resolver and arena size in a header beside it
-    #[arg(long, value_name = "FILE.cc", help_heading = "Shipping")]
-    c_array: Option<PathBuf>,
     /// Print only warnings and errors
     #[arg(short, long)]
     quiet: bool,
     /// Print the summary, or the error, as JSON
     #[arg(long, conflicts_with_all = ["quiet", "dump_after"])]
     pub json: bool,
-    /// Run the result against the unoptimized source, and write nothing if they differ
-    #[arg(long)]
-    verify: bool,
-    /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
-    #[arg(long, value_name = "FILE.npz", requires = "verify")]
-    data: Option<PathBuf>,
     /// Print how long each stage took
     #[arg(long)]
     timings: bool,
@@ -40,7 +30,30 @@ pub struct Arguments {
     #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(["legalize", "optimize", "conform"]).map(stage))]
     dump_after: Option<Stage>,
     #[command(flatten)]
-    conversion: ConversionFlags,
+    job: Job,
+}
+
+/// All that is done with a source, apart from printing.
+#[derive(clap::Args)]
+pub struct Job {
+    /// Also write the model as C++ for a microcontroller, with its op resolver and arena size in a header beside it
+    #[arg(long, value_name = "FILE.cc", help_heading = "Shipping")]
+    c_array: Option<PathBuf>,
+    /// Run the result against the unoptimized source, and write nothing if they differ
+    #[arg(long)]
+    verify: bool,
+    /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
+    #[arg(long, value_name = "FILE.npz", requires = "verify")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    pub conversion: ConversionFlags,
+}
+
+pub struct Done {
+    pub model: Model,
+    array: Option<CArray>,
+    verified: Vec<Agreement>,
+    saving: Duration,
 }
 
 fn stage(name: String) -> Stage {
@@ -53,68 +66,105 @@ fn stage(name: String) -> Stage {
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
-    let (source, mut options) = (Source::open(&arguments.model)?, arguments.conversion.options());
+    let (source, options) = (Source::open(&arguments.model)?, arguments.job.conversion.options());
     let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
-    check_destinations(&source, &out, arguments.c_array.as_deref())?;
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
-    let (samples, shows_progress) =
-        (Arc::new(AtomicUsize::new(0)), !arguments.quiet && std::io::stderr().is_terminal());
-    let counter = samples.clone();
-    options.progress = Some(Progress::new(move |count| counter.store(count, Ordering::Relaxed)));
-    let model = ticker::during(shows_progress.then_some("converting"), &samples, || source.convert(&options))?;
-    let array = arguments.c_array.as_ref().map(|path| model.to_c_array(path)).transpose()?;
-    if let (Some(page), Some(accuracy)) = (&arguments.conversion.quantization.html, &model.report().accuracy) {
-        store(page, accuracy, &[&source])?;
-    }
-    let verified = arguments.verify.then(|| verify(&source, &model, arguments, options)).transpose()?;
-    let saving = Instant::now();
-    ticker::during(shows_progress.then_some("writing"), &samples, || {
-        array.iter().try_for_each(CArray::save).and_then(|()| model.save(&out))
-    })?;
-    for (stage, time) in
-        model.report().timings.iter().chain(&[("write", saving.elapsed())]).filter(|_| arguments.timings)
-    {
+    let done = arguments.job.run(&source, options, Some(&out), !arguments.quiet && std::io::stderr().is_terminal())?;
+    let report = done.model.report();
+    for (stage, time) in report.timings.iter().chain(&[("write", done.saving)]).filter(|_| arguments.timings) {
         complain(&format!("{stage:10}{:9.1} ms", time.as_secs_f64() * 1e3));
     }
 
-    warn(&[&model.report().warnings[..], array.as_ref().map_or(&[], |array| &array.warnings)].concat());
+    warn(&[&report.warnings[..], done.array.as_ref().map_or(&[], |array| &array.warnings)].concat());
+    let print = if out == Path::new("/dev/stdout") { |text: &str| complain(text.trim_end()) } else { say };
     if arguments.json {
-        let mut json = summary::json(model.report());
-        summary::add_c_array(&mut json, array.as_ref());
+        let mut json = done.json();
         (json["format"], json["file"], json["seconds"]) =
             (1.into(), out.to_string_lossy().into(), start.elapsed().as_secs_f64().into());
-        say(&format!("{json:#}\n"));
+        print(&format!("{json:#}\n"));
     } else if !arguments.quiet && arguments.dump_after.is_none() {
-        verified.iter().flatten().for_each(|output| say(&format!("  verified {}: {}\n", output.name, output.ratio())));
-        say(&summary::text(model.report(), &out, start.elapsed()));
-        array.iter().for_each(|array| say(&summary::c_array_text(array)));
+        done.verified.iter().for_each(|output| print(&format!("  verified {}: {}\n", output.name, output.ratio())));
+        print(&summary::text(report, &out, start.elapsed()));
+        done.array.iter().for_each(|array| print(&summary::c_array_text(array)));
     }
     Ok(())
 }
 
-/// No file may replace a part of the source, or another that is written.
-fn check_destinations(source: &Source, out: &Path, c_array: Option<&Path>) -> Result<(), Failure> {
-    let refuse = |path: &Path, reason: &str, flag: &str| {
-        Err(Failure::usage(format!("{} is {reason}\ngive {flag} another file", path.display())))
-    };
-    if source.owns(out) {
-        return refuse(out, "part of the model being converted", "-o");
-    }
-    let resolved = |path: &Path| {
-        let in_folder = || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
-        path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.into())
-    };
-    for path in c_array.into_iter().flat_map(|path| [path.into(), path.with_extension("h")]) {
-        if source.owns(&path) {
-            return refuse(&path, "part of the model being converted", "--c-array");
+impl Job {
+    /// Writes nothing until all that can fail for another reason is done.
+    pub fn run(
+        &self,
+        source: &Source,
+        mut options: Options,
+        out: Option<&Path>,
+        shows_progress: bool,
+    ) -> Result<Done, Failure> {
+        self.check_destinations(source, out)?;
+        let (count, step) = (Arc::new(ticker::Count::default()), |name| shows_progress.then_some(name));
+        let counter = count.clone();
+        options.progress = Some(Progress::new(move |done, total| counter.set(done, total)));
+        let model = ticker::during(step("converting"), &count, || source.convert(&options))?;
+        let array = self.c_array.as_ref().map(|path| model.to_c_array(path)).transpose()?;
+        if let Some(page) = &self.conversion.quantization.html {
+            let unmeasured = || {
+                Failure::usage("--html needs --calibration\n`tf2lite verify --html` measures the other modes".into())
+            };
+            // It tells why --verify fails, so it comes first.
+            model.report().accuracy.as_ref().ok_or_else(unmeasured)?.save_html(page)?;
         }
-        if resolved(&path) == resolved(out) {
-            return refuse(&path, "also where the .tflite file goes", "-o or --c-array");
-        }
+        let verified = if self.verify { self.verify(source, &model, options)? } else { Vec::new() };
+        let saving = Instant::now();
+        ticker::during(step("writing"), &count, || {
+            out.into_iter().try_for_each(|out| model.save(out)).and_then(|()| array.iter().try_for_each(CArray::save))
+        })?;
+        Ok(Done { model, array, verified, saving: saving.elapsed() })
     }
-    Ok(())
+
+    fn check_destinations(&self, source: &Source, out: Option<&Path>) -> Result<(), Failure> {
+        if out
+            .and_then(Path::extension)
+            .is_some_and(|extension| ["c", "cc", "cpp", "h"].iter().any(|own| extension == *own))
+        {
+            return Err(Failure::usage("-o names the .tflite file\nfor C++ source, use --c-array FILE.cc".into()));
+        }
+        let (quantization, header) =
+            (&self.conversion.quantization, self.c_array.as_ref().map(|path| path.with_extension("h")));
+        let read = [
+            ("--calibration", quantization.calibration.as_deref()),
+            ("--data", self.data.as_deref()),
+            ("--match", self.conversion.interface.as_deref()),
+            ("--metadata", self.conversion.metadata.metadata.as_deref()),
+        ];
+        let written = [
+            ("-o", out),
+            ("--html", quantization.html.as_deref()),
+            ("--c-array", self.c_array.as_deref()),
+            ("--c-array", header.as_deref().filter(|&header| Some(header) != self.c_array.as_deref())),
+        ];
+        destinations::check(&[source], &read, &written)
+    }
+
+    fn verify(&self, source: &Source, model: &Model, options: Options) -> Result<Vec<Agreement>, Failure> {
+        let mut check = CheckOptions::default();
+        (check.source, check.data) = (options, self.data.clone());
+        let comparison = tf2lite::verify(source, &Source::from_bytes(model.to_bytes())?, &check)?;
+        let Some(failure) = snr_gate(&comparison, comparison.expected_snr_db, self.data.is_none()) else {
+            return Ok(comparison.outputs);
+        };
+        let place =
+            comparison.first_divergence.map_or(String::new(), |layer| format!("\nit parts from its source at {layer}"));
+        Err(Failure { kind: ErrorKind::Unsupported, message: format!("the model fails --verify: {failure}{place}") })
+    }
+}
+
+impl Done {
+    pub fn json(&self) -> serde_json::Value {
+        let mut json = summary::json(self.model.report());
+        summary::add_c_array(&mut json, self.array.as_ref());
+        json
+    }
 }
 
 fn warn(warnings: &[String]) {
@@ -123,16 +173,6 @@ fn warn(warnings: &[String]) {
     if warnings.len() > SHOWN {
         complain(&format!("and {} more warnings, which --json lists", warnings.len() - SHOWN));
     }
-}
-
-fn verify(source: &Source, model: &Model, arguments: &Arguments, options: Options) -> Result<Vec<Agreement>, Failure> {
-    let mut check = CheckOptions::default();
-    (check.source, check.data) = (options, arguments.data.clone());
-    let comparison = tf2lite::verify(source, &Source::from_bytes(model.to_bytes())?, &check)?;
-    let Some(failure) = snr_gate(&comparison, comparison.expected_snr_db) else { return Ok(comparison.outputs) };
-    let place =
-        comparison.first_divergence.map_or(String::new(), |layer| format!("\nit parts from its source at {layer}"));
-    Err(Failure { kind: ErrorKind::Unsupported, message: format!("the model fails --verify: {failure}{place}") })
 }
 
 fn default_output(model: &Path) -> PathBuf {

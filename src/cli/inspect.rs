@@ -4,7 +4,7 @@ use super::source::SourceFlags;
 use super::{Failure, say, summary};
 use serde_json::{Value, json};
 use std::path::PathBuf;
-use tf2lite::{Inspection, Obstacle, OpCost, Source};
+use tf2lite::{Format, Inspection, Obstacle, OpCost, Source};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,7 +31,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 }
 
 fn as_text(inspection: &Inspection) -> String {
-    let mut text = format!("format: {}\n", inspection.format);
+    let mut text = format!("format: {}\n", inspection.format.name());
     let counted: Vec<_> = inspection.tensorflow_ops.iter().map(|(op, count)| format!("{op} {count}")).collect();
     let lists = [
         ("signatures", &inspection.signature_keys),
@@ -46,7 +46,7 @@ fn as_text(inspection: &Inspection) -> String {
         Ok(report) => report,
         Err(error) => return text + &format!("it does not convert:\n{error}").replace('\n', "\n  ") + "\n",
     };
-    text += if inspection.format == "TFLite" { "it has " } else { "it converts to " };
+    text += if inspection.format == Format::Tflite { "it has " } else { "it converts to " };
     text += &format!(
         "{}\n{}\n{:32}{:>7}{:>12}{:>16}\n",
         summary::totals(report),
@@ -76,7 +76,7 @@ pub fn as_json(inspection: &Inspection) -> Value {
     let obstacle = |Obstacle { op, count, example, reason, fix, .. }: &Obstacle| json!({ "op": op, "count": count, "example": example, "reason": reason, "fix": fix });
     json!({
         "format": 1,
-        "model_format": inspection.format,
+        "model_format": inspection.format.name(),
         "signature_keys": inspection.signature_keys,
         "likely_inputs": inspection.likely_inputs,
         "likely_outputs": inspection.likely_outputs,

@@ -1,6 +1,7 @@
 //! Translates `tflite_convert`'s flags, as old recipes write them, into a `convert` command.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 
 const SOURCES: [&str; 3] = ["saved_model_dir", "graph_def_file", "keras_model_file"];
@@ -31,15 +32,25 @@ const ALWAYS_SO: [(&str, &str); 5] = [
     ("experimental_new_quantizer", "true"),
 ];
 
-/// Whether the arguments start with one of those flags instead of a command.
-pub fn is_legacy(arguments: &[OsString]) -> bool {
+/// Flags that may stand without a value.
+const SWITCHES: [&str; 4] = ["allow_custom_ops", "post_training_quantize", "quantize_weights", "quantize_to_float16"];
+
+/// Whether the arguments start with one of those flags instead of a command. Only they have underscores.
+pub fn is_legacy(arguments: &[OsString], is_command: impl Fn(&OsString) -> bool) -> bool {
     let first = arguments.get(1).and_then(|first| first.to_str()?.strip_prefix("--"));
+    let has_old_flag = arguments.iter().any(|word| {
+        word.to_string_lossy().split('=').next().is_some_and(|flag| flag.contains('_') && flag.starts_with("--"))
+    });
     first.is_some_and(|flag| !["help", "version", "threads"].iter().any(|own| flag.starts_with(own)))
+        && (has_old_flag || !arguments.iter().any(is_command))
 }
 
 /// The new arguments, and warnings.
 pub fn translate(arguments: &[OsString]) -> Result<(Vec<OsString>, Vec<String>), String> {
-    let (flags, warnings) = Flags::parse(arguments)?;
+    if arguments.iter().any(|word| word == "--help" || word == "-h") {
+        return Ok((["tf2lite", "convert", "--help"].map(OsString::from).into(), Vec::new()));
+    }
+    let (flags, mut warnings) = Flags::parse(arguments)?;
     let [source] = SOURCES.iter().filter_map(|name| flags.get(name)).collect::<Vec<_>>()[..] else {
         return Err("give exactly one of --saved_model_dir, --graph_def_file and --keras_model_file".into());
     };
@@ -52,10 +63,18 @@ pub fn translate(arguments: &[OsString]) -> Result<(Vec<OsString>, Vec<String>),
     new.extend(flags.list("target_ops", ',').contains(&"SELECT_TF_OPS").then(|| "--allow-flex".into()));
     new.extend(flags.quantization()?);
     new.extend(["--".into(), source.into()]);
+    let other_ops =
+        flags.list("target_ops", ',').into_iter().filter(|ops| !["TFLITE_BUILTINS", "SELECT_TF_OPS"].contains(ops));
+    warnings.extend(other_ops.map(|ops| format!("--target_ops={ops} has no effect")));
+    warnings.extend(flags.unread.borrow().iter().map(|name| format!("--{name} has no effect with these flags")));
     Ok((new.into_iter().map(OsString::from).collect(), warnings))
 }
 
-struct Flags(BTreeMap<&'static str, String>);
+struct Flags {
+    values: BTreeMap<&'static str, String>,
+    /// Those that the translation has not asked for.
+    unread: RefCell<BTreeSet<&'static str>>,
+}
 
 impl Flags {
     fn parse(arguments: &[OsString]) -> Result<(Flags, Vec<String>), String> {
@@ -66,11 +85,21 @@ impl Flags {
         while let Some(word) = words.next() {
             let flag = word.strip_prefix("--").ok_or(format!("'{word}' belongs to no flag"))?;
             let (given, value) = match flag.split_once('=') {
-                Some((name, value)) => (name, value.into()),
-                None => (flag, words.next_if(|next| !next.starts_with("--")).unwrap_or("true".into())),
+                Some((name, value)) => (name, Some(value.into())),
+                None => (flag, words.next_if(|next| !next.starts_with("--"))),
             };
+            if given.contains('-') || given == "target" {
+                return Err(format!("--{given} cannot go with tflite_convert's flags\nuse `tf2lite convert`"));
+            }
             // Like the original, it takes any prefix that fits only one flag.
             let candidates: Vec<_> = known().filter(|name| name.starts_with(given)).collect();
+            if let ([name], None) = (&candidates[..], &value)
+                && !SWITCHES.contains(name)
+                && ALWAYS_SO.iter().all(|always| always.0 != *name)
+            {
+                return Err(format!("--{name} needs a value"));
+            }
+            let value = value.unwrap_or("true".into());
             match candidates[..] {
                 [name] if ALWAYS_SO.iter().all(|always| always.0 != name) => drop(flags.insert(name, value)),
                 [name] if ALWAYS_SO.iter().any(|always| always.0 == name && always.1.eq_ignore_ascii_case(&value)) => {}
@@ -78,11 +107,12 @@ impl Flags {
                 _ => return Err(format!("--{given} could be --{}", candidates.join(" or --"))),
             }
         }
-        Ok((Flags(flags), warnings))
+        Ok((Flags { unread: RefCell::new(flags.keys().copied().collect()), values: flags }, warnings))
     }
 
     fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
+        self.unread.borrow_mut().remove(name);
+        self.values.get(name).map(String::as_str)
     }
 
     fn is_on(&self, name: &str) -> bool {
@@ -112,22 +142,21 @@ impl Flags {
     }
 
     fn quantization(&self) -> Result<Vec<String>, String> {
-        if self.is_on("post_training_quantize") || self.is_on("quantize_weights") {
-            return Ok(vec![format!(
-                "--quantize={}",
-                if self.is_on("quantize_to_float16") { "float16" } else { "dynamic" }
-            )]);
-        }
-        let output = self.integer_type("inference_type")?;
+        let shrinks_weights = self.is_on("post_training_quantize") | self.is_on("quantize_weights");
+        let output = if shrinks_weights { None } else { self.integer_type("inference_type")? };
+        let mode = match output {
+            Some(_) => Some("int8"),
+            None => shrinks_weights.then(|| if self.is_on("quantize_to_float16") { "float16" } else { "dynamic" }),
+        };
+        let mut new: Vec<_> = mode.iter().map(|mode| format!("--quantize={mode}")).collect();
         let input = if self.get("inference_input_type").is_some() {
             self.integer_type("inference_input_type")?
         } else {
             output
         };
         if output.or(input).is_none() {
-            return Ok(Vec::new());
+            return Ok(new);
         }
-        let mut new = vec!["--quantize=int8".to_string()];
         new.extend(
             [("input", input), ("output", output)]
                 .iter()
@@ -142,6 +171,9 @@ impl Flags {
             let (lowest, deviation) =
                 (if input == Some("int8") { -128.0 } else { 0.0 } - number(mean)?, number(deviation)?);
             new.push(format!("--input-range={name}={},{}", lowest / deviation, (lowest + 255.0) / deviation));
+        }
+        if output.is_none() {
+            return Ok(new);
         }
         match (self.get("default_ranges_min"), self.get("default_ranges_max")) {
             (Some(low), Some(high)) => new.push(format!("--default-range={low},{high}")),

@@ -8,7 +8,7 @@ use tf2lite::{Metadata, Options};
 pub struct MetadataFlags {
     /// Add what MediaPipe Tasks needs, such as labels and normalization: a file, or the JSON itself; '{}' gives defaults
     #[arg(long, value_name = "FILE.json")]
-    metadata: Option<PathBuf>,
+    pub metadata: Option<PathBuf>,
 }
 
 impl MetadataFlags {

@@ -1,14 +1,15 @@
 //! The command line. It uses only the library's public interface, and is the only part that prints.
 
-mod compare;
-pub mod conversion;
-mod convert;
+pub mod compare;
+mod conversion;
+pub mod convert;
+mod destinations;
 pub mod inspect;
 mod legacy;
 mod metadata;
 mod ops;
 mod quantization;
-mod source;
+pub mod source;
 pub mod summary;
 mod ticker;
 
@@ -17,7 +18,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 
-use tf2lite::{Error, ErrorKind, Source};
+use tf2lite::{Error, ErrorKind};
 
 const EXAMPLES: &str = "Examples:
   tf2lite convert saved_model/ -o model.tflite
@@ -56,8 +57,8 @@ const WRONG_USAGE: u8 = 2;
 
 /// Why a command stopped.
 pub struct Failure {
-    kind: ErrorKind,
-    message: String,
+    pub kind: ErrorKind,
+    pub message: String,
 }
 
 impl From<Error> for Failure {
@@ -99,7 +100,8 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    if legacy::is_legacy(&arguments) {
+    let is_command = |word: &OsString| Arguments::command().find_subcommand(word).is_some();
+    if legacy::is_legacy(&arguments, is_command) {
         match legacy::translate(&arguments) {
             Ok((translated, warnings)) => {
                 arguments = translated;
@@ -108,8 +110,7 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
             Err(message) => return Failure::usage(message).report(false),
         }
     }
-    let is_model =
-        |first: &&OsString| Arguments::command().find_subcommand(first).is_none() && Path::new(first).exists();
+    let is_model = |first: &&OsString| !is_command(first) && Path::new(first).exists();
     if let Some(model) = arguments.get(1).filter(|first| *first != "help").filter(is_model) {
         let model = model.to_string_lossy();
         return Failure::usage(format!("a command comes first\ntry: tf2lite convert {}", model.escape_debug()))
@@ -125,11 +126,11 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
         Command::Convert(arguments) => {
             convert::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
         }
-        Command::Diff(arguments) => verdict(compare::diff(&arguments), arguments.common.json),
+        Command::Diff(arguments) => verdict(compare::diff(&arguments), arguments.json),
         Command::Inspect(arguments) => {
             inspect::run(&arguments).map_or_else(|failure| failure.report(arguments.json), |()| 0)
         }
-        Command::Verify(arguments) => verdict(compare::verify(&arguments), arguments.common.json),
+        Command::Verify(arguments) => verdict(compare::verify(&arguments), arguments.json),
         Command::Ops(arguments) => ops::run(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -143,14 +144,6 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
 /// For a check, 1 means that the models differ, so any trouble is 2.
 fn verdict(passed: Result<bool, Failure>, json: bool) -> u8 {
     passed.map_or_else(|failure| failure.report(json).max(WRONG_USAGE), |passed| if passed { 0 } else { FAILED })
-}
-
-/// Writes a page, unless that would destroy one of the models.
-fn store(path: &Path, comparison: &tf2lite::Comparison, sources: &[&Source]) -> Result<(), Failure> {
-    if sources.iter().any(|source| source.owns(path)) {
-        return Err(Failure::usage(format!("{} is part of a model\ngive --html another file", path.display())));
-    }
-    Ok(comparison.save_html(path)?)
 }
 
 /// Prints to standard output, with colours only on a terminal. A reader that has gone, such as `head`, is no error.

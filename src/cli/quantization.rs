@@ -1,6 +1,5 @@
 //! The flags that control quantization.
 
-use super::ticker;
 use clap::ValueEnum;
 use std::path::PathBuf;
 use tf2lite::{Calibration, DType, Options, Quantize};
@@ -13,7 +12,7 @@ pub struct QuantizationFlags {
     quantize: Option<Mode>,
     /// Samples of real input for int8 and int16x8: an .npz or .npy file, or a folder of them
     #[arg(long, value_name = "FILE.npz")]
-    calibration: Option<PathBuf>,
+    pub calibration: Option<PathBuf>,
     /// The type in which the app gives float inputs [default: float32]
     #[arg(long, value_name = "TYPE")]
     input_type: Option<PortType>,
@@ -30,7 +29,7 @@ pub struct QuantizationFlags {
     #[arg(long, value_name = "N", requires = "quantize")]
     block_size: Option<usize>,
     /// The real values that an input spans, in place of measured ones. Repeatable
-    #[arg(long, value_name = "NAME=LOW,HIGH", value_parser = parse_named_range)]
+    #[arg(long, value_name = "NAME=LOW,HIGH", value_parser = parse_named_range, allow_hyphen_values = true)]
     input_range: Vec<(String, [f32; 2])>,
     /// The range of tensors that neither calibration nor training gives one; for trials only
     #[arg(long, value_name = "LOW,HIGH", value_parser = parse_range, allow_hyphen_values = true)]
@@ -39,13 +38,13 @@ pub struct QuantizationFlags {
     #[arg(long, value_name = "DB")]
     min_snr: Option<f64>,
     /// Keep ops in float by op name, or by part of a node's name with * for anything. Repeatable
-    #[arg(long, value_name = "PATTERN", requires = "quantize")]
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', requires = "quantize")]
     keep_float: Vec<String>,
     /// Fail where an op has no integer kernel, and never fall back to float
     #[arg(long, conflicts_with = "keep_float")]
     integer_only: bool,
     /// Write a page that ranks the layers by their quantization error
-    #[arg(long, value_name = "FILE", requires = "calibration")]
+    #[arg(long, value_name = "FILE", requires = "quantize")]
     pub html: Option<PathBuf>,
 }
 
@@ -77,8 +76,7 @@ impl QuantizationFlags {
         let dtype = |port: PortType| [DType::F32, DType::I8, DType::U8, DType::I16][port as usize];
         let modes = [Quantize::Float16, Quantize::Dynamic, Quantize::Int4, Quantize::Int8, Quantize::Int16x8];
         options.quantize = self.quantize.map(|mode| modes[mode as usize]);
-        options.calibration =
-            self.calibration.as_ref().map(|path| Calibration::from_path(path).on_total(ticker::expect));
+        options.calibration = self.calibration.as_ref().map(Calibration::from_path);
         (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
         (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
         (options.input_ranges, options.default_range) = (self.input_range.clone(), self.default_range);
@@ -94,6 +92,6 @@ fn parse_range(text: &str) -> Result<[f32; 2], String> {
 }
 
 fn parse_named_range(text: &str) -> Result<(String, [f32; 2]), String> {
-    let (name, range) = text.rsplit_once('=').ok_or("write it as NAME=LOW,HIGH")?;
+    let (name, range) = text.rsplit_once('=').unwrap_or(("", text));
     Ok((name.into(), parse_range(range)?))
 }

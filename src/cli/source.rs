@@ -12,7 +12,7 @@ pub struct SourceFlags {
     #[arg(long, value_name = "C,D", value_delimiter = ',')]
     outputs: Vec<String>,
     /// The shape of an input; -1 leaves a size open, and the only input needs no name. Repeatable
-    #[arg(long, value_name = "NAME=1,224,224,3", value_parser = parse_shape)]
+    #[arg(long, value_name = "NAME=1,224,224,3", value_parser = parse_shape, allow_hyphen_values = true)]
     shape: Vec<(String, Vec<i64>)>,
     /// A signature to convert. Repeatable [default: all]
     #[arg(long, value_name = "KEY")]

@@ -12,16 +12,16 @@ pub fn text(report: &Report, out: &Path, elapsed: Duration) -> String {
 }
 
 pub fn c_array_text(array: &CArray) -> String {
-    let CArray { source_path, header_path, prefix, arena_bytes, .. } = array;
+    let CArray { source_path, header_path, arena_bytes, .. } = array;
     let [source, header] = [source_path, header_path].map(|path| path.display());
-    format!("wrote {source} and {header}: {prefix}_data, for an arena of {arena_bytes} bytes\n")
+    format!("wrote {source} and {header}: {}_data, for an arena of {arena_bytes} bytes\n", array.prefix())
 }
 
 /// Adds the C++ files to the [`json`] of their model.
 pub fn add_c_array(summary: &mut Value, array: Option<&CArray>) {
     let describe = |array: &CArray| {
         let [source, header] = [&array.source_path, &array.header_path].map(|path| path.to_string_lossy());
-        json!({ "source": source, "header": header, "prefix": array.prefix, "arena_bytes": array.arena_bytes })
+        json!({ "source": source, "header": header, "prefix": array.prefix(), "arena_bytes": array.arena_bytes })
     };
     summary["c_array"] = array.map(describe).into();
     if let Some((warnings, array)) = summary["warnings"].as_array_mut().zip(array) {
@@ -50,6 +50,9 @@ fn outline(report: &Report) -> String {
             );
         }
     }
+    if let count @ 1.. = report.calibration_samples {
+        text += &format!("  calibrated on {count} sample{}\n", if count == 1 { "" } else { "s" });
+    }
     for output in report.accuracy.iter().flat_map(|accuracy| &accuracy.outputs) {
         text += &format!("  against float, {}: {}\n", output.name, output.ratio());
     }
@@ -70,7 +73,8 @@ fn tensor_type(tensor: &TensorInfo) -> String {
     let size = |size: &i64| if *size < 0 { "?".into() } else { size.to_string() };
     let sizes =
         tensor.shape.as_ref().map_or("any shape".into(), |shape| shape.iter().map(size).collect::<Vec<_>>().join(", "));
-    let grid = tensor.quantization.map_or(String::new(), |(scale, zero)| format!(", scale {scale}, zero point {zero}"));
+    let grid =
+        tensor.quantization.map_or(String::new(), |by| format!(", scale {}, zero point {}", by.scale, by.zero_point));
     format!("{} [{sizes}]{grid}{}", tensor.dtype, tensor.role.map_or(String::new(), |role| format!(" ({role})")))
 }
 
@@ -90,7 +94,7 @@ pub fn size(bytes: u64) -> String {
 
 pub fn json(report: &Report) -> Value {
     let tensor = |TensorInfo { name, dtype, shape, role, quantization, .. }: &TensorInfo| {
-        let grid = quantization.map(|(scale, zero_point)| json!({ "scale": scale, "zero_point": zero_point }));
+        let grid = quantization.map(|by| json!({ "scale": by.scale, "zero_point": by.zero_point }));
         json!({ "name": name, "dtype": dtype.name(), "shape": shape, "role": role, "quantization": grid })
     };
     let ratio = |output: &Agreement| (output.name.clone(), output.snr_db.clamp(-999.0, 999.0));
@@ -105,6 +109,7 @@ pub fn json(report: &Report) -> Value {
         "custom_ops": report.custom_ops.iter().map(custom_op).collect::<Value>(),
         "min_runtime": report.min_runtime,
         "snr_db": report.accuracy.as_ref().map(|accuracy| accuracy.outputs.iter().map(ratio).collect::<Value>()),
+        "calibration_samples": report.calibration_samples,
         "kept_float": report.kept_float,
         "metadata": report.metadata.as_ref().and_then(|metadata| metadata.to_json().parse::<Value>().ok()),
         "warnings": report.warnings,

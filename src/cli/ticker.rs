@@ -9,11 +9,14 @@ use std::time::{Duration, Instant};
 const INTERVAL: Duration = Duration::from_millis(500);
 const BAR_WIDTH: usize = 16;
 
-/// How many samples the calibration has in all, or zero while that is unknown. A process has one terminal to show it on.
-static TOTAL: AtomicUsize = AtomicUsize::new(0);
+/// How many samples are calibrated, and how many there are in all, or zero while that is unknown.
+#[derive(Default)]
+pub struct Count([AtomicUsize; 2]);
 
-pub fn expect(samples: usize) {
-    TOTAL.store(samples, Ordering::Relaxed);
+impl Count {
+    pub fn set(&self, done: usize, total: Option<usize>) {
+        self.0.iter().zip([done, total.unwrap_or(0)]).for_each(|(slot, number)| slot.store(number, Ordering::Relaxed));
+    }
 }
 
 fn calibrated(done: usize, total: usize) -> String {
@@ -28,13 +31,14 @@ fn calibrated(done: usize, total: usize) -> String {
 
 /// Runs `work`, and meanwhile keeps a line current with the step, its time and the number of samples calibrated.
 /// Without a `step` it shows nothing.
-pub fn during<T>(step: Option<&str>, samples: &AtomicUsize, work: impl FnOnce() -> T) -> T {
+pub fn during<T>(step: Option<&str>, samples: &Count, work: impl FnOnce() -> T) -> T {
     let Some(step) = step else { return work() };
     let (start, (done, waiting)) = (Instant::now(), mpsc::channel::<()>());
     std::thread::scope(|scope| {
         scope.spawn(move || {
             while waiting.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let calibrated = calibrated(samples.load(Ordering::Relaxed), TOTAL.load(Ordering::Relaxed));
+                let [done, total] = samples.0.each_ref().map(|number| number.load(Ordering::Relaxed));
+                let calibrated = calibrated(done, total);
                 complain_in_place(&format!("{step}: {:.1} s{calibrated}", start.elapsed().as_secs_f64()));
             }
             if start.elapsed() >= INTERVAL {

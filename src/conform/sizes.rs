@@ -53,8 +53,8 @@ pub fn fix_sizes(
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let names = || module.entries.iter().flat_map(|entry| &entry.inputs).map(String::as_str);
-    let only_name = names().next().filter(|first| names().all(|name| name == *first));
-    let named = |name: &str| only_name.filter(|_| name.is_empty()).unwrap_or(name).to_string();
+
+    let named = |name: &str| module.only_input().filter(|_| name.is_empty()).unwrap_or(name).to_string();
     let shapes: Vec<_> = shapes.iter().map(|(name, sizes)| (named(name), sizes)).collect();
     if let Some((name, _)) = shapes.iter().find(|(name, _)| !names().any(|own| own == name)) {
         ensure!(

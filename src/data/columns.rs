@@ -2,12 +2,14 @@
 
 use super::stream::{self, Stream};
 use super::{Batch, fed_type, input_array};
+use crate::error::printable;
 use crate::ir::{Entry, Graph, Type, dims_of};
 use crate::tensor::{DType, Span, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::Path;
 
 /// An array that holds one sample or several, in memory or still in its file.
+#[derive(Clone)]
 pub enum Column {
     Held(Tensor),
     Streamed(Stream),
@@ -90,13 +92,32 @@ impl Columns {
         Ok(Columns(streams.into_iter().map(|(name, stream)| (name, Column::Streamed(stream))).collect()))
     }
 
+    /// What `numpy.savez(file, *samples)` writes for one input: `first` is `arr_0`, and all the others are like it.
+    fn series(&self, first: &Column, ty: &Type) -> Option<Runs> {
+        let (dtype, rank) = (first.layout().0, first.layout().1.len());
+        let part = |(index, (name, column)): (usize, &(String, Column))| {
+            let is_alike =
+                *name == format!("arr_{index}") && (column.layout().0, column.layout().1.len()) == (dtype, rank);
+            Some((column.clone(), column.cut(ty, false).ok().filter(|_| is_alike)?))
+        };
+        let parts = self.0.iter().enumerate().map(part).collect::<Option<Vec<_>>>().filter(|parts| parts.len() > 1)?;
+        let (left, dtype) = (parts.iter().map(|(_, (count, _))| count).sum(), ty.dtype);
+        let pieces = parts.into_iter().flat_map(|(column, (count, shape))| column.pieces(count, shape));
+        Some(Runs { left, inputs: vec![Box::new(pieces.map(move |piece| Ok(piece?.cast(dtype))))] })
+    }
+
     /// With `keep_whole`, arrays that fit the inputs as they are make one run.
     pub fn runs(&self, graph: &Graph, entry: &Entry, keep_whole: bool) -> Result<Runs> {
         let arrays = (0..entry.inputs.len()).map(|position| input_array(&self.0, entry, position));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let types: Vec<_> = graph.inputs.iter().map(|&input| fed_type(graph, input)).collect();
+        if let ([only], [ty]) = (&arrays[..], &types[..])
+            && let Some(series) = self.series(only, ty)
+        {
+            return Ok(series);
+        }
         let keep_whole = keep_whole && arrays.iter().zip(&types).all(|(array, ty)| fits(array.layout().1, ty));
-        let name = |position: usize| format!("input '{}'", entry.inputs[position]);
+        let name = |position: usize| format!("input '{}'", printable(&entry.inputs[position]));
         let cut = |position: usize| arrays[position].cut(&types[position], keep_whole).with_context(|| name(position));
         let cuts = (0..arrays.len()).map(cut).collect::<Result<Vec<_>>>()?;
         let left = cuts.iter().map(|cut| cut.0).max().unwrap_or(1);

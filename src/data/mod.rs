@@ -6,7 +6,7 @@ mod stream;
 
 pub use columns::{Columns, Runs};
 
-use crate::error::{listed, suggestion};
+use crate::error::{listed, printable, suggestion};
 use crate::eval::Random;
 use crate::files;
 use crate::ir::{Entry, Graph, Type, Value};
@@ -70,13 +70,18 @@ fn find<'a, T>(arrays: &'a [(String, T)], prefix: &str, name: &str) -> Option<&'
     names.iter().find_map(|wanted| arrays.iter().find(|(own, _)| own == wanted)).map(|(_, array)| array)
 }
 
+/// By the input's name or position. A name may start with a signature's key and a slash, to serve only that one.
 fn input_array<'a, T>(arrays: &'a [(String, T)], entry: &Entry, position: usize) -> Result<&'a T> {
     let name = &entry.inputs[position];
-    let is_unnamed = |own: &str| own == format!("arr_{position}") || (own.is_empty() && entry.inputs.len() == 1);
-    let unnamed = || arrays.iter().find(|(own, _)| is_unnamed(own)).map(|(_, array)| array);
+    let named = |name: &str| {
+        let keyed = entry.key.as_ref().and_then(|key| find(arrays, "in", &format!("{key}/{name}")));
+        keyed.or_else(|| find(arrays, "in", name))
+    };
+    let unnamed = || named(&format!("arr_{position}")).or_else(|| named("").filter(|_| entry.inputs.len() == 1));
     let names = || arrays.iter().map(|(own, _)| own.as_str());
-    find(arrays, "in", name).or_else(unnamed).with_context(|| {
-        format!("it has no array for input '{name}', but has {}{}", listed(names()), suggestion(name, names()))
+    named(name).or_else(unnamed).with_context(|| {
+        let hint = suggestion(name, names());
+        format!("it has no array for input '{}', but has {}{hint}", printable(name), listed(names()))
     })
 }
 
@@ -106,7 +111,8 @@ pub fn invented(inputs: [(&Graph, Value); 2], random: &mut Random) -> Result<Ten
     Ok(if ty.dtype == DType::Bool { values.cast(DType::U8) } else { values }.cast(ty.dtype))
 }
 
-/// The real values that an input can hold, if it is quantized or is only ever read by QUANTIZE.
+/// The real values that an input can hold, if it is quantized or is only ever read by QUANTIZE. A range of next to
+/// nothing comes from blank calibration data, and would hide that fault.
 fn quantized_range(graph: &Graph, input: Value) -> Option<(f32, f32)> {
     let readers = || graph.users(input).map(|user| graph.op(user));
     let quantizer = readers().next().filter(|_| readers().all(|op| op.code == Code::Quantize));
@@ -115,5 +121,6 @@ fn quantized_range(graph: &Graph, input: Value) -> Option<(f32, f32)> {
         .chain(quantizer.and_then(|op| op.outputs.first().copied()))
         .find(|&value| graph.quantization(value).is_some())?;
     let (stored, (lowest, highest)) = (graph.quantization(value)?, graph.dtype(value).limits());
-    Some([lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]).into())
+    let [low, high] = [lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]);
+    (high - low > 1e-5).then_some((low, high))
 }

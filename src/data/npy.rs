@@ -1,5 +1,6 @@
 //! Reads NumPy's `.npy` files, and `.npz` archives of them.
 
+use crate::error::printable;
 use crate::tensor::{DType, Tensor, checked_len};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
@@ -17,10 +18,11 @@ pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
     let mut archive = zip::ZipArchive::new(Cursor::new(&file[..]))
         .ok()
         .context("it is neither an .npy file nor an .npz archive\nsave it with numpy.savez")?;
+    let count = archive.len();
     let read = |index| {
         let mut member = archive.by_index(index)?;
         let name = member.name().trim_end_matches(".npy").to_string();
-        let damaged = |error: io::Error| anyhow::anyhow!("'{name}' is damaged: {error}");
+        let damaged = |error: io::Error| anyhow::anyhow!("'{}' is damaged: {error}", printable(&name));
         let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
             // Left in the mapped file, so that memory does not grow with the number of samples.
             Some(start) => {
@@ -39,9 +41,14 @@ pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
                 content.into()
             }
         };
-        array(content).with_context(|| format!("array '{name}'")).map(|tensor| (name, tensor))
+        // Python objects, such as a list of file names, may lie beside the numbers.
+        if count > 1 && header_text(&mut &content[..]).is_some_and(|(header, _)| header.contains("'|O'")) {
+            return Ok(None);
+        }
+        let tensor = array(content).with_context(|| format!("array '{}'", printable(&name)))?;
+        Ok(Some((name, tensor)))
     };
-    (0..zip::ZipArchive::new(Cursor::new(&file[..]))?.len()).map(read).collect()
+    (0..count).map(read).filter_map(Result::transpose).collect()
 }
 
 fn array(mut file: Bytes) -> Result<Tensor> {

@@ -11,7 +11,11 @@ use std::sync::mpsc::{self, Receiver};
 use zip::ZipArchive;
 
 const CHUNK_BYTES: u64 = 256 << 10;
+/// Streaming a smaller file is not worth a thread, and each stream reads the whole list of an archive's members.
+const LEAST_BYTES: u64 = 1 << 20;
+const MOST_MEMBERS: usize = 64;
 
+#[derive(Clone)]
 pub struct Stream {
     pub header: Header,
     path: PathBuf,
@@ -19,8 +23,8 @@ pub struct Stream {
     member: Option<usize>,
 }
 
-/// The arrays of a file, with their names. `None` for a file that must be read whole, which also tells what is wrong
-/// with a faulty one: a pipe, or an array in Fortran order, whose samples are spread all over it.
+/// The arrays of a file, with their names. `None` for a file to be read whole, which also tells what is wrong with a
+/// faulty one: a small file, a pipe, or an array in Fortran order, whose samples are spread all over it.
 pub fn streams(path: &Path) -> Option<Vec<(String, Stream)>> {
     let stream = |content: &mut dyn Read, size: u64, member| {
         let header = Header::read(content).ok().filter(|header| !header.is_fortran)?;
@@ -31,10 +35,13 @@ pub fn streams(path: &Path) -> Option<Vec<(String, Stream)>> {
     let size = path.metadata().ok().filter(|metadata| metadata.is_file())?.len();
     let mut file = BufReader::new(File::open(path).ok()?);
     if let Some(only) = stream(&mut file, size, None) {
-        return Some(vec![(String::new(), only)]);
+        return (size >= LEAST_BYTES).then(|| vec![(String::new(), only)]);
     }
     let mut archive = ZipArchive::new(file).ok()?;
     let count = archive.len();
+    if count > MOST_MEMBERS || archive.decompressed_size().is_some_and(|size| size < LEAST_BYTES.into()) {
+        return None;
+    }
     let member = |index| {
         let mut member = archive.by_index(index).ok()?;
         let (name, size) = (member.name().trim_end_matches(".npy").to_string(), member.size());

@@ -5,7 +5,7 @@ mod detection;
 
 use crate::error::unsupported;
 use crate::flexbuffer::Flex;
-use crate::ir::{CUSTOM_OPTIONS, Dim, Op};
+use crate::ir::{CUSTOM_OPTIONS, DETECTION, Dim, Op};
 use crate::ops::Window;
 use crate::schema::Padding;
 use crate::tensor::{DType, Tensor, checked_len};
@@ -15,7 +15,7 @@ use byteorder::{ByteOrder, LittleEndian};
 pub fn evaluate(op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
     let (name, options) = (op.name(), op.attrs.get(CUSTOM_OPTIONS));
     match (name.as_str(), operands) {
-        ("TFLite_Detection_PostProcess", [encodings, scores, anchors]) => {
+        (DETECTION, [encodings, scores, anchors]) => {
             detection::post_process(&Flex::decode(&options)?, encodings, scores, anchors)
         }
         ("MaxPoolWithArgmax", [image]) => max_pool_with_argmax(&Flex::decode(&options)?, image),

@@ -6,7 +6,7 @@ mod kernels;
 mod plan;
 
 use crate::error::{Error, error, printable, unsupported};
-use crate::ir::{Graph, Module, Value};
+use crate::ir::{DETECTION, Graph, Module, Value};
 use crate::target::{Platform, Target};
 use crate::tensor::DType;
 use crate::{files, tflite};
@@ -16,7 +16,6 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-const DETECTION: &str = "TFLite_Detection_PostProcess";
 /// Micro keeps sizes and offsets in an `int`.
 pub const MOST_BYTES: u64 = 1 << 31;
 
@@ -29,12 +28,11 @@ pub struct CArray {
     pub source_path: PathBuf,
     /// Where it puts the header.
     pub header_path: PathBuf,
-    /// The start of the C++ names: the array is `PREFIX_data`.
-    pub prefix: String,
     /// An arena in which TFLite Micro's reference kernels run the model.
     pub arena_bytes: u64,
     /// What the app must add.
     pub warnings: Vec<String>,
+    prefix: String,
     header: String,
     model: Bytes,
 }
@@ -79,6 +77,11 @@ impl CArray {
             header,
             model,
         })
+    }
+
+    /// The start of the C++ names: the array is `PREFIX_data`.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
     }
 
     /// The text of the header.

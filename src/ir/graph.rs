@@ -31,6 +31,9 @@ impl OpId {
     }
 }
 
+/// The custom op that ends an SSD detector.
+pub const DETECTION: &str = "TFLite_Detection_PostProcess";
+
 /// Stored in place, since following a pointer costs a large graph a cache miss per op and pass.
 pub type Values = SmallVec<[Value; 4]>;
 

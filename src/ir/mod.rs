@@ -10,7 +10,7 @@ mod types;
 pub(crate) use attrs::attrs;
 pub use attrs::{Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, PINNED_VERSION};
 pub use dim::Dim;
-pub use graph::{Graph, Op, OpId, Value};
+pub use graph::{DETECTION, Graph, Op, OpId, Value};
 pub use module::{Entry, Module};
 pub use origin::Origin;
 pub use types::{Fact, MAX_TRACKED_ELEMENTS, Type, dims_of};

@@ -42,6 +42,12 @@ impl Op {
 }
 
 impl Module {
+    /// The name of the one input that every entry has, if there are no others.
+    pub fn only_input(&self) -> Option<&str> {
+        let mut names = self.entries.iter().flat_map(|entry| &entry.inputs);
+        names.next().filter(|first| names.all(|name| name == *first)).map(String::as_str)
+    }
+
     pub fn add_graph(&mut self, graph: Graph) -> usize {
         self.graphs.push(graph);
         self.graphs.len() - 1

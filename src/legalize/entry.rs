@@ -22,7 +22,14 @@ pub(super) fn lower(cx: &mut Context, signature: &Signature) -> Result<()> {
     let ports: Vec<_> = signature.outputs.iter().map(|(_, port)| *port).collect();
     let fed: FxHashMap<_, _> = scope.asset_paths().into_iter().chain(fed).collect();
     let roots: Vec<_> = ports.iter().filter(|port| !fed.contains_key(port)).map(|port| port.node).collect();
-    let items = scope.run(&*program.root_for(&roots, &fed)?, fed, &ports)?;
+    scope.cx.inner_nodes = (!signature.inner_outputs.is_empty()).then(Default::default);
+    let mut items = scope.run(&*program.root_for(&roots, &fed)?, fed, &ports)?;
+    let inner_nodes = scope.cx.inner_nodes.take().unwrap_or_default();
+    for ((name, _), item) in signature.outputs.iter().zip(&mut items) {
+        if signature.inner_outputs.contains(name) {
+            *item = inner_nodes.find(name)?;
+        }
+    }
 
     let mut outputs = Vec::new();
     for ((name, _), item) in signature.outputs.iter().zip(&items) {

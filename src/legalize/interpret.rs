@@ -135,6 +135,11 @@ impl Scope<'_, '_> {
             let items: Vec<_> = definition.inputs.iter().map(|&port| self.item(frame, port)).collect();
             self.b.origin = frame.origin(node);
             frame.states[node] = self.lower_node(definition, &items);
+            match (&mut self.cx.inner_nodes, &frame.states[node]) {
+                (Some(nodes), State::Done(results)) => nodes.add(&frame.origin(node), results.clone()),
+                (Some(nodes), State::Failed(failure)) => nodes.add(&frame.origin(node), vec![Item::Failed(*failure)]),
+                _ => {}
+            }
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod control;
 mod custom;
 mod entry;
 mod failure;
+mod inner;
 mod interpret;
 mod lower;
 mod node;
@@ -65,6 +66,8 @@ struct Context<'p> {
     inlined_sizes: rustc_hash::FxHashMap<String, usize>,
     /// Whether a placeholder that nothing feeds becomes an input, instead of an error.
     feeds_placeholders: bool,
+    /// Set while a signature with inner outputs is lowered, but for its loops and branches.
+    inner_nodes: Option<inner::Nodes>,
 }
 
 impl<'p> Context<'p> {
@@ -80,6 +83,7 @@ impl<'p> Context<'p> {
             lowered_nodes: 0,
             inlined_sizes: Default::default(),
             feeds_placeholders: false,
+            inner_nodes: None,
         }
     }
 

@@ -4,7 +4,7 @@ use super::compose::{Files, Port, inherit};
 use super::request::{Given, Labels, Output, ROLES, Role};
 use crate::error::error;
 use crate::flexbuffer::Flex;
-use crate::ir::{CUSTOM_OPTIONS, Op};
+use crate::ir::{CUSTOM_OPTIONS, DETECTION, Op};
 use crate::tensor::DType;
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -48,7 +48,7 @@ pub fn describe(ports: &[Port], mut outputs: Vec<Output>, top: &Output, warnings
 }
 
 fn post_processing<'a>(port: &Port<'a>) -> Option<&'a Op> {
-    Some(&**port.graph.op(port.graph.producer(port.value)?)).filter(|op| op.name() == "TFLite_Detection_PostProcess")
+    Some(&**port.graph.op(port.graph.producer(port.value)?)).filter(|op| op.name() == DETECTION)
 }
 
 /// Either each role belongs to one output, or no output has any.

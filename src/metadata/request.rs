@@ -92,8 +92,9 @@ impl Request {
     }
 
     fn parse(origin: String, text: &str, folder: &Path) -> Result<Request> {
-        let json: Value =
-            serde_json::from_str(text).map_err(|cause| error!(InvalidOptions, "it is not JSON: {cause}"))?;
+        let json: Value = serde_json::from_str(text).map_err(|cause| {
+            error!(InvalidOptions, "it is not JSON: {cause}\nfor a file of labels, give {{\"labels\": \"labels.txt\"}}")
+        })?;
         if !json.is_object() {
             return Err(error!(InvalidOptions, "it must hold an object, such as {{\"labels\": \"labels.txt\"}}"));
         }

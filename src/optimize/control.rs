@@ -1,7 +1,7 @@
 //! Drops the values that loops and conditionals carry for nothing.
 
 use super::pattern::require;
-use crate::ir::{Fact, Graph, Module, Op, OpId, Value};
+use crate::ir::{Fact, Graph, Module, OpId, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
 

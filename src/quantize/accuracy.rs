@@ -63,6 +63,7 @@ impl<'a> Judge<'a> {
     pub fn measure(&self, quantized: &Quantized) -> Result<Measurement> {
         let evaluator = Evaluator::new(&quantized.module);
         Ok(Measurement {
+            samples: 0,
             outputs: self.outputs(quantized, &evaluator)?,
             layers: self.layers(quantized, &evaluator)?,
             kept_float: Vec::new(),

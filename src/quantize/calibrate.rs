@@ -105,9 +105,29 @@ impl Ranges {
         Ok(())
     }
 
+    /// A warning for each float input that every sample has left at zero.
+    pub fn blank_inputs(&self, module: &Module) -> Vec<String> {
+        let is_blank = |graph: usize, input: Value| {
+            self.0[graph][input.index()].is_some_and(|range| (range.low, range.high) == (0.0, 0.0))
+        };
+        let inputs = module.entries.iter().flat_map(|entry| {
+            entry
+                .inputs
+                .iter()
+                .zip(&module.graphs[entry.graph].inputs)
+                .filter(|(_, input)| is_blank(entry.graph, **input))
+        });
+        inputs.map(|(name, _)| format!("input '{name}' is zero in every sample, so the model will take any value for zero; calibrate on real data")).collect()
+    }
+
     /// Sets the ranges that the user gives for inputs.
     pub fn state(&mut self, module: &Module, given: &[(String, [f32; 2])]) -> Result<()> {
         for (name, bounds) in given {
+            let name = module.only_input().filter(|_| name.is_empty()).unwrap_or(name);
+            ensure!(
+                !name.is_empty(),
+                error!(InvalidOptions, "--input-range: write NAME=LOW,HIGH to say which input is meant")
+            );
             let places = module
                 .entries
                 .iter()
@@ -171,13 +191,13 @@ impl Ranges {
     }
 }
 
-/// Runs every sample, a few at a time on all cores, and returns the first ones.
+/// Runs every sample, a few at a time on all cores, and returns the first ones and the number of all.
 pub fn measure(
     module: &Module,
     batches: Batches,
     progress: &dyn Fn(usize, Option<usize>),
     ranges: &mut Ranges,
-) -> Result<Vec<Sample>> {
+) -> Result<(Vec<Sample>, usize)> {
     let evaluator = Evaluator::new(module);
     // A model with state sees its samples in order, as it would in an app.
     let has_state = places(module).any(|(.., op)| op.code == Code::AssignVariable);
@@ -205,5 +225,5 @@ pub fn measure(
             kept.extend((earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample));
         }
     }
-    samples.finish().map(|()| kept)
+    samples.finish().map(|()| (kept, count))
 }

@@ -14,7 +14,7 @@ mod weight_only;
 mod weights;
 
 use crate::data::Batches;
-use crate::error::{error, unsupported};
+use crate::error::{error, suggestion, unsupported};
 use crate::eval::Noise;
 use crate::ir::{Graph, Module, Op, OpId};
 use crate::schema::Code;
@@ -71,6 +71,8 @@ pub struct Measurement {
     pub layers: Vec<(String, Noise)>,
     /// The ops that stay in float to restore accuracy.
     pub kept_float: Vec<String>,
+    /// How many were calibrated on.
+    pub samples: usize,
 }
 
 /// An op of a module.
@@ -95,7 +97,9 @@ pub fn quantize(
 ) -> Result<Option<Measurement>> {
     settings.check()?;
     for pattern in settings.keep_float.iter().filter(|pattern| !places(module).any(|(.., op)| matches(pattern, op))) {
-        warnings.push(format!("--keep-float: no op matches '{pattern}'"));
+        let paths: Vec<_> = places(module).map(|(.., op)| op.origin.path()).collect();
+        let hint = suggestion(pattern, paths.iter().map(String::as_str)).replace('\n', "; ");
+        warnings.push(format!("--keep-float: no op matches '{pattern}'{hint}"));
     }
     if settings.mode.is_some_and(|mode| mode != Quantize::Float16) {
         module.graphs.iter_mut().for_each(weight_only::widen_halves);
@@ -111,10 +115,15 @@ pub fn quantize(
         Some(dtype) => to_integers(module, dtype, &mut settings, warnings)?,
         None => None,
     };
-    if settings.activations().is_none() && places(module).any(|(.., op)| kernels::is_trained_range(op)) {
-        // Trained ranges are part of what the model computes, so they hold in every mode.
-        let chosen = places(module).filter(|(.., op)| kernels::is_trained_range(op)).map(|(place, ..)| place).collect();
-        *module = Plan::new(module, &Ranges::of(module), DType::I8, &settings).build(&chosen, false)?.module;
+    if settings.activations().is_none() {
+        // Trained ranges are part of what the model computes, so they hold in every mode. So does an integer input.
+        let trained: FxHashSet<_> =
+            places(module).filter(|(.., op)| kernels::is_trained_range(op)).map(|(place, ..)| place).collect();
+        if !trained.is_empty() || settings.has_stated_input() {
+            let mut ranges = Ranges::of(module);
+            ranges.state(module, settings.input_ranges)?;
+            *module = Plan::new(module, &ranges, DType::I8, &settings).build(&trained, true)?.module;
+        }
     }
     if settings.mode.is_some() || module.is_quantization_aware {
         weight_only::compress(module, &settings, warnings)?;
@@ -131,6 +140,11 @@ impl Settings<'_> {
         }
     }
 
+    /// An 8-bit input with a given range needs no calibration, even in front of a float model.
+    fn has_stated_input(&self) -> bool {
+        matches!(self.input_type, Some(DType::I8 | DType::U8)) && !self.input_ranges.is_empty()
+    }
+
     fn is_per_tensor(&self, op: &Op) -> bool {
         self.per_tensor || (self.per_tensor_dense && op.code == Code::FullyConnected)
     }
@@ -143,6 +157,9 @@ impl Settings<'_> {
         for (flag, dtype) in [("--input-type", self.input_type), ("--output-type", self.output_type)] {
             let (fits, needed) = match dtype {
                 None | Some(DType::F32) => continue,
+                Some(DType::I8 | DType::U8) if flag == "--input-type" && self.activations().is_none() => {
+                    (self.has_stated_input(), "--quantize int8, or --input-range")
+                }
                 Some(DType::I8 | DType::U8) => (self.mode == Some(Quantize::Int8), "--quantize int8"),
                 Some(DType::I16) => (self.mode == Some(Quantize::Int16x8), "--quantize int16x8"),
                 Some(_) => (false, "to be float32, int8, uint8 or int16"),
@@ -164,7 +181,7 @@ impl Settings<'_> {
         let integer_flags = [
             ("--calibration", self.calibration.is_some()),
             ("--integer-only", self.integer_only),
-            ("--input-range", !self.input_ranges.is_empty()),
+            ("--input-range", !self.input_ranges.is_empty() && !self.has_stated_input()),
             ("--default-range", self.default_range.is_some()),
             ("--min-snr", self.min_snr_db.is_some()),
         ];
@@ -178,8 +195,11 @@ impl Settings<'_> {
 /// A pattern is an op's name, or part of a node's path in which `*` stands for anything.
 fn matches(pattern: &str, op: &Op) -> bool {
     let path = op.origin.path();
-    pattern == op.name()
-        || pattern.split('*').try_fold(path.as_str(), |rest, part| Some(rest.split_once(part)?.1)).is_some()
+    // A tensor's name is its node's, numbered if that is taken.
+    let node =
+        pattern.rsplit_once(':').filter(|(_, number)| number.parse::<u32>().is_ok()).map_or(pattern, |parts| parts.0);
+    pattern.eq_ignore_ascii_case(&op.name())
+        || node.split('*').try_fold(path.as_str(), |rest, part| Some(rest.split_once(part)?.1)).is_some()
 }
 
 fn to_integers(
@@ -190,19 +210,27 @@ fn to_integers(
 ) -> Result<Option<Measurement>> {
     module.graphs.iter_mut().try_for_each(|graph| substitute::substitute(graph, dtype, settings))?;
     let mut ranges = Ranges::of(module);
-    let samples = match settings.calibration.take() {
+    let (samples, count) = match settings.calibration.take() {
         Some((name, batches)) => calibrate::measure(module, batches, settings.progress, &mut ranges)
             .map_err(|error| error.context(format!("calibration data {name}")))?,
-        None if (module.is_quantization_aware && dtype == DType::I8) || settings.default_range.is_some() => Vec::new(),
+        None if (module.is_quantization_aware && dtype == DType::I8) || settings.default_range.is_some() => {
+            (Vec::new(), 0)
+        }
         None => {
             return Err(error!(
                 InvalidOptions,
-                "integer quantization needs samples of real input\ngive them with --calibration FILE.npz, or use --quantize dynamic"
+                "integer quantization needs samples of real input\ngive them with `tf2lite convert --calibration FILE.npz`, or use --quantize dynamic{}",
+                if settings.has_stated_input() {
+                    "\nfor a trial, --default-range guesses, as --default_ranges_min and _max do"
+                } else {
+                    ""
+                }
             ));
         }
     };
     masks::narrow(module, &mut ranges, dtype);
     ranges.state(module, settings.input_ranges)?;
+    warnings.extend(ranges.blank_inputs(module));
     ranges.fill_in(module);
     if let Some(default) = settings.default_range {
         ranges.assume(module, default)?;
@@ -262,7 +290,7 @@ fn to_integers(
             }));
         }
         warnings.extend((found.worst_db() < alarm).then(|| shortfall(found.worst_db(), settings)));
-        measurement = Some(found);
+        measurement = Some(Measurement { samples: count, ..found });
     }
     *module = plan.build(&chosen, true)?.module;
     Ok(measurement)

@@ -1,6 +1,7 @@
 //! Deals calibration data out to a module's signatures.
 
 use crate::data::{Batches, Columns, Runs};
+use crate::error::printable;
 use crate::ir::Module;
 use crate::tensor::Tensor;
 use anyhow::{Error, Result, bail, ensure};
@@ -57,7 +58,7 @@ impl<'a> Samples<'a> {
         ensure!(self.counts.iter().any(|&count| count > 0), "it has no samples");
         for ((entry, misfit), count) in self.module.entries.iter().zip(self.misfits).zip(self.counts) {
             if let Some(misfit) = misfit.filter(|_| count == 0) {
-                let key = entry.key.as_deref().unwrap_or_default();
+                let key = printable(entry.key.as_deref().unwrap_or_default());
                 bail!("signature '{key}': {misfit:#}\ngive samples for it too, or choose others with --signature");
             }
         }
@@ -91,7 +92,8 @@ fn check_finite(module: &Module, sample: &Sample) -> Result<()> {
     for (name, input) in module.entries[sample.entry].inputs.iter().zip(&sample.inputs) {
         ensure!(
             !input.dtype().is_float() || input.values::<f32>().iter().all(|x| x.is_finite()),
-            "input '{name}' has a NaN or an infinity"
+            "input '{}' has a NaN or an infinity",
+            printable(name)
         );
     }
     Ok(())

@@ -4,6 +4,7 @@
 
 use super::kernel::{Kernel, Lack, Table, when};
 use super::{Device, Usage};
+use crate::ir::DETECTION;
 use crate::ops::{axis_index, lstm};
 use crate::schema::Code::{self, *};
 use crate::schema::Numbered;
@@ -15,7 +16,7 @@ pub static DEVICE: Device = Device {
     title: "the Edge TPU",
     kernels: Table(KERNELS),
     // It runs on the CPU, after all that the accelerator does.
-    custom_ops: &["TFLite_Detection_PostProcess", "edgetpu-custom-op"],
+    custom_ops: &[DETECTION, "edgetpu-custom-op"],
     limit,
     has_floats: false,
     has_int16: false,

@@ -3,6 +3,7 @@
 use super::kernel::{Kernel, Lack, Table, when};
 use super::usage::Form;
 use super::{Device, Usage};
+use crate::ir::DETECTION;
 use crate::schema::Code::{self, *};
 use crate::schema::MirrorPadMode;
 use crate::schema::keys::*;
@@ -18,7 +19,7 @@ pub static DEVICE: Device = Device {
         "MaxUnpooling2D",
         "Resampler",
         // It runs on the CPU, after all that the delegate does.
-        "TFLite_Detection_PostProcess",
+        DETECTION,
     ],
     limit,
     has_floats: true,

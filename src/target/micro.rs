@@ -4,6 +4,7 @@
 use super::kernel::{Kernel, Lack, Table, when};
 use super::usage::Form;
 use super::{Device, Usage};
+use crate::ir::DETECTION;
 use crate::ops::lstm;
 use crate::schema::Activation;
 use crate::schema::Code::*;
@@ -14,7 +15,7 @@ pub static DEVICE: Device = Device {
     flag: "micro",
     title: "TFLite Micro",
     kernels: Table(KERNELS),
-    custom_ops: &["TFLite_Detection_PostProcess", "CIRCULAR_BUFFER", "ethos-u"],
+    custom_ops: &[DETECTION, "CIRCULAR_BUFFER", "ethos-u"],
     limit,
     has_floats: true,
     has_int16: true,

@@ -1,6 +1,7 @@
 //! The verdict on a whole model: which ops do not run on a platform, why, and what to do.
 
 use super::usage::Form;
+use super::usage::usages;
 use super::{Lack, Platform, Release, Usage};
 use crate::error::{Error, ErrorKind, printable};
 use crate::ir::{Module, Op, Type};
@@ -120,10 +121,6 @@ impl Platform {
         }
         .into()
     }
-}
-
-fn usages(module: &Module) -> impl Iterator<Item = Usage<'_>> {
-    module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| Usage::of(graph, op)))
 }
 
 /// The role, name and type of every input and output.

@@ -1,9 +1,9 @@
 //! Releases of the runtime: the op versions that each has, and the limits of old kernels that no version shows.
 
 use super::kernel::{Kernel, Lack, when};
-use super::usage::Usage;
+use super::usage::{Usage, usages};
 use crate::error::error;
-use crate::ir::Dim;
+use crate::ir::{Dim, Module};
 use crate::ops::Window;
 use crate::schema::Code::{self, *};
 use crate::schema::Padding;
@@ -104,6 +104,18 @@ impl Release {
         (Release(oldest.unwrap_or_default()), Release(newest.unwrap_or_default()))
     }
 
+    /// The first that has every op at its version, and none of the limits that the module exceeds. `None` without builtins.
+    pub fn oldest_for(module: &Module) -> Option<Release> {
+        let since = |usage: Usage| usage.op.code.since(usage.version().max(least_version(&usage))).map(Release);
+        let by_versions = usages(module).filter_map(since).max()?;
+        let suffices = |release: &Release| usages(module).all(|usage| release.kernel_lack(&usage).is_none());
+        Some([by_versions, TRIED.max(by_versions)].into_iter().find(suffices).unwrap_or(*NEWEST))
+    }
+
+    pub fn in_full(self) -> String {
+        self.0.map(|number| number.to_string()).join(".")
+    }
+
     pub fn is_old(self) -> bool {
         self < *NEWEST
     }
@@ -117,9 +129,13 @@ impl Release {
         if code != Custom && !self.has(code, version) {
             return Some(Lack::TooNew(version, code.since(version).map(Release)));
         }
+        self.kernel_lack(usage)
+    }
+
+    fn kernel_lack(self, usage: &Usage) -> Option<Lack> {
         let tables = [(self.is_old(), OLD_KERNELS), (self < TRIED, OLDER_KERNELS)];
         let kernels = tables.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, kernels)| kernels);
-        kernels.filter(|kernel| kernel.serves(code)).find_map(|kernel| kernel.lack(usage))
+        kernels.filter(|kernel| kernel.serves(usage.op.code)).find_map(|kernel| kernel.lack(usage))
     }
 }
 

@@ -152,3 +152,7 @@ impl<'a> Usage<'a> {
         }
     }
 }
+
+pub fn usages(module: &crate::ir::Module) -> impl Iterator<Item = Usage<'_>> {
+    module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| Usage::of(graph, op)))
+}

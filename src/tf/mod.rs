@@ -16,7 +16,7 @@ mod tensor;
 mod text;
 
 pub use attr::{FromAttr, FunctionRef, Shape, find as find_attr, require as require_attr};
-pub use function::{Function, Node, Port};
+pub use function::{Function, Node, Port, split_tensor_name};
 pub use locate::Located;
 pub use outline::{Outline, outline};
 pub use program::{Program, Selection};

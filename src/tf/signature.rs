@@ -18,6 +18,8 @@ pub struct Signature {
     pub key: Option<String>,
     pub inputs: Vec<Feed>,
     pub outputs: Vec<(String, Port)>,
+    /// Those outputs that name a node inside a function. Their port is only a result of the call that holds them.
+    pub inner_outputs: Vec<String>,
 }
 
 /// A tensor that the app supplies.
@@ -178,6 +180,7 @@ fn from_stored(key: &str, stored: &proto::Signature, names: &Names) -> Result<Si
     };
     let output = |(name, info): (&str, _)| Ok((name.into(), port(name, &info)?));
     Ok(Signature {
+        inner_outputs: Vec::new(),
         key: Some(key.into()),
         inputs: sorted(&stored.inputs).into_iter().map(input).collect::<Result<_>>()?,
         outputs: sorted(&stored.outputs).into_iter().map(output).collect::<Result<_>>()?,
@@ -197,10 +200,19 @@ fn parses_examples(signature: &Signature, graph: &Function) -> bool {
 
 /// `base` is the stored signature, whose names the options may use and which supplies what they leave out.
 fn from_options(base: Option<Signature>, names: &Names, selection: &Selection) -> Result<Signature> {
-    let base = base.unwrap_or(Signature { key: None, inputs: Vec::new(), outputs: Vec::new() });
-    let output = |name: &String| match base.outputs.iter().find(|output| output.0 == *name) {
-        Some(output) => Ok(output.clone()),
-        None => Ok((name.clone(), names.flag_port("--outputs", name)?)),
+    let base =
+        base.unwrap_or(Signature { key: None, inputs: Vec::new(), outputs: Vec::new(), inner_outputs: Vec::new() });
+    let stored = |name: &String| base.outputs.iter().find(|output| output.0 == *name);
+    let call = base
+        .outputs
+        .iter()
+        .map(|output| output.1)
+        .find(|port| names.graph.nodes[port.node].op.ends_with("PartitionedCall"));
+    let is_inner = |name: &String| call.is_some() && stored(name).is_none() && names.find(name).is_none();
+    let output = |name: &String| match (stored(name), call.filter(|_| is_inner(name))) {
+        (Some(output), _) => Ok(output.clone()),
+        (None, Some(call)) => Ok((name.clone(), call)),
+        (None, None) => Ok((name.clone(), names.flag_port("--outputs", name)?)),
     };
     let input = |name: &String| match base.inputs.iter().find(|feed| feed.name == *name) {
         Some(feed) => Ok(feed.clone()),
@@ -216,7 +228,8 @@ fn from_options(base: Option<Signature>, names: &Names, selection: &Selection) -
     if let Some(repeated) = inputs.iter().find(|feed| !seen.insert(feed.port)) {
         bail!(error!(InvalidOptions, "--inputs names '{}' twice", repeated.name));
     }
-    let mut signature = Signature { key: base.key.clone(), inputs, outputs };
+    let inner_outputs = selection.outputs.iter().filter(|name| is_inner(name)).cloned().collect();
+    let mut signature = Signature { key: base.key.clone(), inputs, outputs, inner_outputs };
     if signature.inputs.is_empty() {
         let placeholders = needed_nodes(&signature, names.graph).filter(|(_, node)| node.is_placeholder());
         let feed = |(index, node): (usize, &Node)| match base.inputs.iter().find(|feed| feed.port.node == index) {

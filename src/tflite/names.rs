@@ -22,7 +22,13 @@ pub fn tensors(graph: &Graph, entry: Option<&Entry>) -> Vec<(Value, String)> {
         namer.add(input, || format!("arg{index}"));
     }
     for op in graph.ops() {
-        let layer = short_path(op);
+        // A conversion has the origin of the op that it serves, and must not take that op's name.
+        let suffix = match op.code {
+            Code::Quantize => "/quantize",
+            Code::Dequantize => "/dequantize",
+            _ => "",
+        };
+        let layer = short_path(op) + suffix;
         for (operand, &input) in op.inputs.iter().enumerate() {
             namer.add(input, || format!("{layer}/{}", role(op.code, operand)));
         }

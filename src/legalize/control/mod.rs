@@ -152,10 +152,11 @@ impl Scope<'_, '_> {
         };
         let mut values = (0..arguments.len()).flat_map(|index| facts_of(&self.b, index)).map(&mut inside);
         let parameters: Vec<_> = arguments.iter().map(|argument| argument.with_carriers(&mut values)).collect();
+        let inner_nodes = self.cx.inner_nodes.take();
         let mut scope = Scope { cx: self.cx, b: Builder::new(&mut graph, self.b.origin.clone()) };
-        let results = lower(&mut scope, &parameters)?;
-        let results = scope.portable(&results);
-        Ok(Body { graph, parameters, results })
+        let results = lower(&mut scope, &parameters).map(|results| scope.portable(&results));
+        self.cx.inner_nodes = inner_nodes;
+        Ok(Body { graph, parameters, results: results? })
     }
 
     /// Adds a finished graph to the module, and returns its index as an option's value.

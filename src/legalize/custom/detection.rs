@@ -9,7 +9,7 @@ use crate::tf::proto::AttrEntry;
 use crate::tf::{find_attr, require_attr};
 use anyhow::{Result, ensure};
 
-pub const NAME: &str = "TFLite_Detection_PostProcess";
+pub const NAME: &str = crate::ir::DETECTION;
 
 /// `regular_by_default` stands in for a missing `use_regular_nms`; without it, that attribute is required.
 pub fn emit_post_process(

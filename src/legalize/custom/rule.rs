@@ -90,6 +90,7 @@ impl TensorType {
 }
 
 /// What a [`CustomOpRule`] is asked about. Reading an attribute fails if it is missing or of another kind.
+#[derive(Debug)]
 pub struct OpCall<'a> {
     inputs: Vec<TensorType>,
     outputs: Option<Vec<TensorType>>,
