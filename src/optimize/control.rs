@@ -94,7 +94,10 @@ fn merge_counters(module: &mut Module, graph: usize, id: OpId) {
     let op = module.graphs[graph].op(id).clone();
     let [cond, body] = op.loop_parts();
     let course = |index: usize| {
-        Some((module.graphs[graph].as_constant(op.inputs[index])?.clone(), step(&module.graphs[body], index)?))
+        // A file may declare a variable differently in each of its graphs.
+        let declared = [cond, body].map(|part| module.graphs[part].ty(module.graphs[part].inputs[index]).clone());
+        let start = module.graphs[graph].as_constant(op.inputs[index])?.clone();
+        Some((start, step(&module.graphs[body], index)?, declared))
     };
     let courses: Vec<_> = (0..op.inputs.len()).map(course).collect();
     for (index, course) in courses.iter().enumerate().filter(|(_, course)| course.is_some()) {
