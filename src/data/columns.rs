@@ -93,17 +93,26 @@ impl Columns {
     }
 
     /// What `numpy.savez(file, *samples)` writes for one input: `first` is `arr_0`, and all the others are like it.
-    fn series(&self, first: &Column, ty: &Type) -> Option<Runs> {
+    fn series(&self, first: &Column, ty: &Type, keep_whole: bool) -> Option<Runs> {
         let (dtype, rank) = (first.layout().0, first.layout().1.len());
         let part = |(index, (name, column)): (usize, &(String, Column))| {
             let is_alike =
                 *name == format!("arr_{index}") && (column.layout().0, column.layout().1.len()) == (dtype, rank);
-            Some((column.clone(), column.cut(ty, false).ok().filter(|_| is_alike)?))
+            Some((column.clone(), column.cut(ty, keep_whole && fits(column.layout().1, ty)).ok().filter(|_| is_alike)?))
         };
         let parts = self.0.iter().enumerate().map(part).collect::<Option<Vec<_>>>().filter(|parts| parts.len() > 1)?;
         let (left, dtype) = (parts.iter().map(|(_, (count, _))| count).sum(), ty.dtype);
         let pieces = parts.into_iter().flat_map(|(column, (count, shape))| column.pieces(count, shape));
         Some(Runs { left, inputs: vec![Box::new(pieces.map(move |piece| Ok(piece?.cast(dtype))))] })
+    }
+
+    pub fn is_series(&self, graph: &Graph) -> bool {
+        let (Some((_, first)), &[input]) = (self.0.first(), &graph.inputs[..]) else { return false };
+        self.series(first, &fed_type(graph, input), false).is_some()
+    }
+
+    pub fn has_empty_array(&self) -> bool {
+        self.0.iter().any(|(_, column)| column.layout().1.contains(&0))
     }
 
     /// With `keep_whole`, arrays that fit the inputs as they are make one run.
@@ -112,7 +121,7 @@ impl Columns {
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let types: Vec<_> = graph.inputs.iter().map(|&input| fed_type(graph, input)).collect();
         if let ([only], [ty]) = (&arrays[..], &types[..])
-            && let Some(series) = self.series(only, ty)
+            && let Some(series) = self.series(only, ty, keep_whole)
         {
             return Ok(series);
         }

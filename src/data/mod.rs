@@ -2,9 +2,11 @@
 
 mod columns;
 mod npy;
+mod rows;
 mod stream;
 
 pub use columns::{Columns, Runs};
+pub use rows::{keeps_rows_apart, takes_vectors};
 
 use crate::error::{listed, printable, suggestion};
 use crate::eval::Random;
@@ -120,7 +122,6 @@ fn quantized_range(graph: &Graph, input: Value) -> Option<(f32, f32)> {
         .into_iter()
         .chain(quantizer.and_then(|op| op.outputs.first().copied()))
         .find(|&value| graph.quantization(value).is_some())?;
-    let (stored, (lowest, highest)) = (graph.quantization(value)?, graph.dtype(value).limits());
-    let [low, high] = [lowest, highest].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]);
+    let [low, high] = graph.quantization(value)?.bounds(graph.dtype(value));
     (high - low > 1e-5).then_some((low, high))
 }

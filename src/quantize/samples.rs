@@ -1,6 +1,6 @@
 //! Deals calibration data out to a module's signatures.
 
-use crate::data::{Batches, Columns, Runs};
+use crate::data::{self, Batches, Columns, Runs};
 use crate::error::printable;
 use crate::ir::Module;
 use crate::tensor::Tensor;
@@ -22,12 +22,16 @@ pub struct Samples<'a> {
     /// By entry: how many samples the opened batches have, and why the first that it could not use did not fit.
     counts: Vec<usize>,
     misfits: Vec<Option<Error>>,
+    /// By entry: whether running the rows of an array one by one is known to change nothing.
+    takes_batches: Vec<bool>,
 }
 
 impl<'a> Samples<'a> {
     pub fn new(module: &'a Module, batches: Batches<'a>) -> Self {
         let (counts, misfits) = module.entries.iter().map(|_| (0, None)).unzip();
-        Samples { module, batches, opened: 0, pending: VecDeque::new(), counts, misfits }
+        let takes_batches =
+            module.entries.iter().map(|entry| data::keeps_rows_apart(&module.graphs[entry.graph])).collect();
+        Samples { module, batches, opened: 0, pending: VecDeque::new(), counts, misfits, takes_batches }
     }
 
     /// Fewer than `most` only at the end.
@@ -67,9 +71,13 @@ impl<'a> Samples<'a> {
 
     /// A batch serves every signature whose inputs it has and fits.
     fn open(&mut self, batch: &Columns) -> Result<()> {
-        let mut errors = Vec::new();
+        let (mut errors, is_alone) = (Vec::new(), self.opened == 0 && self.batches.size_hint().1 == Some(0));
         for (index, entry) in self.module.entries.iter().enumerate() {
-            match batch.runs(&self.module.graphs[entry.graph], entry, false) {
+            let graph = &self.module.graphs[entry.graph];
+            // A lone array holds all the samples. Each of several may be one, whose first axis is then no batch.
+            let is_one_of_several = !is_alone || batch.is_series(graph);
+            let keep_whole = data::takes_vectors(graph) || (is_one_of_several && !self.takes_batches[index]);
+            match batch.runs(graph, entry, keep_whole && !batch.has_empty_array()) {
                 Ok(runs) => {
                     self.counts[index] += runs.len();
                     self.pending.push_back((index, runs));

@@ -15,6 +15,12 @@ pub struct Quantization {
 }
 
 impl Quantization {
+    /// The lowest and the highest real number that `dtype` stands for, by the first scale.
+    pub fn bounds(&self, dtype: DType) -> [f32; 2] {
+        let (lowest, highest) = dtype.limits();
+        [lowest, highest].map(|end| (end as f32 - self.zero_points[0] as f32) * self.scales[0])
+    }
+
     pub fn per_tensor(scale: f32, zero_point: i64) -> Quantization {
         Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0, block_size: None }
     }
