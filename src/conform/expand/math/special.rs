@@ -108,12 +108,12 @@ fn log1p(b: &mut Builder, x: Value) -> Result<Value> {
     b.select(is_small, corrected, plain)
 }
 
-/// From 20 on, the result rounds to `x` itself.
+/// `max(x, 0) + log(1 + exp(-|x|))`. No step has a wide range, so each can be quantized.
 fn softplus(b: &mut Builder, x: Value) -> Result<Value> {
-    let bounded = at_most(b, x, 20.0)?;
-    let exp = b.exp(bounded)?;
-    let (_, smooth) = logs_of_sum(b, exp)?;
-    b.maximum(smooth, x)
+    let (size, ramp) = (b.abs(x)?, b.apply(Code::Relu, &[x])?);
+    let exp = b.neg(size).and_then(|exponent| b.exp(exponent))?;
+    let (_, bend) = logs_of_sum(b, exp)?;
+    b.add(ramp, bend)
 }
 
 /// Below zero, `Γ(x) Γ(-x) = -π / (x sin(πx))`.
