@@ -34,6 +34,8 @@ const OLD_KERNELS: &[Kernel] = &[
     Kernel::new(&[Tile], &[F32, I8, I32, I64, U8, Bool, DType::String], &[I8, U8]),
     Kernel::new(&[TransposeConv], &[F32], &[I8, I16, U8]),
     Kernel::any(&[Conv2d, DepthwiseConv2d]).limit(skipping_window),
+    Kernel::any(&[Conv2d])
+        .limit(|u| when(u.is_hybrid() && u.dtype(1)? == DType::I4, "misreads int4 weights beside floats")),
     Kernel::any(&[FullyConnected]).limit(|u| {
         let is_stack = u.dtype(0)? == I16 && u.result_sizes().len() != 2;
         when(
