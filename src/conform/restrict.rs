@@ -68,7 +68,7 @@ impl Floats {
     pub fn defers(self, op: &Op) -> bool {
         use Code::*;
         match self {
-            Floats::MayBeQuantized => matches!(op.code, FakeQuant | Gelu | Pow | Sign | Atan2 | ReduceProd),
+            Floats::MayBeQuantized => matches!(op.code, FakeQuant | Gelu | Pow | Sign | Atan2 | ReduceProd | TopkV2),
             Floats::Stay | Floats::MustBeQuantized => op.code == FakeQuant,
             Floats::Allowed | Floats::Forbidden => false,
         }

@@ -7,6 +7,7 @@ mod agreement;
 mod custom;
 mod random;
 mod resources;
+mod tables;
 
 pub use agreement::Noise;
 pub use random::Random;
@@ -151,6 +152,7 @@ impl Session<'_> {
                 Ok(vec![self.random.evaluate(graph, op, &present()?)?])
             }
             code if Resources::handles(code) => self.resources.evaluate(op, &present()?),
+            _ if let Some(result) = tables::interpolated(graph, op, &operands) => Ok(vec![result]),
             code => ops::evaluate(code, &op.attrs, &operands),
         }
     }

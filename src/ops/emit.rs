@@ -3,7 +3,7 @@
 mod indices;
 
 use super::{Builder, axis_index};
-use crate::ir::{Dim, Value, attrs};
+use crate::ir::{Dim, Op, Value, attrs};
 use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::Result;
@@ -108,6 +108,20 @@ impl Builder<'_> {
     pub fn clamp(&mut self, x: Value, low: impl Into<Operand>, high: impl Into<Operand>) -> Result<Value> {
         let raised = self.maximum(x, low)?;
         self.minimum(raised, high)
+    }
+
+    /// Readies `x` for a QUANTIZE, whose kernel wraps an infinity around. Rounding may have made zero of what a LOG or
+    /// an RSQRT takes.
+    pub fn without_pole(&mut self, x: Value, [lowest, highest]: [f32; 2]) -> Result<Value> {
+        let source = |value: Value| self.producer(value).map(|id| self.op(id).as_ref());
+        let is_rounded = |op: &&Op| {
+            op.inputs.first().and_then(|&operand| source(operand)).is_some_and(|op| op.code == Code::Dequantize)
+        };
+        match source(x).filter(is_rounded).map(|op| op.code) {
+            Some(Code::Log) => self.maximum(x, f64::from(lowest)),
+            Some(Code::Rsqrt) => self.minimum(x, f64::from(highest)),
+            _ => Ok(x),
+        }
     }
 
     pub fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {

@@ -10,7 +10,7 @@ pub use plan::Plan;
 
 use super::Place;
 use super::kernels::{self, Kernel, Rule, is_float};
-use super::parameters::{Parameters, least_output_scale};
+use super::parameters::{Parameters, least_dividend_scale, least_output_scale};
 use super::weight_only::{compress_recurrent, dequantize, pinned, stored_constant};
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
@@ -153,6 +153,7 @@ impl Rebuild<'_> {
     fn convert(&mut self, value: Value, parameters: Parameters, dtype: DType) -> Result<Value> {
         let (ty, attrs) =
             (self.b.ty(value).with_dtype(dtype), pinned(&Attrs::default(), if dtype == DType::I16 { 2 } else { 1 }));
+        let value = self.b.without_pole(value, parameters.quantization().bounds(dtype))?;
         let converted = self.b.emit_declared(Code::Quantize, &[value], attrs, vec![ty])?[0];
         self.b.set_quantization(converted, parameters.quantization().into());
         Ok(converted)
@@ -172,10 +173,14 @@ impl Rebuild<'_> {
 
     /// In the parameters that it has, or else in its own.
     fn stored(&mut self, old: Value) -> Result<(Parameters, Value)> {
+        let parameters = self.present_parameters(old)?;
+        Ok((parameters, self.stored_as(old, parameters)?))
+    }
+
+    fn present_parameters(&self, old: Value) -> Result<Parameters> {
         let existing =
             self.forms.get(&old).and_then(|forms| forms.stored.first()).filter(|_| self.old.as_constant(old).is_none());
-        let parameters = existing.map_or_else(|| self.own_parameters(old), |stored| Ok(stored.0))?;
-        Ok((parameters, self.stored_as(old, parameters)?))
+        existing.map_or_else(|| self.own_parameters(old), |stored| Ok(stored.0))
     }
 
     fn stored_as(&mut self, old: Value, parameters: Parameters) -> Result<Value> {
@@ -255,6 +260,7 @@ impl Rebuild<'_> {
         };
         let inputs = match kernel.rule {
             Rule::Layer(layout) => self.layer_operands(op, layout, &mut scales)?,
+            _ if op.code == Code::Div => self.division_operands(op)?,
             _ => op.inputs.iter().map(&mut operand).collect::<Result<_>>()?,
         };
         let parameters = match kernel.rule {
@@ -270,6 +276,12 @@ impl Rebuild<'_> {
         }
         self.emit(op, &inputs, attrs, &vec![parameters; op.outputs.len()]);
         Ok(())
+    }
+
+    fn division_operands(&mut self, op: &Op) -> Result<Vec<Value>> {
+        let ((by, divisor), result) = (self.stored(op.inputs[1])?, self.own_parameters(op.output())?);
+        let parameters = self.present_parameters(op.inputs[0])?.with_least_scale(least_dividend_scale(by, result));
+        Ok([self.stored_as(op.inputs[0], parameters)?, divisor].into())
     }
 
     /// Whether the op adds a constant that is no whole number of steps, and keeps the size of a step. Every element would

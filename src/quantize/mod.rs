@@ -12,6 +12,7 @@ mod samples;
 mod substitute;
 mod weight_only;
 mod weights;
+mod whole_numbers;
 
 use crate::data::Batches;
 use crate::error::{error, suggestion, unsupported};

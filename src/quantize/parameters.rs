@@ -76,3 +76,8 @@ pub fn least_output_scale(code: Code, scales: &[f32]) -> f32 {
         _ => 0.0,
     }
 }
+
+/// With a multiplier below 64, DIV shifts a small dividend by more than its 32 bits, and gives a huge quotient.
+pub fn least_dividend_scale(divisor: Parameters, result: Parameters) -> f32 {
+    64.1 * divisor.scale * result.scale
+}

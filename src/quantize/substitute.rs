@@ -3,20 +3,24 @@
 use super::Settings;
 use super::kernels::is_float;
 use super::weight_only::replace;
-use crate::ir::{Graph, Op, Value, attrs};
-use crate::ops::{self, Builder, Site};
+use super::whole_numbers::exact_ops;
+use crate::ir::{Graph, Op, OpId, Value, attrs};
+use crate::ops::{self, Builder, Class, Site};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
 use anyhow::Result;
 
 pub fn substitute(graph: &mut Graph, dtype: DType, settings: &Settings) -> Result<()> {
-    for id in graph.op_ids().collect::<Vec<_>>() {
-        let (op, mark) = (graph.op(id).clone(), graph.op_capacity());
+    let exact = exact_ops(graph);
+    for id in graph.op_ids().filter(|id| !exact.contains(id)).collect::<Vec<_>>() {
+        let op = graph.op(id);
         let &[old] = &op.outputs[..] else { continue };
-        if op.is_pinned() || settings.keeps_float(&op) || !is_float(graph, old) {
+        if op.is_pinned() || settings.keeps_float(op) || !is_float(graph, old) {
             continue;
         }
+        match_ranks(&mut Builder::before(graph, id), id)?;
+        let (op, mark) = (graph.op(id).clone(), graph.op_capacity());
         let Some(new) = equal_form(&mut Builder::before(graph, id), &op, dtype)? else { continue };
         let runs = |id| {
             let op = graph.op(id);
@@ -28,6 +32,22 @@ pub fn substitute(graph: &mut Graph, dtype: DType, settings: &Settings) -> Resul
         } else {
             graph.ops_since(mark).rev().for_each(|id| graph.erase(id));
         }
+    }
+    Ok(())
+}
+
+/// XNNPACK may make a lookup table of an int8 op with one constant number, and then forgets the axes that it adds.
+fn match_ranks(b: &mut Builder, id: OpId) -> Result<()> {
+    let op = b.op(id).clone();
+    if op.inputs.len() != 2 || ops::row(op.code)?.class != Class::Elementwise {
+        return Ok(());
+    }
+    let number_rank = |value| b.as_constant(value).filter(|constant| constant.len() == 1).map(Tensor::rank);
+    let missing = |own: usize| Some((own, number_rank(op.inputs[1 - own])?.checked_sub(b.ty(op.inputs[own]).rank()?)?));
+    if let Some((own, missing)) = (0..2).find_map(missing) {
+        let mut inputs = op.inputs.clone();
+        inputs[own] = (0..missing).try_fold(inputs[own], |x, _| b.expand_dims(x, 0))?;
+        b.set_inputs(id, &inputs);
     }
     Ok(())
 }

@@ -127,6 +127,7 @@ fn stored_like(b: &mut Builder, real: Value, old: Value) -> Result<Value> {
         return Ok(real);
     };
     let (ty, version) = (b.ty(old).clone(), if b.dtype(old) == DType::I16 { 2 } else { 1 });
+    let real = b.without_pole(real, parameters.bounds(ty.dtype))?;
     let stored = b.emit_declared(Code::Quantize, &[real], attrs![].with(PINNED_VERSION, version), vec![ty])?[0];
     b.set_quantization(stored, parameters);
     Ok(stored)

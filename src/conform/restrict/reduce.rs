@@ -133,7 +133,11 @@ fn by_ranking(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
     let defeats = b.or(is_above, wins_tie).and_then(|beats| b.cast(beats, DType::F32))?;
     let (ranks, wanted) =
         (b.reduce(Code::Sum, defeats, &[1], true)?, b.indices(&[1, k as usize, 1], &numbers[..k as usize]));
-    let is_wanted = b.cast(wanted, DType::F32).and_then(|wanted| b.equal(ranks, wanted))?;
+    // Not an equality: a quantized sum may be a step off.
+    let wanted = b.cast(wanted, DType::F32)?;
+    let (below, above) = (b.sub(wanted, 0.5)?, b.add(wanted, 0.5)?);
+    let (is_past, is_short) = (b.greater(ranks, below)?, b.less(ranks, above)?);
+    let is_wanted = b.and(is_past, is_short)?;
     let picked = [x, b.cast(place, DType::F32)?].into_iter().zip(&op.outputs).map(|(choices, &output)| {
         let chosen = b.select(is_wanted, choices, 0.0).and_then(|alone| b.reduce(Code::Sum, alone, &[2], false))?;
         shaped_as(b, chosen, output).and_then(|chosen| b.cast(chosen, b.dtype(output)))

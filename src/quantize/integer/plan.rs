@@ -2,20 +2,23 @@
 
 use super::calls::{Ports, steering_values};
 use super::variables::Name;
-use crate::ir::{Graph, Module, Op, Value};
+use crate::ir::{Dim, Graph, Module, Op, OpId, Value};
 use crate::ops::{Class, Grid, Site};
 use crate::quantize::calibrate::{Range, Ranges};
 use crate::quantize::kernels::{self, Layout, Rule, is_float};
 use crate::quantize::parameters::Parameters;
-use crate::quantize::{Place, Settings, places, weights};
+use crate::quantize::{Place, Settings, places, weights, whole_numbers};
 use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::RangeInclusive;
 
 /// Past this, the int16 kernels that look their results up overflow as they scale their operand.
 const MOST_TABLE_REACH: f32 = 80_000.0;
 /// Below this, the table's own error is as large as the result.
 const LEAST_TANH_REACH: f32 = 1e-3;
+/// The kernel rescales and rounds after each multiplication: a lone factor keeps its scale, and many lose their precision.
+const FACTORS: RangeInclusive<i64> = 2..=32;
 
 pub struct Plan<'a> {
     pub(super) module: &'a Module,
@@ -26,6 +29,8 @@ pub struct Plan<'a> {
     /// How often each graph is named by an op or an entry.
     pub(super) callers: Vec<usize>,
     pub(super) steering: FxHashSet<(usize, Value)>,
+    /// By graph: the ops whose results must not be rounded.
+    exact: Vec<FxHashSet<OpId>>,
     pub(super) variables: FxHashMap<Name, Parameters>,
 }
 
@@ -37,7 +42,8 @@ impl<'a> Plan<'a> {
             .chain(module.entries.iter().map(|entry| entry.graph))
             .for_each(|graph| callers[graph] += 1);
         let (steering, variables) = (steering_values(module), FxHashMap::default());
-        let plan = Plan { module, ranges, dtype, settings, callers, steering, variables };
+        let exact = module.graphs.iter().map(whole_numbers::exact_ops).collect();
+        let plan = Plan { module, ranges, dtype, settings, callers, steering, exact, variables };
         Plan { variables: plan.stored_variables(), ..plan }
     }
 
@@ -64,7 +70,7 @@ impl<'a> Plan<'a> {
             Rule::Trained => true,
             Rule::Variable => self.variable_parameters(index, op).is_some(),
             Rule::Call => self.call_ports(index, op).is_some(),
-            _ if self.steers_a_loop(index, op) => false,
+            _ if self.steers_a_loop(index, op) || self.exact[index].contains(&id) => false,
             Rule::Recurrent => self.state_parameters(index, op).is_some(),
             _ if self.feeds_float_divisor(index, op) => false,
             // The kernel compares in 256ths, and its multiplier must be below one.
@@ -96,6 +102,7 @@ impl<'a> Plan<'a> {
                 let reach = range.reach();
                 reach < MOST_TABLE_REACH && (op.code == Code::Logistic || reach > LEAST_TANH_REACH)
             }),
+            Code::ReduceProd => factors(graph, op).is_some_and(|count| FACTORS.contains(&count)),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
             _ => !broadcasts || graph.ty(op.output()).rank().is_none_or(|rank| rank <= 6),
         }
@@ -189,6 +196,12 @@ impl<'a> Plan<'a> {
         }
         wanted
     }
+}
+
+/// How many elements a reduction takes for each result.
+fn factors(graph: &Graph, op: &Op) -> Option<i64> {
+    let count = |value| graph.ty(value).dims.as_deref().map(Dim::product);
+    count(op.inputs[0])?.exact_div(count(op.output())?).value()
 }
 
 fn has_stored_weights(graph: &Graph, op: &Op, layout: Layout) -> bool {
