@@ -137,3 +137,14 @@ def test_a_small_dividend_over_a_large_divisor(sign):
         return list(np.meshgrid(*np.float32([np.linspace(-15, 15, 256), sign * np.linspace(1, 16, 256)])))
 
     quantized(tf.divide, grid, "int8", "--integer-only", least=25, samples=1)
+
+
+def test_a_coarse_comparison_in_an_official_file_runs_on_micro():
+    x, source = np.float32([-900, -40, 35, 800]), scratch_path(".tflite")
+    function = tf.function(lambda x: x > 0).get_concrete_function(tf.TensorSpec([4]))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+    converter.optimizations, converter.representative_dataset = [tf.lite.Optimize.DEFAULT], lambda: [[x]]
+    source.write_bytes(converter.convert())
+    converted = convert(source, *MICRO)
+    assert "GREATER (1)" in converted.warnings
+    np.testing.assert_array_equal(micro.run(converted.path, [[x]])[0][0], x > 0)

@@ -55,8 +55,10 @@ const KERNELS: &[Kernel] = &[
     Kernel::new(&[Relu6], FLOAT, Q8_16).limit(keeps_scale),
     Kernel::new(&[Ceil, Floor, Round, Sin, Cos, Exp, Log, Sqrt, Square, Neg, L2Pool2d], FLOAT, &[]),
     Kernel::new(&[L2Normalization], FLOAT, Q8).ranks(1, 4),
-    Kernel::new(&[Equal, NotEqual], &[F32, I32, I64, Bool], Q8).broadcast_rank(4),
-    Kernel::new(&[Less, LessEqual, Greater, GreaterEqual], &[F32, I32, I64], Q8).broadcast_rank(4),
+    Kernel::new(&[Equal, NotEqual], &[F32, I32, I64, Bool], Q8).broadcast_rank(4).limit(coarse_comparison),
+    Kernel::new(&[Less, LessEqual, Greater, GreaterEqual], &[F32, I32, I64], Q8)
+        .broadcast_rank(4)
+        .limit(coarse_comparison),
     Kernel::new(&[LogicalAnd, LogicalOr, LogicalNot], &[Bool], &[]).broadcast_rank(4),
     Kernel::new(&[SelectV2], &[F32, I8, I16], Q8_16).broadcast_rank(5),
     Kernel::new(&[Cast], &[F32, I8, I16, I32, U32, Bool], &[])
@@ -167,4 +169,10 @@ fn gather_nd(u: &Usage) -> Option<Lack> {
 /// The kernel never sets the value that it pads with.
 fn blocks(u: &Usage) -> Option<Lack> {
     when(u.op.code == SpaceToBatchNd && u.ints(2).iter().any(|&amount| amount != 0), "does not pad")
+}
+
+/// The kernel aborts unless its multipliers, which are the scales, lie below one.
+fn coarse_comparison(u: &Usage) -> Option<Lack> {
+    let mut scales = (0..2).filter_map(|operand| u.quantization(operand)?.scales.first().copied());
+    when(u.has_quantized_data() && scales.any(|scale| scale >= 1.0), "compares only at scales below one")
 }
