@@ -11,14 +11,13 @@ use crate::quantize::{Place, Settings, places, weights, whole_numbers};
 use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::ops::RangeInclusive;
 
 /// Past this, the int16 kernels that look their results up overflow as they scale their operand.
 const MOST_TABLE_REACH: f32 = 80_000.0;
 /// Below this, the table's own error is as large as the result.
 const LEAST_TANH_REACH: f32 = 1e-3;
-/// The kernel rescales and rounds after each multiplication: a lone factor keeps its scale, and many lose their precision.
-const FACTORS: RangeInclusive<i64> = 2..=32;
+/// REDUCE_PROD rounds after each multiplication. Over more factors than this, only similar ones keep their precision.
+const MOST_UNLIKE_FACTORS: i64 = 32;
 
 pub struct Plan<'a> {
     pub(super) module: &'a Module,
@@ -102,7 +101,10 @@ impl<'a> Plan<'a> {
                 let reach = range.reach();
                 reach < MOST_TABLE_REACH && (op.code == Code::Logistic || reach > LEAST_TANH_REACH)
             }),
-            Code::ReduceProd => factors(graph, op).is_some_and(|count| FACTORS.contains(&count)),
+            // A lone factor is never rescaled.
+            Code::ReduceProd => factors(graph, op).zip(range(0)).is_some_and(|(count, range)| {
+                count > 1 && (count <= MOST_UNLIKE_FACTORS || range.high <= 2.0 * range.low)
+            }),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
             _ => !broadcasts || graph.ty(op.output()).rank().is_none_or(|rank| rank <= 6),
         }
