@@ -139,12 +139,31 @@ def test_a_small_dividend_over_a_large_divisor(sign):
     quantized(tf.divide, grid, "int8", "--integer-only", least=25, samples=1)
 
 
-def test_a_coarse_comparison_in_an_official_file_runs_on_micro():
-    x, source = np.float32([-900, -40, 35, 800]), scratch_path(".tflite")
-    function = tf.function(lambda x: x > 0).get_concrete_function(tf.TensorSpec([4]))
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+def officially_quantized(function, x):
+    path, traced = scratch_path(".tflite"), tf.function(function).get_concrete_function(tf.TensorSpec(x.shape))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
     converter.optimizations, converter.representative_dataset = [tf.lite.Optimize.DEFAULT], lambda: [[x]]
-    source.write_bytes(converter.convert())
-    converted = convert(source, *MICRO)
+    path.write_bytes(converter.convert())
+    return path
+
+
+def test_a_coarse_comparison_in_an_official_file_runs_on_micro():
+    x = np.float32([-900, -40, 35, 800])
+    converted = convert(officially_quantized(lambda x: x > 0, x), *MICRO)
     assert "GREATER (1)" in converted.warnings
     np.testing.assert_array_equal(micro.run(converted.path, [[x]])[0][0], x > 0)
+
+
+def test_a_vanishing_difference_in_an_official_file_runs_on_old_kernels():
+    x = np.float32([-9, 4, 4, -9])
+    source = officially_quantized(lambda x: x - x[::-1], x)
+    np.testing.assert_array_equal(micro.run(convert(source, *MICRO).path, [[x]])[0][0], x - x[::-1])
+    for ((got,),) in old_runtime.run(convert(source, *OLD).path, [[x]]):
+        np.testing.assert_array_equal(got, x - x[::-1])
+
+
+def test_each_array_of_a_series_is_one_sample_where_rows_meet():
+    arrays = [normal(length, 4) for length in (9, 20)]
+    data = save_data(arr_0=arrays[0], arr_1=arrays[1])
+    converted = convert(*freeze(tf.cumsum, arrays[0], shapes=[[None, 4]]), *flags_for("int16x8", data))
+    assert all(worst_snr(converted.path, tf.cumsum, [[x]]) >= 50 for x in arrays)

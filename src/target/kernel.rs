@@ -41,6 +41,14 @@ pub(super) fn when(applies: bool, lack: &'static str) -> Option<Lack> {
     applies.then_some(Lack::Other(lack))
 }
 
+/// Old quantized ADD and SUB kernels abort unless the multiplier of their result lies below one.
+pub(super) fn fine_sum(u: &Usage) -> Option<Lack> {
+    let scale = |value| u.graph.quantization(value).filter(|_| u.is_quantized(value))?.scales.first().copied();
+    let largest = scale(u.operand(0)?)?.max(scale(u.operand(1)?)?);
+    let headroom = if u.dtype(0)? == DType::I16 { 1 << 14 } else { 1 << 19 };
+    when(largest >= scale(u.result()?)? * headroom as f32, "cannot reach so fine a scale for its result")
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     codes: &'static [Code],

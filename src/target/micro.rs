@@ -1,7 +1,7 @@
 //! The reference kernels of TensorFlow Lite for Microcontrollers. They ignore op versions, trust the shapes in the
 //! file, and check little: most of these limits fail without a message.
 
-use super::kernel::{Kernel, Lack, Table, when};
+use super::kernel::{Kernel, Lack, Table, fine_sum, when};
 use super::usage::Form;
 use super::{Device, Usage};
 use crate::ir::DETECTION;
@@ -42,7 +42,8 @@ const KERNELS: &[Kernel] = &[
     Kernel::new(&[AveragePool2d, MaxPool2d], FLOAT, Q8_16).limit(keeps_scale),
     Kernel::new(&[UnidirectionalSequenceLstm], FLOAT, Q8_16).limit(recurrent),
     Kernel::new(&[Svdf], FLOAT, Q8),
-    Kernel::new(&[Add, Sub, Mul], NUMBERS, Q8_16),
+    Kernel::new(&[Add, Sub], NUMBERS, Q8_16).limit(fine_sum),
+    Kernel::new(&[Mul], NUMBERS, Q8_16),
     // Its int8 kernel exists, but is far off.
     Kernel::new(&[Div], NUMBERS, &[]).broadcast_rank(5),
     Kernel::new(&[SquaredDifference], NUMBERS, Q8_16).broadcast_rank(4),

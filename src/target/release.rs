@@ -1,6 +1,6 @@
 //! Releases of the runtime: the op versions that each has, and the limits of old kernels that no version shows.
 
-use super::kernel::{Kernel, Lack, when};
+use super::kernel::{Kernel, Lack, fine_sum, when};
 use super::usage::{Usage, usages};
 use crate::error::error;
 use crate::ir::{Dim, Module};
@@ -28,6 +28,7 @@ static NEWEST: LazyLock<Release> = LazyLock::new(|| Release::known().1);
 const OLD_KERNELS: &[Kernel] = &[
     Kernel::any(&[Mul]).broadcast_rank(4),
     Kernel::any(&[Add, Sub, Div]).broadcast_rank(5),
+    Kernel::any(&[Add, Sub]).limit(fine_sum),
     Kernel::new(&[Div], &[F32, I32], &[U8]),
     Kernel::new(&[Sum], &[F32, I32, I64], &[I8, U8]),
     Kernel::new(&[Split], &[F32, I8, I16, I32, U8], &[I8, I16, U8]),
