@@ -38,8 +38,9 @@ def test_a_vector_of_open_length_is_one_sample():
         tf.cumsum,
         lambda x: tf.matmul(x, x, transpose_b=True) @ x,
         lambda x: x[2] + x,
+        lambda x: x * tf.cast(tf.shape(x)[0], tf.float32),
     ],
-    ids=["centred", "cumsum", "attention", "row"],
+    ids=["centred", "cumsum", "attention", "row", "count"],
 )
 def test_each_file_is_one_sample_where_rows_meet(function):
     runs = [[normal(length, 4)] for length in (9, 20, 14)]

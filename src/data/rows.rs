@@ -33,7 +33,17 @@ pub fn keeps_rows_apart(graph: &Graph) -> bool {
         }
         reached.extend(op.outputs.iter().copied());
     }
-    true
+    !computes_with_sizes(graph)
+}
+
+/// Whether a size that is read as the model runs becomes a real number, whose range then depends on the count of rows.
+fn computes_with_sizes(graph: &Graph) -> bool {
+    let mut sizes = FxHashSet::default();
+    graph.ops().any(|op| {
+        let reads_size = op.code == Code::Shape || op.inputs.iter().any(|input| sizes.contains(input));
+        sizes.extend(op.outputs.iter().copied().filter(|&output| reads_size && graph.dtype(output).is_integer()));
+        reads_size && op.code == Code::Cast && op.outputs.iter().any(|&output| graph.dtype(output).is_float())
+    })
 }
 
 fn open_inputs(graph: &Graph) -> impl Iterator<Item = Value> {
