@@ -85,6 +85,7 @@ fn common_slips_are_named() {
         (&["convert", DIGITS, "--outputs", "softmax"], 2, "`tf2lite inspect` lists"),
         (&["convert", DIGITS, "--outputs", "sequential/dense/Matmul"], 2, "did you mean 'sequential/dense/MatMul'?"),
         (&["convert", DIGITS, "--outputs", "MatMul"], 2, "several nodes"),
+        (&["convert", DIGITS, "--shape", "16,16,1"], 1, "check --shape"),
         (&["--json", "convert", DIGITS], 2, "'convert --json' exists"),
         (&["convert", DIGITS, "--shape", "image=1,16,16,3"], 0, "last size of 'image', which the model fixes at 1"),
     ] {

@@ -7,7 +7,7 @@ pub use platform::platform_of;
 use super::source::{File, Form};
 use super::{Options, Source, Stage};
 use crate::conform::{Findings, Floats};
-use crate::error::{Error, ErrorKind, error, listed};
+use crate::error::{Error, ErrorKind, error, kind_of, listed};
 use crate::ir::Module;
 use crate::target::Platform;
 use crate::tf::{Located, Program, Selection, Shape};
@@ -120,7 +120,7 @@ fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> R
     let mut verified = Ok(());
     let outcome = rayon::in_place_scope(|scope| {
         scope.spawn(|_| verified = checksums.verify());
-        let (mut module, warnings) = legalized?;
+        let (mut module, warnings) = legalized.map_err(|cause| blame_shapes(cause, job.options))?;
         job.findings.warnings.extend(warnings);
         conform::fix_sizes(&mut module, &[], &job.platform, &mut job.findings.warnings)?;
         transform(module, job)
@@ -130,6 +130,14 @@ fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> R
         outcome.stopwatch.lap("checksums");
         outcome
     })
+}
+
+/// A graph that TensorFlow has run is consistent, so a conflict most likely comes from the sizes that were given.
+fn blame_shapes(cause: anyhow::Error, options: &Options) -> anyhow::Error {
+    if options.shapes.is_empty() || kind_of(&cause) != ErrorKind::InvalidModel {
+        return cause;
+    }
+    error!(InvalidModel, "{cause:#}\ncheck --shape against the sizes that `tf2lite inspect` shows")
 }
 
 fn from_file(File { mut module, mut warnings, .. }: File, mut job: Job) -> Result<Outcome> {
