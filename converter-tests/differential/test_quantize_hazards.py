@@ -168,3 +168,9 @@ def test_each_array_of_a_series_is_one_sample_where_rows_meet():
     data = save_data(arr_0=arrays[0], arr_1=arrays[1])
     converted = convert(*freeze(tf.cumsum, arrays[0], shapes=[[None, 4]]), *flags_for("int16x8", data))
     assert all(worst_snr(converted.path, tf.cumsum, [[x]]) >= 50 for x in arrays)
+
+
+def test_the_reported_ratio_counts_the_rounding_of_an_integer_input():
+    x = 100 * normal(1, 64)
+    flags = ["--quantize", "int8", "--calibration", save_data(x0=x), "--input-type", "int8", "--keep-float", "SIN"]
+    assert "COLLAPSED" in convert(*freeze(tf.sin, x), *flags).warnings

@@ -200,3 +200,15 @@ def test_xla_dynamic_slice_stays_inside():
 
     slice_at = tf.function(lambda x, start: xla.dynamic_slice(x, start, [2, 3]), jit_compile=True)
     check(slice_at, normal(4, 5), np.int32([1, 1]), also=[[normal(4, 5), np.int32([9, -2])]])
+
+
+@pytest.mark.parametrize("batch", [2, None])
+@pytest.mark.parametrize("write", [tf.nn.softmax, lambda view: view * 3, lambda view: 1 - view])
+def test_a_write_through_a_view_spares_the_tensor_behind_it(write, batch):
+    """Each of these kernels works in place, and the runtime overlooks the second reader of `shared`."""
+
+    def model(x):
+        shared = tf.sin(x) + 2
+        return tf.concat([tf.reshape(tf.cos(write(tf.reshape(shared, [-1, 2, 3]))), [-1, 6]), shared], 0)
+
+    check(model, normal(2, 6), shapes=[[batch, 6]])

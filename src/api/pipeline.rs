@@ -201,6 +201,10 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
+        // A device plans its memory itself.
+        if platform.device.is_none() {
+            conform::guard_shared_memory(&mut module);
+        }
     }
     ops::verify(&module)?;
     stopwatch.lap("check");

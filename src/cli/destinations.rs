@@ -19,7 +19,7 @@ pub fn check(sources: &[&Source], read: &[Named], written: &[Named]) -> Result<(
         // Replacing the shipped file is what --match is for.
         let is_lost = |other: &&Named| same(other) && (other.0, flag) != ("--match", "-o");
         if sources.iter().any(|source| source.owns(path)) {
-            return refuse("part of a model that is read");
+            return refuse("part of the model that is read");
         } else if let Some((other, _)) = read.iter().chain(&written[..index]).find(is_lost) {
             return refuse(&format!("also the file of {other}"));
         } else if path == Path::new("-") {

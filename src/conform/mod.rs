@@ -1,5 +1,6 @@
 //! Rewrites ideal ops into ones that the runtime's kernels really run, or says why that cannot be done.
 
+mod aliasing;
 mod dtype;
 mod expand;
 mod finish;
@@ -10,6 +11,7 @@ mod restrict;
 mod sizes;
 mod unroll;
 
+pub use aliasing::guard_shared_memory;
 pub use finish::finish;
 pub use int64::narrow_int64;
 pub use restrict::{Floats, restrict, restrict_ideal_ops};

@@ -269,7 +269,7 @@ fn to_integers(
     let mut measurement = None;
     if !samples.is_empty() {
         let judge = Judge::new(module, samples)?;
-        let mut found = judge.measure(&plan.build(&chosen, false)?)?;
+        let mut found = judge.measure(&plan.build(&chosen, true)?)?;
         let (alarm, goal) = settings.min_snr_db.map_or((COLLAPSE_DB, REPAIRED_DB), |goal| (goal, goal));
         if found.worst_db() < alarm && !settings.integer_only {
             let movable: Vec<_> =
@@ -281,7 +281,7 @@ fn to_integers(
                 })?,
             );
             chosen = &chosen - &floats.iter().copied().collect();
-            found = judge.measure(&plan.build(&chosen, false)?)?;
+            found = judge.measure(&plan.build(&chosen, true)?)?;
             found.kept_float = floats.iter().map(|&(graph, id)| label(module.graphs[graph].op(id))).collect();
             warnings.extend((!floats.is_empty()).then(|| {
                 format!(
