@@ -192,9 +192,8 @@ def test_no_file_is_lost_or_left_half_written():
         assert "part of the model" in refusal(out / name, "--c-array", (out / name).with_suffix(".cc"))
     for name in ["a.h", "a.c", "a.tflite"]:
         assert "like model.cc" in refusal(SSD, "--c-array", out / name)
-    assert (
-        "also where" in tf2lite("convert", SSD, "-o", out / "a.h", "--c-array", out / ".." / out.name / "a.cc").stderr
-    )
+    header_as_model = tf2lite("convert", SSD, "-o", out / "a.h", "--c-array", out / ".." / out.name / "a.cc")
+    assert header_as_model.returncode == 2 and "-o names the .tflite file" in header_as_model.stderr
     (out / "source.h").mkdir()
     assert "cannot write" in refusal(SSD, "--c-array", out / "source.cc")
     assert "cannot write" in refusal(SSD, "--c-array", out / "absent/model.cc")

@@ -312,3 +312,10 @@ def test_the_gpu_takes_quantized_models(mode, least_db):
 def test_the_edge_tpu_gets_depth_to_space_on_three_axes():
     runs = [[normal(1, 3, 5, 18)]]
     check_on(on_litert, [*EDGE, *calibrated("int8", runs)], lambda x: tf.nn.depth_to_space(x, 3), runs, least_db=35)
+
+
+def test_an_old_runtime_gets_no_transposed_operand_that_broadcasts():
+    x, y = normal(4, 3, 5), normal(1, 3, 2)
+    converted = convert(*freeze(lambda x, y: tf.matmul(x, y, transpose_a=True), x, y), "--min-runtime", "2.14")
+    for ((got,),) in old_runtime.run(converted.path, [[x, y]]):
+        np.testing.assert_allclose(got, x.transpose(0, 2, 1) @ y, atol=1e-5)

@@ -87,14 +87,11 @@ impl Platform {
 
         // Resizing takes XNNPACK's changes back, and an old runtime does that wrongly around these ops.
         let reads_halves = |usage: &Usage| usage.operands().any(|input| usage.graph.dtype(input) == DType::F16);
-        let is_fragile = |usage: Usage| {
-            matches!(usage.op.code, Code::While | Code::If)
-                || (usage.op.code != Code::Dequantize && reads_halves(&usage))
-        };
+        let is_fragile = |usage: Usage| matches!(usage.op.code, Code::While | Code::If) || reads_halves(&usage);
         let is_resizable = ports(module).any(|(_, _, ty)| ty.shape().is_none());
         if self.release.is_some_and(Release::is_old) && is_resizable && usages(module).any(is_fragile) {
             caveats.push(format!(
-                "with XNNPACK, {self} may fail to resize the inputs of a model that has loops, branches or float16 ops; fix them with --shape, or turn XNNPACK off"
+                "with XNNPACK, {self} may fail to resize the inputs of a model that has loops, branches or float16 tensors; fix them with --shape, or turn XNNPACK off"
             ));
         }
         caveats

@@ -7,7 +7,7 @@ use crate::ir::{Dim, Module};
 use crate::ops::Window;
 use crate::schema::Code::{self, *};
 use crate::schema::Padding;
-use crate::schema::keys::NARROW_RANGE;
+use crate::schema::keys::{ADJ_X, NARROW_RANGE};
 use crate::tensor::DType::{self, Bool, F32, I8, I16, I32, I64, U8};
 use anyhow::Result;
 use std::fmt;
@@ -47,6 +47,11 @@ const OLD_KERNELS: &[Kernel] = &[
     // The newest has none either, but there the quantizer is left to remove the op.
     Kernel::any(&[FakeQuant]).limit(|u| when(u.attr(NARROW_RANGE), "has no narrow range")),
     Kernel::any(&[Softmax]).limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
+    Kernel::any(&[BatchMatmul]).limit(|u| {
+        let batch =
+            |operand| u.graph.ty(u.operand(operand)?).dims.as_deref().map(|dims| &dims[..dims.len().saturating_sub(2)]);
+        when(u.attr(ADJ_X) && batch(0) != batch(1), "transposes its first operand wrongly if the batches broadcast")
+    }),
     Kernel::any(&[ReverseV2]).limit(|u| when(u.sizes(1) != [1], "reverses only one axis")),
 ];
 
