@@ -116,7 +116,7 @@ fn ir_text() {
     let cases = |file: PathBuf| {
         let content = fs::read_to_string(file).unwrap();
         let input = |case: &str| Some(case.split_once('\n')?.1.split("---- ").next()?.into());
-        content.split("==== ").filter_map(input).collect::<Vec<Vec<u8>>>()
+        content.split("==== ").skip(1).filter_map(input).collect::<Vec<Vec<u8>>>()
     };
     let seeds: Vec<_> = files_below(Path::new("converter-tests/files")).into_iter().flat_map(cases).collect();
     fuzz("ir_text", 1000, &seeds, damaged, |bytes| {
