@@ -34,12 +34,16 @@ def worst_snr(path: Path, function: Callable[..., Any], runs: Sequence[Sequence[
     return min(snr([r[str(i)] for r in got], [w[i] for w in wanted]) for got in results for i in columns)
 
 
+def stacked(runs: Sequence[Sequence[Array]]) -> Path:
+    return save_data(**{f"arr_{i}": np.stack(column) for i, column in enumerate(zip(*runs, strict=True))})
+
+
 def quantized(
     function: Callable[..., Any], draw: Callable[[], Any], mode: str, *flags: object, least: float, samples: int = 4
 ) -> Converted:
     """Converts `function`, and holds it to `least` dB on the inputs from `draw` that it was calibrated on."""
     runs = [tf.nest.flatten(draw()) for _ in range(samples)]
-    data = save_data(**{f"arr_{i}": np.stack(column) for i, column in enumerate(zip(*runs, strict=True))})
+    data = stacked(runs)
     calibration = ["--calibration", data] if mode in STORED else []
     converted = convert(*freeze(function, *runs[0]), "--quantize", mode, *calibration, *flags)
     assert worst_snr(converted.path, function, runs) >= least

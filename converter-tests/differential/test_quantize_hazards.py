@@ -6,13 +6,9 @@ import runtime
 import tensorflow as tf
 from consumers import micro, old_runtime
 from harness import convert, freeze, integers, normal, rng, save_data, scratch_path
-from quantizing import fixed, flags_for, integer_modes, quantized, snr, worst_snr
+from quantizing import fixed, flags_for, integer_modes, quantized, snr, stacked, worst_snr
 
 MICRO, OLD = ["--target", "micro"], ["--min-runtime", "2.14"]
-
-
-def stacked(runs):
-    return save_data(**{f"arr_{i}": np.stack(column) for i, column in enumerate(zip(*runs, strict=True))})
 
 
 def folder_of(runs):

@@ -187,6 +187,5 @@ impl Normalization {
 
 /// The real numbers that a quantized tensor can hold.
 fn real_range(port: &Port, value: IrValue) -> Option<[f32; 2]> {
-    let (stored, (least, most)) = (port.graph.quantization(value)?, port.graph.dtype(value).limits());
-    Some([least, most].map(|end| (end as f32 - stored.zero_points[0] as f32) * stored.scales[0]))
+    Some(port.graph.quantization(value)?.bounds(port.graph.dtype(value)))
 }

@@ -90,7 +90,7 @@ impl Filling {
         new.truncate(old.len());
         for (index, new) in new.iter_mut().enumerate() {
             if self.lists.contains(&index) {
-                let corner = corner(&mut b, old[index], first)?;
+                let corner = b.row_start(old[index], first)?;
                 *new = b.apply(Code::DynamicUpdateSlice, &[old[index], *new, corner])?;
             } else if body.inputs[index] == body.outputs()[index] {
                 // The runtime does not copy an unchanged variable whose result is unused.
@@ -117,7 +117,7 @@ impl Filling {
         let mut b = Builder::new(&mut body, op.origin.clone());
         let row = b.sub(inputs[self.time], bounds[0])?;
         for (&list, &write) in self.lists.iter().zip(&writes) {
-            let operands = [inputs[list], b.op(write).inputs[1], corner(&mut b, inputs[list], row)?];
+            let operands = [inputs[list], b.op(write).inputs[1], b.row_start(inputs[list], row)?];
             outputs[list] = b.apply(Code::DynamicUpdateSlice, &operands)?;
         }
         body.set_outputs(&outputs);
@@ -144,11 +144,4 @@ fn window(b: &mut Builder, list: Value, time: Value) -> Result<[Value; 3]> {
     let first = b.clamp(time, 0.0, last)?;
     let offsets = b.iota(size)?;
     Ok([first, b.add(offsets, first)?, b.add(time, steps)?])
-}
-
-/// `[row, 0, ...]`, with an entry for each axis of `list`.
-fn corner(b: &mut Builder, list: Value, row: Value) -> Result<Value> {
-    let mut entries = vec![b.int(0); b.rank(list)?];
-    entries[0] = row;
-    b.pack(&entries, 0)
 }

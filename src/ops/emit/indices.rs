@@ -17,6 +17,12 @@ impl Builder<'_> {
         if scalars.is_empty() { Ok(self.ints(&[])) } else { self.pack(scalars, 0) }
     }
 
+    /// `[index, 0, ...]`, with an entry for each axis of `rows`.
+    pub fn row_start(&mut self, rows: Value, index: Value) -> Result<Value> {
+        let start = [vec![index], vec![self.int(0); self.rank(rows)? - 1]].concat();
+        self.pack(&start, 0)
+    }
+
     /// Of int32 scalars.
     pub fn product(&mut self, factors: &[Value]) -> Result<Value> {
         let Some((&first, rest)) = factors.split_first() else { return Ok(self.int(1)) };

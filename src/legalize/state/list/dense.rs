@@ -115,7 +115,7 @@ impl Dense {
     pub fn set(&self, b: &mut Builder, index: Value, value: Value, declared: &Type) -> Result<Dense> {
         let row = b.expand_dims(value, 0)?;
         self.admitting(b, row, declared)?.writing(b, [row, row], |b, all, row| {
-            let corner = corner(b, all, index)?;
+            let corner = b.row_start(all, index)?;
             b.apply(Code::DynamicUpdateSlice, &[all, row, corner])
         })
     }
@@ -198,12 +198,6 @@ fn extents_of_rows(b: &mut Builder, rows: Value, axis: usize) -> Result<Value> {
     let (count, extent) = (b.dim(rows, 0)?, b.dim(rows, axis as i64)?);
     let operands = [b.pack(&[count], 0)?, b.add(extent, 1)?];
     b.apply(Code::Fill, &operands)
-}
-
-/// Where row `index` starts.
-fn corner(b: &mut Builder, rows: Value, index: Value) -> Result<Value> {
-    let start = [vec![index], vec![b.int(0); b.rank(rows)? - 1]].concat();
-    b.pack(&start, 0)
 }
 
 /// Keeps the start of each axis that `sizes` names.
