@@ -9,13 +9,24 @@ pub fn generate(declarations: &[Declaration]) -> String {
             let (kind, is_vector) = (kind(declarations, element), element != field.ty);
             format!("Field {{ name: {name:?}, slot: {slot}, is_vector: {is_vector}, kind: Kind::{kind} }},\n")
         });
-        format!("const {}: &[Field] = &[{}];\n", table.name.to_uppercase(), fields.collect::<String>())
+        format!(
+            "const {}: &[Field] = &[{}];\n",
+            table.name.to_uppercase(),
+            fields.collect::<String>()
+        )
     };
-    declarations.iter().filter(|declaration| declaration.keyword == "table").map(emit).collect()
+    declarations
+        .iter()
+        .filter(|declaration| declaration.keyword == "table")
+        .map(emit)
+        .collect()
 }
 
 fn kind(declarations: &[Declaration], ty: &str) -> String {
-    let Some(declared) = declarations.iter().find(|declaration| declaration.name == ty) else {
+    let Some(declared) = declarations
+        .iter()
+        .find(|declaration| declaration.name == ty)
+    else {
         return ty[..1].to_uppercase() + &ty[1..];
     };
     let names = declared.members.iter().map(|member| member.name.as_str());
@@ -24,7 +35,9 @@ fn kind(declarations: &[Declaration], ty: &str) -> String {
         "union" => {
             format!(
                 "Union(&[{}])",
-                names.map(|name| format!("({name:?}, {}), ", name.to_uppercase())).collect::<String>()
+                names
+                    .map(|name| format!("({name:?}, {}), ", name.to_uppercase()))
+                    .collect::<String>()
             )
         }
         _ => format!("Table({})", ty.to_uppercase()),

@@ -10,15 +10,23 @@ pub fn descriptors(file: &FileDescriptorProto) -> String {
             let kind = match field.r#type() {
                 // Encoded in the declaration so that it decodes lazily, but an ordinary message in text.
                 Type::Bytes if message.name() == "Library" => "Message(&FUNCTION)".into(),
-                Type::Message => format!("Message(&{})", field.type_name().replace(".tensorflow.", "").to_uppercase()),
+                Type::Message => format!(
+                    "Message(&{})",
+                    field.type_name().replace(".tensorflow.", "").to_uppercase()
+                ),
                 Type::Enum => "DataType".into(),
                 Type::String | Type::Bytes => "Bytes".into(),
-                Type::Float | Type::Double | Type::Bool | Type::Fixed32 => format!("{:?}", field.r#type()),
+                Type::Float | Type::Double | Type::Bool | Type::Fixed32 => {
+                    format!("{:?}", field.r#type())
+                }
                 _ => "Integer".into(),
             };
             fields += &format!("({:?}, {}, Kind::{kind}), ", field.name(), field.number());
         }
-        code += &format!("pub static {}: Descriptor = Descriptor(&[{fields}]);\n", message.name().to_uppercase());
+        code += &format!(
+            "pub static {}: Descriptor = Descriptor(&[{fields}]);\n",
+            message.name().to_uppercase()
+        );
     }
     code
 }

@@ -5,7 +5,14 @@ use std::collections::BTreeMap;
 
 pub fn generate(declarations: &[Declaration]) -> String {
     let schema = Schema(declarations);
-    [schema.codes(), schema.enums(), schema.keys(), schema.descriptors(), schema.slots()].concat()
+    [
+        schema.codes(),
+        schema.enums(),
+        schema.keys(),
+        schema.descriptors(),
+        schema.slots(),
+    ]
+    .concat()
 }
 
 struct Schema<'a>(&'a [Declaration]);
@@ -16,16 +23,24 @@ impl Schema<'_> {
     }
 
     fn members(&self, name: &str) -> &[Member] {
-        &self.find(name).unwrap_or_else(|| panic!("schema/ does not declare {name}")).members
+        &self
+            .find(name)
+            .unwrap_or_else(|| panic!("schema/ does not declare {name}"))
+            .members
     }
 
     fn codes(&self) -> String {
         let builtins = self.members("BuiltinOperator");
         let (mut variants, mut infos) = (String::new(), String::new());
         for op in builtins.iter().chain(self.members("InternalOperator")) {
-            let options =
-                op.attribute("options").map_or("None".into(), |name| format!("Some(&{})", name.to_uppercase()));
-            let (variant, name, since) = (camel_case(&op.name), &op.name, op.attribute("since").unwrap_or(""));
+            let options = op.attribute("options").map_or("None".into(), |name| {
+                format!("Some(&{})", name.to_uppercase())
+            });
+            let (variant, name, since) = (
+                camel_case(&op.name),
+                &op.name,
+                op.attribute("since").unwrap_or(""),
+            );
             variants += &format!("{variant}, ");
             infos += &format!(
                 "CodeInfo {{ code: Code::{variant}, name: {name:?}, options: {options}, since: {since:?} }},\n"
@@ -39,10 +54,21 @@ impl Schema<'_> {
     }
 
     fn enums(&self) -> String {
-        let wanted = self.0.iter().filter(|d| d.keyword == "enum" && !d.name.ends_with("Operator"));
+        let wanted = self
+            .0
+            .iter()
+            .filter(|d| d.keyword == "enum" && !d.name.ends_with("Operator"));
         let emit = |declaration: &Declaration| {
-            let variants: Vec<_> = declaration.members.iter().map(|member| camel_case(&member.name)).collect();
-            format!("schema_enum!({} {{ {} }});\n", declaration.name, variants.join(", "))
+            let variants: Vec<_> = declaration
+                .members
+                .iter()
+                .map(|member| camel_case(&member.name))
+                .collect();
+            format!(
+                "schema_enum!({} {{ {} }});\n",
+                declaration.name,
+                variants.join(", ")
+            )
         };
         wanted.map(emit).collect()
     }
@@ -50,7 +76,11 @@ impl Schema<'_> {
     /// One key per field name: tables that share a name agree on its type.
     fn keys(&self) -> String {
         let mut keys = BTreeMap::new();
-        for field in self.members("BuiltinOptions").iter().flat_map(|table| self.members(&table.name)) {
+        for field in self
+            .members("BuiltinOptions")
+            .iter()
+            .flat_map(|table| self.members(&table.name))
+        {
             let ty = match field.ty.as_str() {
                 "int" | "uint" | "long" => "i64",
                 "float" => "f32",
@@ -63,19 +93,30 @@ impl Schema<'_> {
             let (name, default) = (&field.name, self.default(field));
             keys.insert(
                 name,
-                format!("pub const {}: Key<{ty}> = Key::new({name:?}, {default});\n", name.to_uppercase()),
+                format!(
+                    "pub const {}: Key<{ty}> = Key::new({name:?}, {default});\n",
+                    name.to_uppercase()
+                ),
             );
         }
-        format!("pub mod keys {{ use super::*; {} }}\n", keys.into_values().collect::<String>())
+        format!(
+            "pub mod keys {{ use super::*; {} }}\n",
+            keys.into_values().collect::<String>()
+        )
     }
 
     fn descriptors(&self) -> String {
         let mut code = String::new();
         for (union, second_union) in [("BuiltinOptions", false), ("BuiltinOptions2", true)] {
             for table in self.members(union) {
-                let fields: String =
-                    self.fields(&table.name).map(|(slot, field)| self.descriptor(slot, field)).collect();
-                let (name, id) = (table.name.to_uppercase(), table.value.as_deref().expect("a union id"));
+                let fields: String = self
+                    .fields(&table.name)
+                    .map(|(slot, field)| self.descriptor(slot, field))
+                    .collect();
+                let (name, id) = (
+                    table.name.to_uppercase(),
+                    table.value.as_deref().expect("a union id"),
+                );
                 code += &format!(
                     "static {name}: Table = Table {{ second_union: {second_union}, id: {id}, fields: &[{fields}] }};\n"
                 );
@@ -87,7 +128,10 @@ impl Schema<'_> {
     fn descriptor(&self, slot: usize, field: &Member) -> String {
         let element = field.ty.trim_matches(['[', ']']);
         let (scalar, names) = match self.find(element) {
-            Some(declared) => (declared.base.as_str(), declared.members.iter().map(|m| m.name.as_str()).collect()),
+            Some(declared) => (
+                declared.base.as_str(),
+                declared.members.iter().map(|m| m.name.as_str()).collect(),
+            ),
             None => (element, vec![]),
         };
         format!(
@@ -101,9 +145,14 @@ impl Schema<'_> {
 
     fn slots(&self) -> String {
         let mut code = String::new();
-        for table in self.0.iter().filter(|d| d.keyword == "table" && !d.name.ends_with("Options")) {
-            let constant =
-                |(slot, field): (_, &Member)| format!("pub const {}: u16 = {slot}; ", field.name.to_uppercase());
+        for table in self
+            .0
+            .iter()
+            .filter(|d| d.keyword == "table" && !d.name.ends_with("Options"))
+        {
+            let constant = |(slot, field): (_, &Member)| {
+                format!("pub const {}: u16 = {slot}; ", field.name.to_uppercase())
+            };
             let constants: String = self.fields(&table.name).map(constant).collect();
             code += &format!("pub mod {} {{ {constants} }}\n", snake_case(&table.name));
         }
@@ -119,8 +168,10 @@ impl Schema<'_> {
             None | Some("false") => 0,
             Some("true") => 1,
             Some(text) => text.parse().unwrap_or_else(|_| {
-                self.members(&field.ty).iter().position(|member| member.name == text).expect("a known enum value")
-                    as i64
+                self.members(&field.ty)
+                    .iter()
+                    .position(|member| member.name == text)
+                    .expect("a known enum value") as i64
             }),
         }
     }
@@ -128,10 +179,21 @@ impl Schema<'_> {
 
 /// `CONV_2D` becomes `Conv2d`.
 fn camel_case(name: &str) -> String {
-    name.split('_').map(|word| word[..1].to_uppercase() + &word[1..].to_lowercase()).collect()
+    name.split('_')
+        .map(|word| word[..1].to_uppercase() + &word[1..].to_lowercase())
+        .collect()
 }
 
 fn snake_case(name: &str) -> String {
-    let spaced: String = name.chars().map(|c| if c.is_uppercase() { format!("_{c}") } else { c.into() }).collect();
+    let spaced: String = name
+        .chars()
+        .map(|c| {
+            if c.is_uppercase() {
+                format!("_{c}")
+            } else {
+                c.into()
+            }
+        })
+        .collect();
     spaced[1..].to_lowercase()
 }

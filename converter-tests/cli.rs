@@ -20,26 +20,58 @@ fn command(folder: &TempDir, arguments: &[&str]) -> Command {
 }
 
 fn run(folder: &TempDir, arguments: &[&str]) -> Run {
-    let Output { status, stdout, stderr } = command(folder, arguments).output().unwrap();
-    Run { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8(stderr).unwrap() }
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command(folder, arguments).output().unwrap();
+    Run {
+        code: status.code(),
+        out: String::from_utf8(stdout).unwrap(),
+        err: String::from_utf8(stderr).unwrap(),
+    }
 }
 
 fn files(folder: &TempDir) -> Vec<String> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect()
 }
 
 #[test]
 fn success_is_a_few_lines_or_nothing_or_json() {
     let folder = TempDir::new().unwrap();
     let plain = run(&folder, &["convert", DIGITS]);
-    assert_eq!((plain.code, plain.out.lines().count(), files(&folder)), (Some(0), 3, vec!["digits.tflite".into()]));
-    assert!(plain.out.contains("image: float32 [?, 16, 16, 1]"), "{}", plain.out);
+    assert_eq!(
+        (plain.code, plain.out.lines().count(), files(&folder)),
+        (Some(0), 3, vec!["digits.tflite".into()])
+    );
+    assert!(
+        plain.out.contains("image: float32 [?, 16, 16, 1]"),
+        "{}",
+        plain.out
+    );
     assert_eq!(run(&folder, &["convert", DIGITS, "--quiet"]).out, "");
 
-    let json: Value =
-        serde_json::from_str(&run(&folder, &["convert", DIGITS, "--json", "--shape", "image=2,16,16,1"]).out).unwrap();
-    assert_eq!(json["signatures"][0]["outputs"][0]["shape"], serde_json::json!([2, 10]));
-    assert_eq!(json["bytes"], fs::metadata(folder.path().join("digits.tflite")).unwrap().len());
+    let json: Value = serde_json::from_str(
+        &run(
+            &folder,
+            &["convert", DIGITS, "--json", "--shape", "image=2,16,16,1"],
+        )
+        .out,
+    )
+    .unwrap();
+    assert_eq!(
+        json["signatures"][0]["outputs"][0]["shape"],
+        serde_json::json!([2, 10])
+    );
+    assert_eq!(
+        json["bytes"],
+        fs::metadata(folder.path().join("digits.tflite"))
+            .unwrap()
+            .len()
+    );
 }
 
 #[test]
@@ -47,7 +79,20 @@ fn the_bytes_do_not_depend_on_the_threads() {
     let folder = TempDir::new().unwrap();
     let [first, second] = ["1", "7"].map(|threads| {
         assert_eq!(
-            run(&folder, &["convert", DIGITS, "-o", threads, "--threads", threads, "--quantize", "dynamic"]).code,
+            run(
+                &folder,
+                &[
+                    "convert",
+                    DIGITS,
+                    "-o",
+                    threads,
+                    "--threads",
+                    threads,
+                    "--quantize",
+                    "dynamic"
+                ]
+            )
+            .code,
             Some(0)
         );
         fs::read(folder.path().join(threads)).unwrap()
@@ -58,13 +103,26 @@ fn the_bytes_do_not_depend_on_the_threads() {
 #[test]
 fn wrong_usage_exits_with_2_and_a_bad_model_with_1() {
     let folder = TempDir::new().unwrap();
-    for flags in
-        [&["--shape", "image"][..], &["--shape", "imgae=1,16,16,1"], &["--frobnicate"], &["--quantize", "int8"]]
-    {
-        assert_eq!(run(&folder, &[&["convert", DIGITS], flags].concat()).code, Some(2), "{flags:?}");
+    for flags in [
+        &["--shape", "image"][..],
+        &["--shape", "imgae=1,16,16,1"],
+        &["--frobnicate"],
+        &["--quantize", "int8"],
+    ] {
+        assert_eq!(
+            run(&folder, &[&["convert", DIGITS], flags].concat()).code,
+            Some(2),
+            "{flags:?}"
+        );
     }
-    let failed = run(&folder, &["convert", DIGITS, "--shape", "image=1,16,16,3,2", "--json"]);
-    assert_eq!(serde_json::from_str::<Value>(&failed.out).unwrap()["error"]["kind"], "invalid_model");
+    let failed = run(
+        &folder,
+        &["convert", DIGITS, "--shape", "image=1,16,16,3,2", "--json"],
+    );
+    assert_eq!(
+        serde_json::from_str::<Value>(&failed.out).unwrap()["error"]["kind"],
+        "invalid_model"
+    );
     assert!(
         failed.code == Some(1) && failed.err.contains("conv2d") && failed.err.lines().count() <= 5,
         "{}",
@@ -79,18 +137,50 @@ fn common_slips_are_named() {
     for (arguments, code, words) in [
         (&[DIGITS][..], 2, "try: tf2lite convert"),
         (&["convert", misspelt], 1, "did you mean 'digits'?"),
-        (&["convert", DIGITS, "-o", "missing/new.tflite"], 1, "create its folder first"),
+        (
+            &["convert", DIGITS, "-o", "missing/new.tflite"],
+            1,
+            "create its folder first",
+        ),
         (&["convert", DIGITS, "-o", "."], 1, "it is a folder"),
-        (&["diff", DIGITS, DIGITS, "--html", "missing/page.html"], 2, "create its folder first"),
-        (&["convert", DIGITS, "--outputs", "softmax"], 2, "`tf2lite inspect` lists"),
-        (&["convert", DIGITS, "--outputs", "sequential/dense/Matmul"], 2, "did you mean 'sequential/dense/MatMul'?"),
-        (&["convert", DIGITS, "--outputs", "MatMul"], 2, "several nodes"),
-        (&["convert", DIGITS, "--shape", "16,16,1"], 1, "check --shape"),
+        (
+            &["diff", DIGITS, DIGITS, "--html", "missing/page.html"],
+            2,
+            "create its folder first",
+        ),
+        (
+            &["convert", DIGITS, "--outputs", "softmax"],
+            2,
+            "`tf2lite inspect` lists",
+        ),
+        (
+            &["convert", DIGITS, "--outputs", "sequential/dense/Matmul"],
+            2,
+            "did you mean 'sequential/dense/MatMul'?",
+        ),
+        (
+            &["convert", DIGITS, "--outputs", "MatMul"],
+            2,
+            "several nodes",
+        ),
+        (
+            &["convert", DIGITS, "--shape", "16,16,1"],
+            1,
+            "check --shape",
+        ),
         (&["--json", "convert", DIGITS], 2, "'convert --json' exists"),
-        (&["convert", DIGITS, "--shape", "image=1,16,16,3"], 0, "last size of 'image', which the model fixes at 1"),
+        (
+            &["convert", DIGITS, "--shape", "image=1,16,16,3"],
+            0,
+            "last size of 'image', which the model fixes at 1",
+        ),
     ] {
         let done = run(&folder, arguments);
-        assert!(done.code == Some(code) && done.err.contains(words), "{arguments:?}: {}", done.err);
+        assert!(
+            done.code == Some(code) && done.err.contains(words),
+            "{arguments:?}: {}",
+            done.err
+        );
     }
 }
 
@@ -98,10 +188,19 @@ fn common_slips_are_named() {
 fn a_failure_leaves_the_old_file_whole() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("old.tflite"), "precious").unwrap();
-    assert_eq!(run(&folder, &["convert", "nowhere", "-o", "old.tflite"]).code, Some(1));
+    assert_eq!(
+        run(&folder, &["convert", "nowhere", "-o", "old.tflite"]).code,
+        Some(1)
+    );
     let unwritable = run(&folder, &["convert", DIGITS, "-o", "missing/new.tflite"]);
     assert!(unwritable.code == Some(1) && unwritable.err.contains("missing/new.tflite"));
-    assert_eq!((fs::read(folder.path().join("old.tflite")).unwrap(), files(&folder).len()), (b"precious".into(), 1));
+    assert_eq!(
+        (
+            fs::read(folder.path().join("old.tflite")).unwrap(),
+            files(&folder).len()
+        ),
+        (b"precious".into(), 1)
+    );
 }
 
 #[cfg(unix)]
@@ -116,9 +215,16 @@ fn running_out_of_room_while_writing_leaves_it_whole_too() {
         .output()
         .unwrap();
     assert!(
-        output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("cannot write old.tflite")
+        output.status.code() == Some(1)
+            && String::from_utf8_lossy(&output.stderr).contains("cannot write old.tflite")
     );
-    assert_eq!((fs::read(folder.path().join("old.tflite")).unwrap(), files(&folder).len()), (b"precious".into(), 1));
+    assert_eq!(
+        (
+            fs::read(folder.path().join("old.tflite")).unwrap(),
+            files(&folder).len()
+        ),
+        (b"precious".into(), 1)
+    );
 }
 
 #[test]
@@ -126,8 +232,20 @@ fn the_output_may_not_be_the_input() {
     let folder = TempDir::new().unwrap();
     run(&folder, &["convert", DIGITS]);
     let before = fs::read(folder.path().join("digits.tflite")).unwrap();
-    let refused = run(&folder, &["convert", "digits.tflite", "-o", "./digits.tflite", "--quantize", "dynamic"]);
-    assert!(refused.code == Some(2) && before == fs::read(folder.path().join("digits.tflite")).unwrap());
+    let refused = run(
+        &folder,
+        &[
+            "convert",
+            "digits.tflite",
+            "-o",
+            "./digits.tflite",
+            "--quantize",
+            "dynamic",
+        ],
+    );
+    assert!(
+        refused.code == Some(2) && before == fs::read(folder.path().join("digits.tflite")).unwrap()
+    );
 }
 
 #[test]
@@ -139,14 +257,19 @@ fn a_reader_that_has_gone_is_no_error() {
         .stderr(Stdio::piped())
         .output()
         .unwrap();
-    assert_eq!((output.status.code(), output.stderr, files(&folder).len()), (Some(0), Vec::new(), 1));
+    assert_eq!(
+        (output.status.code(), output.stderr, files(&folder).len()),
+        (Some(0), Vec::new(), 1)
+    );
 }
 
 #[test]
 fn timings_name_every_stage() {
     let timings = run(&TempDir::new().unwrap(), &["convert", DIGITS, "--timings"]).err;
     assert!(
-        ["read", "legalize", "optimize", "conform", "write"].iter().all(|stage| timings.contains(stage)),
+        ["read", "legalize", "optimize", "conform", "write"]
+            .iter()
+            .all(|stage| timings.contains(stage)),
         "{timings}"
     );
 }
@@ -170,9 +293,38 @@ fn the_only_input_needs_no_name() {
     let folder = TempDir::new().unwrap();
     run(&folder, &["convert", DIGITS]);
     for source in [DIGITS, "digits.tflite"] {
-        let done = run(&folder, &["convert", source, "-o", "fixed.tflite", "--shape", "3,16,16,1"]);
-        assert!(done.out.contains("probabilities: float32 [3, 10]"), "{}{}", done.out, done.err);
-        assert_eq!(run(&folder, &["convert", source, "-o", "open.tflite", "--shape", "-1,16,16,1"]).code, Some(0));
+        let done = run(
+            &folder,
+            &[
+                "convert",
+                source,
+                "-o",
+                "fixed.tflite",
+                "--shape",
+                "3,16,16,1",
+            ],
+        );
+        assert!(
+            done.out.contains("probabilities: float32 [3, 10]"),
+            "{}{}",
+            done.out,
+            done.err
+        );
+        assert_eq!(
+            run(
+                &folder,
+                &[
+                    "convert",
+                    source,
+                    "-o",
+                    "open.tflite",
+                    "--shape",
+                    "-1,16,16,1"
+                ]
+            )
+            .code,
+            Some(0)
+        );
     }
 }
 
@@ -180,11 +332,27 @@ fn the_only_input_needs_no_name() {
 fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
     let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
     for port in ["float32", "int8"] {
-        let flags = ["--quantize", "int8", "--calibration", &samples, "--input-type", port, "--output-type", "int8"];
-        let done = run(&folder, &[&["convert", DIGITS, "--verify", "--json"][..], &flags].concat());
+        let flags = [
+            "--quantize",
+            "int8",
+            "--calibration",
+            &samples,
+            "--input-type",
+            port,
+            "--output-type",
+            "int8",
+        ];
+        let done = run(
+            &folder,
+            &[&["convert", DIGITS, "--verify", "--json"][..], &flags].concat(),
+        );
         assert_eq!(done.code, Some(0), "{}", done.err);
-        let output = &serde_json::from_str::<Value>(&done.out).unwrap()["signatures"][0]["outputs"][0];
-        assert_eq!(output["quantization"], serde_json::json!({ "scale": 1.0 / 256.0, "zero_point": -128 }));
+        let output =
+            &serde_json::from_str::<Value>(&done.out).unwrap()["signatures"][0]["outputs"][0];
+        assert_eq!(
+            output["quantization"],
+            serde_json::json!({ "scale": 1.0 / 256.0, "zero_point": -128 })
+        );
     }
 }
 
@@ -193,7 +361,16 @@ fn no_file_replaces_another_that_the_command_names() {
     let folder = TempDir::new().unwrap();
     let samples = fs::read(format!("{DIGITS}-calibration.npz")).unwrap();
     fs::write(folder.path().join("c.npz"), &samples).unwrap();
-    let quantize = ["convert", DIGITS, "--target", "micro", "--quantize", "int8", "--calibration", "c.npz"];
+    let quantize = [
+        "convert",
+        DIGITS,
+        "--target",
+        "micro",
+        "--quantize",
+        "int8",
+        "--calibration",
+        "c.npz",
+    ];
     for (flags, code) in [
         (&["-o", "./c.npz"][..], 2),
         (&["--html", "c.npz"], 2),
@@ -203,10 +380,23 @@ fn no_file_replaces_another_that_the_command_names() {
         (&["--c-array", "m.cc", "-o", "missing/m.tflite"], 1),
         (&["--c-array", "missing/m.cc"], 1),
     ] {
-        assert_eq!(run(&folder, &[&quantize[..], flags].concat()).code, Some(code), "{flags:?}");
+        assert_eq!(
+            run(&folder, &[&quantize[..], flags].concat()).code,
+            Some(code),
+            "{flags:?}"
+        );
     }
-    assert_eq!(run(&folder, &["diff", DIGITS, DIGITS, "--data", "c.npz", "--html", "c.npz"]).code, Some(2));
-    assert!(files(&folder) == ["c.npz"] && fs::read(folder.path().join("c.npz")).unwrap() == samples);
+    assert_eq!(
+        run(
+            &folder,
+            &["diff", DIGITS, DIGITS, "--data", "c.npz", "--html", "c.npz"]
+        )
+        .code,
+        Some(2)
+    );
+    assert!(
+        files(&folder) == ["c.npz"] && fs::read(folder.path().join("c.npz")).unwrap() == samples
+    );
 }
 
 #[cfg(unix)]
@@ -214,14 +404,38 @@ fn no_file_replaces_another_that_the_command_names() {
 fn a_model_sent_down_a_pipe_has_no_summary_in_it() {
     let folder = TempDir::new().unwrap();
     run(&folder, &["convert", DIGITS]);
-    let piped = command(&folder, &["convert", DIGITS, "-o", "/dev/stdout"]).output().unwrap().stdout;
+    let piped = command(&folder, &["convert", DIGITS, "-o", "/dev/stdout"])
+        .output()
+        .unwrap()
+        .stdout;
     assert!(piped == fs::read(folder.path().join("digits.tflite")).unwrap());
 }
 
 #[test]
 fn the_stated_runtime_is_one_that_runs_the_model() {
     let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
-    let done = run(&folder, &["convert", DIGITS, "--quantize", "int8", "--calibration", &samples]);
-    assert!(done.out.contains("calibrated on 100 samples") && done.out.contains("runtime 2.14.0"), "{}", done.out);
-    assert!(run(&folder, &["inspect", "digits.tflite", "--min-runtime", "2.14"]).out.contains("it runs on the target"));
+    let done = run(
+        &folder,
+        &[
+            "convert",
+            DIGITS,
+            "--quantize",
+            "int8",
+            "--calibration",
+            &samples,
+        ],
+    );
+    assert!(
+        done.out.contains("calibrated on 100 samples") && done.out.contains("runtime 2.14.0"),
+        "{}",
+        done.out
+    );
+    assert!(
+        run(
+            &folder,
+            &["inspect", "digits.tflite", "--min-runtime", "2.14"]
+        )
+        .out
+        .contains("it runs on the target")
+    );
 }

@@ -36,6 +36,8 @@ fn blocks_keep_their_content_across_threads_and_past_the_end_of_the_pool() {
         drop(sender);
         assert!(receiver.iter().all(|block| is_intact(&block)));
     });
-    let many: Vec<_> = (0..600_000).map(|index| (index as u8 | 1, vec![index as u8 | 1; 500])).collect();
+    let many: Vec<_> = (0..600_000)
+        .map(|index| (index as u8 | 1, vec![index as u8 | 1; 500]))
+        .collect();
     assert!(many.iter().all(is_intact) && is_intact(&from_before));
 }

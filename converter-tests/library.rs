@@ -1,8 +1,8 @@
 //! The public interface, as a program uses it.
 
 use tf2lite::{
-    Array, Calibration, CheckOptions, CustomOp, CustomOpRule, DType, ErrorKind, Options, Quantize, Source, Stage,
-    TensorType,
+    Array, Calibration, CheckOptions, CustomOp, CustomOpRule, DType, ErrorKind, Options, Quantize,
+    Source, Stage, TensorType,
 };
 
 const UNKNOWN_OP: &str = r#"
@@ -15,7 +15,10 @@ fn digits() -> Source {
 
 #[test]
 fn a_path_a_writer_and_memory_get_the_same_bytes() {
-    let (model, folder) = (digits().convert(&Options::default()).unwrap(), tempfile::tempdir().unwrap());
+    let (model, folder) = (
+        digits().convert(&Options::default()).unwrap(),
+        tempfile::tempdir().unwrap(),
+    );
     let (path, mut streamed) = (folder.path().join("model.tflite"), Vec::new());
     model.save(&path).unwrap();
     model.write_to(&mut streamed).unwrap();
@@ -25,11 +28,27 @@ fn a_path_a_writer_and_memory_get_the_same_bytes() {
 
 #[test]
 fn errors_have_kinds() {
-    let kind = |source: &Source, options: &Options| source.convert(options).err().map(|error| error.kind());
+    let kind = |source: &Source, options: &Options| {
+        source.convert(options).err().map(|error| error.kind())
+    };
     let mut options = Options::default();
-    assert_eq!(Source::open("models/nowhere").err().map(|error| error.kind()), Some(ErrorKind::Io));
-    assert_eq!(kind(&Source::from_bytes(vec![0x0a, 0xff, 0x01]).unwrap(), &options), Some(ErrorKind::InvalidModel));
-    assert_eq!(kind(&Source::from_bytes(UNKNOWN_OP.into()).unwrap(), &options), Some(ErrorKind::Unsupported));
+    assert_eq!(
+        Source::open("models/nowhere")
+            .err()
+            .map(|error| error.kind()),
+        Some(ErrorKind::Io)
+    );
+    assert_eq!(
+        kind(
+            &Source::from_bytes(vec![0x0a, 0xff, 0x01]).unwrap(),
+            &options
+        ),
+        Some(ErrorKind::InvalidModel)
+    );
+    assert_eq!(
+        kind(&Source::from_bytes(UNKNOWN_OP.into()).unwrap(), &options),
+        Some(ErrorKind::Unsupported)
+    );
     options.signatures.push("classify".into());
     assert_eq!(kind(&digits(), &options), Some(ErrorKind::InvalidOptions));
 }
@@ -37,34 +56,77 @@ fn errors_have_kinds() {
 #[test]
 fn a_rule_defines_a_custom_op() {
     let mut options = Options::default();
-    options.custom_op_rules.push(CustomOpRule::for_op("Acme", |call| {
-        let output = TensorType::new(DType::I32, Some(vec![call.int("taps")?, call.inputs().len() as i64]));
-        Ok(CustomOp::new("AcmeV2", vec![output], b"option bytes".into()))
-    }));
-    let model = Source::from_bytes(UNKNOWN_OP.into()).unwrap().convert(&options).unwrap();
-    let text = Source::from_bytes(model.to_bytes()).unwrap().graph_text(&options).unwrap();
-    assert!(text.contains(r#"int32[7,1] = CUSTOM(%0) custom_code="AcmeV2" custom_options="option bytes""#), "{text}");
+    options
+        .custom_op_rules
+        .push(CustomOpRule::for_op("Acme", |call| {
+            let output = TensorType::new(
+                DType::I32,
+                Some(vec![call.int("taps")?, call.inputs().len() as i64]),
+            );
+            Ok(CustomOp::new(
+                "AcmeV2",
+                vec![output],
+                b"option bytes".into(),
+            ))
+        }));
+    let model = Source::from_bytes(UNKNOWN_OP.into())
+        .unwrap()
+        .convert(&options)
+        .unwrap();
+    let text = Source::from_bytes(model.to_bytes())
+        .unwrap()
+        .graph_text(&options)
+        .unwrap();
+    assert!(
+        text.contains(
+            r#"int32[7,1] = CUSTOM(%0) custom_code="AcmeV2" custom_options="option bytes""#
+        ),
+        "{text}"
+    );
 }
 
 #[test]
 fn a_composite_rule_comes_first_and_may_decline() {
     let convert = |name: &'static str| {
         let mut options = Options::default();
-        options.custom_op_rules.push(CustomOpRule::for_composite("addons:MaxUnpooling2D", move |call| {
-            Ok(CustomOp::new(call.text(name)?, call.outputs().unwrap().to_vec(), call.flexbuffer()))
-        }));
-        Source::open("models/segnet").unwrap().convert(&options).unwrap().report().clone()
+        options.custom_op_rules.push(CustomOpRule::for_composite(
+            "addons:MaxUnpooling2D",
+            move |call| {
+                Ok(CustomOp::new(
+                    call.text(name)?,
+                    call.outputs().unwrap().to_vec(),
+                    call.flexbuffer(),
+                ))
+            },
+        ));
+        Source::open("models/segnet")
+            .unwrap()
+            .convert(&options)
+            .unwrap()
+            .report()
+            .clone()
     };
     assert_eq!(convert("padding").custom_ops[0].name, "SAME");
     let declined = convert("flavour");
-    assert!(declined.custom_ops.is_empty() && declined.warnings[0].contains("'flavour' is missing"));
+    assert!(
+        declined.custom_ops.is_empty() && declined.warnings[0].contains("'flavour' is missing")
+    );
 }
 
 #[test]
 fn calibration_from_an_iterator() {
-    let image = |seed: usize| (0..256).map(|pixel| (pixel * seed % 7) as f32 / 6.0).collect::<Vec<_>>();
+    let image = |seed: usize| {
+        (0..256)
+            .map(|pixel| (pixel * seed % 7) as f32 / 6.0)
+            .collect::<Vec<_>>()
+    };
     let samples = move || {
-        (1..5).map(move |seed| Ok(vec![("image".into(), Array::from_f32(&[1, 16, 16, 1], &image(seed)).unwrap())]))
+        (1..5).map(move |seed| {
+            Ok(vec![(
+                "image".into(),
+                Array::from_f32(&[1, 16, 16, 1], &image(seed)).unwrap(),
+            )])
+        })
     };
     let mut options = Options::default();
     (options.quantize, options.input_type) = (Some(Quantize::Int8), Some(DType::U8));
@@ -81,16 +143,30 @@ fn every_number_of_rewrites_gives_a_right_model() {
         options.max_rewrites = Some(limit);
         let model = source.convert(&options).unwrap();
         let converted = Source::from_bytes(model.to_bytes()).unwrap();
-        assert!(tf2lite::verify(&source, &converted, &CheckOptions::default()).unwrap().worst_snr_db() > 80.0);
-        assert_eq!(model.report().warnings.len(), usize::from((1..1000).contains(&limit)));
+        assert!(
+            tf2lite::verify(&source, &converted, &CheckOptions::default())
+                .unwrap()
+                .worst_snr_db()
+                > 80.0
+        );
+        assert_eq!(
+            model.report().warnings.len(),
+            usize::from((1..1000).contains(&limit))
+        );
         counts.push(model.report().ops.values().sum::<usize>());
     }
-    assert!(counts.is_sorted_by(|a, b| a >= b) && counts[0] > 2 * counts[4], "{counts:?}");
+    assert!(
+        counts.is_sorted_by(|a, b| a >= b) && counts[0] > 2 * counts[4],
+        "{counts:?}"
+    );
 }
 
 #[test]
 fn a_dump_shows_its_stage() {
     let dump = |stage| digits().dump(&Options::default(), stage).unwrap();
-    assert!(dump(Stage::Legalize).contains("BATCH_MATMUL") && !dump(Stage::Optimize).contains("BATCH_MATMUL"));
+    assert!(
+        dump(Stage::Legalize).contains("BATCH_MATMUL")
+            && !dump(Stage::Optimize).contains("BATCH_MATMUL")
+    );
     assert!(dump(Stage::Conform).contains("fused_activation_function=RELU6"));
 }

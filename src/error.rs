@@ -27,7 +27,10 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
-        Error { kind, message: message.into() }
+        Error {
+            kind,
+            message: message.into(),
+        }
     }
 
     /// The class of the problem, for programs that react to it.
@@ -37,7 +40,10 @@ impl Error {
 
     /// Flattens an internal error and its context.
     pub(crate) fn from_internal(error: anyhow::Error) -> Error {
-        let lines: Vec<_> = format!("{error:#}").split('\n').map(|line| shortened(printable(line))).collect();
+        let lines: Vec<_> = format!("{error:#}")
+            .split('\n')
+            .map(|line| shortened(printable(line)))
+            .collect();
         Error::new(kind_of(&error), lines.join("\n"))
     }
 }
@@ -61,11 +67,20 @@ pub(crate) fn kind_of(error: &anyhow::Error) -> ErrorKind {
 
 /// Escapes control characters, so that text from a model cannot drive a terminal.
 pub(crate) fn printable(text: &str) -> String {
-    let hidden = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let hidden =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(hidden) {
         return text.into();
     }
-    text.chars().map(|c| if hidden(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if hidden(c) {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// Drops the middle of a line that a model's text has made too long to read.
@@ -74,7 +89,8 @@ fn shortened(line: String) -> String {
     if line.len() <= MOST_LINE_BYTES {
         return line;
     }
-    let [head, tail] = [MOST_LINE_BYTES / 4, line.len() - MOST_LINE_BYTES / 4].map(|at| line.floor_char_boundary(at));
+    let [head, tail] = [MOST_LINE_BYTES / 4, line.len() - MOST_LINE_BYTES / 4]
+        .map(|at| line.floor_char_boundary(at));
     format!("{} ... {}", &line[..head], &line[tail..])
 }
 
@@ -82,7 +98,11 @@ fn shortened(line: String) -> String {
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 8;
     let names: Vec<_> = names.into_iter().collect();
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("'{}'", printable(name.as_ref()))).collect();
+    let shown: Vec<_> = names
+        .iter()
+        .take(SHOWN)
+        .map(|name| format!("'{}'", printable(name.as_ref())))
+        .collect();
     match names.len() {
         0 => "none".into(),
         1..=SHOWN => shown.join(", "),
@@ -93,10 +113,16 @@ pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> Strin
 /// A closing sentence that proposes the candidate nearest to `name`, or nothing if none is near.
 pub(crate) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     // Comparing takes quadratic time, and nobody types a name this long.
-    let candidates = candidates.into_iter().filter(|candidate| candidate.len().max(name.len()) <= 1000);
+    let candidates = candidates
+        .into_iter()
+        .filter(|candidate| candidate.len().max(name.len()) <= 1000);
     let distances = candidates.map(|candidate| (strsim::osa_distance(name, candidate), candidate));
-    let nearest = distances.min().filter(|(distance, _)| *distance <= name.len().div_ceil(3));
-    nearest.map_or(String::new(), |(_, candidate)| format!("\ndid you mean '{}'?", printable(candidate)))
+    let nearest = distances
+        .min()
+        .filter(|(distance, _)| *distance <= name.len().div_ceil(3));
+    nearest.map_or(String::new(), |(_, candidate)| {
+        format!("\ndid you mean '{}'?", printable(candidate))
+    })
 }
 
 /// An `anyhow::Error` of the given [`ErrorKind`].

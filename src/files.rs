@@ -15,7 +15,9 @@ pub fn map(path: &Path) -> Result<Bytes> {
         if metadata.is_file() && metadata.len() > 0 {
             // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
             // program that maps its input, it relies on no other process rewriting the file meanwhile.
-            return Ok(crate::tensor::mapped_bytes(unsafe { memmap2::Mmap::map(&file)? }));
+            return Ok(crate::tensor::mapped_bytes(unsafe {
+                memmap2::Mmap::map(&file)?
+            }));
         }
         // A protobuf cannot be longer, and an endless device must not fill the memory.
         let mut bytes = Vec::new();
@@ -35,7 +37,11 @@ pub fn cannot_write(path: &Path, cause: io::Error) -> Error {
         StorageFull | QuotaExceeded | FileTooLarge => "\nmake room, or choose another disk",
         _ => "",
     };
-    Error::from_internal(error!(Io, "cannot write {}: {cause}{advice}", path.display()))
+    Error::from_internal(error!(
+        Io,
+        "cannot write {}: {cause}{advice}",
+        path.display()
+    ))
 }
 
 /// Makes `path` a file that `fill` has written completely, or else leaves it as it was. A device or a pipe gets `stream`
@@ -46,9 +52,10 @@ pub fn save(
     stream: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> Result<(), Error> {
     let saved = match fs::metadata(path) {
-        Ok(metadata) if !metadata.is_file() => {
-            File::options().write(true).open(path).and_then(|mut file| stream(&mut file))
-        }
+        Ok(metadata) if !metadata.is_file() => File::options()
+            .write(true)
+            .open(path)
+            .and_then(|mut file| stream(&mut file)),
         _ => stage(path, fill).and_then(Staged::commit),
     };
     saved.map_err(|cause| cannot_write(path, cause))
@@ -62,7 +69,9 @@ pub struct Staged {
 
 impl Staged {
     pub fn commit(self) -> io::Result<()> {
-        self.file.persist(self.destination).map_err(|failure| failure.error)
+        self.file
+            .persist(self.destination)
+            .map_err(|failure| failure.error)
     }
 }
 
@@ -76,18 +85,25 @@ pub fn stage(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Res
     temporary.prefix(".tf2lite-");
     let complete = |file: &File| {
         fill(file)?;
-        fs::metadata(&path).map_or(Ok(()), |earlier| file.set_permissions(earlier.permissions()))
+        fs::metadata(&path).map_or(Ok(()), |earlier| {
+            file.set_permissions(earlier.permissions())
+        })
     };
     let named = match nameless::create(folder) {
         Some(file) => complete(&file)
             .and_then(|()| temporary.make_in(folder, |name| nameless::link(&file, name)))?
             .into_temp_path(),
         None => {
-            let file = temporary.make_in(folder, |name| File::options().write(true).create_new(true).open(name))?;
+            let file = temporary.make_in(folder, |name| {
+                File::options().write(true).create_new(true).open(name)
+            })?;
             complete(file.as_file()).map(|()| file.into_temp_path())?
         }
     };
-    Ok(Staged { file: named, destination: path })
+    Ok(Staged {
+        file: named,
+        destination: path,
+    })
 }
 
 /// A file that has no name until it is complete leaves nothing behind, even if the process is killed.
@@ -100,13 +116,24 @@ mod nameless {
     const OPEN_FILES: &str = "/proc/self/fd";
 
     pub fn create(folder: &Path) -> Option<File> {
-        let file =
-            rustix::fs::open(folder, OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC, Mode::from_raw_mode(0o666));
-        file.ok().filter(|_| Path::new(OPEN_FILES).is_dir()).map(File::from)
+        let file = rustix::fs::open(
+            folder,
+            OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC,
+            Mode::from_raw_mode(0o666),
+        );
+        file.ok()
+            .filter(|_| Path::new(OPEN_FILES).is_dir())
+            .map(File::from)
     }
 
     pub fn link(file: &File, name: &Path) -> io::Result<()> {
-        Ok(rustix::fs::linkat(CWD, format!("{OPEN_FILES}/{}", file.as_raw_fd()), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(rustix::fs::linkat(
+            CWD,
+            format!("{OPEN_FILES}/{}", file.as_raw_fd()),
+            CWD,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
     }
 }
 

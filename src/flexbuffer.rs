@@ -46,12 +46,22 @@ mod kind {
 
 impl Flex {
     pub fn map<K: Into<String>>(entries: impl IntoIterator<Item = (K, Flex)>) -> Flex {
-        Flex::Map(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
+        Flex::Map(
+            entries
+                .into_iter()
+                .map(|(key, value)| (key.into(), value))
+                .collect(),
+        )
     }
 
     /// A map's entry. Like the kernels, it takes a missing one for null.
     pub fn get(&self, key: &str) -> &Flex {
-        if let Flex::Map(entries) = self { entries.get(key) } else { None }.unwrap_or(&Flex::Null)
+        if let Flex::Map(entries) = self {
+            entries.get(key)
+        } else {
+            None
+        }
+        .unwrap_or(&Flex::Null)
     }
 
     pub fn number(&self) -> Option<f64> {
@@ -64,19 +74,33 @@ impl Flex {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut encoder = Encoder { out: Vec::new(), width: if self.needs_64_bits() { 8 } else { 4 } };
+        let mut encoder = Encoder {
+            out: Vec::new(),
+            width: if self.needs_64_bits() { 8 } else { 4 },
+        };
         let root = encoder.value(self);
         encoder.align();
         encoder.put(root);
-        encoder.out.extend([encoder.packed_type(root), encoder.width as u8]);
+        encoder
+            .out
+            .extend([encoder.packed_type(root), encoder.width as u8]);
         encoder.out
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Flex> {
-        let [.., packed_type, width] = *bytes else { bail!("the flexbuffer is cut short") };
-        let at = bytes.len().checked_sub(2 + usize::from(width)).context("the flexbuffer is cut short")?;
+        let [.., packed_type, width] = *bytes else {
+            bail!("the flexbuffer is cut short")
+        };
+        let at = bytes
+            .len()
+            .checked_sub(2 + usize::from(width))
+            .context("the flexbuffer is cut short")?;
         // Parts may be shared, so a small buffer could describe a huge value.
-        Decoder { bytes, budget: 1024 + 16 * bytes.len() }.value(at, width.into(), packed_type, 0)
+        Decoder {
+            bytes,
+            budget: 1024 + 16 * bytes.len(),
+        }
+        .value(at, width.into(), packed_type, 0)
     }
 
     fn needs_64_bits(&self) -> bool {
@@ -84,7 +108,9 @@ impl Flex {
             Flex::Int(value) => i32::try_from(*value).is_err(),
             Flex::Float(value) => f64::from(*value as f32) != *value,
             Flex::Ints(values) => values.iter().any(|&value| Flex::Int(value).needs_64_bits()),
-            Flex::Floats(values) => values.iter().any(|&value| Flex::Float(value).needs_64_bits()),
+            Flex::Floats(values) => values
+                .iter()
+                .any(|&value| Flex::Float(value).needs_64_bits()),
             Flex::Vector(items) => items.iter().any(Flex::needs_64_bits),
             Flex::Map(entries) => entries.values().any(Flex::needs_64_bits),
             Flex::Null | Flex::Bool(_) | Flex::String(_) => false,
@@ -120,18 +146,29 @@ impl Encoder {
                 self.put(integer(bytes.len() as i64));
                 self.terminated(kind::STRING, bytes)
             }
-            Flex::Ints(values) => self.vector(kind::INTS, &[], values.iter().map(|&value| integer(value)).collect()),
-            Flex::Floats(values) => {
-                self.vector(kind::FLOATS, &[], values.iter().map(|&value| Slot::Float(value)).collect())
-            }
+            Flex::Ints(values) => self.vector(
+                kind::INTS,
+                &[],
+                values.iter().map(|&value| integer(value)).collect(),
+            ),
+            Flex::Floats(values) => self.vector(
+                kind::FLOATS,
+                &[],
+                values.iter().map(|&value| Slot::Float(value)).collect(),
+            ),
             Flex::Vector(items) => {
                 let slots = items.iter().map(|item| self.value(item)).collect();
                 self.vector(kind::VECTOR, &[], slots)
             }
             Flex::Map(entries) => {
-                let keys = entries.keys().map(|key| self.terminated(kind::KEY, key.as_bytes())).collect();
-                let (keys, slots) =
-                    (self.vector(kind::KEYS, &[], keys), entries.values().map(|item| self.value(item)).collect());
+                let keys = entries
+                    .keys()
+                    .map(|key| self.terminated(kind::KEY, key.as_bytes()))
+                    .collect();
+                let (keys, slots) = (
+                    self.vector(kind::KEYS, &[], keys),
+                    entries.values().map(|item| self.value(item)).collect(),
+                );
                 self.vector(kind::MAP, &[keys, integer(self.width as i64)], slots)
             }
         }
@@ -145,11 +182,16 @@ impl Encoder {
 
     fn vector(&mut self, kind: u8, header: &[Slot], slots: Vec<Slot>) -> Slot {
         self.align();
-        header.iter().chain(&[Slot::Integer(kind::INT, slots.len() as i64)]).for_each(|&slot| self.put(slot));
+        header
+            .iter()
+            .chain(&[Slot::Integer(kind::INT, slots.len() as i64)])
+            .for_each(|&slot| self.put(slot));
         let start = self.out.len();
         slots.iter().for_each(|&slot| self.put(slot));
         if matches!(kind, kind::VECTOR | kind::MAP) {
-            slots.iter().for_each(|&slot| self.out.push(self.packed_type(slot)));
+            slots
+                .iter()
+                .for_each(|&slot| self.out.push(self.packed_type(slot)));
         }
         Slot::Offset(kind, start)
     }
@@ -165,12 +207,17 @@ impl Encoder {
     }
 
     fn packed_type(&self, slot: Slot) -> u8 {
-        let kind = if let Slot::Integer(kind, _) | Slot::Offset(kind, _) = slot { kind } else { kind::FLOAT };
+        let kind = if let Slot::Integer(kind, _) | Slot::Offset(kind, _) = slot {
+            kind
+        } else {
+            kind::FLOAT
+        };
         kind << 2 | self.width.ilog2() as u8
     }
 
     fn align(&mut self) {
-        self.out.resize(self.out.len().next_multiple_of(self.width), 0);
+        self.out
+            .resize(self.out.len().next_multiple_of(self.width), 0);
     }
 }
 
@@ -181,12 +228,21 @@ struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     fn slice(&mut self, at: usize, len: usize) -> Result<&'a [u8]> {
-        self.budget = self.budget.checked_sub(len.max(1)).context("the flexbuffer expands without bound")?;
-        self.bytes.get(at..).and_then(|rest| rest.get(..len)).context("an offset points outside the flexbuffer")
+        self.budget = self
+            .budget
+            .checked_sub(len.max(1))
+            .context("the flexbuffer expands without bound")?;
+        self.bytes
+            .get(at..)
+            .and_then(|rest| rest.get(..len))
+            .context("an offset points outside the flexbuffer")
     }
 
     fn field(&mut self, at: usize, width: usize) -> Result<&'a [u8]> {
-        ensure!([1, 2, 4, 8].contains(&width), "a flexbuffer has no width {width}");
+        ensure!(
+            [1, 2, 4, 8].contains(&width),
+            "a flexbuffer has no width {width}"
+        );
         self.slice(at, width)
     }
 
@@ -199,7 +255,10 @@ impl<'a> Decoder<'a> {
     }
 
     fn value(&mut self, at: usize, width: usize, packed_type: u8, depth: usize) -> Result<Flex> {
-        ensure!(depth < MAX_NESTING, "the flexbuffer nests past the limit of {MAX_NESTING} levels");
+        ensure!(
+            depth < MAX_NESTING,
+            "the flexbuffer nests past the limit of {MAX_NESTING} levels"
+        );
         let (kind, own_width) = (packed_type >> 2, 1usize << (packed_type & 3));
         let target = self.follow(at, width)?;
         let before = |fields: usize| target.wrapping_sub(fields * own_width);
@@ -208,29 +267,49 @@ impl<'a> Decoder<'a> {
             kind::BOOL => Flex::Bool(self.unsigned(at, width)? != 0),
             kind::INT => Flex::Int(LittleEndian::read_int(self.field(at, width)?, width)),
             kind::UINT => Flex::Int(self.unsigned(at, width)? as i64),
-            kind::FLOAT if width == 4 => Flex::Float(LittleEndian::read_f32(self.field(at, 4)?).into()),
+            kind::FLOAT if width == 4 => {
+                Flex::Float(LittleEndian::read_f32(self.field(at, 4)?).into())
+            }
             kind::FLOAT if width == 8 => Flex::Float(LittleEndian::read_f64(self.field(at, 8)?)),
             kind::KEY => {
-                let len = self.bytes.iter().skip(target).position(|&byte| byte == 0).context("a key does not end")?;
+                let len = self
+                    .bytes
+                    .iter()
+                    .skip(target)
+                    .position(|&byte| byte == 0)
+                    .context("a key does not end")?;
                 Flex::String(self.slice(target, len)?.into())
             }
             kind::STRING | kind::BLOB => {
                 let len = self.unsigned(before(1), own_width)?;
                 Flex::String(self.slice(target, len)?.into())
             }
-            kind::INDIRECT_INT..=kind::INDIRECT_FLOAT => self.value(target, own_width, (kind - 5) << 2, depth + 1)?,
+            kind::INDIRECT_INT..=kind::INDIRECT_FLOAT => {
+                self.value(target, own_width, (kind - 5) << 2, depth + 1)?
+            }
             kind::MAP => {
-                let (keys_at, key_width) = (self.follow(before(3), own_width)?, self.unsigned(before(2), own_width)?);
+                let (keys_at, key_width) = (
+                    self.follow(before(3), own_width)?,
+                    self.unsigned(before(2), own_width)?,
+                );
                 let mut entries = BTreeMap::new();
-                for (index, value) in self.items(target, own_width, kind, depth)?.into_iter().enumerate() {
+                for (index, value) in self
+                    .items(target, own_width, kind, depth)?
+                    .into_iter()
+                    .enumerate()
+                {
                     let key_at = keys_at.wrapping_add(index.wrapping_mul(key_width));
-                    if let Flex::String(key) = self.value(key_at, key_width, kind::KEY << 2, depth + 1)? {
+                    if let Flex::String(key) =
+                        self.value(key_at, key_width, kind::KEY << 2, depth + 1)?
+                    {
                         entries.insert(String::from_utf8_lossy(&key).into_owned(), value);
                     }
                 }
                 Flex::Map(entries)
             }
-            kind::VECTOR..=kind::LAST_FIXED | kind::BOOLS => typed(kind, self.items(target, own_width, kind, depth)?),
+            kind::VECTOR..=kind::LAST_FIXED | kind::BOOLS => {
+                typed(kind, self.items(target, own_width, kind, depth)?)
+            }
             _ => bail!("a flexbuffer has no type {kind} of width {width}"),
         })
     }
@@ -242,8 +321,10 @@ impl<'a> Decoder<'a> {
         };
         let end = start + self.slice(start, len.saturating_mul(width))?.len();
         let item = |index: usize| {
-            let packed_type = element_kind(kind)
-                .map_or_else(|| self.slice(end + index, 1).map(|byte| byte[0]), |kind| Ok(kind << 2))?;
+            let packed_type = element_kind(kind).map_or_else(
+                || self.slice(end + index, 1).map(|byte| byte[0]),
+                |kind| Ok(kind << 2),
+            )?;
             self.value(start + index * width, width, packed_type, depth + 1)
         };
         (0..len).map(item).collect()
@@ -264,12 +345,24 @@ fn element_kind(kind: u8) -> Option<u8> {
 
 fn typed(kind: u8, items: Vec<Flex>) -> Flex {
     match element_kind(kind) {
-        Some(kind::INT | kind::UINT) => {
-            Flex::Ints(items.iter().filter_map(|x| if let Flex::Int(x) = x { Some(*x) } else { None }).collect())
-        }
-        Some(kind::FLOAT) => {
-            Flex::Floats(items.iter().filter_map(|x| if let Flex::Float(x) = x { Some(*x) } else { None }).collect())
-        }
+        Some(kind::INT | kind::UINT) => Flex::Ints(
+            items
+                .iter()
+                .filter_map(|x| if let Flex::Int(x) = x { Some(*x) } else { None })
+                .collect(),
+        ),
+        Some(kind::FLOAT) => Flex::Floats(
+            items
+                .iter()
+                .filter_map(|x| {
+                    if let Flex::Float(x) = x {
+                        Some(*x)
+                    } else {
+                        None
+                    }
+                })
+                .collect(),
+        ),
         _ => Flex::Vector(items),
     }
 }

@@ -50,7 +50,12 @@ pub fn prepare() {
         );
         if pool != libc::MAP_FAILED {
             // A second pool must not replace the first, whose blocks are in use.
-            let _ = POOL.compare_exchange(null_mut(), on_huge_pages(pool.cast(), POOL_BYTES), Relaxed, Relaxed);
+            let _ = POOL.compare_exchange(
+                null_mut(),
+                on_huge_pages(pool.cast(), POOL_BYTES),
+                Relaxed,
+                Relaxed,
+            );
         }
     }
 }
@@ -62,7 +67,13 @@ fn on_huge_pages(block: *mut u8, size: usize) -> *mut u8 {
     if size >= HUGE_PAGE && !block.is_null() {
         let before = block.addr() % PAGE;
         // SAFETY: this advice changes the content of no memory.
-        unsafe { libc::madvise(block.wrapping_sub(before).cast(), before + size, libc::MADV_HUGEPAGE) };
+        unsafe {
+            libc::madvise(
+                block.wrapping_sub(before).cast(),
+                before + size,
+                libc::MADV_HUGEPAGE,
+            )
+        };
     }
     block
 }
@@ -83,7 +94,9 @@ fn cut(bytes: usize) -> Option<*mut u8> {
     let (mut start, mut end) = SHARE.get();
     if end - start < bytes {
         start = POOL_TAKEN
-            .fetch_update(Relaxed, Relaxed, |taken| (taken < POOL_BYTES).then_some(taken + SHARE_BYTES))
+            .fetch_update(Relaxed, Relaxed, |taken| {
+                (taken < POOL_BYTES).then_some(taken + SHARE_BYTES)
+            })
             .ok()?;
         end = start + SHARE_BYTES;
     }
@@ -102,7 +115,9 @@ unsafe impl GlobalAlloc for Heap {
             return on_huge_pages(unsafe { System.alloc(layout) }, layout.size());
         }
         FREE.with(|lists| match lists[class].get() {
-            block if block.is_null() => cut((class + 1) * STEP).unwrap_or_else(|| unsafe { System.alloc(layout) }),
+            block if block.is_null() => {
+                cut((class + 1) * STEP).unwrap_or_else(|| unsafe { System.alloc(layout) })
+            }
             block => lists[class].replace(unsafe { block.cast::<*mut u8>().read() }),
         })
     }
@@ -110,7 +125,11 @@ unsafe impl GlobalAlloc for Heap {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         if is_pooled(block) {
-            FREE.with(|lists| unsafe { block.cast::<*mut u8>().write(lists[class_of(layout.size())].replace(block)) })
+            FREE.with(|lists| unsafe {
+                block
+                    .cast::<*mut u8>()
+                    .write(lists[class_of(layout.size())].replace(block))
+            })
         } else {
             unsafe { System.dealloc(block, layout) }
         }

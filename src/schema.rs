@@ -51,7 +51,11 @@ pub struct Key<T> {
 
 impl<T> Key<T> {
     pub const fn new(name: &'static str, default: i64) -> Self {
-        Key { name, default, value: PhantomData }
+        Key {
+            name,
+            default,
+            value: PhantomData,
+        }
     }
 }
 
@@ -78,7 +82,11 @@ macro_rules! schema_enum {
     };
 }
 
-#[allow(unused, clippy::enum_variant_names, reason = "the whole schema is generated, whichever parts are in use")]
+#[allow(
+    unused,
+    clippy::enum_variant_names,
+    reason = "the whole schema is generated, whichever parts are in use"
+)]
 mod generated {
     use super::*;
     include!(concat!(env!("OUT_DIR"), "/schema.rs"));
@@ -147,10 +155,18 @@ const TENSOR_TYPES: [(DType, TensorType); 20] = [
 
 impl Numbered for DType {
     fn number(self) -> i64 {
-        TENSOR_TYPES.iter().find(|(dtype, _)| *dtype == self).expect("every dtype is listed").1.number()
+        TENSOR_TYPES
+            .iter()
+            .find(|(dtype, _)| *dtype == self)
+            .expect("every dtype is listed")
+            .1
+            .number()
     }
 
     fn from_number(number: i64) -> Option<Self> {
-        TENSOR_TYPES.iter().find(|(_, stored)| stored.number() == number).map(|(dtype, _)| *dtype)
+        TENSOR_TYPES
+            .iter()
+            .find(|(_, stored)| stored.number() == number)
+            .map(|(dtype, _)| *dtype)
     }
 }

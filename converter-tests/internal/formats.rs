@@ -17,11 +17,17 @@ pub fn random_flex(random: &mut Random, depth: usize) -> Flex {
         1 => Flex::Bool(random.below(2) == 0),
         2 => Flex::Int(integer(random)),
         3 => Flex::Float(float(random)),
-        4 => Flex::String((0..len * len * len * len).map(|_| random.below(256) as u8).collect()),
+        4 => Flex::String(
+            (0..len * len * len * len)
+                .map(|_| random.below(256) as u8)
+                .collect(),
+        ),
         5 => Flex::Ints((0..len).map(|_| integer(random)).collect()),
         6 => Flex::Floats((0..len).map(|_| float(random)).collect()),
         7 | 8 => Flex::Vector((0..len).map(|_| random_flex(random, depth - 1)).collect()),
-        _ => Flex::map((0..len).map(|_| ("é".repeat(random.below(9)), random_flex(random, depth - 1)))),
+        _ => Flex::map(
+            (0..len).map(|_| ("é".repeat(random.below(9)), random_flex(random, depth - 1))),
+        ),
     }
 }
 
@@ -44,18 +50,32 @@ fn the_layout_for_huge_files_reads_back_equal() {
         }"#;
     let module = text::parse(source).unwrap();
     let [inline, outside] = [u64::MAX, 0].map(|limit| {
-        let (image, mut bytes) = (tflite::write_with_limit(&module, limit).unwrap(), Vec::new());
+        let (image, mut bytes) = (
+            tflite::write_with_limit(&module, limit).unwrap(),
+            Vec::new(),
+        );
         image.write_in_order(&mut bytes).unwrap();
         let file = tempfile::NamedTempFile::new().unwrap();
         image.write_in_parallel(file.as_file()).unwrap();
-        assert!(std::fs::read(&file).unwrap() == bytes, "the two ways of writing differ");
+        assert!(
+            std::fs::read(&file).unwrap() == bytes,
+            "the two ways of writing differ"
+        );
         tflite::read(bytes.into()).unwrap().0
     });
-    let is_marked = |module: &Module| module.metadata.iter().any(|(name, _)| name == "buffer_location");
+    let is_marked = |module: &Module| {
+        module
+            .metadata
+            .iter()
+            .any(|(name, _)| name == "buffer_location")
+    };
     assert!(is_marked(&outside) && !is_marked(&inline));
     let constants = |module: &Module| -> Vec<_> {
         let graph = &module.graphs[0];
-        graph.ops().map(|op| graph.as_constant(op.inputs[1]).unwrap().bytes()).collect()
+        graph
+            .ops()
+            .map(|op| graph.as_constant(op.inputs[1]).unwrap().bytes())
+            .collect()
     };
     assert!(constants(&outside) == constants(&module));
     assert_eq!(text::print(&outside), text::print(&inline));
@@ -64,31 +84,68 @@ fn the_layout_for_huge_files_reads_back_equal() {
 /// Such ops stay pinned, and no rewrite may rely on their form.
 #[test]
 fn ops_that_lack_operands_or_results_pass_the_optimizer() {
-    for (code, operands, results) in [(Code::Transpose, 1, 1), (Code::Transpose, 0, 1), (Code::Add, 2, 0)] {
-        let mut module =
-            text::parse(r#"entry = 0 ("x") -> ("y") graph "main" (%x: float32[2, 3]) { return %x }"#).unwrap();
+    for (code, operands, results) in [
+        (Code::Transpose, 1, 1),
+        (Code::Transpose, 0, 1),
+        (Code::Add, 2, 0),
+    ] {
+        let mut module = text::parse(
+            r#"entry = 0 ("x") -> ("y") graph "main" (%x: float32[2, 3]) { return %x }"#,
+        )
+        .unwrap();
         let graph = &mut module.graphs[0];
         let (x, pinned) = (graph.inputs[0], Attrs::default().with(PINNED_VERSION, 1));
         let facts = vec![graph.fact(x).clone(); results];
-        let id = graph.insert(OpId::RETURN, code, &vec![x; operands], pinned, facts, Origin::default());
+        let id = graph.insert(
+            OpId::RETURN,
+            code,
+            &vec![x; operands],
+            pinned,
+            facts,
+            Origin::default(),
+        );
         graph.set_outputs(&[*graph.op(id).outputs.first().unwrap_or(&x)]);
         let mut bytes = Vec::new();
-        tflite::write(&module).unwrap().write_in_order(&mut bytes).unwrap();
-        let outcome = Source::from_bytes(bytes).unwrap().convert(&Options::default());
-        assert_ne!(outcome.err().map(|error| error.kind()), Some(ErrorKind::Internal), "{code}");
+        tflite::write(&module)
+            .unwrap()
+            .write_in_order(&mut bytes)
+            .unwrap();
+        let outcome = Source::from_bytes(bytes)
+            .unwrap()
+            .convert(&Options::default());
+        assert_ne!(
+            outcome.err().map(|error| error.kind()),
+            Some(ErrorKind::Internal),
+            "{code}"
+        );
     }
 }
 
 #[test]
 fn a_flipped_bit_in_an_npz_file_is_noticed() {
     let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-    let stored = zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+    let stored =
+        zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
     archive.start_file("x.npy", stored).unwrap();
-    archive.write_all(b"\x93NUMPY\x01\0\x1f\0{'descr': '|u1', 'shape': (1,)}~").unwrap();
-    let (mut bytes, file) = (archive.finish().unwrap().into_inner(), tempfile::NamedTempFile::new().unwrap());
-    let read = |bytes: &[u8]| std::fs::write(&file, bytes).map(|()| Batch::read(file.path()).map(drop)).unwrap();
+    archive
+        .write_all(b"\x93NUMPY\x01\0\x1f\0{'descr': '|u1', 'shape': (1,)}~")
+        .unwrap();
+    let (mut bytes, file) = (
+        archive.finish().unwrap().into_inner(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    let read = |bytes: &[u8]| {
+        std::fs::write(&file, bytes)
+            .map(|()| Batch::read(file.path()).map(drop))
+            .unwrap()
+    };
     read(&bytes).unwrap();
     let element = bytes.windows(2).position(|pair| pair == b"}~").unwrap() + 1;
     bytes[element] ^= 1;
-    assert!(read(&bytes).unwrap_err().to_string().contains("'x' is damaged"));
+    assert!(
+        read(&bytes)
+            .unwrap_err()
+            .to_string()
+            .contains("'x' is damaged")
+    );
 }

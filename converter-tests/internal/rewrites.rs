@@ -21,13 +21,18 @@ fn optimizing_keeps_results() {
     for seed in 0..GRAPHS {
         let mut random = Random(seed);
         let (mut module, inputs) = random_module(&mut random);
-        let (before, expected) = (text::print(&module), evaluate(&module.graphs[0], &inputs).unwrap());
+        let (before, expected) = (
+            text::print(&module),
+            evaluate(&module.graphs[0], &inputs).unwrap(),
+        );
         optimize::optimize(&mut module, &Default::default());
         optimize::tidy(&mut module, &Default::default());
         ops::verify(&module).unwrap();
         let found = evaluate(&module.graphs[0], &inputs);
         assert!(
-            found.as_ref().is_ok_and(|found| found.iter().zip(&expected).all(|(a, b)| agree(a, b))),
+            found
+                .as_ref()
+                .is_ok_and(|found| found.iter().zip(&expected).all(|(a, b)| agree(a, b))),
             "seed {seed}:\n{before}became\n{}",
             text::print(&module)
         );
@@ -36,7 +41,9 @@ fn optimizing_keeps_results() {
 
 fn agree(a: &Tensor, b: &Tensor) -> bool {
     let is_close = |(x, y): (&f32, &f32)| {
-        x == y || (x.is_nan() && y.is_nan()) || (y.is_finite() && (x - y).abs() <= 1e-4 * y.abs().max(1.0))
+        x == y
+            || (x.is_nan() && y.is_nan())
+            || (y.is_finite() && (x - y).abs() <= 1e-4 * y.abs().max(1.0))
     };
     a.shape() == b.shape() && a.values().iter().zip(b.values().iter()).all(is_close)
 }
@@ -45,39 +52,82 @@ fn agree(a: &Tensor, b: &Tensor) -> bool {
 fn evaluate(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut scratch = Graph::new("scratch");
     let mut b = Builder::new(&mut scratch, Origin::default());
-    let mut known: FxHashMap<_, _> =
-        graph.inputs.iter().zip(inputs).map(|(&x, all)| (x, b.constant(all.clone()))).collect();
+    let mut known: FxHashMap<_, _> = graph
+        .inputs
+        .iter()
+        .zip(inputs)
+        .map(|(&x, all)| (x, b.constant(all.clone())))
+        .collect();
     known.insert(Value::ABSENT, Value::ABSENT);
-    let look_up = |b: &mut Builder, known: &FxHashMap<Value, Value>, values: &[Value]| -> Vec<Value> {
-        values.iter().map(|x| graph.as_constant(*x).map_or_else(|| known[x], |all| b.constant(all.clone()))).collect()
-    };
+    let look_up =
+        |b: &mut Builder, known: &FxHashMap<Value, Value>, values: &[Value]| -> Vec<Value> {
+            values
+                .iter()
+                .map(|x| {
+                    graph
+                        .as_constant(*x)
+                        .map_or_else(|| known[x], |all| b.constant(all.clone()))
+                })
+                .collect()
+        };
     for op in graph.ops() {
         let operands = look_up(&mut b, &known, &op.inputs);
-        known.extend(op.outputs.iter().copied().zip(b.emit_several(op.code, &operands, op.attrs.clone())?));
+        known.extend(op.outputs.iter().copied().zip(b.emit_several(
+            op.code,
+            &operands,
+            op.attrs.clone(),
+        )?));
     }
     let results = look_up(&mut b, &known, graph.outputs());
-    Ok(results.into_iter().map(|result| b.as_constant(result).expect("small tensors fold").clone()).collect())
+    Ok(results
+        .into_iter()
+        .map(|result| b.as_constant(result).expect("small tensors fold").clone())
+        .collect())
 }
 
 fn random_module(random: &mut Random) -> (Module, Vec<Tensor>) {
     let mut graph = Graph::new("main");
-    let mut maker = Maker { b: Builder::new(&mut graph, Origin::default()), random, values: Vec::new() };
-    let shape: Vec<_> = (0..2 + maker.random.below(3)).map(|_| 1 + maker.random.below(3)).collect();
+    let mut maker = Maker {
+        b: Builder::new(&mut graph, Origin::default()),
+        random,
+        values: Vec::new(),
+    };
+    let shape: Vec<_> = (0..2 + maker.random.below(3))
+        .map(|_| 1 + maker.random.below(3))
+        .collect();
     let inputs = vec![maker.input(&shape), maker.input(&shape)];
     for _ in 0..2 + maker.random.below(MOST_STEPS) {
         // A step whose operands do not fit is left out.
-        let small =
-            |value: &Value, b: &Builder| b.dims(*value).is_ok_and(|dims| Dim::product(&dims).factored().0 <= 400);
-        let value = maker.step().ok().filter(|value| small(value, &maker.b) && maker.b.as_constant(*value).is_none());
+        let small = |value: &Value, b: &Builder| {
+            b.dims(*value)
+                .is_ok_and(|dims| Dim::product(&dims).factored().0 <= 400)
+        };
+        let value = maker
+            .step()
+            .ok()
+            .filter(|value| small(value, &maker.b) && maker.b.as_constant(*value).is_none());
         maker.values.extend(value);
     }
     let outputs = [maker.values[maker.values.len() - 1], maker.operand()];
     graph.set_outputs(&outputs);
     let names = || vec!["a".to_string(), "b".to_string()];
-    let entries = vec![Entry { key: None, graph: 0, inputs: names(), outputs: names() }];
-    let module = Module { graphs: vec![graph], entries, ..Module::default() };
+    let entries = vec![Entry {
+        key: None,
+        graph: 0,
+        inputs: names(),
+        outputs: names(),
+    }];
+    let module = Module {
+        graphs: vec![graph],
+        entries,
+        ..Module::default()
+    };
     // Dynamic extents can turn out not to fit.
-    if evaluate(&module.graphs[0], &inputs).is_ok() { (module, inputs) } else { random_module(random) }
+    if evaluate(&module.graphs[0], &inputs).is_ok() {
+        (module, inputs)
+    } else {
+        random_module(random)
+    }
 }
 
 struct Maker<'a> {
@@ -97,7 +147,11 @@ impl Maker<'_> {
 
     fn tensor(&mut self, shape: &[usize], has_specials: bool) -> Tensor {
         let element = |_| {
-            let pool = if has_specials && self.chance(6) { SPECIALS } else { NUMBERS };
+            let pool = if has_specials && self.chance(6) {
+                SPECIALS
+            } else {
+                NUMBERS
+            };
             self.pick(pool)
         };
         Tensor::from_vec(shape, (0..shape.iter().product()).map(element).collect())
@@ -117,7 +171,11 @@ impl Maker<'_> {
 
     /// Mostly the newest value, which makes chains; otherwise any, which makes branches.
     fn operand(&mut self) -> Value {
-        let back = if self.chance(4) { self.random.below(self.values.len()) } else { 0 };
+        let back = if self.chance(4) {
+            self.random.below(self.values.len())
+        } else {
+            0
+        };
         self.values[self.values.len() - 1 - back]
     }
 
@@ -127,7 +185,11 @@ impl Maker<'_> {
         let mut shape = Vec::new();
         for dim in &dims[self.random.below(dims.len() + 1)..] {
             let own = dim.value().unwrap_or(1) as usize;
-            shape.push(if dim.is(1) && self.chance(4) { 2 } else { self.pick(&[1, own]) });
+            shape.push(if dim.is(1) && self.chance(4) {
+                2
+            } else {
+                self.pick(&[1, own])
+            });
         }
         let has_specials = self.chance(8);
         let tensor = if self.chance(3) {
@@ -139,7 +201,10 @@ impl Maker<'_> {
     }
 
     fn step(&mut self) -> Result<Value> {
-        let (x, y) = (self.operand(), self.values[self.random.below(self.values.len())]);
+        let (x, y) = (
+            self.operand(),
+            self.values[self.random.below(self.values.len())],
+        );
         let rank = self.b.rank(x)?;
         let axis = self.random.below(rank.max(1)) as i64;
         match self.random.below(16) {
@@ -149,7 +214,11 @@ impl Maker<'_> {
             }
             2..=5 => {
                 let code = self.pick(&[Add, Add, Sub, Mul, Mul, Maximum, Minimum]);
-                let other = if self.chance(3) { y } else { self.constant_for(x)? };
+                let other = if self.chance(3) {
+                    y
+                } else {
+                    self.constant_for(x)?
+                };
                 let operands = self.pick(&[[x, other], [other, x]]);
                 self.b.apply(code, &operands)
             }
@@ -165,7 +234,9 @@ impl Maker<'_> {
                 self.b.concat(&[x, other], axis)
             }
             13 => {
-                let amounts: Vec<_> = (0..rank).map(|_| [self.pick(&[0, 0, 1]), self.pick(&[0, 0, 1])]).collect();
+                let amounts: Vec<_> = (0..rank)
+                    .map(|_| [self.pick(&[0, 0, 1]), self.pick(&[0, 0, 1])])
+                    .collect();
                 self.b.pad(x, &amounts)
             }
             14 => {
@@ -182,7 +253,12 @@ impl Maker<'_> {
     }
 
     fn reshape(&mut self, x: Value) -> Result<Value> {
-        let mut sizes: Vec<_> = self.b.dims(x)?.iter().map(|dim| dim.value().unwrap_or(-1)).collect();
+        let mut sizes: Vec<_> = self
+            .b
+            .dims(x)?
+            .iter()
+            .map(|dim| dim.value().unwrap_or(-1))
+            .collect();
         let axis = self.random.below(sizes.len() + 1);
         if axis + 1 < sizes.len() {
             sizes[axis] = (sizes[axis] * sizes.remove(axis + 1)).max(-1);
@@ -209,6 +285,10 @@ impl Maker<'_> {
             return self.b.apply(code, &[x, weights]);
         }
         let padding = self.pick(&[Padding::Same, Padding::Valid]);
-        self.b.emit(code, &[x, weights, bias], attrs![STRIDE_H = 1, STRIDE_W = 1, PADDING = padding])
+        self.b.emit(
+            code,
+            &[x, weights, bias],
+            attrs![STRIDE_H = 1, STRIDE_W = 1, PADDING = padding],
+        )
     }
 }

@@ -15,7 +15,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use tf2lite::{Array, Calibration, DType, ErrorKind, Source};
 
-pyo3::create_exception!(tf2lite, ConverterError, PyException, "The model cannot be converted.");
+pyo3::create_exception!(
+    tf2lite,
+    ConverterError,
+    PyException,
+    "The model cannot be converted."
+);
 
 fn raise(failure: impl Into<Failure>) -> PyErr {
     let Failure { kind, message } = failure.into();
@@ -27,13 +32,25 @@ fn raise(failure: impl Into<Failure>) -> PyErr {
 }
 
 fn parse<T: clap::Args>(flags: Vec<OsString>) -> PyResult<T> {
-    let command = T::augment_args(clap::Command::new("tf2lite").no_binary_name(true).disable_help_flag(true));
-    command.try_get_matches_from(flags).and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
-        let text = error.to_string();
-        PyValueError::new_err(
-            text.split("Usage:").next().unwrap_or("").trim_start_matches("error: ").trim().to_string(),
-        )
-    })
+    let command = T::augment_args(
+        clap::Command::new("tf2lite")
+            .no_binary_name(true)
+            .disable_help_flag(true),
+    );
+    command
+        .try_get_matches_from(flags)
+        .and_then(|matches| T::from_arg_matches(&matches))
+        .map_err(|error| {
+            let text = error.to_string();
+            PyValueError::new_err(
+                text.split("Usage:")
+                    .next()
+                    .unwrap_or("")
+                    .trim_start_matches("error: ")
+                    .trim()
+                    .to_string(),
+            )
+        })
 }
 
 /// A path, or a model's bytes.
@@ -52,9 +69,15 @@ fn sample(item: Bound<PyAny>) -> PyResult<Vec<(String, Array)>> {
     let array = |(name, dtype, shape, bytes): Input| {
         let dtype = DType::from_name(&dtype)
             .ok_or_else(|| PyValueError::new_err(format!("input '{name}' cannot be {dtype}")))?;
-        Ok((name, Array::new(dtype, &shape, bytes.as_bytes().into()).map_err(raise)?))
+        Ok((
+            name,
+            Array::new(dtype, &shape, bytes.as_bytes().into()).map_err(raise)?,
+        ))
     };
-    item.extract::<Vec<Input>>()?.into_iter().map(array).collect()
+    item.extract::<Vec<Input>>()?
+        .into_iter()
+        .map(array)
+        .collect()
 }
 
 /// Pulls one sample at a time, holding the GIL only for that. An exception is kept in `failure`, to be raised as it is.
@@ -63,7 +86,13 @@ fn calibration(samples: Py<PyIterator>, failure: Arc<OnceLock<PyErr>>) -> Calibr
     Calibration::from_fn(move || {
         let (samples, failure) = (samples.clone(), failure.clone());
         std::iter::from_fn(move || {
-            let next = Python::attach(|py| samples.bind(py).clone().next().map(|item| item.and_then(sample)))?;
+            let next = Python::attach(|py| {
+                samples
+                    .bind(py)
+                    .clone()
+                    .next()
+                    .map(|item| item.and_then(sample))
+            })?;
             Some(next.map_err(|error| failure.get_or_init(|| error).to_string()))
         })
     })
@@ -77,26 +106,59 @@ fn convert<'py>(
     flags: Vec<OsString>,
     samples: Option<Py<PyIterator>>,
 ) -> PyResult<(Option<Bound<'py, PyBytes>>, String)> {
-    let (py, source, job, failure) = (model.py(), open(model)?, parse::<Job>(flags)?, Arc::default());
+    let (py, source, job, failure) = (
+        model.py(),
+        open(model)?,
+        parse::<Job>(flags)?,
+        Arc::default(),
+    );
     let mut options = job.conversion.options();
-    options.calibration = samples.map(|samples| calibration(samples, Arc::clone(&failure))).or(options.calibration);
+    options.calibration = samples
+        .map(|samples| calibration(samples, Arc::clone(&failure)))
+        .or(options.calibration);
     let done = py.detach(|| job.run(&source, options, out.as_deref(), false));
-    let done = done.map_err(|error| failure.get().map_or_else(|| raise(error), |cause| cause.clone_ref(py)))?;
+    let done = done.map_err(|error| {
+        failure
+            .get()
+            .map_or_else(|| raise(error), |cause| cause.clone_ref(py))
+    })?;
     let fill = |buffer: &mut [u8]| py.detach(|| done.model.write_to(buffer)).map_err(raise);
-    let bytes = out.is_none().then(|| PyBytes::new_with(py, done.model.report().bytes as usize, fill));
+    let bytes = out
+        .is_none()
+        .then(|| PyBytes::new_with(py, done.model.report().bytes as usize, fill));
     Ok((bytes.transpose()?, done.json().to_string()))
 }
 
 #[pyfunction]
 fn diff(first: &Bound<PyAny>, second: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
-    let (py, first, second, flags) = (first.py(), open(first)?, open(second)?, parse::<DiffFlags>(flags)?);
-    py.detach(|| flags.diff([&first, &second]).map(|verdict| verdict.json().to_string())).map_err(raise)
+    let (py, first, second, flags) = (
+        first.py(),
+        open(first)?,
+        open(second)?,
+        parse::<DiffFlags>(flags)?,
+    );
+    py.detach(|| {
+        flags
+            .diff([&first, &second])
+            .map(|verdict| verdict.json().to_string())
+    })
+    .map_err(raise)
 }
 
 #[pyfunction]
 fn verify(source: &Bound<PyAny>, model: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
-    let (py, source, model, flags) = (source.py(), open(source)?, open(model)?, parse::<CommonFlags>(flags)?);
-    py.detach(|| flags.verify([&source, &model]).map(|verdict| verdict.json().to_string())).map_err(raise)
+    let (py, source, model, flags) = (
+        source.py(),
+        open(source)?,
+        open(model)?,
+        parse::<CommonFlags>(flags)?,
+    );
+    py.detach(|| {
+        flags
+            .verify([&source, &model])
+            .map(|verdict| verdict.json().to_string())
+    })
+    .map_err(raise)
 }
 
 #[pyfunction]
@@ -104,7 +166,11 @@ fn inspect(model: &Bound<PyAny>, flags: Vec<OsString>) -> PyResult<String> {
     let (source, options) = (open(model)?, parse::<SourceFlags>(flags)?.options());
     model
         .py()
-        .detach(|| source.inspect(&options).map(|inspection| cli::inspect::as_json(&inspection).to_string()))
+        .detach(|| {
+            source
+                .inspect(&options)
+                .map(|inspection| cli::inspect::as_json(&inspection).to_string())
+        })
         .map_err(raise)
 }
 

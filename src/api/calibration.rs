@@ -32,7 +32,10 @@ impl Calibration {
                 Err(error) => Box::new(std::iter::once(Err(error))),
             }
         };
-        Calibration { name, batches: Arc::new(batches) }
+        Calibration {
+            name,
+            batches: Arc::new(batches),
+        }
     }
 
     /// `samples` starts the data afresh for each conversion. An item has an array for each input, by the input's name or
@@ -44,10 +47,16 @@ impl Calibration {
     {
         let batch = |item: Result<Vec<(String, Array)>, String>| {
             Ok(Columns(
-                item.map_err(anyhow::Error::msg)?.into_iter().map(|(name, array)| (name, array.0.into())).collect(),
+                item.map_err(anyhow::Error::msg)?
+                    .into_iter()
+                    .map(|(name, array)| (name, array.0.into()))
+                    .collect(),
             ))
         };
-        Calibration { name: "from the caller".into(), batches: Arc::new(move || Box::new(samples().map(batch))) }
+        Calibration {
+            name: "from the caller".into(),
+            batches: Arc::new(move || Box::new(samples().map(batch))),
+        }
     }
 
     pub(super) fn open(&self) -> (String, Batches<'static>) {
@@ -68,7 +77,9 @@ pub struct Array(Tensor);
 impl Array {
     /// `bytes` holds the elements in row-major order, little-endian.
     pub fn new(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Array, Error> {
-        Tensor::from_bytes(dtype, shape, bytes.into()).map(Array).map_err(Error::from_internal)
+        Tensor::from_bytes(dtype, shape, bytes.into())
+            .map(Array)
+            .map_err(Error::from_internal)
     }
 
     /// `values` is in row-major order.

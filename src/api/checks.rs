@@ -26,26 +26,51 @@ pub struct CheckOptions {
 
 impl CheckOptions {
     fn batches(&self) -> Result<Vec<Batch>> {
-        let files = self.data.as_deref().map(data::files_at).transpose()?.unwrap_or_default();
-        files.iter().map(|file| Batch::read(file).with_context(|| file.display().to_string())).collect()
+        let files = self
+            .data
+            .as_deref()
+            .map(data::files_at)
+            .transpose()?
+            .unwrap_or_default();
+        files
+            .iter()
+            .map(|file| Batch::read(file).with_context(|| file.display().to_string()))
+            .collect()
     }
 }
 
 fn named(sources: [&Source; 2]) -> Comparison {
-    Comparison { models: sources.map(|source| printable(&source.name.to_string_lossy())), ..Comparison::default() }
+    Comparison {
+        models: sources.map(|source| printable(&source.name.to_string_lossy())),
+        ..Comparison::default()
+    }
 }
 
 /// How `second` differs from `first`. Both may come from any converter; a TensorFlow model is converted first.
 pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
     pipeline::guarded(|| {
-        let (before, after) = (first.as_file(&options.source)?, second.as_file(&options.source)?);
+        let (before, after) = (
+            first.as_file(&options.source)?,
+            second.as_file(&options.source)?,
+        );
         let changes = check::changes(&before.module, &after.module)?;
-        let mut comparison = Comparison { changes, bytes: Some([before.bytes, after.bytes]), ..named([first, second]) };
+        let mut comparison = Comparison {
+            changes,
+            bytes: Some([before.bytes, after.bytes]),
+            ..named([first, second])
+        };
         for (name, file) in comparison.models.iter().zip([&before, &after]) {
-            comparison.warnings.extend(file.warnings.iter().map(|warning| format!("{name}: {}", printable(warning))));
+            comparison.warnings.extend(
+                file.warnings
+                    .iter()
+                    .map(|warning| format!("{name}: {}", printable(warning))),
+            );
         }
         if options.numeric || options.data.is_some() {
-            let data = Data { batches: &options.batches()?, uses_expected_outputs: false };
+            let data = Data {
+                batches: &options.batches()?,
+                uses_expected_outputs: false,
+            };
             check::compare_results([&before.module, &after.module], &data, &mut comparison)?;
         }
         Ok(comparison)
@@ -54,19 +79,32 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
 
 /// Runs `source`, without any optimization, against the converted `model`. Where the data also has arrays named as
 /// outputs, the model's results are compared with those too.
-pub fn verify(source: &Source, model: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
+pub fn verify(
+    source: &Source,
+    model: &Source,
+    options: &CheckOptions,
+) -> Result<Comparison, Error> {
     pipeline::guarded(|| {
-        let (mut reference, file) =
-            (pipeline::run(source, &options.source, Stage::Legalize)?, model.as_file(&options.source)?);
-        let data = Data { batches: &options.batches()?, uses_expected_outputs: true };
+        let (mut reference, file) = (
+            pipeline::run(source, &options.source, Stage::Legalize)?,
+            model.as_file(&options.source)?,
+        );
+        let data = Data {
+            batches: &options.batches()?,
+            uses_expected_outputs: true,
+        };
         let compare = |reference: &Module| {
             let mut comparison = named([source, model]);
-            check::compare_results([reference, &file.module], &data, &mut comparison).map(|()| comparison)
+            check::compare_results([reference, &file.module], &data, &mut comparison)
+                .map(|()| comparison)
         };
         match compare(&reference.module) {
             // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
             Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
-                let mut findings = Findings { warnings: Vec::new(), refused: Vec::new() };
+                let mut findings = Findings {
+                    warnings: Vec::new(),
+                    refused: Vec::new(),
+                };
                 conform::conform(&mut reference.module, &mut findings).map_err(|_| error)?;
                 compare(&reference.module)
             }
@@ -125,7 +163,10 @@ impl Source {
         let model = pipeline::guarded(|| match &self.form {
             Form::Tflite(_) if options.selects() => {
                 let advice = "`tf2lite convert` applies --signature and --shape to it";
-                Err(error!(InvalidOptions, "a .tflite file is inspected as it is\n{advice}"))
+                Err(error!(
+                    InvalidOptions,
+                    "a .tflite file is inspected as it is\n{advice}"
+                ))
             }
             Form::Tflite(bytes) => {
                 let file = self.read(bytes)?;
@@ -144,11 +185,20 @@ impl Source {
         let (format, outline) = match &self.form {
             Form::Tflite(_) => (Format::Tflite, model.clone().map(|_| Default::default())?),
             Form::TensorFlow(located) => (
-                if located.is_saved_model { Format::SavedModel } else { Format::GraphDef },
+                if located.is_saved_model {
+                    Format::SavedModel
+                } else {
+                    Format::GraphDef
+                },
                 pipeline::guarded(|| crate::tf::outline(located, &options.tags))?,
             ),
         };
-        let crate::tf::Outline { ops, signature_keys, likely_inputs, likely_outputs } = outline;
+        let crate::tf::Outline {
+            ops,
+            signature_keys,
+            likely_inputs,
+            likely_outputs,
+        } = outline;
         let obstacles = obstacles.filter(|_| platform.is_restricted());
         Ok(Inspection {
             format,
@@ -163,14 +213,24 @@ impl Source {
     }
 
     /// Those of the file as it is. A trial conversion tells which of them tf2lite can remove.
-    fn obstacles_in(&self, module: &Module, platform: &Platform, options: &Options) -> Vec<Obstacle> {
+    fn obstacles_in(
+        &self,
+        module: &Module,
+        platform: &Platform,
+        options: &Options,
+    ) -> Vec<Obstacle> {
         let mut obstacles = platform.obstacles(module, |_| true);
         if obstacles.is_empty() {
             return obstacles;
         }
         let trial = pipeline::run(self, options, Stage::Conform);
-        let Some(left) = trial.as_ref().map_or_else(blocking, |_| Some(Vec::new())) else { return obstacles };
-        for obstacle in obstacles.iter_mut().filter(|obstacle| !left.iter().any(|own| own.op == obstacle.op)) {
+        let Some(left) = trial.as_ref().map_or_else(blocking, |_| Some(Vec::new())) else {
+            return obstacles;
+        };
+        for obstacle in obstacles
+            .iter_mut()
+            .filter(|obstacle| !left.iter().any(|own| own.op == obstacle.op))
+        {
             obstacle.fix = format!("`tf2lite convert {}` rewrites it", platform.flags());
         }
         obstacles
@@ -178,5 +238,7 @@ impl Source {
 }
 
 fn blocking(error: &anyhow::Error) -> Option<Vec<Obstacle>> {
-    error.downcast_ref::<Blocked>().map(|blocked| blocked.0.clone())
+    error
+        .downcast_ref::<Blocked>()
+        .map(|blocked| blocked.0.clone())
 }

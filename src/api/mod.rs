@@ -29,5 +29,8 @@ pub struct OpFamily {
 
 /// Every TensorFlow op that tf2lite has a lowering for.
 pub fn supported_ops() -> Vec<OpFamily> {
-    crate::legalize::supported_ops().into_iter().map(|(title, ops)| OpFamily { title, ops }).collect()
+    crate::legalize::supported_ops()
+        .into_iter()
+        .map(|(title, ops)| OpFamily { title, ops })
+        .collect()
 }

@@ -19,16 +19,33 @@ pub struct Model {
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Model").field("report", &self.report).finish_non_exhaustive()
+        f.debug_struct("Model")
+            .field("report", &self.report)
+            .finish_non_exhaustive()
     }
 }
 
 impl Model {
-    pub(super) fn new(Outcome { module, warnings, measurement, mut stopwatch }: Outcome) -> anyhow::Result<Model> {
-        let (image, report) = rayon::join(|| tflite::write(&module), || Report::new(&module, 0, warnings));
+    pub(super) fn new(
+        Outcome {
+            module,
+            warnings,
+            measurement,
+            mut stopwatch,
+        }: Outcome,
+    ) -> anyhow::Result<Model> {
+        let (image, report) = rayon::join(
+            || tflite::write(&module),
+            || Report::new(&module, 0, warnings),
+        );
         let image = image?;
-        let mut report = Report { bytes: image.len(), ..report? };
-        measurement.into_iter().for_each(|measurement| report.add_measurement(measurement));
+        let mut report = Report {
+            bytes: image.len(),
+            ..report?
+        };
+        measurement
+            .into_iter()
+            .for_each(|measurement| report.add_measurement(measurement));
         // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
         rayon::spawn(move || drop(module));
         stopwatch.lap("layout");
@@ -43,12 +60,19 @@ impl Model {
 
     /// Writes the file using all cores. It appears only when complete: a failure leaves an earlier file as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        files::save(path.as_ref(), |file| self.image.write_in_parallel(file), |pipe| self.image.write_in_order(pipe))
+        files::save(
+            path.as_ref(),
+            |file| self.image.write_in_parallel(file),
+            |pipe| self.image.write_in_order(pipe),
+        )
     }
 
     /// Streams the file to `writer`.
     pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
-        self.image.write_in_order(&mut writer).context("cannot write the model").map_err(Error::from_internal)
+        self.image
+            .write_in_order(&mut writer)
+            .context("cannot write the model")
+            .map_err(Error::from_internal)
     }
 
     /// The model as C++ for TensorFlow Lite for Microcontrollers, to be saved at `path`, such as `model.cc`. It fails
@@ -57,7 +81,10 @@ impl Model {
         let path = path.as_ref();
         pipeline::guarded(|| {
             let fits = self.image.len() < firmware::MOST_BYTES / 2;
-            ensure!(fits, error!(Unsupported, "--c-array: the model is larger than 1 GiB"));
+            ensure!(
+                fits,
+                error!(Unsupported, "--c-array: the model is larger than 1 GiB")
+            );
             CArray::new(self.to_bytes().into(), path)
         })
     }
@@ -65,7 +92,9 @@ impl Model {
     /// The whole file in memory.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.image.len() as usize);
-        self.image.write_in_order(&mut bytes).expect("writing to memory cannot fail");
+        self.image
+            .write_in_order(&mut bytes)
+            .expect("writing to memory cannot fail");
         bytes
     }
 }

@@ -66,7 +66,9 @@ impl Options {
     /// Whether only a part of the model is meant, or other shapes.
     pub(super) fn selects(&self) -> bool {
         !self.shapes.is_empty()
-            || [&self.inputs, &self.outputs, &self.signatures, &self.tags].iter().any(|names| !names.is_empty())
+            || [&self.inputs, &self.outputs, &self.signatures, &self.tags]
+                .iter()
+                .any(|names| !names.is_empty())
     }
 }
 

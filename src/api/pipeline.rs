@@ -21,12 +21,22 @@ const STACK_BYTES: usize = 256 << 20;
 /// Runs `work` on a stack that is large enough, and turns a panic into an error.
 pub fn guarded<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T, Error> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
-        let outcome =
-            thread.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?.join();
+        let thread = std::thread::Builder::new()
+            .stack_size(STACK_BYTES)
+            .spawn_scoped(scope, work);
+        let outcome = thread
+            .map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?
+            .join();
         let outcome = outcome.unwrap_or_else(|panic| {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(error!(Internal, "internal error: {}", message.unwrap_or("unknown")))
+            let message = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Err(error!(
+                Internal,
+                "internal error: {}",
+                message.unwrap_or("unknown")
+            ))
         });
         outcome.map_err(Error::from_internal)
     })
@@ -54,16 +64,32 @@ pub struct Outcome {
 
 /// Runs the stages up to `last`.
 pub fn run(source: &Source, options: &Options, last: Stage) -> Result<Outcome> {
-    let stopwatch = Stopwatch { since: Instant::now(), laps: Vec::new() };
+    let stopwatch = Stopwatch {
+        since: Instant::now(),
+        laps: Vec::new(),
+    };
     let platform = platform_of(options)?;
     let options = &platform::adapted(options, &platform)?;
-    let job = Job { options, platform, last, findings: Findings::default(), stopwatch };
+    let job = Job {
+        options,
+        platform,
+        last,
+        findings: Findings::default(),
+        stopwatch,
+    };
     let mut outcome = match &source.form {
         Form::TensorFlow(located) => from_tensorflow(located, job),
         Form::Tflite(bytes) => from_file(source.read(bytes)?, job),
     }?;
-    if let Some(old) = options.match_interface.as_ref().filter(|_| last == Stage::Conform) {
-        super::interface::imitate(&mut outcome.module, &Source::open(old)?.as_file(&Options::default())?.module)?;
+    if let Some(old) = options
+        .match_interface
+        .as_ref()
+        .filter(|_| last == Stage::Conform)
+    {
+        super::interface::imitate(
+            &mut outcome.module,
+            &Source::open(old)?.as_file(&Options::default())?.module,
+        )?;
     }
     Ok(outcome)
 }
@@ -86,11 +112,25 @@ fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
         shapes: options.shapes.clone(),
     };
     let mut program = Program::load(located, &selection)?;
-    platform::check_signatures(program.signatures.iter().map(|signature| &signature.key), &job.platform)?;
+    platform::check_signatures(
+        program.signatures.iter().map(|signature| &signature.key),
+        &job.platform,
+    )?;
     // Lowerings do far better with fixed sizes, so those that are declared are fixed first.
-    for feed in program.signatures.iter_mut().flat_map(|signature| &mut signature.inputs) {
-        let Some(Shape(sizes)) = &mut feed.shape else { continue };
-        let fixed = conform::device_sizes(&feed.name, sizes.as_deref(), &job.platform, &mut program.warnings)?;
+    for feed in program
+        .signatures
+        .iter_mut()
+        .flat_map(|signature| &mut signature.inputs)
+    {
+        let Some(Shape(sizes)) = &mut feed.shape else {
+            continue;
+        };
+        let fixed = conform::device_sizes(
+            &feed.name,
+            sizes.as_deref(),
+            &job.platform,
+            &mut program.warnings,
+        )?;
         *sizes = fixed.or(sizes.take());
     }
     job.stopwatch.lap("read");
@@ -106,8 +146,12 @@ fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
         let outcome = attempt(&program, &settings, &mut job);
         // Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or the app.
         let known = settings.foreign_nodes.len();
-        settings.foreign_nodes.extend(job.findings.refused.drain(..));
-        if settings.foreign_nodes.len() == known || !(options.allow_flex || options.allow_custom_ops) {
+        settings
+            .foreign_nodes
+            .extend(job.findings.refused.drain(..));
+        if settings.foreign_nodes.len() == known
+            || !(options.allow_flex || options.allow_custom_ops)
+        {
             rayon::spawn(move || drop(program));
             return outcome;
         }
@@ -115,7 +159,10 @@ fn from_tensorflow(located: &Located, mut job: Job) -> Result<Outcome> {
 }
 
 fn attempt(program: &Program, settings: &legalize::Settings, job: &mut Job) -> Result<Outcome> {
-    let (legalized, checksums) = (legalize::legalize(program, settings), program.take_checksums());
+    let (legalized, checksums) = (
+        legalize::legalize(program, settings),
+        program.take_checksums(),
+    );
     job.stopwatch.lap("legalize");
     let mut verified = Ok(());
     let outcome = rayon::in_place_scope(|scope| {
@@ -137,19 +184,48 @@ fn blame_shapes(cause: anyhow::Error, options: &Options) -> anyhow::Error {
     if options.shapes.is_empty() || kind_of(&cause) != ErrorKind::InvalidModel {
         return cause;
     }
-    error!(InvalidModel, "{cause:#}\ncheck --shape against the sizes that `tf2lite inspect` shows")
+    error!(
+        InvalidModel,
+        "{cause:#}\ncheck --shape against the sizes that `tf2lite inspect` shows"
+    )
 }
 
-fn from_file(File { mut module, mut warnings, .. }: File, mut job: Job) -> Result<Outcome> {
+fn from_file(
+    File {
+        mut module,
+        mut warnings,
+        ..
+    }: File,
+    mut job: Job,
+) -> Result<Outcome> {
     let options = job.options;
-    let cuts = !(options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty());
-    ensure!(!cuts, error!(InvalidOptions, "--inputs, --outputs and --tags apply only to TensorFlow models"));
-    let keys: Vec<_> = module.entries.iter().filter_map(|entry| entry.key.clone()).collect();
+    let cuts =
+        !(options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty());
+    ensure!(
+        !cuts,
+        error!(
+            InvalidOptions,
+            "--inputs, --outputs and --tags apply only to TensorFlow models"
+        )
+    );
+    let keys: Vec<_> = module
+        .entries
+        .iter()
+        .filter_map(|entry| entry.key.clone())
+        .collect();
     if let Some(missing) = options.signatures.iter().find(|key| !keys.contains(key)) {
-        return Err(error!(InvalidOptions, "--signature: the model has no '{missing}'; it has {}", listed(keys)));
+        return Err(error!(
+            InvalidOptions,
+            "--signature: the model has no '{missing}'; it has {}",
+            listed(keys)
+        ));
     }
     module.entries.retain(|entry| {
-        options.signatures.is_empty() || entry.key.as_ref().is_some_and(|key| options.signatures.contains(key))
+        options.signatures.is_empty()
+            || entry
+                .key
+                .as_ref()
+                .is_some_and(|key| options.signatures.contains(key))
     });
     platform::check_signatures(module.entries.iter().map(|entry| &entry.key), &job.platform)?;
 
@@ -162,22 +238,37 @@ fn from_file(File { mut module, mut warnings, .. }: File, mut job: Job) -> Resul
             .map(|value| (value, graph.value_name(value).map(Into::into)))
             .collect::<Vec<_>>()
     };
-    let before: Vec<_> = (0..module.entries.len()).map(|entry| ports(&module, entry)).collect();
+    let before: Vec<_> = (0..module.entries.len())
+        .map(|entry| ports(&module, entry))
+        .collect();
     ops::unpin(&mut module);
     conform::fix_sizes(&mut module, &options.shapes, &job.platform, &mut warnings)?;
     job.findings.warnings = warnings;
     job.stopwatch.lap("read");
     let mut outcome = transform(module, &mut job)?;
     for (entry, named) in before.into_iter().enumerate() {
-        let (graph, now) = (outcome.module.entries[entry].graph, ports(&outcome.module, entry));
+        let (graph, now) = (
+            outcome.module.entries[entry].graph,
+            ports(&outcome.module, entry),
+        );
         for ((value, _), (_, name)) in now.into_iter().zip(named).rev() {
-            name.into_iter().for_each(|name| outcome.module.graphs[graph].set_value_name(value, name));
+            name.into_iter()
+                .for_each(|name| outcome.module.graphs[graph].set_value_name(value, name));
         }
     }
     Ok(outcome)
 }
 
-fn transform(mut module: Module, Job { options, platform, last, findings, stopwatch }: &mut Job) -> Result<Outcome> {
+fn transform(
+    mut module: Module,
+    Job {
+        options,
+        platform,
+        last,
+        findings,
+        stopwatch,
+    }: &mut Job,
+) -> Result<Outcome> {
     let (steps, mut measurement) = (optimize::Steps::new(options.max_rewrites), None);
     if *last != Stage::Legalize {
         if !platform.has_loops() {
@@ -193,11 +284,22 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
         stopwatch.lap("optimize");
     }
     if *last == Stage::Conform {
-        make_runnable(&mut module, platform, platform::floats(options).0, &steps, findings)?;
+        make_runnable(
+            &mut module,
+            platform,
+            platform::floats(options).0,
+            &steps,
+            findings,
+        )?;
         stopwatch.lap("conform");
         measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");
-        conform::restrict(&mut module, platform, platform::floats(options).1, &mut findings.warnings);
+        conform::restrict(
+            &mut module,
+            platform,
+            platform::floats(options).1,
+            &mut findings.warnings,
+        );
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
@@ -208,8 +310,17 @@ fn transform(mut module: Module, Job { options, platform, last, findings, stopwa
     }
     ops::verify(&module)?;
     stopwatch.lap("check");
-    findings.warnings.extend(steps.last().map(|rewrite| format!("the last rewrite within the limit was {rewrite}")));
-    Ok(Outcome { module, measurement, warnings: std::mem::take(&mut findings.warnings), stopwatch: stopwatch.clone() })
+    findings.warnings.extend(
+        steps
+            .last()
+            .map(|rewrite| format!("the last rewrite within the limit was {rewrite}")),
+    );
+    Ok(Outcome {
+        module,
+        measurement,
+        warnings: std::mem::take(&mut findings.warnings),
+        stopwatch: stopwatch.clone(),
+    })
 }
 
 fn make_runnable(
@@ -219,7 +330,10 @@ fn make_runnable(
     steps: &optimize::Steps,
     findings: &mut Findings,
 ) -> Result<()> {
-    let platform = &Platform { awaits_integers: floats == Floats::MustBeQuantized, ..*platform };
+    let platform = &Platform {
+        awaits_integers: floats == Floats::MustBeQuantized,
+        ..*platform
+    };
     conform::restrict_ideal_ops(module, platform, floats, &mut findings.warnings);
     conform::conform(module, findings)?;
     optimize::tidy(module, steps);

@@ -10,7 +10,12 @@ pub fn quantize(
     options: &Options,
     warnings: &mut Vec<String>,
 ) -> Result<Option<quantize::Measurement>> {
-    let progress = |done, total| options.progress.iter().for_each(|progress| progress.0(done, total));
+    let progress = |done, total| {
+        options
+            .progress
+            .iter()
+            .for_each(|progress| progress.0(done, total))
+    };
     let settings = quantize::Settings {
         mode: options.quantize,
         per_tensor: options.per_tensor,
@@ -23,7 +28,10 @@ pub fn quantize(
         min_snr_db: options.min_snr_db,
         keep_float: &options.keep_float,
         integer_only: options.integer_only,
-        calibration: options.calibration.as_ref().map(|calibration| calibration.open()),
+        calibration: options
+            .calibration
+            .as_ref()
+            .map(|calibration| calibration.open()),
         progress: &progress,
     };
     quantize::quantize(module, settings, warnings)

@@ -110,12 +110,26 @@ impl CustomOpUse {
 }
 
 impl Report {
-    pub(super) fn add_measurement(&mut self, Measurement { outputs, layers, kept_float, samples }: Measurement) {
+    pub(super) fn add_measurement(
+        &mut self,
+        Measurement {
+            outputs,
+            layers,
+            kept_float,
+            samples,
+        }: Measurement,
+    ) {
         self.calibration_samples = samples;
-        let [outputs, layers] =
-            [outputs, layers].map(|all| all.iter().map(|(name, noise)| Agreement::new(name, *noise)).collect());
+        let [outputs, layers] = [outputs, layers].map(|all| {
+            all.iter()
+                .map(|(name, noise)| Agreement::new(name, *noise))
+                .collect()
+        });
         let models = ["the float model", "the quantized model"].map(String::from);
-        let changes = kept_float.iter().map(|op| Change::new(ChangeKind::Ops, op, "stays in float")).collect();
+        let changes = kept_float
+            .iter()
+            .map(|op| Change::new(ChangeKind::Ops, op, "stays in float"))
+            .collect();
         self.accuracy = Some(Comparison {
             models,
             changes,
@@ -127,19 +141,33 @@ impl Report {
         self.kept_float = kept_float.iter().map(|op| printable(op)).collect();
     }
 
-    pub(super) fn new(module: &Module, bytes: u64, mut warnings: Vec<String>) -> anyhow::Result<Report> {
+    pub(super) fn new(
+        module: &Module,
+        bytes: u64,
+        mut warnings: Vec<String>,
+    ) -> anyhow::Result<Report> {
         let metadata = StoredMetadata::read(module).unwrap_or_else(|damage| {
             warnings.push(format!("{damage:#}"));
             None
         });
         let signatures = module.entries.iter().map(|entry| {
             let graph = &module.graphs[entry.graph];
-            let (inputs, outputs) =
-                (describe(graph, &graph.inputs, &entry.inputs), describe(graph, graph.outputs(), &entry.outputs));
-            Signature { key: entry.key.clone(), inputs, outputs }
+            let (inputs, outputs) = (
+                describe(graph, &graph.inputs, &entry.inputs),
+                describe(graph, graph.outputs(), &entry.outputs),
+            );
+            Signature {
+                key: entry.key.clone(),
+                inputs,
+                outputs,
+            }
         });
         let mut ops = BTreeMap::new();
-        module.graphs.iter().flat_map(Graph::ops).for_each(|op| *ops.entry(op.name()).or_default() += 1);
+        module
+            .graphs
+            .iter()
+            .flat_map(Graph::ops)
+            .for_each(|op| *ops.entry(op.name()).or_default() += 1);
         let custom_ops: BTreeSet<_> = module
             .graphs
             .iter()
@@ -177,13 +205,24 @@ fn describe(graph: &Graph, values: &[Value], names: &[String]) -> Vec<TensorInfo
         quantization: graph
             .quantization(value)
             .filter(|stored| stored.scales.len() == 1)
-            .map(|stored| Quantization { scale: stored.scales[0], zero_point: stored.zero_points[0] }),
+            .map(|stored| Quantization {
+                scale: stored.scales[0],
+                zero_point: stored.zero_points[0],
+            }),
     };
     values.iter().zip(names).map(info).collect()
 }
 
 fn role(graph: &Graph, value: Value) -> Option<&'static str> {
     let op = Some(graph.op(graph.producer(value)?)).filter(|op| op.name() == DETECTION)?;
-    let roles = ["detection boxes", "detection classes", "detection scores", "detection count"];
-    op.outputs.iter().zip(roles).find_map(|(&output, role)| (output == value).then_some(role))
+    let roles = [
+        "detection boxes",
+        "detection classes",
+        "detection scores",
+        "detection count",
+    ];
+    op.outputs
+        .iter()
+        .zip(roles)
+        .find_map(|(&output, role)| (output == value).then_some(role))
 }

@@ -41,7 +41,8 @@ impl Source {
 
     /// A frozen graph or a `.tflite` file that is in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Source, Error> {
-        Source::new("the model".into(), bytes.into(), "the model".into()).map_err(Error::from_internal)
+        Source::new("the model".into(), bytes.into(), "the model".into())
+            .map_err(Error::from_internal)
     }
 
     fn new(name: PathBuf, bytes: Bytes, file: PathBuf) -> Result<Source> {
@@ -59,9 +60,10 @@ impl Source {
     pub fn owns(&self, path: impl AsRef<Path>) -> bool {
         match &self.form {
             Form::TensorFlow(located) => located.owns(path.as_ref()),
-            Form::Tflite(_) => {
-                path.as_ref().canonicalize().is_ok_and(|path| self.name.canonicalize().is_ok_and(|own| own == path))
-            }
+            Form::Tflite(_) => path
+                .as_ref()
+                .canonicalize()
+                .is_ok_and(|path| self.name.canonicalize().is_ok_and(|own| own == path)),
         }
     }
 
@@ -75,8 +77,16 @@ impl Source {
         let request = options.metadata.as_ref().map(Request::read).transpose()?;
         let mut outcome = pipeline::run(self, options, Stage::Conform)?;
         match (request, &self.form) {
-            (Some(request), _) => metadata::attach(&mut outcome.module, &request, &mut outcome.warnings)?,
-            (None, Form::Tflite(bytes)) if outcome.module.metadata.iter().any(|(name, _)| name == metadata::BUFFER) => {
+            (Some(request), _) => {
+                metadata::attach(&mut outcome.module, &request, &mut outcome.warnings)?
+            }
+            (None, Form::Tflite(bytes))
+                if outcome
+                    .module
+                    .metadata
+                    .iter()
+                    .any(|(name, _)| name == metadata::BUFFER) =>
+            {
                 metadata::check_carried(&self.read(bytes)?.module, &outcome.module)?
             }
             (None, _) => {}
@@ -86,7 +96,11 @@ impl Source {
 
     /// The graph as text after `stage`. It is for people to read, and its form may change.
     pub fn dump(&self, options: &Options, stage: Stage) -> Result<String, Error> {
-        pipeline::guarded(|| Ok(crate::text::print(&pipeline::run(self, options, stage)?.module)))
+        pipeline::guarded(|| {
+            Ok(crate::text::print(
+                &pipeline::run(self, options, stage)?.module,
+            ))
+        })
     }
 
     /// The text of the `.tflite` file that this source is, or converts to. It too is for people to read.
@@ -104,10 +118,20 @@ impl Source {
 
     pub(super) fn read(&self, bytes: &Bytes) -> Result<File> {
         let located = |error| {
-            Error::new(kind_of(&error), format!("cannot read {} as a TFLite model: {error:#}", self.name.display()))
+            Error::new(
+                kind_of(&error),
+                format!(
+                    "cannot read {} as a TFLite model: {error:#}",
+                    self.name.display()
+                ),
+            )
         };
         let (module, warnings) = tflite::read(bytes.clone()).map_err(located)?;
-        Ok(File { module, bytes: bytes.len() as u64, warnings })
+        Ok(File {
+            module,
+            bytes: bytes.len() as u64,
+            warnings,
+        })
     }
 }
 

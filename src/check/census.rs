@@ -26,17 +26,31 @@ pub fn op_costs(module: &Module) -> Vec<OpCost> {
     let (mut costs, mut counted) = (BTreeMap::<String, OpCost>::new(), FxHashSet::default());
     for graph in &module.graphs {
         for op in graph.ops() {
-            let cost = costs.entry(op.name()).or_insert_with(|| OpCost { name: op.name(), ..OpCost::default() });
+            let cost = costs.entry(op.name()).or_insert_with(|| OpCost {
+                name: op.name(),
+                ..OpCost::default()
+            });
             cost.count += 1;
-            cost.multiply_adds = cost.multiply_adds.saturating_add(multiply_adds(graph, op).unwrap_or(0));
+            cost.multiply_adds = cost
+                .multiply_adds
+                .saturating_add(multiply_adds(graph, op).unwrap_or(0));
             for tensor in op
                 .inputs
                 .iter()
                 .filter_map(|&input| graph.as_constant(input))
                 .filter(|tensor| counted.insert(tensor.reshaped(&[tensor.len()])))
             {
-                let packed = if tensor.dtype().is_packed() { tensor.len().div_ceil(2) } else { tensor.byte_len() };
-                cost.bytes += (packed + tensor.strings().iter().map(|string| string.len() + 4).sum::<usize>()) as u64;
+                let packed = if tensor.dtype().is_packed() {
+                    tensor.len().div_ceil(2)
+                } else {
+                    tensor.byte_len()
+                };
+                cost.bytes += (packed
+                    + tensor
+                        .strings()
+                        .iter()
+                        .map(|string| string.len() + 4)
+                        .sum::<usize>()) as u64;
             }
         }
     }
@@ -46,23 +60,44 @@ pub fn op_costs(module: &Module) -> Vec<OpCost> {
 }
 
 fn multiply_adds(graph: &Graph, op: &Op) -> Option<u64> {
-    let sizes =
-        |value: Option<&Value>| Some(graph.ty(*value?).sizes()?.into_iter().map(i64::unsigned_abs).collect::<Vec<_>>());
-    let product = |sizes: &[u64]| sizes.iter().fold(1, |product: u64, &size| product.saturating_mul(size));
-    let (output, operand) = (sizes(op.outputs.first())?, |index| sizes(op.inputs.get(index)));
+    let sizes = |value: Option<&Value>| {
+        Some(
+            graph
+                .ty(*value?)
+                .sizes()?
+                .into_iter()
+                .map(i64::unsigned_abs)
+                .collect::<Vec<_>>(),
+        )
+    };
+    let product = |sizes: &[u64]| {
+        sizes
+            .iter()
+            .fold(1, |product: u64, &size| product.saturating_mul(size))
+    };
+    let (output, operand) = (sizes(op.outputs.first())?, |index| {
+        sizes(op.inputs.get(index))
+    });
     // A layer applies all of its weights once at each position.
-    let at_each = |positions: &[u64], weights: u64| Some(product(positions.split_last()?.1).saturating_mul(weights));
+    let at_each = |positions: &[u64], weights: u64| {
+        Some(product(positions.split_last()?.1).saturating_mul(weights))
+    };
     match op.code {
         Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected => {
             at_each(&output, product(&operand(1)?))
         }
         Code::TransposeConv | Code::Conv3dTranspose => at_each(&operand(2)?, product(&operand(1)?)),
-        Code::UnidirectionalSequenceLstm => {
-            at_each(&output, (1..9).filter_map(operand).map(|weights| product(&weights)).fold(0, u64::saturating_add))
-        }
-        Code::BatchMatmul => {
-            Some(product(&output).saturating_mul(*operand(0)?.iter().rev().nth(op.attrs.get(ADJ_X).into())?))
-        }
+        Code::UnidirectionalSequenceLstm => at_each(
+            &output,
+            (1..9)
+                .filter_map(operand)
+                .map(|weights| product(&weights))
+                .fold(0, u64::saturating_add),
+        ),
+        Code::BatchMatmul => Some(
+            product(&output)
+                .saturating_mul(*operand(0)?.iter().rev().nth(op.attrs.get(ADJ_X).into())?),
+        ),
         _ => None,
     }
 }

@@ -22,21 +22,39 @@ polyline { fill: none; stroke: #3b7dd8 } circle { fill: #3b7dd8 } circle.low { f
 svg line.low { stroke: #d9480f; stroke-dasharray: 4 }";
 
 fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
 }
 
 /// Nothing for no rows.
 fn table(title: &str, headings: [&str; 3], rows: Vec<[String; 3]>) -> String {
     let line = |tag: &str, cells: [&str; 3]| {
-        format!("<tr>{}</tr>\n", cells.map(|cell| format!("<{tag}>{}</{tag}>", escape(cell))).concat())
+        format!(
+            "<tr>{}</tr>\n",
+            cells
+                .map(|cell| format!("<{tag}>{}</{tag}>", escape(cell)))
+                .concat()
+        )
     };
-    let body: String = rows.iter().take(MOST_ROWS).map(|row| line("td", row.each_ref().map(String::as_str))).collect();
-    let rest =
-        if rows.len() > MOST_ROWS { format!("<p>and {} more</p>\n", rows.len() - MOST_ROWS) } else { String::new() };
+    let body: String = rows
+        .iter()
+        .take(MOST_ROWS)
+        .map(|row| line("td", row.each_ref().map(String::as_str)))
+        .collect();
+    let rest = if rows.len() > MOST_ROWS {
+        format!("<p>and {} more</p>\n", rows.len() - MOST_ROWS)
+    } else {
+        String::new()
+    };
     if rows.is_empty() {
         String::new()
     } else {
-        format!("<h2>{title}</h2>\n<table>\n{}{body}</table>\n{rest}", line("th", headings))
+        format!(
+            "<h2>{title}</h2>\n<table>\n{}{body}</table>\n{rest}",
+            line("th", headings)
+        )
     }
 }
 
@@ -51,7 +69,11 @@ impl Agreement {
     }
 
     fn row(&self) -> [String; 3] {
-        [self.name.clone(), self.ratio(), format!("{:.3e}", self.max_error)]
+        [
+            self.name.clone(),
+            self.ratio(),
+            format!("{:.3e}", self.max_error),
+        ]
     }
 }
 
@@ -59,16 +81,29 @@ impl Comparison {
     /// Writes [`to_html`](Self::to_html) to a file, which appears only when complete.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let page = self.to_html();
-        files::save(path.as_ref(), |mut file| file.write_all(page.as_bytes()), |pipe| pipe.write_all(page.as_bytes()))
+        files::save(
+            path.as_ref(),
+            |mut file| file.write_all(page.as_bytes()),
+            |pipe| pipe.write_all(page.as_bytes()),
+        )
     }
 
     /// A self-contained page with the summary, the changes and a plot of the error by layer.
     pub fn to_html(&self) -> String {
-        let title = escape(&format!("Comparing {} with {}", self.models[1], self.models[0]));
+        let title = escape(&format!(
+            "Comparing {} with {}",
+            self.models[1], self.models[0]
+        ));
         let changes = self
             .changes
             .iter()
-            .map(|change| [change.kind.name().into(), change.subject.clone(), change.detail.clone()])
+            .map(|change| {
+                [
+                    change.kind.name().into(),
+                    change.subject.clone(),
+                    change.detail.clone(),
+                ]
+            })
             .collect();
         let mut ranked: Vec<_> = self.layers.iter().collect();
         ranked.sort_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
@@ -95,16 +130,28 @@ impl Comparison {
     }
 
     fn summary(&self) -> String {
-        let worst = self.outputs.iter().min_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
+        let worst = self
+            .outputs
+            .iter()
+            .min_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
         let facts = [
-            self.bytes.map(|_| format!("Changes: {}.", self.changes.len())),
+            self.bytes
+                .map(|_| format!("Changes: {}.", self.changes.len())),
             self.bytes
                 .zip(self.growth())
-                .map(|([before, after], growth)| format!("Size: {before} to {after} bytes ({growth:+.1}%).")),
+                .map(|([before, after], growth)| {
+                    format!("Size: {before} to {after} bytes ({growth:+.1}%).")
+                }),
             worst.map(|output| format!("The worst output is {}: {}.", output.name, output.ratio())),
-            self.first_divergence.as_ref().map(|layer| format!("The models part at {layer}.")),
+            self.first_divergence
+                .as_ref()
+                .map(|layer| format!("The models part at {layer}.")),
         ];
-        let items = facts.iter().flatten().chain(&self.warnings).map(|fact| format!("<li>{}</li>\n", escape(fact)));
+        let items = facts
+            .iter()
+            .flatten()
+            .chain(&self.warnings)
+            .map(|fact| format!("<li>{}</li>\n", escape(fact)));
         format!("<ul>\n{}</ul>\n", items.collect::<String>())
     }
 
@@ -112,9 +159,13 @@ impl Comparison {
         if self.layers.is_empty() {
             return String::new();
         }
-        let ratios = self.layers.iter().map(|layer| layer.snr_db.clamp(PLOT_DB.0, PLOT_DB.1));
-        let [lowest, highest] =
-            ratios.fold([0.0, self.expected_snr_db], |[low, high], ratio| [ratio.min(low), ratio.max(high)]);
+        let ratios = self
+            .layers
+            .iter()
+            .map(|layer| layer.snr_db.clamp(PLOT_DB.0, PLOT_DB.1));
+        let [lowest, highest] = ratios.fold([0.0, self.expected_snr_db], |[low, high], ratio| {
+            [ratio.min(low), ratio.max(high)]
+        });
         let steps = (lowest / GRID_DB).floor() as i32..=(highest / GRID_DB).ceil().max(1.0) as i32;
         let [bottom, top] = [steps.start(), steps.end()].map(|&step| f64::from(step) * GRID_DB);
         let y = |ratio: f64| 250.0 - 240.0 * (ratio.clamp(bottom, top) - bottom) / (top - bottom);
@@ -125,12 +176,20 @@ impl Comparison {
             )
         };
         let groups = self.layers.chunks(self.layers.len().div_ceil(MOST_ROWS));
-        let shown: Vec<_> =
-            groups.filter_map(|group| group.iter().min_by(|a, b| a.snr_db.total_cmp(&b.snr_db))).collect();
+        let shown: Vec<_> = groups
+            .filter_map(|group| group.iter().min_by(|a, b| a.snr_db.total_cmp(&b.snr_db)))
+            .collect();
         let (mut points, mut dots) = (String::new(), String::new());
         for (index, layer) in shown.iter().enumerate() {
-            let (x, y) = (60.0 + 836.0 * (index as f64 + 0.5) / shown.len() as f64, y(layer.snr_db));
-            let class = if layer.snr_db < self.expected_snr_db { "low" } else { "" };
+            let (x, y) = (
+                60.0 + 836.0 * (index as f64 + 0.5) / shown.len() as f64,
+                y(layer.snr_db),
+            );
+            let class = if layer.snr_db < self.expected_snr_db {
+                "low"
+            } else {
+                ""
+            };
             points += &format!("{x:.1},{y:.1} ");
             dots += &format!(
                 "<circle class=\"{class}\" cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"3.5\"><title>{}: {}</title></circle>\n",
@@ -143,7 +202,9 @@ impl Comparison {
              <svg viewBox=\"0 0 900 260\" role=\"img\" aria-label=\"Signal to noise by layer\">\n{}\
              <line class=\"low\" x1=\"56\" x2=\"900\" y1=\"{limit}\" y2=\"{limit}\"/><polyline points=\"{points}\"/>\n{dots}</svg>\n",
             self.expected_snr_db,
-            steps.map(|step| gridline(f64::from(step) * GRID_DB)).collect::<String>(),
+            steps
+                .map(|step| gridline(f64::from(step) * GRID_DB))
+                .collect::<String>(),
             limit = y(self.expected_snr_db)
         )
     }

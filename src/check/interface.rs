@@ -15,31 +15,57 @@ pub fn entry_pairs<'a>(first: &'a Module, second: &'a Module) -> Vec<(&'a Entry,
     first
         .entries
         .iter()
-        .filter_map(|own| Some((own, second.entries.iter().find(|other| other.key == own.key)?)))
+        .filter_map(|own| {
+            Some((
+                own,
+                second.entries.iter().find(|other| other.key == own.key)?,
+            ))
+        })
         .collect()
 }
 
 /// Pairs two lists' positions by name, and what is left of them in order.
 pub fn port_pairs(first: &[String], second: &[String]) -> Vec<(usize, usize)> {
     let mut free: Vec<_> = (0..second.len()).collect();
-    let by_name =
-        |name: &String| free.iter().position(|&other| second[other] == *name).map(|position| free.remove(position));
+    let by_name = |name: &String| {
+        free.iter()
+            .position(|&other| second[other] == *name)
+            .map(|position| free.remove(position))
+    };
     let named: Vec<_> = first.iter().map(by_name).collect();
     let mut rest = free.into_iter();
-    named.into_iter().enumerate().filter_map(|(own, other)| Some((own, other.or_else(|| rest.next())?))).collect()
+    named
+        .into_iter()
+        .enumerate()
+        .filter_map(|(own, other)| Some((own, other.or_else(|| rest.next())?)))
+        .collect()
 }
 
 pub fn interface_changes(first: &Module, second: &Module) -> Vec<Change> {
-    let keys = |module: &Module| listed(module.entries.iter().filter_map(|entry| entry.key.as_ref()));
-    let all_keys = |module: &Module| module.entries.iter().map(|entry| entry.key.clone()).collect::<Vec<_>>();
+    let keys =
+        |module: &Module| listed(module.entries.iter().filter_map(|entry| entry.key.as_ref()));
+    let all_keys = |module: &Module| {
+        module
+            .entries
+            .iter()
+            .map(|entry| entry.key.clone())
+            .collect::<Vec<_>>()
+    };
     let mut changes = Vec::new();
     if all_keys(first) != all_keys(second) {
-        changes.push(Change::new(ChangeKind::Interface, "signatures", format!("{} -> {}", keys(first), keys(second))));
+        changes.push(Change::new(
+            ChangeKind::Interface,
+            "signatures",
+            format!("{} -> {}", keys(first), keys(second)),
+        ));
     }
     for (own, other) in entry_pairs(first, second) {
         let graphs = [&first.graphs[own.graph], &second.graphs[other.graph]];
-        let scope =
-            own.key.as_ref().filter(|_| first.entries.len() > 1).map_or(String::new(), |key| format!("{key}: "));
+        let scope = own
+            .key
+            .as_ref()
+            .filter(|_| first.entries.len() > 1)
+            .map_or(String::new(), |key| format!("{key}: "));
         port_changes(
             &format!("{scope}input"),
             graphs,
@@ -67,7 +93,11 @@ fn port_changes(
 ) {
     let pairs = port_pairs(names[0], names[1]);
     let mut note = |name: &str, detail: String| {
-        changes.push(Change::new(ChangeKind::Interface, &format!("{role} '{name}'"), detail))
+        changes.push(Change::new(
+            ChangeKind::Interface,
+            &format!("{role} '{name}'"),
+            detail,
+        ))
     };
     (0..names[0].len())
         .filter(|own| pairs.iter().all(|pair| pair.0 != *own))
@@ -81,12 +111,17 @@ fn port_changes(
         if *name != names[1][other] {
             note(name, format!("renamed to '{}'", names[1][other]));
         } else if tensor_names[0] != tensor_names[1] {
-            note(name, format!("tensor name '{}' -> '{}'", tensor_names[0], tensor_names[1]));
+            note(
+                name,
+                format!("tensor name '{}' -> '{}'", tensor_names[0], tensor_names[1]),
+            );
         }
         if own != other {
             note(name, format!("position {own} -> {other}"));
         }
-        tensor_changes(graphs, pair).into_iter().for_each(|detail| note(name, detail));
+        tensor_changes(graphs, pair)
+            .into_iter()
+            .for_each(|detail| note(name, detail));
     }
 }
 
@@ -95,23 +130,31 @@ pub fn tensor_changes(graphs: [&Graph; 2], values: [Value; 2]) -> Option<String>
     let [before, after] = [0, 1].map(|side| graphs[side].ty(values[side]));
     let mut details = Vec::new();
     // Old files do not tell a scalar from a tensor of unknown rank.
-    if before.dtype != after.dtype || before.sizes().unwrap_or_default() != after.sizes().unwrap_or_default() {
+    if before.dtype != after.dtype
+        || before.sizes().unwrap_or_default() != after.sizes().unwrap_or_default()
+    {
         details.push(format!("{before} -> {after}"));
     }
     match [0, 1].map(|side| graphs[side].quantization(values[side])) {
         [before, after] if before == after => {}
         [Some(before), Some(after)]
-            if before.is_per_channel() && (before.axis, before.scales.len()) == (after.axis, after.scales.len()) =>
+            if before.is_per_channel()
+                && (before.axis, before.scales.len()) == (after.axis, after.scales.len()) =>
         {
-            let differs =
-                |&at: &usize| (before.scales[at], before.zero_points[at]) != (after.scales[at], after.zero_points[at]);
+            let differs = |&at: &usize| {
+                (before.scales[at], before.zero_points[at])
+                    != (after.scales[at], after.zero_points[at])
+            };
             details.push(format!(
                 "{} of {} scales or zero points differ",
                 (0..before.scales.len()).filter(differs).count(),
                 before.scales.len()
             ));
         }
-        both => details.push(both.map(|side| side.map_or("not quantized".into(), ToString::to_string)).join(" -> ")),
+        both => details.push(
+            both.map(|side| side.map_or("not quantized".into(), ToString::to_string))
+                .join(" -> "),
+        ),
     }
     (!details.is_empty()).then(|| details.join("; "))
 }
@@ -120,7 +163,9 @@ pub fn runtime_changes(first: &Module, second: &Module) -> Result<Vec<Change>> {
     let (before, after) = (op_versions(first)?, op_versions(second)?);
     let mut changes = Vec::new();
     if min_runtime(&before) != min_runtime(&after) {
-        let detail = [&before, &after].map(|versions| min_runtime(versions).unwrap_or("any".into())).join(" -> ");
+        let detail = [&before, &after]
+            .map(|versions| min_runtime(versions).unwrap_or("any".into()))
+            .join(" -> ");
         changes.push(Change::new(ChangeKind::Runtime, "oldest runtime", detail));
     }
     for (op @ (code, name), version) in &after {

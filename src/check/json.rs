@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 impl Comparison {
     /// The comparison as a JSON object. Later versions of its format only add fields.
     pub fn to_json(&self) -> String {
-        let change =
-            |change: &Change| json!({ "kind": change.kind.name(), "subject": change.subject, "detail": change.detail });
+        let change = |change: &Change| json!({ "kind": change.kind.name(), "subject": change.subject, "detail": change.detail });
         let agreements = |all: &[Agreement]| all.iter().map(Agreement::json).collect::<Value>();
         let document = json!({
             "format": 1,

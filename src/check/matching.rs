@@ -24,7 +24,9 @@ fn hash(value: impl Hash) -> u64 {
 
 /// The options that belong to the op itself, as opposed to its place in a file.
 pub fn own_options(op: &Op) -> impl Iterator<Item = (&'static str, &Attr)> {
-    op.attrs.iter().filter(|(name, _)| *name != PINNED_VERSION.name && !name.ends_with("subgraph_index"))
+    op.attrs
+        .iter()
+        .filter(|(name, _)| *name != PINNED_VERSION.name && !name.ends_with("subgraph_index"))
 }
 
 /// Fingerprints of what an op is, apart from what it reads.
@@ -41,7 +43,13 @@ fn traits(graph: &Graph) -> FxHashMap<OpId, Traits> {
         let tensor = graph.as_constant(value)?;
         Some(*constants.entry(value).or_insert_with(|| {
             let mut hasher = FxHasher::default();
-            (tensor.dtype(), tensor.shape(), tensor.bytes(), tensor.strings(), graph.quantization(value))
+            (
+                tensor.dtype(),
+                tensor.shape(),
+                tensor.bytes(),
+                tensor.strings(),
+                graph.quantization(value),
+            )
                 .hash(&mut hasher);
             hasher.finish()
         }))
@@ -52,32 +60,62 @@ fn traits(graph: &Graph) -> FxHashMap<OpId, Traits> {
         let results: Vec<_> = op
             .outputs
             .iter()
-            .map(|&output| (graph.dtype(output), graph.ty(output).sizes(), graph.quantization(output)))
+            .map(|&output| {
+                (
+                    graph.dtype(output),
+                    graph.ty(output).sizes(),
+                    graph.quantization(output),
+                )
+            })
             .collect();
         let options = format!("{:?}", own_options(op).collect::<Vec<_>>());
-        (id, Traits { name: hash(op.name()), content: hash((op.name(), options, constants, results)) })
+        (
+            id,
+            Traits {
+                name: hash(op.name()),
+                content: hash((op.name(), options, constants, results)),
+            },
+        )
     };
     graph.op_ids().map(of).collect()
 }
 
 /// The keys under which an op is looked up, from the most to the least telling.
 fn keys(graph: &Graph, op: &Op, own: Traits, numbers: &FxHashMap<Value, u64>) -> [u64; 4] {
-    let computed = op.inputs.iter().filter(|&&input| graph.as_constant(input).is_none());
+    let computed = op
+        .inputs
+        .iter()
+        .filter(|&&input| graph.as_constant(input).is_none());
     let operands = hash(computed.map(|input| numbers.get(input)).collect::<Vec<_>>());
-    [hash((own.content, operands)), hash((own.name, operands)), own.content, own.name]
+    [
+        hash((own.content, operands)),
+        hash((own.name, operands)),
+        own.content,
+        own.name,
+    ]
 }
 
 impl Matching {
     /// `inputs` pairs the graphs' inputs.
     pub fn new(first: &Graph, second: &Graph, inputs: &[(Value, Value)]) -> Matching {
         let (first_traits, second_traits) = (traits(first), traits(second));
-        let mut numbers: FxHashMap<_, _> = second.inputs.iter().map(|&input| (input, hash(input))).collect();
+        let mut numbers: FxHashMap<_, _> = second
+            .inputs
+            .iter()
+            .map(|&input| (input, hash(input)))
+            .collect();
         let mut index = FxHashMap::<u64, VecDeque<OpId>>::default();
         for id in second.op_ids() {
             let keys = keys(second, second.op(id), second_traits[&id], &numbers);
-            keys.iter().for_each(|&key| index.entry(key).or_default().push_back(id));
+            keys.iter()
+                .for_each(|&key| index.entry(key).or_default().push_back(id));
             numbers.extend(
-                second.op(id).outputs.iter().enumerate().map(|(position, &output)| (output, hash((keys[0], position)))),
+                second
+                    .op(id)
+                    .outputs
+                    .iter()
+                    .enumerate()
+                    .map(|(position, &output)| (output, hash((keys[0], position)))),
             );
         }
         // How many more ops of each name, and of each content, the first graph has than the second.
@@ -88,9 +126,17 @@ impl Matching {
                 .for_each(|key| *surplus.entry(key).or_default() += sign);
         }
 
-        let counterparts = inputs.iter().map(|(own, other)| (*own, numbers[other])).collect();
-        let mut matching =
-            Matching { pairs: Vec::new(), removed: Vec::new(), added: Vec::new(), counterparts, numbers };
+        let counterparts = inputs
+            .iter()
+            .map(|(own, other)| (*own, numbers[other]))
+            .collect();
+        let mut matching = Matching {
+            pairs: Vec::new(),
+            removed: Vec::new(),
+            added: Vec::new(),
+            counterparts,
+            numbers,
+        };
         let mut is_taken = vec![false; second.op_capacity()];
         for id in first.op_ids() {
             let (op, own) = (first.op(id), first_traits[&id]);
@@ -103,17 +149,23 @@ impl Matching {
                 }
                 let candidates = index.get_mut(&key)?;
                 std::iter::from_fn(|| candidates.pop_front()).find(|other| {
-                    !is_taken[other.index()] && (!is_changed || surplus[&second_traits[other].content] < 0)
+                    !is_taken[other.index()]
+                        && (!is_changed || surplus[&second_traits[other].content] < 0)
                 })
             };
-            let found = keys(first, op, own, &matching.counterparts).into_iter().enumerate().find_map(&mut take);
+            let found = keys(first, op, own, &matching.counterparts)
+                .into_iter()
+                .enumerate()
+                .find_map(&mut take);
             let other = found.map(|other| second_traits[&other]);
             for (own, sign) in [(Some(own), -1), (other, 1)] {
                 own.iter()
                     .flat_map(|own| [own.name, own.content])
                     .for_each(|key| *surplus.entry(key).or_default() += sign);
             }
-            found.iter().for_each(|other| is_taken[other.index()] = true);
+            found
+                .iter()
+                .for_each(|other| is_taken[other.index()] = true);
             matching.record(id, op, found.map(|other| (other, &**second.op(other))));
         }
         matching.added = second.op_ids().filter(|id| !is_taken[id.index()]).collect();
@@ -121,9 +173,16 @@ impl Matching {
     }
 
     fn record(&mut self, id: OpId, op: &Op, found: Option<(OpId, &Op)>) {
-        let Some((other_id, other)) = found else { return self.removed.push(id) };
+        let Some((other_id, other)) = found else {
+            return self.removed.push(id);
+        };
         self.pairs.push((id, other_id));
-        self.counterparts.extend(op.outputs.iter().zip(&other.outputs).map(|(&own, other)| (own, self.numbers[other])));
+        self.counterparts.extend(
+            op.outputs
+                .iter()
+                .zip(&other.outputs)
+                .map(|(&own, other)| (own, self.numbers[other])),
+        );
     }
 
     /// Whether `second` is what `first` became; `None` if `first` has no counterpart.

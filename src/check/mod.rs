@@ -38,12 +38,16 @@ pub struct Comparison {
 impl Comparison {
     /// By how many percent the second file is larger than the first.
     pub fn growth(&self) -> Option<f64> {
-        self.bytes.map(|[before, after]| 100.0 * (after as f64 / before as f64 - 1.0))
+        self.bytes
+            .map(|[before, after]| 100.0 * (after as f64 / before as f64 - 1.0))
     }
 
     /// The lowest ratio of any output; infinite if there is none.
     pub fn worst_snr_db(&self) -> f64 {
-        self.outputs.iter().map(|output| output.snr_db).fold(f64::INFINITY, f64::min)
+        self.outputs
+            .iter()
+            .map(|output| output.snr_db)
+            .fold(f64::INFINITY, f64::min)
     }
 }
 
@@ -61,7 +65,11 @@ pub struct Change {
 
 impl Change {
     pub(crate) fn new(kind: ChangeKind, subject: &str, detail: impl AsRef<str>) -> Change {
-        Change { kind, subject: crate::error::printable(subject), detail: crate::error::printable(detail.as_ref()) }
+        Change {
+            kind,
+            subject: crate::error::printable(subject),
+            detail: crate::error::printable(detail.as_ref()),
+        }
     }
 }
 
@@ -94,7 +102,15 @@ impl ChangeKind {
 
     /// The word for it in JSON and on the command line.
     pub fn name(self) -> &'static str {
-        ["interface", "runtime", "ops", "options", "tensors", "weights", "metadata"][self as usize]
+        [
+            "interface",
+            "runtime",
+            "ops",
+            "options",
+            "tensors",
+            "weights",
+            "metadata",
+        ][self as usize]
     }
 }
 
@@ -112,15 +128,32 @@ pub struct Agreement {
 
 impl Agreement {
     pub(crate) fn new(name: &str, noise: crate::eval::Noise) -> Agreement {
-        Agreement { name: crate::error::printable(name), snr_db: noise.snr_db(), max_error: noise.max_error }
+        Agreement {
+            name: crate::error::printable(name),
+            snr_db: noise.snr_db(),
+            max_error: noise.max_error,
+        }
     }
 }
 
 /// The file's name for an op's first result, or else the node that it came from.
 fn label(graph: &crate::ir::Graph, op: &crate::ir::Op) -> String {
     const MOST_CHARS: usize = 80;
-    let name =
-        op.outputs.first().and_then(|&output| graph.value_name(output)).map_or_else(|| op.origin.path(), Into::into);
-    let short: String = name.split(';').next().unwrap_or("").chars().take(MOST_CHARS).collect();
-    if short.is_empty() { op.name() } else { format!("{} '{short}'", op.name()) }
+    let name = op
+        .outputs
+        .first()
+        .and_then(|&output| graph.value_name(output))
+        .map_or_else(|| op.origin.path(), Into::into);
+    let short: String = name
+        .split(';')
+        .next()
+        .unwrap_or("")
+        .chars()
+        .take(MOST_CHARS)
+        .collect();
+    if short.is_empty() {
+        op.name()
+    } else {
+        format!("{} '{short}'", op.name())
+    }
 }

@@ -72,7 +72,10 @@ pub struct VerifyArguments {
 
 /// A gate at NaN would let everything pass.
 fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite())
+        .ok_or("it must be a finite number")
 }
 
 /// A comparison, and the gates that it fails.
@@ -94,53 +97,92 @@ impl CommonFlags {
             &[("--html", self.html.as_deref())],
         )?;
         let mut options = CheckOptions::default();
-        (options.numeric, options.data, options.source) = (numeric, self.data.clone(), self.source.options());
+        (options.numeric, options.data, options.source) =
+            (numeric, self.data.clone(), self.source.options());
         let comparison = check(first, second, &options)?;
-        self.html.iter().try_for_each(|page| comparison.save_html(page))?;
+        self.html
+            .iter()
+            .try_for_each(|page| comparison.save_html(page))?;
         Ok(comparison)
     }
 
     pub fn verify(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
         let comparison = self.compare(tf2lite::verify, models, true)?;
-        let failure = snr_gate(&comparison, self.min_snr.unwrap_or(comparison.expected_snr_db), self.data.is_none());
-        Ok(Verdict { comparison, failures: failure.into_iter().collect() })
+        let failure = snr_gate(
+            &comparison,
+            self.min_snr.unwrap_or(comparison.expected_snr_db),
+            self.data.is_none(),
+        );
+        Ok(Verdict {
+            comparison,
+            failures: failure.into_iter().collect(),
+        })
     }
 }
 
 impl DiffFlags {
     pub fn diff(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
-        let DiffFlags { numeric, only, max_growth, common } = self;
-        let comparison = common.compare(tf2lite::diff, models, *numeric || common.min_snr.is_some())?;
+        let DiffFlags {
+            numeric,
+            only,
+            max_growth,
+            common,
+        } = self;
+        let comparison =
+            common.compare(tf2lite::diff, models, *numeric || common.min_snr.is_some())?;
         let is_gated = !only.is_empty() || common.min_snr.is_some() || max_growth.is_some();
         let changes = comparison.changes.iter();
-        let counted = changes.filter(|change| !is_gated || only.iter().any(|kind| kind == change.kind.name())).count();
+        let counted = changes
+            .filter(|change| !is_gated || only.iter().any(|kind| kind == change.kind.name()))
+            .count();
         let growth = comparison.growth().unwrap_or(0.0);
         let failures = [
-            (counted > 0).then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
-            common.min_snr.and_then(|least| snr_gate(&comparison, least, common.data.is_none())),
-            max_growth.filter(|&most| growth > most).map(|most| format!("the file grew by more than {most}%")),
+            (counted > 0)
+                .then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
+            common
+                .min_snr
+                .and_then(|least| snr_gate(&comparison, least, common.data.is_none())),
+            max_growth
+                .filter(|&most| growth > most)
+                .map(|most| format!("the file grew by more than {most}%")),
         ];
-        Ok(Verdict { comparison, failures: failures.into_iter().flatten().collect() })
+        Ok(Verdict {
+            comparison,
+            failures: failures.into_iter().flatten().collect(),
+        })
     }
 }
 
 impl Verdict {
     pub fn json(&self) -> serde_json::Value {
-        let mut json: serde_json::Value = self.comparison.to_json().parse().expect("the library writes JSON");
-        (json["passed"], json["failures"]) = (self.failures.is_empty().into(), self.failures.clone().into());
+        let mut json: serde_json::Value = self
+            .comparison
+            .to_json()
+            .parse()
+            .expect("the library writes JSON");
+        (json["passed"], json["failures"]) = (
+            self.failures.is_empty().into(),
+            self.failures.clone().into(),
+        );
         json
     }
 
     /// Returns whether it passes.
     fn announce(&self, as_json: bool, success: &str) -> bool {
-        self.comparison.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+        self.comparison
+            .warnings
+            .iter()
+            .for_each(|warning| complain(&format!("warning: {warning}")));
         let passes = self.failures.is_empty();
         if as_json {
             show!("{:#}", self.json());
         } else {
             print(&self.comparison);
-            let (colour, verdict) =
-                if passes { (AnsiColor::Green, success.into()) } else { (AnsiColor::Red, self.failures.join("; ")) };
+            let (colour, verdict) = if passes {
+                (AnsiColor::Green, success.into())
+            } else {
+                (AnsiColor::Red, self.failures.join("; "))
+            };
             show!("{0}{verdict}{0:#}", colour.on_default().bold());
         }
         passes
@@ -149,21 +191,43 @@ impl Verdict {
 
 /// Says how the comparison fails the ratio, if it does.
 pub fn snr_gate(comparison: &Comparison, least: f64, is_seeded: bool) -> Option<String> {
-    let worst =
-        comparison.outputs.iter().find(|output| output.snr_db == comparison.worst_snr_db() && output.snr_db < least)?;
-    let hint = if is_seeded && worst.snr_db.is_finite() { " on seeded inputs; --data gives real ones" } else { "" };
-    Some(format!("output {} is below {least} dB: {}{hint}", worst.name, worst.ratio()))
+    let worst = comparison
+        .outputs
+        .iter()
+        .find(|output| output.snr_db == comparison.worst_snr_db() && output.snr_db < least)?;
+    let hint = if is_seeded && worst.snr_db.is_finite() {
+        " on seeded inputs; --data gives real ones"
+    } else {
+        ""
+    };
+    Some(format!(
+        "output {} is below {least} dB: {}{hint}",
+        worst.name,
+        worst.ratio()
+    ))
 }
 
 pub fn diff(arguments: &DiffArguments) -> Result<bool, Failure> {
-    let verdict = arguments.flags.diff([&Source::open(&arguments.first)?, &Source::open(&arguments.second)?])?;
+    let verdict = arguments.flags.diff([
+        &Source::open(&arguments.first)?,
+        &Source::open(&arguments.second)?,
+    ])?;
     let is_same = verdict.comparison.changes.is_empty();
-    Ok(verdict
-        .announce(arguments.json, if is_same { "the models are the same" } else { "the changes are within the gates" }))
+    Ok(verdict.announce(
+        arguments.json,
+        if is_same {
+            "the models are the same"
+        } else {
+            "the changes are within the gates"
+        },
+    ))
 }
 
 pub fn verify(arguments: &VerifyArguments) -> Result<bool, Failure> {
-    let verdict = arguments.common.verify([&Source::open(&arguments.source)?, &Source::open(&arguments.model)?])?;
+    let verdict = arguments.common.verify([
+        &Source::open(&arguments.source)?,
+        &Source::open(&arguments.model)?,
+    ])?;
     Ok(verdict.announce(arguments.json, "the model agrees with its source"))
 }
 
@@ -171,16 +235,24 @@ fn print(comparison: &Comparison) {
     let (heading, subject) = (Style::new().bold(), AnsiColor::Yellow.on_default());
     for changes in comparison.changes.chunk_by(|a, b| a.kind == b.kind) {
         show!("{heading}{}{heading:#}", changes[0].kind.name());
-        changes
-            .iter()
-            .take(SHOWN_PER_KIND)
-            .for_each(|change| show!("  {subject}{}{subject:#}: {}", change.subject, change.detail));
+        changes.iter().take(SHOWN_PER_KIND).for_each(|change| {
+            show!(
+                "  {subject}{}{subject:#}: {}",
+                change.subject,
+                change.detail
+            )
+        });
         if changes.len() > SHOWN_PER_KIND {
-            show!("  and {} more, which --json lists", changes.len() - SHOWN_PER_KIND);
+            show!(
+                "  and {} more, which --json lists",
+                changes.len() - SHOWN_PER_KIND
+            );
         }
     }
-    if let Some(([before, after], growth)) =
-        comparison.bytes.filter(|bytes| bytes[0] != bytes[1]).zip(comparison.growth())
+    if let Some(([before, after], growth)) = comparison
+        .bytes
+        .filter(|bytes| bytes[0] != bytes[1])
+        .zip(comparison.growth())
     {
         show!("{heading}size{heading:#}\n  {before} -> {after} bytes ({growth:+.1}%)");
     }
@@ -188,7 +260,11 @@ fn print(comparison: &Comparison) {
         show!("{heading}results{heading:#}");
     }
     for output in &comparison.outputs {
-        let verdict = if output.snr_db >= comparison.expected_snr_db { "agrees" } else { "differs" };
+        let verdict = if output.snr_db >= comparison.expected_snr_db {
+            "agrees"
+        } else {
+            "differs"
+        };
         show!(
             "  {subject}{}{subject:#}: {verdict}, {}, largest error {:.2e}",
             output.name,
@@ -196,7 +272,13 @@ fn print(comparison: &Comparison) {
             output.max_error
         );
     }
-    let event =
-        if comparison.worst_snr_db() < comparison.expected_snr_db { "the models part" } else { "rounding first shows" };
-    comparison.first_divergence.iter().for_each(|layer| show!("  {event} at {layer}"));
+    let event = if comparison.worst_snr_db() < comparison.expected_snr_db {
+        "the models part"
+    } else {
+        "rounding first shows"
+    };
+    comparison
+        .first_divergence
+        .iter()
+        .for_each(|layer| show!("  {event} at {layer}"));
 }

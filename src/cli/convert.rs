@@ -8,7 +8,9 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tf2lite::{Agreement, CArray, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage};
+use tf2lite::{
+    Agreement, CArray, CheckOptions, ErrorKind, Model, Options, Progress, Source, Stage,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,28 +68,61 @@ fn stage(name: String) -> Stage {
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let start = Instant::now();
-    let (source, options) = (Source::open(&arguments.model)?, arguments.job.conversion.options());
-    let out = arguments.out.clone().unwrap_or_else(|| default_output(&arguments.model));
+    let (source, options) = (
+        Source::open(&arguments.model)?,
+        arguments.job.conversion.options(),
+    );
+    let out = arguments
+        .out
+        .clone()
+        .unwrap_or_else(|| default_output(&arguments.model));
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
-    let done = arguments.job.run(&source, options, Some(&out), !arguments.quiet && std::io::stderr().is_terminal())?;
+    let done = arguments.job.run(
+        &source,
+        options,
+        Some(&out),
+        !arguments.quiet && std::io::stderr().is_terminal(),
+    )?;
     let report = done.model.report();
-    for (stage, time) in report.timings.iter().chain(&[("write", done.saving)]).filter(|_| arguments.timings) {
+    for (stage, time) in report
+        .timings
+        .iter()
+        .chain(&[("write", done.saving)])
+        .filter(|_| arguments.timings)
+    {
         complain(&format!("{stage:10}{:9.1} ms", time.as_secs_f64() * 1e3));
     }
 
-    warn(&[&report.warnings[..], done.array.as_ref().map_or(&[], |array| &array.warnings)].concat());
-    let print = if out == Path::new("/dev/stdout") { |text: &str| complain(text.trim_end()) } else { say };
+    warn(
+        &[
+            &report.warnings[..],
+            done.array.as_ref().map_or(&[], |array| &array.warnings),
+        ]
+        .concat(),
+    );
+    let print = if out == Path::new("/dev/stdout") {
+        |text: &str| complain(text.trim_end())
+    } else {
+        say
+    };
     if arguments.json {
         let mut json = done.json();
-        (json["format"], json["file"], json["seconds"]) =
-            (1.into(), out.to_string_lossy().into(), start.elapsed().as_secs_f64().into());
+        (json["format"], json["file"], json["seconds"]) = (
+            1.into(),
+            out.to_string_lossy().into(),
+            start.elapsed().as_secs_f64().into(),
+        );
         print(&format!("{json:#}\n"));
     } else if !arguments.quiet && arguments.dump_after.is_none() {
-        done.verified.iter().for_each(|output| print(&format!("  verified {}: {}\n", output.name, output.ratio())));
+        done.verified
+            .iter()
+            .for_each(|output| print(&format!("  verified {}: {}\n", output.name, output.ratio())));
         print(&summary::text(report, &out, start.elapsed()));
-        done.array.iter().for_each(|array| print(&summary::c_array_text(array)));
+        done.array
+            .iter()
+            .for_each(|array| print(&summary::c_array_text(array)));
     }
     Ok(())
 }
@@ -102,24 +137,49 @@ impl Job {
         shows_progress: bool,
     ) -> Result<Done, Failure> {
         self.check_destinations(source, out)?;
-        let (count, step) = (Arc::new(ticker::Count::default()), |name| shows_progress.then_some(name));
+        let (count, step) = (Arc::new(ticker::Count::default()), |name| {
+            shows_progress.then_some(name)
+        });
         let counter = count.clone();
         options.progress = Some(Progress::new(move |done, total| counter.set(done, total)));
         let model = ticker::during(step("converting"), &count, || source.convert(&options))?;
-        let array = self.c_array.as_ref().map(|path| model.to_c_array(path)).transpose()?;
+        let array = self
+            .c_array
+            .as_ref()
+            .map(|path| model.to_c_array(path))
+            .transpose()?;
         if let Some(page) = &self.conversion.quantization.html {
             let unmeasured = || {
-                Failure::usage("--html needs --calibration\n`tf2lite verify --html` measures the other modes".into())
+                Failure::usage(
+                    "--html needs --calibration\n`tf2lite verify --html` measures the other modes"
+                        .into(),
+                )
             };
             // It tells why --verify fails, so it comes first.
-            model.report().accuracy.as_ref().ok_or_else(unmeasured)?.save_html(page)?;
+            model
+                .report()
+                .accuracy
+                .as_ref()
+                .ok_or_else(unmeasured)?
+                .save_html(page)?;
         }
-        let verified = if self.verify { self.verify(source, &model, options)? } else { Vec::new() };
+        let verified = if self.verify {
+            self.verify(source, &model, options)?
+        } else {
+            Vec::new()
+        };
         let saving = Instant::now();
         ticker::during(step("writing"), &count, || {
-            out.into_iter().try_for_each(|out| model.save(out)).and_then(|()| array.iter().try_for_each(CArray::save))
+            out.into_iter()
+                .try_for_each(|out| model.save(out))
+                .and_then(|()| array.iter().try_for_each(CArray::save))
         })?;
-        Ok(Done { model, array, verified, saving: saving.elapsed() })
+        Ok(Done {
+            model,
+            array,
+            verified,
+            saving: saving.elapsed(),
+        })
     }
 
     fn check_destinations(&self, source: &Source, out: Option<&Path>) -> Result<(), Failure> {
@@ -127,10 +187,14 @@ impl Job {
             .and_then(Path::extension)
             .is_some_and(|extension| ["c", "cc", "cpp", "h"].iter().any(|own| extension == *own))
         {
-            return Err(Failure::usage("-o names the .tflite file\nfor C++ source, use --c-array FILE.cc".into()));
+            return Err(Failure::usage(
+                "-o names the .tflite file\nfor C++ source, use --c-array FILE.cc".into(),
+            ));
         }
-        let (quantization, header) =
-            (&self.conversion.quantization, self.c_array.as_ref().map(|path| path.with_extension("h")));
+        let (quantization, header) = (
+            &self.conversion.quantization,
+            self.c_array.as_ref().map(|path| path.with_extension("h")),
+        );
         let read = [
             ("--calibration", quantization.calibration.as_deref()),
             ("--data", self.data.as_deref()),
@@ -141,21 +205,36 @@ impl Job {
             ("-o", out),
             ("--html", quantization.html.as_deref()),
             ("--c-array", self.c_array.as_deref()),
-            ("--c-array", header.as_deref().filter(|&header| Some(header) != self.c_array.as_deref())),
+            (
+                "--c-array",
+                header
+                    .as_deref()
+                    .filter(|&header| Some(header) != self.c_array.as_deref()),
+            ),
         ];
         destinations::check(&[source], &read, &written)
     }
 
-    fn verify(&self, source: &Source, model: &Model, options: Options) -> Result<Vec<Agreement>, Failure> {
+    fn verify(
+        &self,
+        source: &Source,
+        model: &Model,
+        options: Options,
+    ) -> Result<Vec<Agreement>, Failure> {
         let mut check = CheckOptions::default();
         (check.source, check.data) = (options, self.data.clone());
         let comparison = tf2lite::verify(source, &Source::from_bytes(model.to_bytes())?, &check)?;
-        let Some(failure) = snr_gate(&comparison, comparison.expected_snr_db, self.data.is_none()) else {
+        let Some(failure) = snr_gate(&comparison, comparison.expected_snr_db, self.data.is_none())
+        else {
             return Ok(comparison.outputs);
         };
-        let place =
-            comparison.first_divergence.map_or(String::new(), |layer| format!("\nit parts from its source at {layer}"));
-        Err(Failure { kind: ErrorKind::Unsupported, message: format!("the model fails --verify: {failure}{place}") })
+        let place = comparison.first_divergence.map_or(String::new(), |layer| {
+            format!("\nit parts from its source at {layer}")
+        });
+        Err(Failure {
+            kind: ErrorKind::Unsupported,
+            message: format!("the model fails --verify: {failure}{place}"),
+        })
     }
 }
 
@@ -169,14 +248,28 @@ impl Done {
 
 fn warn(warnings: &[String]) {
     const SHOWN: usize = 10;
-    warnings.iter().take(SHOWN).for_each(|warning| complain(&format!("warning: {warning}")));
+    warnings
+        .iter()
+        .take(SHOWN)
+        .for_each(|warning| complain(&format!("warning: {warning}")));
     if warnings.len() > SHOWN {
-        complain(&format!("and {} more warnings, which --json lists", warnings.len() - SHOWN));
+        complain(&format!(
+            "and {} more warnings, which --json lists",
+            warnings.len() - SHOWN
+        ));
     }
 }
 
 fn default_output(model: &Path) -> PathBuf {
     let model = model.canonicalize().unwrap_or_else(|_| model.into());
-    let name = if model.is_dir() { model.file_name() } else { model.file_stem() };
-    format!("{}.tflite", name.map_or("model".into(), |name| name.to_string_lossy())).into()
+    let name = if model.is_dir() {
+        model.file_name()
+    } else {
+        model.file_stem()
+    };
+    format!(
+        "{}.tflite",
+        name.map_or("model".into(), |name| name.to_string_lossy())
+    )
+    .into()
 }

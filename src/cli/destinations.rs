@@ -12,9 +12,17 @@ pub fn check(sources: &[&Source], read: &[Named], written: &[Named]) -> Result<(
     for (index, &(flag, path)) in written.iter().enumerate() {
         let Some(path) = path else { continue };
         let (shown, place) = (path.display(), resolved(path));
-        let refuse = |reason: &str| Err(Failure::usage(format!("{shown} is {reason}\ngive {flag} another file")));
-        let fail =
-            |advice: &str| Err(Failure { kind: ErrorKind::Io, message: format!("cannot write {shown}: {advice}") });
+        let refuse = |reason: &str| {
+            Err(Failure::usage(format!(
+                "{shown} is {reason}\ngive {flag} another file"
+            )))
+        };
+        let fail = |advice: &str| {
+            Err(Failure {
+                kind: ErrorKind::Io,
+                message: format!("cannot write {shown}: {advice}"),
+            })
+        };
         let same = |(_, other): &&Named| other.is_some_and(|other| resolved(other) == place);
         // Replacing the shipped file is what --match is for.
         let is_lost = |other: &&Named| same(other) && (other.0, flag) != ("--match", "-o");
@@ -34,6 +42,18 @@ pub fn check(sources: &[&Source], read: &[Named], written: &[Named]) -> Result<(
 }
 
 fn resolved(path: &Path) -> PathBuf {
-    let in_folder = || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
-    path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.into())
+    let in_folder = || {
+        Some(
+            std::path::absolute(path)
+                .ok()?
+                .parent()?
+                .canonicalize()
+                .ok()?
+                .join(path.file_name()?),
+        )
+    };
+    path.canonicalize()
+        .ok()
+        .or_else(in_folder)
+        .unwrap_or_else(|| path.into())
 }

@@ -32,7 +32,11 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 
 fn as_text(inspection: &Inspection) -> String {
     let mut text = format!("format: {}\n", inspection.format.name());
-    let counted: Vec<_> = inspection.tensorflow_ops.iter().map(|(op, count)| format!("{op} {count}")).collect();
+    let counted: Vec<_> = inspection
+        .tensorflow_ops
+        .iter()
+        .map(|(op, count)| format!("{op} {count}"))
+        .collect();
     let lists = [
         ("signatures", &inspection.signature_keys),
         ("likely inputs", &inspection.likely_inputs),
@@ -44,9 +48,15 @@ fn as_text(inspection: &Inspection) -> String {
     }
     let report = match &inspection.model {
         Ok(report) => report,
-        Err(error) => return text + &format!("it does not convert:\n{error}").replace('\n', "\n  ") + "\n",
+        Err(error) => {
+            return text + &format!("it does not convert:\n{error}").replace('\n', "\n  ") + "\n";
+        }
     };
-    text += if inspection.format == Format::Tflite { "it has " } else { "it converts to " };
+    text += if inspection.format == Format::Tflite {
+        "it has "
+    } else {
+        "it converts to "
+    };
     text += &format!(
         "{}\n{}\n{:32}{:>7}{:>12}{:>16}\n",
         summary::totals(report),
@@ -56,7 +66,14 @@ fn as_text(inspection: &Inspection) -> String {
         "constants",
         "multiply-adds"
     );
-    for OpCost { name, count, bytes, multiply_adds, .. } in &inspection.costs {
+    for OpCost {
+        name,
+        count,
+        bytes,
+        multiply_adds,
+        ..
+    } in &inspection.costs
+    {
         text += &format!(
             "{:32}{count:>7}{:>12}{multiply_adds:>16}\n",
             name.escape_debug().to_string(),
@@ -66,14 +83,28 @@ fn as_text(inspection: &Inspection) -> String {
     text += &match inspection.obstacles.as_deref() {
         None => String::new(),
         Some([]) => "it runs on the target\n".into(),
-        Some(all) => all.iter().fold("it does not run on the target:\n".into(), |text, one| format!("{text}  {one}\n")),
+        Some(all) => all
+            .iter()
+            .fold("it does not run on the target:\n".into(), |text, one| {
+                format!("{text}  {one}\n")
+            }),
     };
-    report.warnings.iter().fold(text, |text, warning| format!("{text}warning: {warning}\n"))
+    report
+        .warnings
+        .iter()
+        .fold(text, |text, warning| format!("{text}warning: {warning}\n"))
 }
 
 pub fn as_json(inspection: &Inspection) -> Value {
     let cost = |cost: &OpCost| json!({ "name": cost.name, "count": cost.count, "bytes": cost.bytes, "multiply_adds": cost.multiply_adds });
-    let obstacle = |Obstacle { op, count, example, reason, fix, .. }: &Obstacle| json!({ "op": op, "count": count, "example": example, "reason": reason, "fix": fix });
+    let obstacle = |Obstacle {
+                        op,
+                        count,
+                        example,
+                        reason,
+                        fix,
+                        ..
+                    }: &Obstacle| json!({ "op": op, "count": count, "example": example, "reason": reason, "fix": fix });
     json!({
         "format": 1,
         "model_format": inspection.format.name(),

@@ -14,7 +14,9 @@ pub struct MetadataFlags {
 impl MetadataFlags {
     pub fn apply(&self, options: &mut Options) {
         options.metadata = self.metadata.as_ref().map(|given| match given.to_str() {
-            Some(json) if json.trim_start().starts_with('{') && !given.exists() => Metadata::from_json(json),
+            Some(json) if json.trim_start().starts_with('{') && !given.exists() => {
+                Metadata::from_json(json)
+            }
             _ => Metadata::from_file(given),
         });
     }

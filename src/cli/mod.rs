@@ -63,13 +63,19 @@ pub struct Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        Failure { kind: error.kind(), message: error.to_string() }
+        Failure {
+            kind: error.kind(),
+            message: error.to_string(),
+        }
     }
 }
 
 impl Failure {
     fn usage(message: String) -> Failure {
-        Failure { kind: ErrorKind::InvalidOptions, message }
+        Failure {
+            kind: ErrorKind::InvalidOptions,
+            message,
+        }
     }
 
     /// Prints the message, and as JSON too if that was asked for. Returns the exit code.
@@ -88,9 +94,16 @@ impl Failure {
                 ErrorKind::Unsupported => "unsupported",
                 _ => "internal",
             };
-            say(&format!("{:#}\n", serde_json::json!({ "error": { "kind": kind, "message": self.message } })));
+            say(&format!(
+                "{:#}\n",
+                serde_json::json!({ "error": { "kind": kind, "message": self.message } })
+            ));
         }
-        if self.kind == ErrorKind::InvalidOptions { WRONG_USAGE } else { FAILED }
+        if self.kind == ErrorKind::InvalidOptions {
+            WRONG_USAGE
+        } else {
+            FAILED
+        }
     }
 }
 
@@ -105,21 +118,32 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
         match legacy::translate(&arguments) {
             Ok((translated, warnings)) => {
                 arguments = translated;
-                warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+                warnings
+                    .iter()
+                    .for_each(|warning| complain(&format!("warning: {warning}")));
             }
             Err(message) => return Failure::usage(message).report(false),
         }
     }
     let is_model = |first: &&OsString| !is_command(first) && Path::new(first).exists();
-    if let Some(model) = arguments.get(1).filter(|first| *first != "help").filter(is_model) {
+    if let Some(model) = arguments
+        .get(1)
+        .filter(|first| *first != "help")
+        .filter(is_model)
+    {
         let model = model.to_string_lossy();
-        return Failure::usage(format!("a command comes first\ntry: tf2lite convert {}", model.escape_debug()))
-            .report(false);
+        return Failure::usage(format!(
+            "a command comes first\ntry: tf2lite convert {}",
+            model.escape_debug()
+        ))
+        .report(false);
     }
     let Arguments { command, threads } = Arguments::parse_from(arguments);
-    if let Some(Err(error)) =
-        threads.map(|count| rayon::ThreadPoolBuilder::new().num_threads(count.into()).build_global())
-    {
+    if let Some(Err(error)) = threads.map(|count| {
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(count.into())
+            .build_global()
+    }) {
         return Failure::usage(format!("--threads: {error}")).report(false);
     }
     match command {
@@ -143,7 +167,10 @@ pub fn main(mut arguments: Vec<OsString>) -> u8 {
 
 /// For a check, 1 means that the models differ, so any trouble is 2.
 fn verdict(passed: Result<bool, Failure>, json: bool) -> u8 {
-    passed.map_or_else(|failure| failure.report(json).max(WRONG_USAGE), |passed| if passed { 0 } else { FAILED })
+    passed.map_or_else(
+        |failure| failure.report(json).max(WRONG_USAGE),
+        |passed| if passed { 0 } else { FAILED },
+    )
 }
 
 /// Prints to standard output, with colours only on a terminal. A reader that has gone, such as `head`, is no error.

@@ -13,7 +13,13 @@ pub fn run(arguments: &Arguments) -> u8 {
     let families = tf2lite::supported_ops();
     if arguments.markdown {
         say("| Family | Ops |\n| --- | --- |\n");
-        families.iter().for_each(|family| say(&format!("| {} | {} |\n", family.title, family.ops.join(", "))));
+        families.iter().for_each(|family| {
+            say(&format!(
+                "| {} | {} |\n",
+                family.title,
+                family.ops.join(", ")
+            ))
+        });
     } else {
         let mut ops: Vec<_> = families.into_iter().flat_map(|family| family.ops).collect();
         ops.sort_unstable();

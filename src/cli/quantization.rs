@@ -38,7 +38,12 @@ pub struct QuantizationFlags {
     #[arg(long, value_name = "DB")]
     min_snr: Option<f64>,
     /// Keep ops in float by op name, or by part of a node's name with * for anything. Repeatable
-    #[arg(long, value_name = "PATTERN", value_delimiter = ',', requires = "quantize")]
+    #[arg(
+        long,
+        value_name = "PATTERN",
+        value_delimiter = ',',
+        requires = "quantize"
+    )]
     keep_float: Vec<String>,
     /// Fail where an op has no integer kernel, and never fall back to float
     #[arg(long, conflicts_with = "keep_float")]
@@ -74,20 +79,29 @@ enum PortType {
 impl QuantizationFlags {
     pub fn apply(&self, options: &mut Options) {
         let dtype = |port: PortType| [DType::F32, DType::I8, DType::U8, DType::I16][port as usize];
-        let modes = [Quantize::Float16, Quantize::Dynamic, Quantize::Int4, Quantize::Int8, Quantize::Int16x8];
+        let modes = [
+            Quantize::Float16,
+            Quantize::Dynamic,
+            Quantize::Int4,
+            Quantize::Int8,
+            Quantize::Int16x8,
+        ];
         options.quantize = self.quantize.map(|mode| modes[mode as usize]);
         options.calibration = self.calibration.as_ref().map(Calibration::from_path);
-        (options.input_type, options.output_type) = (self.input_type.map(dtype), self.output_type.map(dtype));
+        (options.input_type, options.output_type) =
+            (self.input_type.map(dtype), self.output_type.map(dtype));
         (options.per_tensor, options.integer_only) = (self.per_tensor, self.integer_only);
-        (options.input_ranges, options.default_range) = (self.input_range.clone(), self.default_range);
+        (options.input_ranges, options.default_range) =
+            (self.input_range.clone(), self.default_range);
         (options.per_tensor_dense, options.block_size) = (self.per_tensor_dense, self.block_size);
         (options.min_snr_db, options.keep_float) = (self.min_snr, self.keep_float.clone());
     }
 }
 
 fn parse_range(text: &str) -> Result<[f32; 2], String> {
-    let range =
-        text.split_once(',').and_then(|(low, high)| Some([low.trim().parse().ok()?, high.trim().parse().ok()?]));
+    let range = text
+        .split_once(',')
+        .and_then(|(low, high)| Some([low.trim().parse().ok()?, high.trim().parse().ok()?]));
     range.ok_or("write it as LOW,HIGH".into())
 }
 

@@ -50,7 +50,11 @@ enum Device {
 impl SourceFlags {
     pub fn options(&self) -> Options {
         let trimmed = |names: &[String]| {
-            names.iter().map(|name| name.trim().to_string()).filter(|name| !name.is_empty()).collect()
+            names
+                .iter()
+                .map(|name| name.trim().to_string())
+                .filter(|name| !name.is_empty())
+                .collect()
         };
         let mut options = Options::default();
         options.inputs = trimmed(&self.inputs);
@@ -61,7 +65,9 @@ impl SourceFlags {
         options.allow_custom_ops = self.allow_custom_ops;
         options.allow_flex = self.allow_flex;
         options.no_composites = self.no_composites;
-        options.target = self.target.map(|device| [Target::Micro, Target::EdgeTpu, Target::Gpu][device as usize]);
+        options.target = self
+            .target
+            .map(|device| [Target::Micro, Target::EdgeTpu, Target::Gpu][device as usize]);
         options.min_runtime = self.min_runtime.clone();
         options
     }
@@ -75,8 +81,12 @@ fn parse_shape(text: &str) -> Result<(String, Vec<i64>), String> {
             .parse()
             .ok()
             .filter(|size| (-1..=i32::MAX.into()).contains(size))
-            .ok_or(format!("'{size}' is not a size or -1; write it as NAME=1,224,224,3")),
+            .ok_or(format!(
+                "'{size}' is not a size or -1; write it as NAME=1,224,224,3"
+            )),
     };
-    let sizes = sizes.trim_matches(['[', ']', '(', ')']).split_terminator(',');
+    let sizes = sizes
+        .trim_matches(['[', ']', '(', ')'])
+        .split_terminator(',');
     Ok((name.into(), sizes.map(size).collect::<Result<_, _>>()?))
 }

@@ -15,7 +15,10 @@ pub struct Count([AtomicUsize; 2]);
 
 impl Count {
     pub fn set(&self, done: usize, total: Option<usize>) {
-        self.0.iter().zip([done, total.unwrap_or(0)]).for_each(|(slot, number)| slot.store(number, Ordering::Relaxed));
+        self.0
+            .iter()
+            .zip([done, total.unwrap_or(0)])
+            .for_each(|(slot, number)| slot.store(number, Ordering::Relaxed));
     }
 }
 
@@ -26,7 +29,10 @@ fn calibrated(done: usize, total: usize) -> String {
     if done >= total {
         return format!(", {done} samples calibrated");
     }
-    format!(" [{:BAR_WIDTH$}] {done}/{total} samples", "#".repeat(BAR_WIDTH * done / total))
+    format!(
+        " [{:BAR_WIDTH$}] {done}/{total} samples",
+        "#".repeat(BAR_WIDTH * done / total)
+    )
 }
 
 /// Runs `work`, and meanwhile keeps a line current with the step, its time and the number of samples calibrated.
@@ -37,9 +43,15 @@ pub fn during<T>(step: Option<&str>, samples: &Count, work: impl FnOnce() -> T) 
     std::thread::scope(|scope| {
         scope.spawn(move || {
             while waiting.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let [done, total] = samples.0.each_ref().map(|number| number.load(Ordering::Relaxed));
+                let [done, total] = samples
+                    .0
+                    .each_ref()
+                    .map(|number| number.load(Ordering::Relaxed));
                 let calibrated = calibrated(done, total);
-                complain_in_place(&format!("{step}: {:.1} s{calibrated}", start.elapsed().as_secs_f64()));
+                complain_in_place(&format!(
+                    "{step}: {:.1} s{calibrated}",
+                    start.elapsed().as_secs_f64()
+                ));
             }
             if start.elapsed() >= INTERVAL {
                 complain_in_place("");

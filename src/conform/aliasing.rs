@@ -13,23 +13,46 @@ pub fn guard_shared_memory(module: &mut Module) {
         let mut is_exposed = vec![false; graph.value_capacity()];
         for id in graph.op_ids().collect::<Vec<_>>() {
             let op = graph.op(id).clone();
-            let Some(&result) = op.outputs.first() else { continue };
+            let Some(&result) = op.outputs.first() else {
+                continue;
+            };
             let taken: Vec<_> = taken_over(graph, &op).collect();
-            for &operand in taken.iter().filter(|operand| is_exposed[operand.index()] && !is_view(&op)) {
+            for &operand in taken
+                .iter()
+                .filter(|operand| is_exposed[operand.index()] && !is_view(&op))
+            {
                 // SHAPE costs nothing: it runs once, as the model is prepared.
-                let shape = Type::new(DType::I32, [graph.ty(operand).rank().map_or_else(Dim::fresh, Into::into)]);
+                let shape = Type::new(
+                    DType::I32,
+                    [graph.ty(operand).rank().map_or_else(Dim::fresh, Into::into)],
+                );
                 let options = attrs![OUT_TYPE = DType::I32].with(PINNED_VERSION, 1);
-                graph.insert(id, Code::Shape, &[operand], options, vec![shape.into()], op.origin.clone());
+                graph.insert(
+                    id,
+                    Code::Shape,
+                    &[operand],
+                    options,
+                    vec![shape.into()],
+                    op.origin.clone(),
+                );
             }
             // A tensor is exposed if it, or one that it is a view of, has several readers and lives in another's memory.
-            let inherits = is_view(&op) && op.inputs.first().is_some_and(|operand| is_exposed[operand.index()]);
-            is_exposed[result.index()] = inherits || (!taken.is_empty() && graph.users(result).len() > 1);
+            let inherits = is_view(&op)
+                && op
+                    .inputs
+                    .first()
+                    .is_some_and(|operand| is_exposed[operand.index()]);
+            is_exposed[result.index()] =
+                inherits || (!taken.is_empty() && graph.users(result).len() > 1);
         }
     }
 }
 
 fn is_view(op: &Op) -> bool {
-    matches!(op.code, Code::Reshape | Code::ExpandDims | Code::Squeeze | Code::Bitcast)
+    matches!(
+        op.code,
+        Code::Reshape | Code::ExpandDims | Code::Squeeze | Code::Bitcast
+    )
 }
 
 /// The operands that only `op` reads, and whose memory its result may take.
@@ -39,11 +62,20 @@ fn taken_over(graph: &Graph, op: &Op) -> impl Iterator<Item = Value> {
         Code::Softmax | Code::DynamicUpdateSlice => 1,
         _ => usize::from(is_view(op)),
     };
-    op.inputs.iter().copied().take(count).filter(move |&operand| {
-        let sizes = graph.ty(operand).count().zip(graph.ty(op.output()).count());
-        let may_fit =
-            is_view(op) || sizes.is_none_or(|(own, other)| own == other && own * graph.dtype(operand).size() > 4);
-        let is_result = || graph.users(op.output()).any(|user| user == OpId::RETURN);
-        may_fit && graph.producer(operand).is_some() && graph.users(operand).len() == 1 && !is_result()
-    })
+    op.inputs
+        .iter()
+        .copied()
+        .take(count)
+        .filter(move |&operand| {
+            let sizes = graph.ty(operand).count().zip(graph.ty(op.output()).count());
+            let may_fit = is_view(op)
+                || sizes.is_none_or(|(own, other)| {
+                    own == other && own * graph.dtype(operand).size() > 4
+                });
+            let is_result = || graph.users(op.output()).any(|user| user == OpId::RETURN);
+            may_fit
+                && graph.producer(operand).is_some()
+                && graph.users(operand).len() == 1
+                && !is_result()
+        })
 }

@@ -15,8 +15,17 @@ pub fn narrow_indices(b: &mut Builder, op: &Op, operand: usize) -> Replacement {
 }
 
 fn checked_cast(b: &mut Builder, x: Value, dtype: DType) -> Result<Value> {
-    let too_large = b.fact(x).ints().into_iter().flatten().find(|&value| dtype == I32 && i32::try_from(value).is_err());
-    ensure!(too_large.is_none(), "{} does not fit the 32 bits that TFLite has for it", too_large.unwrap_or(0));
+    let too_large = b
+        .fact(x)
+        .ints()
+        .into_iter()
+        .flatten()
+        .find(|&value| dtype == I32 && i32::try_from(value).is_err());
+    ensure!(
+        too_large.is_none(),
+        "{} does not fit the 32 bits that TFLite has for it",
+        too_large.unwrap_or(0)
+    );
     b.cast(x, dtype)
 }
 
@@ -42,8 +51,12 @@ fn narrower(dtype: DType) -> Option<DType> {
 /// Whether the op gives the same bits when its data is read as an integer of the same size.
 fn ignores_meaning(row: &Row, dtype: DType) -> bool {
     use Code::*;
-    let copies = matches!(row.class, Class::View | Class::Move) || matches!(row.code, Pad | Padv2 | Select | SelectV2);
-    let wraps = matches!(row.code, Add | Sub | Mul | Neg | Equal | NotEqual | Sum | ReduceProd | Cumsum);
+    let copies = matches!(row.class, Class::View | Class::Move)
+        || matches!(row.code, Pad | Padv2 | Select | SelectV2);
+    let wraps = matches!(
+        row.code,
+        Add | Sub | Mul | Neg | Equal | NotEqual | Sum | ReduceProd | Cumsum
+    );
     copies || (wraps && dtype.is_integer())
 }
 
@@ -63,12 +76,20 @@ pub fn compute_in_another(
     if let Some(stand_in) = wider(dtype).iter().copied().find(is_taken) {
         return compute_in(b, op, stand_in, checked_cast).map(Some);
     }
-    let same_size = [U8, I16, I32, I64].into_iter().filter(is_taken).find(|integer| integer.size() == dtype.size());
+    let same_size = [U8, I16, I32, I64]
+        .into_iter()
+        .filter(is_taken)
+        .find(|integer| integer.size() == dtype.size());
     if let Some(stand_in) = same_size.filter(|_| ignores_meaning(row, dtype)) {
         return compute_in(b, op, stand_in, |b, x, dtype| b.bitcast(x, dtype)).map(Some);
     }
-    let Some(stand_in) = narrower(dtype).filter(is_taken) else { return Ok(None) };
-    warnings.push(format!("{} is computed in {stand_in}: TFLite's {} kernel has no {dtype}", op.origin, op.code));
+    let Some(stand_in) = narrower(dtype).filter(is_taken) else {
+        return Ok(None);
+    };
+    warnings.push(format!(
+        "{} is computed in {stand_in}: TFLite's {} kernel has no {dtype}",
+        op.origin, op.code
+    ));
     compute_in(b, op, stand_in, checked_cast).map(Some)
 }
 
@@ -87,6 +108,9 @@ pub fn compute_in(
         inputs[operand] = convert(b, inputs[operand], stand_in)?;
     }
     let results = b.emit_several(op.code, &inputs, op.attrs.clone())?;
-    let restored = results.into_iter().zip(&op.outputs).map(|(result, &old)| convert(b, result, b.dtype(old)));
+    let restored = results
+        .into_iter()
+        .zip(&op.outputs)
+        .map(|(result, &old)| convert(b, result, b.dtype(old)));
     restored.collect()
 }

@@ -25,15 +25,20 @@ fn fill_large_splats(graph: &mut Graph) -> Result<()> {
         let op = graph.op(id).clone();
         // Delegates take a layer only if its weights are stored.
         if op.is_pinned()
-            || matches!(op.code, Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected)
+            || matches!(
+                op.code,
+                Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected
+            )
         {
             continue;
         }
         let mut b = Builder::before(graph, id);
         let mut inputs = op.inputs.clone();
         for input in &mut inputs {
-            if let Some(value) =
-                filled.get(input).copied().map_or_else(|| fill(&mut b, *input), |value| Ok(Some(value)))?
+            if let Some(value) = filled
+                .get(input)
+                .copied()
+                .map_or_else(|| fill(&mut b, *input), |value| Ok(Some(value)))?
             {
                 filled.insert(std::mem::replace(input, value), value);
             }
@@ -47,10 +52,13 @@ fn fill_large_splats(graph: &mut Graph) -> Result<()> {
 
 fn fill(b: &mut Builder, value: Value) -> Result<Option<Value>> {
     let fillable = ops::row(Code::Fill)?.dtypes;
-    let large = b
-        .as_constant(value)
-        .filter(|tensor| tensor.byte_len() > MOST_SPLAT_BYTES && fillable.contains(&tensor.dtype()));
-    let Some(element) = large.and_then(|tensor| tensor.splat_element()) else { return Ok(None) };
+    let large = b.as_constant(value).filter(|tensor| {
+        tensor.byte_len() > MOST_SPLAT_BYTES && fillable.contains(&tensor.dtype())
+    });
+    let Some(element) = large.and_then(|tensor| tensor.splat_element()) else {
+        return Ok(None);
+    };
     let (operands, ty) = ([b.shape(value)?, b.constant(element)], b.ty(value).clone());
-    Ok(b.emit_declared(Code::Fill, &operands, attrs![], vec![ty])?.pop())
+    Ok(b.emit_declared(Code::Fill, &operands, attrs![], vec![ty])?
+        .pop())
 }

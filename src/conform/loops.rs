@@ -17,8 +17,12 @@ pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
                 // A device has fixed shapes, and copies what goes into and out of a subgraph.
                 Code::While | Code::If if platform.device.is_some() => {}
                 Code::While => prepare_loop(module, index, id, &op)?,
-                Code::If => op.callees().try_for_each(|(_, branch)| own_results(&mut module.graphs[branch]))?,
-                Code::UnidirectionalSequenceLstm => reset_states(&mut module.graphs[index], id, &op)?,
+                Code::If => op
+                    .callees()
+                    .try_for_each(|(_, branch)| own_results(&mut module.graphs[branch]))?,
+                Code::UnidirectionalSequenceLstm => {
+                    reset_states(&mut module.graphs[index], id, &op)?
+                }
                 _ => {}
             }
         }
@@ -29,7 +33,9 @@ pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
 fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
     let [cond, body] = op.loop_parts();
     separate_results(&mut module.graphs[body])?;
-    let Some(growing) = first_growing(&module.graphs[body]) else { return Ok(()) };
+    let Some(growing) = first_growing(&module.graphs[body]) else {
+        return Ok(());
+    };
 
     // The kernel takes a first axis that goes from 0 to 1, or from 1 to 0, for a fixed shape, unless the body has a
     // tensor whose shape depends on data. An extra variable that is always zero provides one.
@@ -40,21 +46,36 @@ fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<
     let mut b = Builder::new(&mut module.graphs[body], op.origin.clone());
     let (shape, result) = (b.shape(outputs[growing])?, b.ty(outputs[growing]).clone());
     let shape = b.add(shape, zero)?;
-    outputs[growing] = b.emit_declared(Code::Reshape, &[outputs[growing], shape], attrs![], vec![result])?[0];
+    outputs[growing] = b.emit_declared(
+        Code::Reshape,
+        &[outputs[growing], shape],
+        attrs![],
+        vec![result],
+    )?[0];
     b.set_outputs(&[outputs, vec![zero]].concat());
 
     let mut b = Builder::before(&mut module.graphs[graph], id);
-    let types = op.outputs.iter().map(|&output| b.ty(output).clone()).chain([ty]).collect();
+    let types = op
+        .outputs
+        .iter()
+        .map(|&output| b.ty(output).clone())
+        .chain([ty])
+        .collect();
     let inputs = [&op.inputs[..], &[b.int(0)]].concat();
     let results = b.emit_declared(Code::While, &inputs, op.attrs.clone(), types)?;
-    op.outputs.iter().zip(results).for_each(|(&old, new)| b.replace_uses(old, new));
+    op.outputs
+        .iter()
+        .zip(results)
+        .for_each(|(&old, new)| b.replace_uses(old, new));
     b.erase(id);
     Ok(())
 }
 
 /// A variable whose shape may change from one iteration to the next.
 fn first_growing(body: &Graph) -> Option<usize> {
-    let changes = |(&before, &after): (&Value, &Value)| before != after && !body.ty(before).same_shape(body.ty(after));
+    let changes = |(&before, &after): (&Value, &Value)| {
+        before != after && !body.ty(before).same_shape(body.ty(after))
+    };
     body.inputs.iter().zip(body.outputs()).position(changes)
 }
 
@@ -74,7 +95,11 @@ fn separate_results(body: &mut Graph) -> Result<()> {
 /// IF makes a branch write straight into its results. That loses a tensor that is returned twice, and one that the
 /// runtime has already computed while it prepared the branch.
 fn own_results(branch: &mut Graph) -> Result<()> {
-    let (mut outputs, early, mut seen) = (branch.outputs().to_vec(), known_from_shapes(branch), FxHashSet::default());
+    let (mut outputs, early, mut seen) = (
+        branch.outputs().to_vec(),
+        known_from_shapes(branch),
+        FxHashSet::default(),
+    );
     let mut b = Builder::new(branch, Default::default());
     for output in &mut outputs {
         let is_repeated = !seen.insert(*output);
@@ -95,8 +120,9 @@ fn own_results(branch: &mut Graph) -> Result<()> {
 fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
     let mut known = FxHashSet::default();
     for op in graph.ops().filter(|op| !op.inputs.is_empty()) {
-        let is_known =
-            |input: &Value| *input == Value::ABSENT || known.contains(input) || graph.as_constant(*input).is_some();
+        let is_known = |input: &Value| {
+            *input == Value::ABSENT || known.contains(input) || graph.as_constant(*input).is_some()
+        };
         if matches!(op.code, Code::Shape | Code::Rank) || op.inputs.iter().all(is_known) {
             known.extend(op.outputs.iter().copied());
         }
@@ -107,7 +133,12 @@ fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
 /// Unlike RESHAPE, BITCAST never runs early.
 fn late_copy(b: &mut Builder, value: Value) -> Result<Value> {
     let ty = b.ty(value).clone();
-    Ok(b.emit_declared(Code::Bitcast, &[value], attrs![OUT_TYPE = ty.dtype], vec![ty])?[0])
+    Ok(b.emit_declared(
+        Code::Bitcast,
+        &[value],
+        attrs![OUT_TYPE = ty.dtype],
+        vec![ty],
+    )?[0])
 }
 
 fn copy(b: &mut Builder, value: Value) -> Result<Value> {

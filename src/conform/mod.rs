@@ -47,7 +47,9 @@ pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
         while let Some((id, generation)) = pending.pop() {
             let (mark, origin) = (graph.op_capacity(), graph.op(id).origin.clone());
             match conform_op(graph, id, generation, &mut findings.warnings) {
-                Ok(()) => pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1))),
+                Ok(()) => {
+                    pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1)))
+                }
                 Err(problem) => {
                     problems.push((kind_of(&problem), format!("{origin}: {problem:#}")));
                     findings.refused.push(origin);
@@ -56,27 +58,63 @@ pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
         }
     }
     problems.dedup();
-    let Some(&(kind, _)) = problems.first() else { return Ok(()) };
-    let mut lines: Vec<_> = problems.iter().take(SHOWN).map(|(_, line)| line.clone()).collect();
-    lines.extend((problems.len() > SHOWN).then(|| format!("and {} more problems", problems.len() - SHOWN)));
+    let Some(&(kind, _)) = problems.first() else {
+        return Ok(());
+    };
+    let mut lines: Vec<_> = problems
+        .iter()
+        .take(SHOWN)
+        .map(|(_, line)| line.clone())
+        .collect();
+    lines.extend(
+        (problems.len() > SHOWN).then(|| format!("and {} more problems", problems.len() - SHOWN)),
+    );
     Err(crate::error::Error::new(kind, lines.join("\n")).into())
 }
 
 fn exceeded_limit(graph: &Graph, op: &Op) -> Result<Option<Limit>> {
-    Ok(if op.is_pinned() { None } else { ops::row(op.code)?.exceeded_limit(&Site::of(graph, op)) })
+    Ok(if op.is_pinned() {
+        None
+    } else {
+        ops::row(op.code)?.exceeded_limit(&Site::of(graph, op))
+    })
 }
 
-fn conform_op(graph: &mut Graph, id: OpId, generation: usize, warnings: &mut Vec<String>) -> Result<()> {
+fn conform_op(
+    graph: &mut Graph,
+    id: OpId,
+    generation: usize,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
     let op = graph.op(id).clone();
-    let Some(limit) = exceeded_limit(graph, &op)? else { return Ok(()) };
-    ensure!(generation < MAX_GENERATIONS, error!(Internal, "the rewrites of {} do not come to an end", op.code));
+    let Some(limit) = exceeded_limit(graph, &op)? else {
+        return Ok(());
+    };
+    ensure!(
+        generation < MAX_GENERATIONS,
+        error!(
+            Internal,
+            "the rewrites of {} do not come to an end", op.code
+        )
+    );
     let (mark, mut b) = (graph.op_capacity(), Builder::before(graph, id));
-    let Some(results) = remedy(&mut b, &op, limit, warnings)? else { unsupported!("{}", refusal(&op, limit)) };
+    let Some(results) = remedy(&mut b, &op, limit, warnings)? else {
+        unsupported!("{}", refusal(&op, limit))
+    };
     for (&old, new) in op.outputs.iter().zip(results) {
         let known = b.ty(old).merge(b.ty(new));
-        let known =
-            known.ok_or_else(|| error!(Internal, "a rewrite of {} turns {} into {}", op.code, b.ty(old), b.ty(new)))?;
-        if b.producer(new).is_some_and(|producer| producer.index() >= mark) {
+        let known = known.ok_or_else(|| {
+            error!(
+                Internal,
+                "a rewrite of {} turns {} into {}",
+                op.code,
+                b.ty(old),
+                b.ty(new)
+            )
+        })?;
+        if b.producer(new)
+            .is_some_and(|producer| producer.index() >= mark)
+        {
             b.fact_mut(new).ty = known;
         }
         b.replace_uses(old, new);
@@ -102,9 +140,13 @@ fn refusal(op: &Op, limit: Limit) -> String {
     let lack = match limit {
         Limit::Internal => return format!("TFLite has no builtin for {}", op.code),
         Limit::IndexType(operand) => format!("needs operand {operand} in int32"),
-        Limit::DType(dtype) => format!("does not take {dtype}\ncast to a dtype that it takes before exporting"),
+        Limit::DType(dtype) => {
+            format!("does not take {dtype}\ncast to a dtype that it takes before exporting")
+        }
         Limit::Rank(most) => {
-            format!("takes at most {most} axes\nif sizes are unknown, fixing them with --shape may help")
+            format!(
+                "takes at most {most} axes\nif sizes are unknown, fixing them with --shape may help"
+            )
         }
         Limit::Other(lack) => lack.into(),
     };

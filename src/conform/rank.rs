@@ -19,8 +19,11 @@ pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
         Transpose => Some(movement::transpose(b, op, most)?),
         SparseToDense => Some(movement::sparse_to_dense(b, op)?),
         Squeeze => squeeze_as_reshape(b, op)?,
-        Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll => Some(reduce_as_matrix(b, op)?),
-        code if ops::row(code)?.class == Class::Elementwise => match with_merged_axes(b, op, most)? {
+        Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll => {
+            Some(reduce_as_matrix(b, op)?)
+        }
+        code if ops::row(code)?.class == Class::Elementwise => match with_merged_axes(b, op, most)?
+        {
             None => Some(with_explicit_broadcast(b, op)?),
             merged => merged,
         },
@@ -32,12 +35,22 @@ pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
 fn squeeze_as_reshape(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
     let (x, named) = (op.inputs[0], op.attrs.get(SQUEEZE_DIMS));
     let extents = b.dim_values(x)?;
-    let axes: Vec<_> = named.into_iter().map(|axis| axis_index(axis, extents.len())).collect::<Result<_>>()?;
+    let axes: Vec<_> = named
+        .into_iter()
+        .map(|axis| axis_index(axis, extents.len()))
+        .collect::<Result<_>>()?;
     if axes.is_empty() {
-        let shape = b.ty(op.output()).dims.clone().and_then(|dims| b.constant_shape(&dims));
+        let shape = b
+            .ty(op.output())
+            .dims
+            .clone()
+            .and_then(|dims| b.constant_shape(&dims));
         return shape.map(|shape| b.reshape(x, shape)).transpose();
     }
-    let kept: Vec<_> = (0..extents.len()).filter(|axis| !axes.contains(axis)).map(|axis| extents[axis]).collect();
+    let kept: Vec<_> = (0..extents.len())
+        .filter(|axis| !axes.contains(axis))
+        .map(|axis| extents[axis])
+        .collect();
     b.reshape_by(x, &kept).map(Some)
 }
 
@@ -45,28 +58,42 @@ fn squeeze_as_reshape(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
 fn reduce_as_matrix(b: &mut Builder, op: &Op) -> Result<Value> {
     let extents = b.dim_values(op.inputs[0])?;
     let axes = movement::constant_axes(b, op.inputs[1], extents.len())?;
-    let (reduced, kept): (Vec<_>, Vec<_>) = (0..extents.len()).partition(|axis| axes.contains(axis));
+    let (reduced, kept): (Vec<_>, Vec<_>) =
+        (0..extents.len()).partition(|axis| axes.contains(axis));
     let of = |axes: &[usize]| axes.iter().map(|&axis| extents[axis]).collect::<Vec<_>>();
     let size = [b.product(&of(&kept))?, b.product(&of(&reduced))?];
     let moved = b.transpose(op.inputs[0], &[&kept[..], &reduced].concat())?;
     let matrix = b.reshape_by(moved, &size)?;
     let (result, mut shape) = (b.reduce(op.code, matrix, &[1], false)?, of(&kept));
     if op.attrs.get(KEEP_DIMS) {
-        reduced.into_iter().for_each(|axis| shape.insert(axis, b.int(1)));
+        reduced
+            .into_iter()
+            .for_each(|axis| shape.insert(axis, b.int(1)));
     }
     b.reshape_by(result, &shape)
 }
 
 /// Neighbouring axes merge where every operand either spans both or broadcasts along both.
 fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Value>> {
-    let Some(dims) = b.ty(op.output()).dims.clone() else { return Ok(None) };
-    let padded = |x: &Value| b.dims(*x).map(|own| [vec![Dim::ONE; dims.len() - own.len()], own].concat());
+    let Some(dims) = b.ty(op.output()).dims.clone() else {
+        return Ok(None);
+    };
+    let padded = |x: &Value| {
+        b.dims(*x)
+            .map(|own| [vec![Dim::ONE; dims.len() - own.len()], own].concat())
+    };
     let operands: Vec<_> = op.inputs.iter().map(padded).collect::<Result<_>>()?;
-    if operands.iter().any(|own| own.iter().zip(&dims).any(|(own, dim)| !own.is(1) && own != dim)) {
+    if operands.iter().any(|own| {
+        own.iter()
+            .zip(&dims)
+            .any(|(own, dim)| !own.is(1) && own != dim)
+    }) {
         return Ok(None);
     }
     let axes: Vec<_> = (0..dims.len()).filter(|&axis| !dims[axis].is(1)).collect();
-    let groups: Vec<_> = axes.chunk_by(|&a, &b| operands.iter().all(|own| own[a].is(1) == own[b].is(1))).collect();
+    let groups: Vec<_> = axes
+        .chunk_by(|&a, &b| operands.iter().all(|own| own[a].is(1) == own[b].is(1)))
+        .collect();
     if groups.len() > most {
         return Ok(None);
     }
@@ -74,8 +101,12 @@ fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Valu
     let mut result_extents = vec![one; dims.len()];
     for (&x, own) in op.inputs.iter().zip(&operands) {
         let extents = [vec![one; dims.len() - b.rank(x)?], b.dim_values(x)?].concat();
-        (0..dims.len()).filter(|&axis| !own[axis].is(1)).for_each(|axis| result_extents[axis] = extents[axis]);
-        let merged = groups.iter().map(|group| b.product(&extents[group[0]..=group[group.len() - 1]]));
+        (0..dims.len())
+            .filter(|&axis| !own[axis].is(1))
+            .for_each(|axis| result_extents[axis] = extents[axis]);
+        let merged = groups
+            .iter()
+            .map(|group| b.product(&extents[group[0]..=group[group.len() - 1]]));
         let merged: Vec<_> = merged.collect::<Result<_>>()?;
         inputs.push(b.reshape_by(x, &merged)?);
     }
@@ -87,7 +118,11 @@ fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Valu
 pub fn with_explicit_broadcast(b: &mut Builder, op: &Op) -> Result<Value> {
     let (shape, result) = (common_shape(b, op)?, b.ty(op.output()).clone());
     // Declaring the operands' types is what shows their shapes to be equal. Without a rank, only vectors can show it.
-    let common = if result.dims.is_some() { result.clone() } else { Type::of_rank(result.dtype, Some(1)) };
+    let common = if result.dims.is_some() {
+        result.clone()
+    } else {
+        Type::of_rank(result.dtype, Some(1))
+    };
     let mut inputs = Vec::new();
     for &x in &op.inputs {
         let ty = common.with_dtype(b.dtype(x));
@@ -95,14 +130,26 @@ pub fn with_explicit_broadcast(b: &mut Builder, op: &Op) -> Result<Value> {
             Some(_) => (Code::BroadcastTo, [x, shape]),
             None => (Code::Reshape, [b.broadcast_to(x, shape)?, b.ints(&[-1])]),
         };
-        inputs.push(if *b.ty(x) == ty { x } else { b.emit_declared(code, &operands, attrs![], vec![ty])?[0] });
+        inputs.push(if *b.ty(x) == ty {
+            x
+        } else {
+            b.emit_declared(code, &operands, attrs![], vec![ty])?[0]
+        });
     }
     let computed = b.emit(op.code, &inputs, op.attrs.clone())?;
-    if result.dims.is_some() { Ok(computed) } else { b.reshape(computed, shape) }
+    if result.dims.is_some() {
+        Ok(computed)
+    } else {
+        b.reshape(computed, shape)
+    }
 }
 
 fn common_shape(b: &mut Builder, op: &Op) -> Result<Value> {
-    if let Some(&full) = op.inputs.iter().find(|&&x| b.ty(x).same_shape(b.ty(op.output()))) {
+    if let Some(&full) = op
+        .inputs
+        .iter()
+        .find(|&&x| b.ty(x).same_shape(b.ty(op.output())))
+    {
         return b.shape(full);
     }
     let first = b.shape(op.inputs[0])?;

@@ -68,20 +68,40 @@ impl Floats {
     pub fn defers(self, op: &Op) -> bool {
         use Code::*;
         match self {
-            Floats::MayBeQuantized => matches!(op.code, FakeQuant | Gelu | Pow | Sign | Atan2 | ReduceProd | TopkV2),
+            Floats::MayBeQuantized => matches!(
+                op.code,
+                FakeQuant | Gelu | Pow | Sign | Atan2 | ReduceProd | TopkV2
+            ),
             Floats::Stay | Floats::MustBeQuantized => op.code == FakeQuant,
             Floats::Allowed | Floats::Forbidden => false,
         }
     }
 }
 
-pub fn restrict(module: &mut Module, platform: &Platform, floats: Floats, warnings: &mut Vec<String>) {
-    restrict_where(module, platform, |_, op| !floats.defers(op), floats, warnings);
+pub fn restrict(
+    module: &mut Module,
+    platform: &Platform,
+    floats: Floats,
+    warnings: &mut Vec<String>,
+) {
+    restrict_where(
+        module,
+        platform,
+        |_, op| !floats.defers(op),
+        floats,
+        warnings,
+    );
 }
 
 /// Comes before `conform`, which would pick a stand-in for a dtype with no regard to the platform.
-pub fn restrict_ideal_ops(module: &mut Module, platform: &Platform, floats: Floats, warnings: &mut Vec<String>) {
-    let is_due = |graph: &Graph, op: &Op| matches!(exceeded_limit(graph, op), Ok(Some(Limit::DType(_))));
+pub fn restrict_ideal_ops(
+    module: &mut Module,
+    platform: &Platform,
+    floats: Floats,
+    warnings: &mut Vec<String>,
+) {
+    let is_due =
+        |graph: &Graph, op: &Op| matches!(exceeded_limit(graph, op), Ok(Some(Limit::DType(_))));
     restrict_where(module, platform, is_due, floats, warnings);
 }
 
@@ -96,7 +116,13 @@ fn restrict_where(
         return;
     }
     let effects = Effects::of(module);
-    let mut fitter = Fitter { platform, floats, effects: &effects, under_way: Vec::new(), warnings: Vec::new() };
+    let mut fitter = Fitter {
+        platform,
+        floats,
+        effects: &effects,
+        under_way: Vec::new(),
+        warnings: Vec::new(),
+    };
     let mut in_float = quantized::Tally::default();
     for graph in &mut module.graphs {
         let mark = graph.op_capacity();
@@ -111,7 +137,12 @@ fn restrict_where(
             fitter.erase_unused(graph, 0);
         }
     }
-    warnings.extend(fitter.warnings.into_iter().chain(in_float.warning(platform)));
+    warnings.extend(
+        fitter
+            .warnings
+            .into_iter()
+            .chain(in_float.warning(platform)),
+    );
 }
 
 struct Fitter<'a> {
@@ -133,25 +164,35 @@ impl Fitter<'_> {
                 return false;
             }
             let lack = Lack::Other("");
-            if self.attempt(graph, id, lack, |b| super::remedy(b, &op, limit, &mut warnings)) {
+            if self.attempt(graph, id, lack, |b| {
+                super::remedy(b, &op, limit, &mut warnings)
+            }) {
                 self.warnings.extend(warnings);
                 return true;
             }
             // The runtime's choice of a stand-in dtype need not be the platform's.
             let stand_ins: [Remedy; _] = [general::in_int32, general::in_float32];
             return matches!(limit, Limit::DType(_))
-                && stand_ins.iter().any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
+                && stand_ins
+                    .iter()
+                    .any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
         }
-        let Some(lack) = self.platform.lack(graph, &op) else { return true };
+        let Some(lack) = self.platform.lack(graph, &op) else {
+            return true;
+        };
         if self.under_way.contains(&(op.code, op.is_pinned(), lack))
             || op.outputs.iter().any(|&output| graph.is_state(output))
         {
             return false;
         }
-        let is_replaced =
-            self.remedies(&op).into_iter().any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
+        let is_replaced = self
+            .remedies(&op)
+            .into_iter()
+            .any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
         // A reshape to or from a shape that the platform lacks may yet cancel against its neighbour.
-        is_replaced || (op.code == Code::Reshape && matches!(lack, Lack::Rank(_) | Lack::LeastRank(_) | Lack::Other(_)))
+        is_replaced
+            || (op.code == Code::Reshape
+                && matches!(lack, Lack::Rank(_) | Lack::LeastRank(_) | Lack::Other(_)))
     }
 
     fn remedies(&self, op: &Op) -> Vec<Remedy> {
@@ -160,14 +201,23 @@ impl Fitter<'_> {
         }
         let may_add_floats = self.floats != Floats::Forbidden;
         // A microcontroller has more room for float weights in the file than for restored ones in memory.
-        let may_restore_weights = self.platform.device.is_none_or(|device| device.has_compressed_weights);
+        let may_restore_weights = self
+            .platform
+            .device
+            .is_none_or(|device| device.has_compressed_weights);
         let remedies: [(Remedy, bool); _] = [
             (quantized::move_as_stored, true),
             (quantized::rescale_afterwards, true),
-            (quantized::restore_when_run, may_add_floats && may_restore_weights),
+            (
+                quantized::restore_when_run,
+                may_add_floats && may_restore_weights,
+            ),
             (quantized::restore_now, may_add_floats),
         ];
-        remedies.into_iter().filter_map(|(remedy, is_allowed)| is_allowed.then_some(remedy)).collect()
+        remedies
+            .into_iter()
+            .filter_map(|(remedy, is_allowed)| is_allowed.then_some(remedy))
+            .collect()
     }
 
     fn attempt(
@@ -177,11 +227,19 @@ impl Fitter<'_> {
         lack: Lack,
         remedy: impl FnOnce(&mut Builder) -> Replacement,
     ) -> bool {
-        let (op, mark, warned) = (graph.op(id).clone(), graph.op_capacity(), self.warnings.len());
-        let results = remedy(&mut Builder::before(graph, id)).ok().flatten().filter(|results| {
-            let agrees = |(&old, &new): (&Value, &Value)| graph.ty(old).merge(graph.ty(new)).is_some();
-            results.len() == op.outputs.len() && op.outputs.iter().zip(results).all(agrees)
-        });
+        let (op, mark, warned) = (
+            graph.op(id).clone(),
+            graph.op_capacity(),
+            self.warnings.len(),
+        );
+        let results = remedy(&mut Builder::before(graph, id))
+            .ok()
+            .flatten()
+            .filter(|results| {
+                let agrees =
+                    |(&old, &new): (&Value, &Value)| graph.ty(old).merge(graph.ty(new)).is_some();
+                results.len() == op.outputs.len() && op.outputs.iter().zip(results).all(agrees)
+            });
         self.under_way.push((op.code, op.is_pinned(), lack));
         let results = results.and_then(|results| self.fit_new_ops(graph, id, mark, &results));
         self.under_way.pop();
@@ -196,8 +254,14 @@ impl Fitter<'_> {
             return false;
         };
         for (&old, new) in op.outputs.iter().zip(results) {
-            if graph.producer(new).is_some_and(|producer| producer.index() >= mark) {
-                graph.fact_mut(new).ty = graph.ty(old).merge(graph.ty(new)).unwrap_or_else(|| graph.ty(old).clone());
+            if graph
+                .producer(new)
+                .is_some_and(|producer| producer.index() >= mark)
+            {
+                graph.fact_mut(new).ty = graph
+                    .ty(old)
+                    .merge(graph.ty(new))
+                    .unwrap_or_else(|| graph.ty(old).clone());
             }
             graph.replace_uses(old, new);
         }
@@ -206,12 +270,27 @@ impl Fitter<'_> {
     }
 
     /// Gives the values that `results` have become.
-    fn fit_new_ops(&mut self, graph: &mut Graph, id: OpId, mark: usize, results: &[Value]) -> Option<Vec<Value>> {
+    fn fit_new_ops(
+        &mut self,
+        graph: &mut Graph,
+        id: OpId,
+        mark: usize,
+        results: &[Value],
+    ) -> Option<Vec<Value>> {
         let new: Vec<_> = graph.ops_since(mark).collect();
         // As this op's operands, the results are kept alive and follow their replacements.
-        let holder = graph.insert(id, Code::Return, results, Attrs::default(), Vec::new(), Default::default());
+        let holder = graph.insert(
+            id,
+            Code::Return,
+            results,
+            Attrs::default(),
+            Vec::new(),
+            Default::default(),
+        );
         self.erase_unused(graph, mark);
-        let all_fit = new.into_iter().all(|new| graph.is_erased(new) || self.fit(graph, new));
+        let all_fit = new
+            .into_iter()
+            .all(|new| graph.is_erased(new) || self.fit(graph, new));
         let results = graph.op(holder).inputs.to_vec();
         graph.erase(holder);
         all_fit.then_some(results)
@@ -237,7 +316,10 @@ fn one(result: Value) -> Replacement {
 
 /// The sizes of a value whose shape is known.
 fn sizes(b: &Builder, value: Value) -> anyhow::Result<Vec<i64>> {
-    b.dims(value)?.into_iter().map(|dim| b.known(dim, "a size")).collect()
+    b.dims(value)?
+        .into_iter()
+        .map(|dim| b.known(dim, "a size"))
+        .collect()
 }
 
 /// `value` in the shape of `like`.
@@ -255,10 +337,18 @@ fn reshaped(b: &mut Builder, value: Value, sizes: &[i64]) -> anyhow::Result<Valu
 
 /// A concatenation of one or more parts.
 fn joined(b: &mut Builder, parts: &[Value], axis: usize) -> anyhow::Result<Value> {
-    if let [only] = parts { Ok(*only) } else { b.concat(parts, axis as i64) }
+    if let [only] = parts {
+        Ok(*only)
+    } else {
+        b.concat(parts, axis as i64)
+    }
 }
 
 /// A slice of one axis, or `x` itself where that is all of it.
 fn part(b: &mut Builder, x: Value, axis: usize, start: i64, len: i64) -> anyhow::Result<Value> {
-    if start == 0 && b.dims(x)?[axis].is(len) { Ok(x) } else { b.narrow(x, axis, start, len) }
+    if start == 0 && b.dims(x)?[axis].is(len) {
+        Ok(x)
+    } else {
+        b.narrow(x, axis, start, len)
+    }
 }

@@ -24,7 +24,10 @@ pub fn unroll(module: &mut Module) {
             }
             match iterate(module, &mut graph, id, &op, limit) {
                 Ok(results) => {
-                    op.outputs.iter().zip(results).for_each(|(&old, new)| graph.replace_uses(old, new));
+                    op.outputs
+                        .iter()
+                        .zip(results)
+                        .for_each(|(&old, new)| graph.replace_uses(old, new));
                     graph.erase(id);
                     pending.extend(graph.ops_since(mark));
                 }
@@ -36,13 +39,24 @@ pub fn unroll(module: &mut Module) {
     module.compact();
 }
 
-fn iterate(module: &Module, graph: &mut Graph, id: OpId, op: &Op, limit: usize) -> Result<Vec<Value>> {
+fn iterate(
+    module: &Module,
+    graph: &mut Graph,
+    id: OpId,
+    op: &Op,
+    limit: usize,
+) -> Result<Vec<Value>> {
     let [cond, body] = op.loop_parts().map(|part| &module.graphs[part]);
     let (mut b, mut variables) = (Builder::before(graph, id), op.inputs.to_vec());
     let mut constants = [FxHashMap::default(), FxHashMap::default()];
     for _ in 0..MOST_OPS {
-        let goes_on = *inline(&mut b, cond, &variables, &mut constants[0])?.first().context("it has no condition")?;
-        if b.uniform_value(goes_on).context("the number of iterations depends on data")? == 0.0 {
+        let goes_on = *inline(&mut b, cond, &variables, &mut constants[0])?
+            .first()
+            .context("it has no condition")?;
+        if b.uniform_value(goes_on)
+            .context("the number of iterations depends on data")?
+            == 0.0
+        {
             return Ok(variables);
         }
         variables = inline(&mut b, body, &variables, &mut constants[1])?;
@@ -58,28 +72,56 @@ fn inline(
     arguments: &[Value],
     values: &mut FxHashMap<Value, Value>,
 ) -> Result<Vec<Value>> {
-    values.extend(callee.inputs.iter().copied().zip(arguments.iter().copied()).chain([(Value::ABSENT, Value::ABSENT)]));
+    values.extend(
+        callee
+            .inputs
+            .iter()
+            .copied()
+            .zip(arguments.iter().copied())
+            .chain([(Value::ABSENT, Value::ABSENT)]),
+    );
     let translate = |b: &mut Builder, values: &mut FxHashMap<_, _>, own: &[Value]| -> Vec<Value> {
-        own.iter().map(|&own| *values.entry(own).or_insert_with(|| b.add_value(callee.fact(own).clone()))).collect()
+        own.iter()
+            .map(|&own| {
+                *values
+                    .entry(own)
+                    .or_insert_with(|| b.add_value(callee.fact(own).clone()))
+            })
+            .collect()
     };
     for op in callee.ops() {
-        let is_plain = !op.is_pinned() && !Usage::of(callee, op).tensors().any(|value| callee.is_state(value));
+        let is_plain = !op.is_pinned()
+            && !Usage::of(callee, op)
+                .tensors()
+                .any(|value| callee.is_state(value));
         ensure!(is_plain, "only plain ops can be copied");
         b.origin = op.origin.clone();
         let inputs = translate(b, values, &op.inputs);
         let results = match b.fact(*inputs.last().unwrap_or(&Value::ABSENT)).ints() {
-            Some(starts) if op.code == Code::DynamicUpdateSlice => vec![overwrite(b, inputs[0], inputs[1], &starts)?],
+            Some(starts) if op.code == Code::DynamicUpdateSlice => {
+                vec![overwrite(b, inputs[0], inputs[1], &starts)?]
+            }
             _ if b.result_facts(op.code, &inputs, &op.attrs)?.is_some() => {
                 b.emit_several(op.code, &inputs, op.attrs.clone())?
             }
             _ => {
                 // A declared type's symbols hold for one iteration only.
                 let declared = |&output: &Value| {
-                    let dims =
-                        callee.ty(output).sizes().map(|sizes| sizes.into_iter().map(Dim::from_declared).collect());
-                    Type { dtype: callee.dtype(output), dims }
+                    let dims = callee
+                        .ty(output)
+                        .sizes()
+                        .map(|sizes| sizes.into_iter().map(Dim::from_declared).collect());
+                    Type {
+                        dtype: callee.dtype(output),
+                        dims,
+                    }
                 };
-                b.emit_declared(op.code, &inputs, op.attrs.clone(), op.outputs.iter().map(declared).collect())?
+                b.emit_declared(
+                    op.code,
+                    &inputs,
+                    op.attrs.clone(),
+                    op.outputs.iter().map(declared).collect(),
+                )?
             }
         };
         values.extend(op.outputs.iter().copied().zip(results));

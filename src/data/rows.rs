@@ -12,23 +12,46 @@ pub fn takes_vectors(graph: &Graph) -> bool {
 /// Whether the types show that no row of the inputs meets another: each tensor that they reach has the same first axis.
 pub fn keeps_rows_apart(graph: &Graph) -> bool {
     let mut reached: FxHashSet<_> = open_inputs(graph).collect();
-    let mut batches: Vec<_> = reached.iter().filter_map(|&input| first_symbol(graph, input)).collect();
+    let mut batches: Vec<_> = reached
+        .iter()
+        .filter_map(|&input| first_symbol(graph, input))
+        .collect();
     // Inputs have a symbol each, and where they meet they broadcast.
     let mut has_batch = |value: Value, operands: &[Dim]| {
-        let Some(own) = first_symbol(graph, value) else { return false };
-        batches.extend(operands.iter().copied().reduce(|a, b| a.broadcast(b).unwrap_or(a)));
+        let Some(own) = first_symbol(graph, value) else {
+            return false;
+        };
+        batches.extend(
+            operands
+                .iter()
+                .copied()
+                .reduce(|a, b| a.broadcast(b).unwrap_or(a)),
+        );
         let others = graph.ty(value).dims.iter().flatten().skip(1);
-        batches.contains(&own) && others.map(|dim| dim.factored().1).all(|other| !batches.contains(&other))
+        batches.contains(&own)
+            && others
+                .map(|dim| dim.factored().1)
+                .all(|other| !batches.contains(&other))
     };
-    for op in graph.ops().filter(|op| !matches!(op.code, Code::Shape | Code::Rank)) {
+    for op in graph
+        .ops()
+        .filter(|op| !matches!(op.code, Code::Shape | Code::Rank))
+    {
         let operands = op.inputs.iter().filter(|input| reached.contains(input));
         let operands: Option<Vec<_>> = operands.map(|&input| first_symbol(graph, input)).collect();
-        let Some(operands) = operands else { return false };
+        let Some(operands) = operands else {
+            return false;
+        };
         if operands.is_empty() {
             continue;
         }
         let may_mix = op.code == Code::Cumsum || op.callees().next().is_some();
-        if may_mix || !op.outputs.iter().all(|&output| has_batch(output, &operands)) {
+        if may_mix
+            || !op
+                .outputs
+                .iter()
+                .all(|&output| has_batch(output, &operands))
+        {
             return false;
         }
         reached.extend(op.outputs.iter().copied());
@@ -40,14 +63,26 @@ pub fn keeps_rows_apart(graph: &Graph) -> bool {
 fn computes_with_sizes(graph: &Graph) -> bool {
     let mut sizes = FxHashSet::default();
     graph.ops().any(|op| {
-        let reads_size = op.code == Code::Shape || op.inputs.iter().any(|input| sizes.contains(input));
-        sizes.extend(op.outputs.iter().copied().filter(|&output| reads_size && graph.dtype(output).is_integer()));
-        reads_size && op.code == Code::Cast && op.outputs.iter().any(|&output| graph.dtype(output).is_float())
+        let reads_size =
+            op.code == Code::Shape || op.inputs.iter().any(|input| sizes.contains(input));
+        sizes.extend(
+            op.outputs
+                .iter()
+                .copied()
+                .filter(|&output| reads_size && graph.dtype(output).is_integer()),
+        );
+        reads_size
+            && op.code == Code::Cast
+            && op
+                .outputs
+                .iter()
+                .any(|&output| graph.dtype(output).is_float())
     })
 }
 
 fn open_inputs(graph: &Graph) -> impl Iterator<Item = Value> {
-    let is_open = |&input: &Value| graph.ty(input).rank().is_none() || first_symbol(graph, input).is_some();
+    let is_open =
+        |&input: &Value| graph.ty(input).rank().is_none() || first_symbol(graph, input).is_some();
     graph.inputs.iter().copied().filter(is_open)
 }
 

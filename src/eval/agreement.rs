@@ -11,50 +11,84 @@ pub struct Noise {
 }
 
 impl Noise {
-    pub const APART: Noise = Noise { signal: 0.0, noise: f64::INFINITY, max_error: f64::INFINITY };
+    pub const APART: Noise = Noise {
+        signal: 0.0,
+        noise: f64::INFINITY,
+        max_error: f64::INFINITY,
+    };
 
     /// NaN agrees with NaN, and an infinity with itself. Tensors of different shapes are infinitely far apart.
     pub fn between(wanted: &Tensor, found: &Tensor) -> Noise {
         if wanted.shape() != found.shape() || wanted.dtype().size().min(found.dtype().size()) == 0 {
-            return if wanted == found { Noise::default() } else { Noise::APART };
+            return if wanted == found {
+                Noise::default()
+            } else {
+                Noise::APART
+            };
         }
-        if [wanted, found].iter().all(|tensor| tensor.dtype() == DType::F32)
+        if [wanted, found]
+            .iter()
+            .all(|tensor| tensor.dtype() == DType::F32)
             && let Some(noise) = Noise::between_finite(&wanted.values(), &found.values())
         {
             return noise;
         }
         let parts = |tensor: &Tensor| match tensor.dtype() {
-            dtype if dtype.is_complex() => {
-                tensor.cast(DType::C128).bytes().as_chunks().0.iter().map(|&part| f64::from_le_bytes(part)).collect()
-            }
+            dtype if dtype.is_complex() => tensor
+                .cast(DType::C128)
+                .bytes()
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&part| f64::from_le_bytes(part))
+                .collect(),
             _ => tensor.values::<f64>().into_owned(),
         };
         let element = |(wanted, found): (f64, f64)| match (wanted - found).abs() {
-            error if error.is_finite() => Noise { signal: wanted * wanted, noise: error * error, max_error: error },
+            error if error.is_finite() => Noise {
+                signal: wanted * wanted,
+                noise: error * error,
+                max_error: error,
+            },
             _ if wanted == found || (wanted.is_nan() && found.is_nan()) => Noise::default(),
             _ => Noise::APART,
         };
-        parts(wanted).into_iter().zip(parts(found)).map(element).fold(Noise::default(), Noise::plus)
+        parts(wanted)
+            .into_iter()
+            .zip(parts(found))
+            .map(element)
+            .fold(Noise::default(), Noise::plus)
     }
 
     /// The usual case, in lanes that vectorize. `None` if any value is infinite or NaN.
     fn between_finite(wanted: &[f32], found: &[f32]) -> Option<Noise> {
         const LANES: usize = 8;
         let [mut signal, mut noise, mut most] = [[0.0; LANES]; 3];
-        let ((wanted, wanted_rest), (found, found_rest)) = (wanted.as_chunks::<LANES>(), found.as_chunks::<LANES>());
-        let rest =
-            [wanted_rest, found_rest].map(|rest| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0)));
+        let ((wanted, wanted_rest), (found, found_rest)) =
+            (wanted.as_chunks::<LANES>(), found.as_chunks::<LANES>());
+        let rest = [wanted_rest, found_rest]
+            .map(|rest| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0)));
         for (wanted, found) in wanted.iter().zip(found).chain([(&rest[0], &rest[1])]) {
             for lane in 0..LANES {
                 let value = f64::from(wanted[lane]);
                 let error = (value - f64::from(found[lane])).abs();
                 signal[lane] += value * value;
                 noise[lane] += error * error;
-                most[lane] = if error > most[lane] { error } else { most[lane] };
+                most[lane] = if error > most[lane] {
+                    error
+                } else {
+                    most[lane]
+                };
             }
         }
-        let lanes = (0..LANES).map(|lane| Noise { signal: signal[lane], noise: noise[lane], max_error: most[lane] });
-        lanes.reduce(Noise::plus).filter(|sum| sum.noise.is_finite())
+        let lanes = (0..LANES).map(|lane| Noise {
+            signal: signal[lane],
+            noise: noise[lane],
+            max_error: most[lane],
+        });
+        lanes
+            .reduce(Noise::plus)
+            .filter(|sum| sum.noise.is_finite())
     }
 
     pub fn plus(self, other: Noise) -> Noise {
@@ -67,6 +101,10 @@ impl Noise {
 
     /// The signal-to-noise ratio in decibels: infinite for equal tensors.
     pub fn snr_db(self) -> f64 {
-        if self.noise == 0.0 { f64::INFINITY } else { 10.0 * (self.signal / self.noise).log10() }
+        if self.noise == 0.0 {
+            f64::INFINITY
+        } else {
+            10.0 * (self.signal / self.noise).log10()
+        }
     }
 }

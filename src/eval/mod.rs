@@ -41,7 +41,11 @@ impl<'m> Evaluator<'m> {
     pub fn new(module: &'m Module) -> Self {
         Evaluator {
             module,
-            constants: module.graphs.iter().map(|graph| vec![OnceLock::new(); graph.value_capacity()]).collect(),
+            constants: module
+                .graphs
+                .iter()
+                .map(|graph| vec![OnceLock::new(); graph.value_capacity()])
+                .collect(),
         }
     }
 
@@ -67,7 +71,11 @@ impl<'m> Evaluator<'m> {
             }
             None => stored.clone(),
         };
-        Some(self.constants[index][value.index()].get_or_init(prepare).clone())
+        Some(
+            self.constants[index][value.index()]
+                .get_or_init(prepare)
+                .clone(),
+        )
     }
 }
 
@@ -81,7 +89,12 @@ pub struct Session<'e> {
 }
 
 impl Session<'_> {
-    pub fn run(&mut self, index: usize, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+    pub fn run(
+        &mut self,
+        index: usize,
+        inputs: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
         let graph = &self.evaluator.module.graphs[index];
         ensure!(
             inputs.len() == graph.inputs.len(),
@@ -90,18 +103,32 @@ impl Session<'_> {
             graph.inputs.len(),
             inputs.len()
         );
-        let mut frame = Frame { evaluator: self.evaluator, index, graph, slots: vec![None; graph.value_capacity()] };
+        let mut frame = Frame {
+            evaluator: self.evaluator,
+            index,
+            graph,
+            slots: vec![None; graph.value_capacity()],
+        };
         frame.store(&graph.inputs, inputs, observer);
         for op in graph.ops() {
             let operands = frame.take(&op.inputs)?;
-            let results = self.op(index, op, operands, observer).with_context(|| op.origin.to_string())?;
+            let results = self
+                .op(index, op, operands, observer)
+                .with_context(|| op.origin.to_string())?;
             frame.store(&op.outputs, results, observer);
         }
-        frame.take(graph.outputs())?.into_iter().collect::<Option<_>>().context("a result is absent")
+        frame
+            .take(graph.outputs())?
+            .into_iter()
+            .collect::<Option<_>>()
+            .context("a result is absent")
     }
 
     fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
-        ensure!(self.depth < MAX_DEPTH, "subgraphs nest past the limit of {MAX_DEPTH} levels");
+        ensure!(
+            self.depth < MAX_DEPTH,
+            "subgraphs nest past the limit of {MAX_DEPTH} levels"
+        );
         self.depth += 1;
         let results = self.run(index as usize, inputs, observer);
         self.depth -= 1;
@@ -110,39 +137,68 @@ impl Session<'_> {
 
     fn lstm(&mut self, index: usize, op: &Op, operands: &[Option<Tensor>]) -> Result<Tensor> {
         let graph = &self.evaluator.module.graphs[index];
-        let Some(&[output, cell]) = op.inputs.get(lstm::STATES) else { bail!("it needs both of its states") };
+        let Some(&[output, cell]) = op.inputs.get(lstm::STATES) else {
+            bail!("it needs both of its states")
+        };
         let stored = graph.quantization(output).zip(graph.quantization(cell));
-        let stored = stored.filter(|_| graph.dtype(output) == DType::I8).map(|(output, cell)| lstm::StoredStates {
-            output_scale: output.scales[0],
-            output_zero_point: output.zero_points[0].clamp(-128, 127),
-            cell_scale: cell.scales[0],
-        });
+        let stored = stored
+            .filter(|_| graph.dtype(output) == DType::I8)
+            .map(|(output, cell)| lstm::StoredStates {
+                output_scale: output.scales[0],
+                output_zero_point: output.zero_points[0].clamp(-128, 127),
+                cell_scale: cell.scales[0],
+            });
         let run = lstm::run(&op.attrs, operands, stored)?;
         let peak = self.cell_peaks.entry((index, cell)).or_default();
         *peak = peak.max(run.cell_peak);
         Ok(run.sequence)
     }
 
-    fn op(&mut self, index: usize, op: &Op, operands: Vec<Option<Tensor>>, observer: Observer) -> Result<Vec<Tensor>> {
+    fn op(
+        &mut self,
+        index: usize,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
         let graph = &self.evaluator.module.graphs[index];
-        let present = || operands.iter().cloned().collect::<Option<Vec<_>>>().context("an operand is absent");
+        let present = || {
+            operands
+                .iter()
+                .cloned()
+                .collect::<Option<Vec<_>>>()
+                .context("an operand is absent")
+        };
         match op.code {
             Code::If => {
                 let inputs = present()?;
-                let branch = if holds(&inputs)? { THEN_SUBGRAPH_INDEX } else { ELSE_SUBGRAPH_INDEX };
+                let branch = if holds(&inputs)? {
+                    THEN_SUBGRAPH_INDEX
+                } else {
+                    ELSE_SUBGRAPH_INDEX
+                };
                 self.call(op.attrs.get(branch), inputs[1..].to_vec(), observer)
             }
             Code::While => {
                 let mut variables = present()?;
                 for _ in 0..MAX_ITERATIONS {
-                    if !holds(&self.call(op.attrs.get(COND_SUBGRAPH_INDEX), variables.clone(), observer)?)? {
+                    if !holds(&self.call(
+                        op.attrs.get(COND_SUBGRAPH_INDEX),
+                        variables.clone(),
+                        observer,
+                    )?)? {
                         return Ok(variables);
                     }
-                    variables = self.call(op.attrs.get(BODY_SUBGRAPH_INDEX), variables, observer)?;
+                    variables =
+                        self.call(op.attrs.get(BODY_SUBGRAPH_INDEX), variables, observer)?;
                 }
                 unsupported!("the loop runs past the limit of {MAX_ITERATIONS} iterations")
             }
-            Code::CallOnce if self.resources.is_first_call(op.attrs.get(INIT_SUBGRAPH_INDEX)) => {
+            Code::CallOnce
+                if self
+                    .resources
+                    .is_first_call(op.attrs.get(INIT_SUBGRAPH_INDEX)) =>
+            {
                 self.call(op.attrs.get(INIT_SUBGRAPH_INDEX), Vec::new(), observer)
             }
             Code::CallOnce => Ok(Vec::new()),
@@ -179,21 +235,27 @@ struct Frame<'a> {
 impl Frame<'_> {
     fn store(&mut self, values: &[Value], tensors: Vec<Tensor>, observer: Observer) {
         for (&value, tensor) in values.iter().zip(tensors) {
-            let tensor = match self
-                .graph
-                .quantization(value)
-                .filter(|quantization| quantization.fits(tensor.shape()) && tensor.dtype().size() > 0)
-            {
+            let tensor = match self.graph.quantization(value).filter(|quantization| {
+                quantization.fits(tensor.shape()) && tensor.dtype().size() > 0
+            }) {
                 Some(quantization) => tensor.rounded(quantization, self.graph.dtype(value)),
                 None => tensor.materialized(),
             };
             observer(self.index, value, &tensor);
-            self.slots[value.index()] = Some((tensor, self.graph.users(value).len())).filter(|slot| slot.1 > 0);
+            self.slots[value.index()] =
+                Some((tensor, self.graph.users(value).len())).filter(|slot| slot.1 > 0);
         }
     }
 
     fn take(&mut self, values: &[Value]) -> Result<Vec<Option<Tensor>>> {
-        values.iter().map(|&value| (value != Value::ABSENT).then(|| self.take_one(value)).transpose()).collect()
+        values
+            .iter()
+            .map(|&value| {
+                (value != Value::ABSENT)
+                    .then(|| self.take_one(value))
+                    .transpose()
+            })
+            .collect()
     }
 
     fn take_one(&mut self, value: Value) -> Result<Tensor> {
@@ -202,8 +264,16 @@ impl Frame<'_> {
             return Ok(tensor);
         }
         // A recurrent state that nothing sets is as it is after a reset.
-        let fresh_state =
-            || Some(Tensor::zeros(DType::F32, &self.graph.ty(value).shape().filter(|_| self.graph.is_state(value))?));
+        let fresh_state = || {
+            Some(Tensor::zeros(
+                DType::F32,
+                &self
+                    .graph
+                    .ty(value)
+                    .shape()
+                    .filter(|_| self.graph.is_state(value))?,
+            ))
+        };
         self.evaluator
             .constant(self.index, value)
             .or_else(fresh_state)

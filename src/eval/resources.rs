@@ -21,7 +21,13 @@ impl Resources {
         use Code::*;
         matches!(
             code,
-            VarHandle | ReadVariable | AssignVariable | Hashtable | HashtableImport | HashtableFind | HashtableSize
+            VarHandle
+                | ReadVariable
+                | AssignVariable
+                | Hashtable
+                | HashtableImport
+                | HashtableFind
+                | HashtableSize
         )
     }
 
@@ -31,19 +37,42 @@ impl Resources {
 
     pub fn evaluate(&mut self, op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         let named = |name: String| Tensor::from_strings(&[], vec![Bytes::from(name)]);
-        let table = |handle| self.tables.get(handle).context("the table is read before it is filled");
+        let table = |handle| {
+            self.tables
+                .get(handle)
+                .context("the table is read before it is filled")
+        };
         let result = match (op.code, operands) {
-            (Code::VarHandle, []) => Some(named(format!("{}/{}", op.attrs.get(CONTAINER), op.attrs.get(SHARED_NAME)))),
+            (Code::VarHandle, []) => Some(named(format!(
+                "{}/{}",
+                op.attrs.get(CONTAINER),
+                op.attrs.get(SHARED_NAME)
+            ))),
             (Code::Hashtable, []) => Some(named(op.attrs.get(TABLE_ID).to_string())),
-            (Code::ReadVariable, [handle]) => {
-                Some(self.variables.get(handle).context("the variable is read before it is assigned")?.clone())
+            (Code::ReadVariable, [handle]) => Some(
+                self.variables
+                    .get(handle)
+                    .context("the variable is read before it is assigned")?
+                    .clone(),
+            ),
+            (Code::AssignVariable, [handle, value]) => self
+                .variables
+                .insert(handle.clone(), value.clone())
+                .and(None),
+            (Code::HashtableSize, [handle]) => {
+                Some(Tensor::vector(vec![table(handle)?.0.len() as i64]))
             }
-            (Code::AssignVariable, [handle, value]) => self.variables.insert(handle.clone(), value.clone()).and(None),
-            (Code::HashtableSize, [handle]) => Some(Tensor::vector(vec![table(handle)?.0.len() as i64])),
             (Code::HashtableImport, [handle, keys, values]) => {
-                ensure!(keys.len() == values.len(), "its keys and values differ in number");
-                let positions = (0..keys.len()).rev().map(|index| (keys.take(&[], 1, [index]), index));
-                self.tables.entry(handle.clone()).or_insert_with(|| (positions.collect(), values.clone()));
+                ensure!(
+                    keys.len() == values.len(),
+                    "its keys and values differ in number"
+                );
+                let positions = (0..keys.len())
+                    .rev()
+                    .map(|index| (keys.take(&[], 1, [index]), index));
+                self.tables
+                    .entry(handle.clone())
+                    .or_insert_with(|| (positions.collect(), values.clone()));
                 None
             }
             (Code::HashtableFind, [handle, keys, default]) => {
@@ -53,9 +82,15 @@ impl Resources {
                     "its default does not match the table"
                 );
                 let found = (0..keys.len()).map(|index| {
-                    positions.get(&keys.take(&[], 1, [index])).map_or((1, 0, 1), |&position| (0, position, 1))
+                    positions
+                        .get(&keys.take(&[], 1, [index]))
+                        .map_or((1, 0, 1), |&position| (0, position, 1))
                 });
-                Some(Tensor::join(&[values.clone(), default.clone()], keys.shape(), found))
+                Some(Tensor::join(
+                    &[values.clone(), default.clone()],
+                    keys.shape(),
+                    found,
+                ))
             }
             (code, _) => bail!("{code} cannot take {} operands", operands.len()),
         };

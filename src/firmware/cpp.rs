@@ -17,7 +17,10 @@ pub fn prefix(stem: &str) -> String {
     let spelled: String = stem.chars().map(spell).collect();
     // C++ reserves names with two underscores in a row, or one in front.
     let mut words: Vec<_> = spelled.split('_').filter(|word| !word.is_empty()).collect();
-    if !words.first().is_some_and(|word| word.starts_with(char::is_alphabetic)) {
+    if !words
+        .first()
+        .is_some_and(|word| word.starts_with(char::is_alphabetic))
+    {
         words.insert(0, "model");
     }
     words.join("_")
@@ -26,7 +29,9 @@ pub fn prefix(stem: &str) -> String {
 /// Keeps only characters that mean nothing to the compiler, in a comment or out of one.
 fn quoted(text: &str) -> String {
     let spell = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b" _-.:/".contains(&byte) => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() || b" _-.:/".contains(&byte) => {
+            char::from(byte).to_string()
+        }
         _ => format!("\\{byte:03o}"),
     };
     format!("\"{}\"", text.bytes().map(spell).collect::<String>())
@@ -46,9 +51,10 @@ pub fn method(code: Code, name: &str) -> Option<String> {
         (Code::Custom, "CIRCULAR_BUFFER") => "CircularBuffer".into(),
         (Code::Custom, "ethos-u") => "EthosU".into(),
         (Code::Custom, "TFLM_DECODE") => "Decode".into(),
-        (Code::Custom, _) => {
-            name.strip_prefix("Signal").filter(|rest| SIGNAL_OPS.split(' ').any(|op| op == *rest))?.into()
-        }
+        (Code::Custom, _) => name
+            .strip_prefix("Signal")
+            .filter(|rest| SIGNAL_OPS.split(' ').any(|op| op == *rest))?
+            .into(),
         _ => name.split('_').map(title).collect::<String>(),
     };
     Some(format!("Add{rest}"))
@@ -68,9 +74,20 @@ pub struct Header<'a> {
 
 impl Header<'_> {
     pub fn text(&self) -> String {
-        let Header { prefix, model_bytes, arena_bytes, variables, .. } = self;
-        let (interface, additions, capacity) = (self.interface(), self.additions(), self.ops.len().max(1));
-        let parameter = if additions.contains("resolver.Add") { " resolver" } else { "" };
+        let Header {
+            prefix,
+            model_bytes,
+            arena_bytes,
+            variables,
+            ..
+        } = self;
+        let (interface, additions, capacity) =
+            (self.interface(), self.additions(), self.ops.len().max(1));
+        let parameter = if additions.contains("resolver.Add") {
+            " resolver"
+        } else {
+            ""
+        };
         format!(
             "{BANNER}//
 {interface}
@@ -102,10 +119,17 @@ inline TfLiteStatus {prefix}_add_ops({prefix}_op_resolver&{parameter}) {{
 
     fn interface(&self) -> String {
         let (entry, graph) = (&self.module.entries[0], &self.module.graphs[0]);
-        let sides = [("input", &entry.inputs, &graph.inputs[..]), ("output", &entry.outputs, graph.outputs())];
+        let sides = [
+            ("input", &entry.inputs, &graph.inputs[..]),
+            ("output", &entry.outputs, graph.outputs()),
+        ];
         let lines = sides.into_iter().flat_map(|(side, names, values)| {
             let line = move |(index, (name, &value)): (usize, (&String, &Value))| {
-                format!("// {side}({index}) {}: {}\n", quoted(name), tensor_type(graph, value))
+                format!(
+                    "// {side}({index}) {}: {}\n",
+                    quoted(name),
+                    tensor_type(graph, value)
+                )
             };
             names.iter().zip(values).enumerate().map(line)
         });
@@ -114,26 +138,48 @@ inline TfLiteStatus {prefix}_add_ops({prefix}_op_resolver&{parameter}) {{
 
     fn additions(&self) -> String {
         let line = |(code, name): &(Code, String)| match method(*code, name) {
-            Some(method) => format!("  if (resolver.{method}() != kTfLiteOk) return kTfLiteError;\n"),
-            None => format!("  // There is room for the app's own AddCustom({}, ...).\n", quoted(name)),
+            Some(method) => {
+                format!("  if (resolver.{method}() != kTfLiteOk) return kTfLiteError;\n")
+            }
+            None => format!(
+                "  // There is room for the app's own AddCustom({}, ...).\n",
+                quoted(name)
+            ),
         };
         self.ops.iter().map(line).collect()
     }
 }
 
 fn tensor_type(graph: &Graph, value: Value) -> String {
-    let sizes: Vec<_> = graph.ty(value).sizes().into_iter().flatten().map(i64::abs).collect();
+    let sizes: Vec<_> = graph
+        .ty(value)
+        .sizes()
+        .into_iter()
+        .flatten()
+        .map(i64::abs)
+        .collect();
     let stored = graph.quantization(value).map(|stored| {
         let (scale, zero) = (stored.scales[0], stored.zero_points[0]);
-        format!(", where real = {scale} * (stored {} {})", if zero < 0 { '+' } else { '-' }, zero.unsigned_abs())
+        format!(
+            ", where real = {scale} * (stored {} {})",
+            if zero < 0 { '+' } else { '-' },
+            zero.unsigned_abs()
+        )
     });
-    format!("{} {sizes:?}{}", graph.dtype(value), stored.unwrap_or_default())
+    format!(
+        "{} {sizes:?}{}",
+        graph.dtype(value),
+        stored.unwrap_or_default()
+    )
 }
 
 pub fn write_source(out: &mut impl Write, prefix: &str, model: &[u8]) -> io::Result<()> {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
     let array = format!("const unsigned char {prefix}_data[{}]", model.len());
-    writeln!(out, "{BANNER}\nalignas(16) extern {array};\nalignas(16) {array} = {{")?;
+    writeln!(
+        out,
+        "{BANNER}\nalignas(16) extern {array};\nalignas(16) {array} = {{"
+    )?;
     for row in model.chunks(16) {
         out.write_all(b" ")?;
         for byte in row.iter().map(|&byte| usize::from(byte)) {

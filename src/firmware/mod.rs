@@ -40,9 +40,11 @@ pub struct CArray {
 impl CArray {
     pub(crate) fn new(model: Bytes, path: &Path) -> Result<CArray> {
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let Some(stem) =
-            path.file_stem().filter(|_| !["c", "h", "hpp", "tflite"].iter().any(|other| extension == *other))
-        else {
+        let Some(stem) = path.file_stem().filter(|_| {
+            !["c", "h", "hpp", "tflite"]
+                .iter()
+                .any(|other| extension == *other)
+        }) else {
             return Err(error!(
                 InvalidOptions,
                 "--c-array: {} is no name for C++ source; give one like model.cc",
@@ -52,12 +54,22 @@ impl CArray {
         // The file itself is read back, so that all figures are about what the device gets.
         let (module, _) = tflite::read(model.clone())?;
         admit(&module)?;
-        let (prefix, arena_bytes) = (cpp::prefix(&stem.to_string_lossy()), arena::arena_bytes(&module)?);
+        let (prefix, arena_bytes) = (
+            cpp::prefix(&stem.to_string_lossy()),
+            arena::arena_bytes(&module)?,
+        );
         let ops: Vec<_> = tflite::op_versions(&module)?.into_keys().collect();
-        let unregistered = ops.iter().filter(|(code, name)| cpp::method(*code, name).is_none());
-        let warning =
-            |name| format!("the app must add the custom op '{name}' to the resolver, and its memory to the arena");
-        let warnings = unregistered.map(|(_, name)| warning(printable(name))).collect();
+        let unregistered = ops
+            .iter()
+            .filter(|(code, name)| cpp::method(*code, name).is_none());
+        let warning = |name| {
+            format!(
+                "the app must add the custom op '{name}' to the resolver, and its memory to the arena"
+            )
+        };
+        let warnings = unregistered
+            .map(|(_, name)| warning(printable(name)))
+            .collect();
         let variables = arena::variables(&module).len();
         let header = cpp::Header {
             prefix: &prefix,
@@ -91,7 +103,9 @@ impl CArray {
 
     /// Streams the text of the array's file to `writer`.
     pub fn write_source_to(&self, writer: impl Write) -> Result<(), Error> {
-        self.write_source(writer).context("cannot write the array").map_err(Error::from_internal)
+        self.write_source(writer)
+            .context("cannot write the array")
+            .map_err(Error::from_internal)
     }
 
     fn write_source(&self, writer: impl Write) -> io::Result<()> {
@@ -100,11 +114,14 @@ impl CArray {
 
     /// Writes both files. Neither appears until both are complete.
     pub fn save(&self) -> Result<(), Error> {
-        let [source_failed, header_failed] =
-            [&self.source_path, &self.header_path].map(|path| move |cause| files::cannot_write(path, cause));
-        let source = files::stage(&self.source_path, |file| self.write_source(file)).map_err(source_failed)?;
-        let header = files::stage(&self.header_path, |mut file| file.write_all(self.header.as_bytes()))
-            .map_err(header_failed)?;
+        let [source_failed, header_failed] = [&self.source_path, &self.header_path]
+            .map(|path| move |cause| files::cannot_write(path, cause));
+        let source = files::stage(&self.source_path, |file| self.write_source(file))
+            .map_err(source_failed)?;
+        let header = files::stage(&self.header_path, |mut file| {
+            file.write_all(self.header.as_bytes())
+        })
+        .map_err(header_failed)?;
         source.commit().map_err(source_failed)?;
         header.commit().map_err(header_failed)
     }
@@ -117,14 +134,26 @@ fn admit(module: &Module) -> Result<()> {
             "--c-array: TFLite Micro calls only one signature\nchoose it with --signature, and pass --target micro"
         );
     }
-    let micro = Platform { device: Some(Target::Micro.device()), has_custom_ops: true, ..Platform::default() };
+    let micro = Platform {
+        device: Some(Target::Micro.device()),
+        has_custom_ops: true,
+        ..Platform::default()
+    };
     let obstacles = micro.obstacles(module, |_| true);
     if obstacles.is_empty() {
         return Ok(());
     }
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    obstacles.iter().for_each(|obstacle| by_reason.entry(&obstacle.reason).or_default().push(obstacle.op.as_str()));
-    let lines: String = by_reason.iter().map(|(reason, ops)| format!("{}: {reason}\n", ops.join(", "))).collect();
+    obstacles.iter().for_each(|obstacle| {
+        by_reason
+            .entry(&obstacle.reason)
+            .or_default()
+            .push(obstacle.op.as_str())
+    });
+    let lines: String = by_reason
+        .iter()
+        .map(|(reason, ops)| format!("{}: {reason}\n", ops.join(", ")))
+        .collect();
     unsupported!(
         "--c-array: TFLite Micro cannot run the model as it is\n{lines}pass --target micro, which rewrites what it can and names a fix for the rest"
     )
@@ -133,11 +162,18 @@ fn admit(module: &Module) -> Result<()> {
 /// How many elements a tensor has in the file, where an open size is 1.
 fn count(graph: &Graph, value: Value) -> u64 {
     let sizes = graph.ty(value).sizes().into_iter().flatten();
-    sizes.fold(1, |count, size| size.unsigned_abs().saturating_mul(count).min(MOST_BYTES))
+    sizes.fold(1, |count, size| {
+        size.unsigned_abs().saturating_mul(count).min(MOST_BYTES)
+    })
 }
 
 /// A resource's handle is an `int`.
 fn stored_bytes(graph: &Graph, value: Value) -> u64 {
     let dtype = graph.dtype(value);
-    count(graph, value) * if dtype == DType::Resource { 4 } else { dtype.size() as u64 }
+    count(graph, value)
+        * if dtype == DType::Resource {
+            4
+        } else {
+            dtype.size() as u64
+        }
 }

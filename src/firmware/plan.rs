@@ -15,15 +15,23 @@ pub fn extent(mut buffers: Vec<Buffer>) -> u64 {
     let mut placed: Vec<(u64, Buffer)> = Vec::new();
     for buffer in buffers.into_iter().rev() {
         let mut offset = 0;
-        for (start, other) in
-            placed.iter().filter(|(_, other)| other.first <= buffer.last && buffer.first <= other.last)
+        for (start, other) in placed
+            .iter()
+            .filter(|(_, other)| other.first <= buffer.last && buffer.first <= other.last)
         {
             if *start >= offset + buffer.bytes {
                 break;
             }
             offset = offset.max(start + other.bytes);
         }
-        placed.insert(placed.partition_point(|&(start, _)| start <= offset), (offset, buffer));
+        placed.insert(
+            placed.partition_point(|&(start, _)| start <= offset),
+            (offset, buffer),
+        );
     }
-    placed.iter().map(|(offset, buffer)| offset + buffer.bytes).max().unwrap_or(0)
+    placed
+        .iter()
+        .map(|(offset, buffer)| offset + buffer.bytes)
+        .max()
+        .unwrap_or(0)
 }

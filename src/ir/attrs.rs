@@ -61,7 +61,11 @@ impl<T: Numbered> AttrType for T {
     }
 
     fn from_attr(attr: &Attr) -> Option<Self> {
-        if let Attr::Int(number) = attr { T::from_number(*number) } else { None }
+        if let Attr::Int(number) = attr {
+            T::from_number(*number)
+        } else {
+            None
+        }
     }
 }
 
@@ -73,7 +77,9 @@ impl Attrs {
     /// The option's value, or its default in the schema.
     pub fn get<T: AttrType>(&self, key: Key<T>) -> T {
         let value = self.by_name(key.name).and_then(T::from_attr);
-        value.or_else(|| T::from_attr(&Attr::Int(key.default))).expect("the schema's defaults are valid")
+        value
+            .or_else(|| T::from_attr(&Attr::Int(key.default)))
+            .expect("the schema's defaults are valid")
     }
 
     pub fn with<T: AttrType>(mut self, key: Key<T>, value: T) -> Attrs {
@@ -87,7 +93,10 @@ impl Attrs {
     }
 
     pub fn by_name(&self, name: &str) -> Option<&Attr> {
-        self.0.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
+        self.0
+            .iter()
+            .find(|entry| entry.0 == name)
+            .map(|entry| &entry.1)
     }
 
     pub fn insert(&mut self, name: &'static str, attr: Attr) {

@@ -19,25 +19,41 @@ impl Dim {
     pub const ONE: Dim = Dim::known(1);
 
     pub const fn known(value: i64) -> Dim {
-        Dim { factor: value, symbol: 1 }
+        Dim {
+            factor: value,
+            symbol: 1,
+        }
     }
 
     /// An extent that is not known to equal any other.
     pub fn fresh() -> Dim {
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        Dim { factor: 1, symbol: mix(NEXT.fetch_add(1, Ordering::Relaxed)) | 1 }
+        Dim {
+            factor: 1,
+            symbol: mix(NEXT.fetch_add(1, Ordering::Relaxed)) | 1,
+        }
     }
 
     /// Reads the convention of TensorFlow and TFLite, where a negative size is unknown.
     pub fn from_declared(size: i64) -> Dim {
-        if size < 0 { Dim::fresh() } else { Dim::known(size) }
+        if size < 0 {
+            Dim::fresh()
+        } else {
+            Dim::known(size)
+        }
     }
 
     /// The extent that the function called `formula` gives for `operands`: the same for the same arguments.
     pub fn derived(formula: &str, operands: &[Dim]) -> Dim {
-        let words =
-            formula.bytes().map(u64::from).chain(operands.iter().flat_map(|dim| [dim.factor as u64, dim.symbol]));
-        Dim { factor: 1, symbol: words.fold(0, |state, word| mix(state ^ word)) | 1 }
+        let words = formula.bytes().map(u64::from).chain(
+            operands
+                .iter()
+                .flat_map(|dim| [dim.factor as u64, dim.symbol]),
+        );
+        Dim {
+            factor: 1,
+            symbol: words.fold(0, |state, word| mix(state ^ word)) | 1,
+        }
     }
 
     pub fn value(self) -> Option<i64> {
@@ -57,12 +73,16 @@ impl Dim {
     pub fn times(self, other: Dim) -> Dim {
         match self.factor.saturating_mul(other.factor) {
             0 => Dim::known(0),
-            factor => Dim { factor, symbol: self.symbol.wrapping_mul(other.symbol) },
+            factor => Dim {
+                factor,
+                symbol: self.symbol.wrapping_mul(other.symbol),
+            },
         }
     }
 
     pub fn product(dims: &[Dim]) -> Dim {
-        dims.iter().fold(Dim::ONE, |product, &dim| product.times(dim))
+        dims.iter()
+            .fold(Dim::ONE, |product, &dim| product.times(dim))
     }
 
     /// The sum must be non-negative, unless both are known.
@@ -70,7 +90,10 @@ impl Dim {
         match (self.factor, other.factor) {
             (0, _) => other,
             (_, 0) => self,
-            (a, b) if self.symbol == other.symbol => Dim { factor: a.saturating_add(b), symbol: self.symbol },
+            (a, b) if self.symbol == other.symbol => Dim {
+                factor: a.saturating_add(b),
+                symbol: self.symbol,
+            },
             _ => Dim::symmetric("sum", self, other),
         }
     }
@@ -78,8 +101,10 @@ impl Dim {
     /// The quotient of a division that is known to leave no remainder.
     pub fn exact_div(self, divisor: Dim) -> Dim {
         match self.factor.checked_rem(divisor.factor) {
-            Some(0) => Dim::known(self.factor / divisor.factor)
-                .times(Dim { factor: 1, symbol: self.symbol.wrapping_mul(inverse(divisor.symbol)) }),
+            Some(0) => Dim::known(self.factor / divisor.factor).times(Dim {
+                factor: 1,
+                symbol: self.symbol.wrapping_mul(inverse(divisor.symbol)),
+            }),
             _ => Dim::derived("quotient", &[self, divisor]),
         }
     }
@@ -95,7 +120,12 @@ impl Dim {
     /// `divisor` must be positive.
     pub fn ceil_div(self, divisor: i64) -> Dim {
         let exact = self.factor % divisor == 0;
-        if exact { self } else { self.plus(Dim::known(divisor - 1)) }.floor_div(divisor)
+        if exact {
+            self
+        } else {
+            self.plus(Dim::known(divisor - 1))
+        }
+        .floor_div(divisor)
     }
 
     /// The more informative of two extents that must be equal; `None` if they cannot be.
@@ -118,7 +148,14 @@ impl Dim {
     }
 
     fn symmetric(formula: &str, a: Dim, b: Dim) -> Dim {
-        Dim::derived(formula, &if (a.symbol, a.factor) < (b.symbol, b.factor) { [a, b] } else { [b, a] })
+        Dim::derived(
+            formula,
+            &if (a.symbol, a.factor) < (b.symbol, b.factor) {
+                [a, b]
+            } else {
+                [b, a]
+            },
+        )
     }
 }
 
@@ -147,7 +184,9 @@ fn mix(state: u64) -> u64 {
 
 /// The inverse of an odd number modulo 2^64. Each Newton step doubles the correct bits, starting from three.
 fn inverse(odd: u64) -> u64 {
-    (0..5).fold(odd, |guess, _| guess.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(guess))))
+    (0..5).fold(odd, |guess, _| {
+        guess.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(guess)))
+    })
 }
 
 #[cfg(test)]
@@ -158,7 +197,10 @@ mod tests {
     fn products_cancel() {
         let (batch, length) = (Dim::fresh(), Dim::fresh());
         let total = Dim::product(&[batch, length, Dim::known(768)]);
-        assert_eq!(total.exact_div(batch.times(Dim::known(64))), length.times(Dim::known(12)));
+        assert_eq!(
+            total.exact_div(batch.times(Dim::known(64))),
+            length.times(Dim::known(12))
+        );
         assert_eq!(total.exact_div(length.times(batch)), Dim::known(768));
     }
 

@@ -57,7 +57,11 @@ impl Op {
 
     /// The builtin's name, or the custom op's.
     pub fn name(&self) -> String {
-        if self.code == Code::Custom { self.attrs.get(super::CUSTOM_CODE) } else { self.code.name().into() }
+        if self.code == Code::Custom {
+            self.attrs.get(super::CUSTOM_CODE)
+        } else {
+            self.code.name().into()
+        }
     }
 }
 
@@ -93,9 +97,21 @@ pub struct Graph {
 
 impl Graph {
     pub fn new(name: impl Into<String>) -> Graph {
-        let mut graph = Graph { name: name.into(), inputs: Vec::new(), values: Vec::new(), entries: Vec::new() };
+        let mut graph = Graph {
+            name: name.into(),
+            inputs: Vec::new(),
+            values: Vec::new(),
+            entries: Vec::new(),
+        };
         graph.add_value(Type::unranked(DType::F32).into());
-        graph.insert(OpId::RETURN, Code::Return, &[], Attrs::default(), Vec::new(), Origin::default());
+        graph.insert(
+            OpId::RETURN,
+            Code::Return,
+            &[],
+            Attrs::default(),
+            Vec::new(),
+            Origin::default(),
+        );
         graph
     }
 
@@ -129,11 +145,31 @@ impl Graph {
         origin: Origin,
     ) -> OpId {
         let id = OpId(self.entries.len() as u32);
-        let outputs: Values = results.into_iter().map(|fact| self.add_value(fact)).collect();
-        outputs.iter().for_each(|output| self.values[output.index()].producer = Some(id));
-        let previous = self.entries.get(before.index()).map_or(id, |entry| entry.previous);
-        let op = Arc::new(Op { code, inputs: Values::new(), outputs, attrs, origin });
-        self.entries.push(OpEntry { op, use_positions: SmallVec::new(), previous, next: before, erased: false });
+        let outputs: Values = results
+            .into_iter()
+            .map(|fact| self.add_value(fact))
+            .collect();
+        outputs
+            .iter()
+            .for_each(|output| self.values[output.index()].producer = Some(id));
+        let previous = self
+            .entries
+            .get(before.index())
+            .map_or(id, |entry| entry.previous);
+        let op = Arc::new(Op {
+            code,
+            inputs: Values::new(),
+            outputs,
+            attrs,
+            origin,
+        });
+        self.entries.push(OpEntry {
+            op,
+            use_positions: SmallVec::new(),
+            previous,
+            next: before,
+            erased: false,
+        });
         self.entries[previous.index()].next = id;
         self.entries[before.index()].previous = id;
         self.set_inputs(id, inputs);
@@ -152,7 +188,9 @@ impl Graph {
 
     pub fn set_inputs(&mut self, id: OpId, inputs: &[Value]) {
         (0..self.op(id).inputs.len()).for_each(|operand| self.unlink(id, operand));
-        self.entries[id.index()].use_positions.resize(inputs.len(), 0);
+        self.entries[id.index()]
+            .use_positions
+            .resize(inputs.len(), 0);
         self.op_mut(id).inputs = inputs.into();
         (0..inputs.len()).for_each(|operand| self.link(id, operand));
     }
@@ -266,7 +304,10 @@ impl Graph {
     }
 
     pub fn is_unused(&self, id: OpId) -> bool {
-        self.op(id).outputs.iter().all(|&output| self.users(output).len() == 0)
+        self.op(id)
+            .outputs
+            .iter()
+            .all(|&output| self.users(output).len() == 0)
     }
 
     /// Whether a recurrent kernel updates this tensor in place, and keeps it between calls.

@@ -8,7 +8,9 @@ mod origin;
 mod types;
 
 pub(crate) use attrs::attrs;
-pub use attrs::{Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, PINNED_VERSION};
+pub use attrs::{
+    Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, PINNED_VERSION,
+};
 pub use dim::Dim;
 pub use graph::{DETECTION, Graph, Op, OpId, Value};
 pub use module::{Entry, Module};

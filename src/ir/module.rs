@@ -45,7 +45,10 @@ impl Module {
     /// The name of the one input that every entry has, if there are no others.
     pub fn only_input(&self) -> Option<&str> {
         let mut names = self.entries.iter().flat_map(|entry| &entry.inputs);
-        names.next().filter(|first| names.all(|name| name == *first)).map(String::as_str)
+        names
+            .next()
+            .filter(|first| names.all(|name| name == *first))
+            .map(String::as_str)
     }
 
     pub fn add_graph(&mut self, graph: Graph) -> usize {
@@ -63,11 +66,16 @@ impl Module {
                 order.len() - 1
             })
         };
-        self.entries.iter_mut().for_each(|entry| entry.graph = number(entry.graph, &mut order));
+        self.entries
+            .iter_mut()
+            .for_each(|entry| entry.graph = number(entry.graph, &mut order));
         let mut kept = Vec::new();
         while let Some(&index) = order.get(kept.len()) {
             let mut graph = std::mem::replace(&mut self.graphs[index], Graph::new(""));
-            let callers: Vec<_> = graph.op_ids().filter(|&id| graph.op(id).callees().next().is_some()).collect();
+            let callers: Vec<_> = graph
+                .op_ids()
+                .filter(|&id| graph.op(id).callees().next().is_some())
+                .collect();
             for id in callers {
                 let mut attrs = graph.op(id).attrs.clone();
                 for (option, callee) in graph.op(id).callees() {

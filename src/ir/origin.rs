@@ -17,7 +17,11 @@ struct Link {
 impl Origin {
     /// A node inside the function that `self` calls.
     pub fn child(&self, name: Arc<str>, op: Arc<str>) -> Origin {
-        Origin(Some(Arc::new(Link { name, op, caller: self.clone() })))
+        Origin(Some(Arc::new(Link {
+            name,
+            op,
+            caller: self.clone(),
+        })))
     }
 
     /// The node's name, after the layers that hold it. The wrappers that TensorFlow puts around calls are left out.
@@ -25,7 +29,12 @@ impl Origin {
         let links = std::iter::successors(self.0.as_deref(), |link| link.caller.0.as_deref());
         let mut parts: Vec<&str> = Vec::new();
         for (depth, link) in links.enumerate() {
-            let wrapper = |part: &&str| depth > 0 && part.trim_start_matches("Stateful").starts_with("PartitionedCall");
+            let wrapper = |part: &&str| {
+                depth > 0
+                    && part
+                        .trim_start_matches("Stateful")
+                        .starts_with("PartitionedCall")
+            };
             parts.extend(link.name.rsplit('/').filter(|part| !wrapper(part)));
         }
         parts.reverse();
@@ -36,7 +45,12 @@ impl Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.0 {
-            Some(link) => write!(f, "node '{}' ({})", printable(&self.path()), printable(&link.op)),
+            Some(link) => write!(
+                f,
+                "node '{}' ({})",
+                printable(&self.path()),
+                printable(&link.op)
+            ),
             None => f.write_str("an unnamed op"),
         }
     }

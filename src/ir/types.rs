@@ -22,7 +22,10 @@ pub fn dims_of(shape: &[usize]) -> Vec<Dim> {
 
 impl Type {
     pub fn new(dtype: DType, dims: impl Into<Vec<Dim>>) -> Type {
-        Type { dtype, dims: Some(dims.into()) }
+        Type {
+            dtype,
+            dims: Some(dims.into()),
+        }
     }
 
     pub fn scalar(dtype: DType) -> Type {
@@ -35,11 +38,17 @@ impl Type {
 
     /// Every extent is unknown, and so may be the rank.
     pub fn of_rank(dtype: DType, rank: Option<usize>) -> Type {
-        Type { dtype, dims: rank.map(|rank| (0..rank).map(|_| Dim::fresh()).collect()) }
+        Type {
+            dtype,
+            dims: rank.map(|rank| (0..rank).map(|_| Dim::fresh()).collect()),
+        }
     }
 
     pub fn with_dtype(&self, dtype: DType) -> Type {
-        Type { dtype, dims: self.dims.clone() }
+        Type {
+            dtype,
+            dims: self.dims.clone(),
+        }
     }
 
     pub fn rank(&self) -> Option<usize> {
@@ -48,12 +57,22 @@ impl Type {
 
     /// The extents, if all are known.
     pub fn shape(&self) -> Option<Vec<usize>> {
-        self.dims.as_ref()?.iter().map(|dim| usize::try_from(dim.value()?).ok()).collect()
+        self.dims
+            .as_ref()?
+            .iter()
+            .map(|dim| usize::try_from(dim.value()?).ok())
+            .collect()
     }
 
     /// The extents as files declare them, with -1 for an unknown one.
     pub fn sizes(&self) -> Option<Vec<i64>> {
-        Some(self.dims.as_ref()?.iter().map(|dim| dim.value().unwrap_or(-1)).collect())
+        Some(
+            self.dims
+                .as_ref()?
+                .iter()
+                .map(|dim| dim.value().unwrap_or(-1))
+                .collect(),
+        )
     }
 
     /// The number of elements, if it is known.
@@ -70,17 +89,37 @@ impl Type {
     pub fn merge(&self, other: &Type) -> Option<Type> {
         let dims = match (&self.dims, &other.dims) {
             (Some(a), Some(b)) if a.len() != b.len() => return None,
-            (Some(a), Some(b)) => Some(a.iter().zip(b).map(|(a, b)| a.merge(*b)).collect::<Option<_>>()?),
+            (Some(a), Some(b)) => Some(
+                a.iter()
+                    .zip(b)
+                    .map(|(a, b)| a.merge(*b))
+                    .collect::<Option<_>>()?,
+            ),
             (a, b) => a.clone().or_else(|| b.clone()),
         };
-        (self.dtype == other.dtype).then(|| Type { dims, ..self.clone() })
+        (self.dtype == other.dtype).then(|| Type {
+            dims,
+            ..self.clone()
+        })
     }
 
     /// A type that covers both: what they agree on. `None` if their dtypes differ.
     pub fn join(&self, other: &Type) -> Option<Type> {
-        let pairs = self.dims.as_ref().zip(other.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
-        let dims = pairs.map(|(a, b)| a.iter().zip(b).map(|(a, b)| if a == b { *a } else { Dim::fresh() }).collect());
-        (self.dtype == other.dtype).then(|| Type { dims, ..self.clone() })
+        let pairs = self
+            .dims
+            .as_ref()
+            .zip(other.dims.as_ref())
+            .filter(|(a, b)| a.len() == b.len());
+        let dims = pairs.map(|(a, b)| {
+            a.iter()
+                .zip(b)
+                .map(|(a, b)| if a == b { *a } else { Dim::fresh() })
+                .collect()
+        });
+        (self.dtype == other.dtype).then(|| Type {
+            dims,
+            ..self.clone()
+        })
     }
 }
 
@@ -104,16 +143,23 @@ pub struct Fact {
 impl Fact {
     /// What is known of each element of a small integer tensor with a known shape.
     pub fn elements(&self) -> Option<Vec<Option<Dim>>> {
-        let count = self.ty.count().filter(|&count| count <= MAX_TRACKED_ELEMENTS && self.ty.dtype.is_integer())?;
+        let count = self
+            .ty
+            .count()
+            .filter(|&count| count <= MAX_TRACKED_ELEMENTS && self.ty.dtype.is_integer())?;
         Some(match self.ints() {
-            Some(values) => values.into_iter().map(|value| Some(Dim::known(value))).collect(),
+            Some(values) => values
+                .into_iter()
+                .map(|value| Some(Dim::known(value)))
+                .collect(),
             None => self.partial.clone().unwrap_or_else(|| vec![None; count]),
         })
     }
 
     /// The values of an integer constant.
     pub fn ints(&self) -> Option<Vec<i64>> {
-        let is_listable = |tensor: &&Tensor| tensor.len() <= MAX_LISTED_SPLAT || tensor.splat_element().is_none();
+        let is_listable =
+            |tensor: &&Tensor| tensor.len() <= MAX_LISTED_SPLAT || tensor.splat_element().is_none();
         self.constant
             .as_ref()
             .filter(|tensor| tensor.dtype().is_integer())
@@ -123,18 +169,29 @@ impl Fact {
 
     /// The value of an integer constant with one element.
     pub fn int(&self) -> Option<i64> {
-        self.ty.count().filter(|&count| count == 1).and_then(|_| self.ints()?.pop())
+        self.ty
+            .count()
+            .filter(|&count| count == 1)
+            .and_then(|_| self.ints()?.pop())
     }
 }
 
 impl From<Type> for Fact {
     fn from(ty: Type) -> Fact {
-        Fact { ty, constant: None, partial: None }
+        Fact {
+            ty,
+            constant: None,
+            partial: None,
+        }
     }
 }
 
 impl From<Tensor> for Fact {
     fn from(tensor: Tensor) -> Fact {
-        Fact { ty: Type::new(tensor.dtype(), dims_of(tensor.shape())), constant: Some(tensor), partial: None }
+        Fact {
+            ty: Type::new(tensor.dtype(), dims_of(tensor.shape())),
+            constant: Some(tensor),
+            partial: None,
+        }
     }
 }

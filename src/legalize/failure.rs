@@ -37,7 +37,11 @@ pub struct Failures {
 
 impl Failures {
     pub fn add(&mut self, origin: Origin, problem: Problem, causes: Vec<FailureId>) -> FailureId {
-        self.all.push(Failure { origin, problem, causes });
+        self.all.push(Failure {
+            origin,
+            problem,
+            causes,
+        });
         FailureId(self.all.len() - 1)
     }
 
@@ -62,7 +66,10 @@ impl Failures {
                 pending.extend(&self.all[index].causes);
             }
         }
-        self.all.iter().zip(is_needed).filter_map(|(failure, is_needed)| is_needed.then_some(failure))
+        self.all
+            .iter()
+            .zip(is_needed)
+            .filter_map(|(failure, is_needed)| is_needed.then_some(failure))
     }
 
     /// One error that lists every needed failure, if there is any.
@@ -75,26 +82,43 @@ impl Failures {
                     unknown_ops.entry(op).or_default().push(&failure.origin);
                     flex_helps &= flex_has_it;
                 }
-                Problem::Error(error) => errors.push((kind_of(error), format!("{error:#}"), &failure.origin)),
+                Problem::Error(error) => {
+                    errors.push((kind_of(error), format!("{error:#}"), &failure.origin))
+                }
                 Problem::Inherited => {}
             }
         }
         errors.dedup_by(|a, b| a.1 == b.1);
-        let mut lines: Vec<_> =
-            errors.iter().take(SHOWN).map(|(_, message, origin)| format!("{origin}: {message}")).collect();
+        let mut lines: Vec<_> = errors
+            .iter()
+            .take(SHOWN)
+            .map(|(_, message, origin)| format!("{origin}: {message}"))
+            .collect();
         if errors.len() > SHOWN {
             lines.push(format!("and {} more problems", errors.len() - SHOWN));
         }
         if !unknown_ops.is_empty() {
             lines.push("the model has ops that tf2lite cannot turn into TFLite builtins:".into());
             for (op, origins) in &unknown_ops {
-                lines.push(printable(&format!("  {op} x{}, first at '{}'", origins.len(), origins[0].path())));
+                lines.push(printable(&format!(
+                    "  {op} x{}, first at '{}'",
+                    origins.len(),
+                    origins[0].path()
+                )));
             }
-            let flex = if flex_helps { "--allow-flex if the app has the Flex delegate, or " } else { "" };
+            let flex = if flex_helps {
+                "--allow-flex if the app has the Flex delegate, or "
+            } else {
+                ""
+            };
             let custom = "--allow-custom-ops if the app has kernels for them";
-            lines.push(format!("cut them off with --inputs and --outputs, or pass {flex}{custom}"));
+            lines.push(format!(
+                "cut them off with --inputs and --outputs, or pass {flex}{custom}"
+            ));
         }
-        let kind = errors.first().map_or(ErrorKind::Unsupported, |error| error.0);
+        let kind = errors
+            .first()
+            .map_or(ErrorKind::Unsupported, |error| error.0);
         anyhow::ensure!(lines.is_empty(), Error::new(kind, lines.join("\n")));
         Ok(())
     }

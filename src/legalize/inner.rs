@@ -18,10 +18,20 @@ impl Nodes {
     /// `name` is a node's path, or its end, and perhaps `:1` for a result other than the first.
     pub fn find(&self, name: &str) -> Result<Item> {
         let (node, output) = split_tensor_name(name);
-        let with_path = |fits: &dyn Fn(&str) -> bool| self.0.iter().filter(|(path, _)| fits(path)).collect::<Vec<_>>();
-        let (whole, end) = (with_path(&|path| path == node), with_path(&|path| path.ends_with(&format!("/{node}"))));
-        let mut found: Vec<_> =
-            if whole.is_empty() { end } else { whole }.iter().filter_map(|(_, results)| results.get(output)).collect();
+        let with_path = |fits: &dyn Fn(&str) -> bool| {
+            self.0
+                .iter()
+                .filter(|(path, _)| fits(path))
+                .collect::<Vec<_>>()
+        };
+        let (whole, end) = (
+            with_path(&|path| path == node),
+            with_path(&|path| path.ends_with(&format!("/{node}"))),
+        );
+        let mut found: Vec<_> = if whole.is_empty() { end } else { whole }
+            .iter()
+            .filter_map(|(_, results)| results.get(output))
+            .collect();
         found.dedup();
         let name = printable(name);
         match found[..] {

@@ -40,7 +40,12 @@ impl Frame<'_> {
     /// The `position`th node that `node` waits for; `Some(None)` where that edge is fed.
     fn dependency(&self, node: usize, position: usize) -> Option<Option<usize>> {
         let node = &self.function.nodes[node];
-        let control = || node.controls.get(position - node.inputs.len()).copied().map(Port::first);
+        let control = || {
+            node.controls
+                .get(position - node.inputs.len())
+                .copied()
+                .map(Port::first)
+        };
         let port = node.inputs.get(position).copied().or_else(control)?;
         Some((!self.fed.contains_key(&port)).then_some(port.node))
     }
@@ -58,15 +63,25 @@ impl Scope<'_, '_> {
         );
         ensure!(
             !self.cx.call_stack.contains(name),
-            error!(Unsupported, "function '{name}' calls itself, which TFLite cannot do")
+            error!(
+                Unsupported,
+                "function '{name}' calls itself, which TFLite cannot do"
+            )
         );
         ensure!(
             self.cx.call_stack.len() < MAX_CALL_DEPTH,
-            error!(Unsupported, "calls nest past the limit of {MAX_CALL_DEPTH} levels")
+            error!(
+                Unsupported,
+                "calls nest past the limit of {MAX_CALL_DEPTH} levels"
+            )
         );
         check_size(self.inlined_size(function, 0))?;
         self.cx.call_stack.push(name.clone());
-        let fed = arguments.iter().enumerate().map(|(index, item)| (Port::first(index), item.clone())).collect();
+        let fed = arguments
+            .iter()
+            .enumerate()
+            .map(|(index, item)| (Port::first(index), item.clone()))
+            .collect();
         let results = self.run(function, fed, &function.results);
         self.cx.call_stack.pop();
         results
@@ -79,16 +94,32 @@ impl Scope<'_, '_> {
         }
         // Recursion and too deep a nesting count as nothing here; `inline` reports them.
         self.cx.inlined_sizes.insert(function.name.clone(), 0);
-        let (library, runs) = (&self.cx.program.library, function.reachable(function.roots(), |_| false));
+        let (library, runs) = (
+            &self.cx.program.library,
+            function.reachable(function.roots(), |_| false),
+        );
         let mut size = 0usize;
-        for (node, _) in function.nodes.iter().zip(runs).skip(function.arity).filter(|(_, runs)| *runs) {
+        for (node, _) in function
+            .nodes
+            .iter()
+            .zip(runs)
+            .skip(function.arity)
+            .filter(|(_, runs)| *runs)
+        {
             let name = match &*node.op {
-                "PartitionedCall" | "StatefulPartitionedCall" => node.attr::<FunctionRef>("f").ok().map(|f| f.name),
+                "PartitionedCall" | "StatefulPartitionedCall" => {
+                    node.attr::<FunctionRef>("f").ok().map(|f| f.name)
+                }
                 op => library.has_function(op).then(|| op.into()),
             };
-            let callee = name.filter(|_| depth < MAX_CALL_DEPTH).and_then(|name| library.function(&name).ok());
-            size =
-                size.saturating_add(callee.map_or(0, |callee| self.inlined_size(&callee, depth + 1)).saturating_add(1));
+            let callee = name
+                .filter(|_| depth < MAX_CALL_DEPTH)
+                .and_then(|name| library.function(&name).ok());
+            size = size.saturating_add(
+                callee
+                    .map_or(0, |callee| self.inlined_size(&callee, depth + 1))
+                    .saturating_add(1),
+            );
         }
         self.cx.inlined_sizes.insert(function.name.clone(), size);
         size
@@ -107,8 +138,15 @@ impl Scope<'_, '_> {
             fed,
             states: vec![State::Unvisited; function.nodes.len()],
         };
-        let roots: Vec<_> = wanted.iter().filter(|port| !frame.fed.contains_key(port)).map(|port| port.node).collect();
-        let outcome = roots.iter().chain(&function.effects).try_for_each(|&root| self.visit(&mut frame, root));
+        let roots: Vec<_> = wanted
+            .iter()
+            .filter(|port| !frame.fed.contains_key(port))
+            .map(|port| port.node)
+            .collect();
+        let outcome = roots
+            .iter()
+            .chain(&function.effects)
+            .try_for_each(|&root| self.visit(&mut frame, root));
         self.b.origin = frame.caller.clone();
         outcome.map(|()| wanted.iter().map(|&port| self.item(&frame, port)).collect())
     }
@@ -126,18 +164,28 @@ impl Scope<'_, '_> {
         while let Some((node, position)) = stack.pop() {
             if let Some(dependency) = frame.dependency(node, position) {
                 stack.push((node, position + 1));
-                dependency.into_iter().for_each(|dependency| open(frame, &mut stack, dependency));
+                dependency
+                    .into_iter()
+                    .for_each(|dependency| open(frame, &mut stack, dependency));
                 continue;
             }
             self.cx.lowered_nodes += 1;
             check_size(self.cx.lowered_nodes)?;
             let definition = &frame.function.nodes[node];
-            let items: Vec<_> = definition.inputs.iter().map(|&port| self.item(frame, port)).collect();
+            let items: Vec<_> = definition
+                .inputs
+                .iter()
+                .map(|&port| self.item(frame, port))
+                .collect();
             self.b.origin = frame.origin(node);
             frame.states[node] = self.lower_node(definition, &items);
             match (&mut self.cx.inner_nodes, &frame.states[node]) {
-                (Some(nodes), State::Done(results)) => nodes.add(&frame.origin(node), results.clone()),
-                (Some(nodes), State::Failed(failure)) => nodes.add(&frame.origin(node), vec![Item::Failed(*failure)]),
+                (Some(nodes), State::Done(results)) => {
+                    nodes.add(&frame.origin(node), results.clone())
+                }
+                (Some(nodes), State::Failed(failure)) => {
+                    nodes.add(&frame.origin(node), vec![Item::Failed(*failure)])
+                }
                 _ => {}
             }
         }
@@ -148,24 +196,50 @@ impl Scope<'_, '_> {
         let error = match (frame.fed.get(&port), &frame.states[port.node]) {
             (Some(item), _) => return item.clone(),
             (_, State::Failed(failure)) => return Item::Failed(*failure),
-            (_, State::Done(items)) if port.output < items.len() => return items[port.output].clone(),
+            (_, State::Done(items)) if port.output < items.len() => {
+                return items[port.output].clone();
+            }
             (_, State::Done(items)) => {
-                anyhow!("its output {} is asked for, but it has only {}", port.output, items.len())
+                anyhow!(
+                    "its output {} is asked for, but it has only {}",
+                    port.output,
+                    items.len()
+                )
             }
             _ => anyhow!("it depends on its own result, outside any loop"),
         };
-        Item::Failed(self.cx.failures.add(frame.origin(port.node), Problem::Error(error), Vec::new()))
+        Item::Failed(self.cx.failures.add(
+            frame.origin(port.node),
+            Problem::Error(error),
+            Vec::new(),
+        ))
     }
 
     fn lower_node(&mut self, definition: &tf::Node, items: &[Item]) -> State {
-        let (origin, library, op) = (self.b.origin.clone(), &self.cx.program.library, &definition.op);
+        let (origin, library, op) = (
+            self.b.origin.clone(),
+            &self.cx.program.library,
+            &definition.op,
+        );
         let causes: Vec<_> = items.iter().filter_map(Item::failure).collect();
-        let lowering = if library.has_function(op) { Some(registry::direct_call()) } else { registry::find(op) };
-        let has_rule = self.cx.settings.rules.iter().any(|rule| rule.matches_op(op));
+        let lowering = if library.has_function(op) {
+            Some(registry::direct_call())
+        } else {
+            registry::find(op)
+        };
+        let has_rule = self
+            .cx
+            .settings
+            .rules
+            .iter()
+            .any(|rule| rule.matches_op(op));
         let problem = if let Some(defect) = &definition.defect {
             Problem::Error(anyhow!("{defect}"))
         } else if lowering.is_none() && !has_rule && !self.allows_foreign(op) {
-            Problem::UnknownOp { op: op.clone(), flex_has_it: library.flex_has(op) }
+            Problem::UnknownOp {
+                op: op.clone(),
+                flex_has_it: library.flex_has(op),
+            }
         } else if !causes.is_empty() && !lowering.is_some_and(|lowering| lowering.takes_failures) {
             Problem::Inherited
         } else {
@@ -179,7 +253,8 @@ impl Scope<'_, '_> {
         };
         let failure = self.cx.failures.add(origin, problem, causes);
         // A node that may change state matters even if only a control edge leads to it.
-        let only_reads = lowering.is_some_and(|lowering| !matches!(lowering.lower, Lower::Structural(_)));
+        let only_reads =
+            lowering.is_some_and(|lowering| !matches!(lowering.lower, Lower::Structural(_)));
         if !only_reads && items.iter().any(Item::is_state) {
             self.cx.failures.mark_needed(failure);
         }
@@ -193,8 +268,11 @@ impl Scope<'_, '_> {
         definition: &tf::Node,
         items: &[Item],
     ) -> Result<Vec<Item>> {
-        let Some(lowering) = lowering else { return self.emit_foreign(definition, items) };
-        let can_leave = self.allows_foreign(&definition.op) && !matches!(lowering.lower, Lower::Structural(_));
+        let Some(lowering) = lowering else {
+            return self.emit_foreign(definition, items);
+        };
+        let can_leave =
+            self.allows_foreign(&definition.op) && !matches!(lowering.lower, Lower::Structural(_));
         if can_leave && self.cx.settings.foreign_nodes.contains(&self.b.origin) {
             return self.emit_foreign(definition, items);
         }
@@ -212,18 +290,37 @@ impl Scope<'_, '_> {
         }
     }
 
-    fn apply(&mut self, lowering: &Lowering, definition: &tf::Node, items: &[Item]) -> Result<Vec<Item>> {
+    fn apply(
+        &mut self,
+        lowering: &Lowering,
+        definition: &tf::Node,
+        items: &[Item],
+    ) -> Result<Vec<Item>> {
         let is_structural = matches!(lowering.lower, Lower::Structural(_));
-        let values = items.iter().filter(|_| !is_structural).map(|item| self.tensor(item)).collect::<Result<_>>()?;
+        let values = items
+            .iter()
+            .filter(|_| !is_structural)
+            .map(|item| self.tensor(item))
+            .collect::<Result<_>>()?;
         let node = Node::new(definition, items, values);
         let results = match lowering.lower {
-            Lower::Direct(code) => vec![Item::Tensor(self.b.emit(code, node.all_inputs(), attrs![])?)],
+            Lower::Direct(code) => vec![Item::Tensor(self.b.emit(
+                code,
+                node.all_inputs(),
+                attrs![],
+            )?)],
             Lower::One(lower) => vec![Item::Tensor(lower(&mut self.b, &node)?)],
-            Lower::Several(lower) => lower(&mut self.b, &node)?.into_iter().map(Item::Tensor).collect(),
+            Lower::Several(lower) => lower(&mut self.b, &node)?
+                .into_iter()
+                .map(Item::Tensor)
+                .collect(),
             Lower::Structural(lower) => lower(self, &node)?,
         };
         if let Some(name) = node.unread_attr(lowering.ignored_attrs) {
-            unsupported!("tf2lite does not implement its attribute '{}'", printable(name));
+            unsupported!(
+                "tf2lite does not implement its attribute '{}'",
+                printable(name)
+            );
         }
         Ok(results)
     }
@@ -238,7 +335,9 @@ impl Scope<'_, '_> {
                 bail!("an input of it could not be converted")
             }
             Item::List(_) => unsupported!("a list cannot be used as a tensor\nstack it first"),
-            Item::Array { .. } | Item::Table(_) | Item::Stack(_) => unsupported!("a handle cannot be used as a tensor"),
+            Item::Array { .. } | Item::Table(_) | Item::Stack(_) => {
+                unsupported!("a handle cannot be used as a tensor")
+            }
         }
     }
 
@@ -253,14 +352,20 @@ impl Scope<'_, '_> {
 
 fn check_size(nodes: usize) -> Result<()> {
     if nodes > MAX_LOWERED_NODES {
-        unsupported!("with its calls inlined, the model is past the limit of {MAX_LOWERED_NODES} nodes");
+        unsupported!(
+            "with its calls inlined, the model is past the limit of {MAX_LOWERED_NODES} nodes"
+        );
     }
     Ok(())
 }
 
 impl Item {
     pub(super) fn failure(&self) -> Option<FailureId> {
-        if let Item::Failed(failure) = self { Some(*failure) } else { None }
+        if let Item::Failed(failure) = self {
+            Some(*failure)
+        } else {
+            None
+        }
     }
 
     pub(super) fn is_state(&self) -> bool {

@@ -89,7 +89,10 @@ impl<'p> Context<'p> {
 
     /// Starts work that may be thrown away.
     fn begin_attempt(&self) -> Attempt {
-        Attempt { needed_failures: self.failures.needed_count(), warnings: self.warnings.len() }
+        Attempt {
+            needed_failures: self.failures.needed_count(),
+            warnings: self.warnings.len(),
+        }
     }
 
     /// Forgets what an attempt had to complain about.
@@ -114,7 +117,10 @@ struct Scope<'s, 'p> {
 pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<String>)> {
     let mut knowledge = Knowledge::default();
     loop {
-        let mut cx = Context { state: State::knowing(knowledge.clone()), ..Context::new(program, settings) };
+        let mut cx = Context {
+            state: State::knowing(knowledge.clone()),
+            ..Context::new(program, settings)
+        };
         state::interpret_init(&mut cx)?;
         for signature in &program.signatures {
             entry::lower(&mut cx, signature)?;

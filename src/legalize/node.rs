@@ -8,7 +8,16 @@ use anyhow::{Result, anyhow};
 use std::cell::Cell;
 
 /// Attributes that repeat what the operands' types and number already say.
-const IMPLIED_ATTRS: [&str; 8] = ["N", "Index", "SrcT", "U", "dtype", "index_type", "shape_type", "element_dtype"];
+const IMPLIED_ATTRS: [&str; 8] = [
+    "N",
+    "Index",
+    "SrcT",
+    "U",
+    "dtype",
+    "index_type",
+    "shape_type",
+    "element_dtype",
+];
 
 pub struct Node<'a> {
     pub definition: &'a tf::Node,
@@ -20,7 +29,12 @@ pub struct Node<'a> {
 
 impl<'a> Node<'a> {
     pub(super) fn new(definition: &'a tf::Node, items: &'a [Item], values: Vec<Value>) -> Self {
-        Node { definition, items, values, read: Cell::new(0) }
+        Node {
+            definition,
+            items,
+            values,
+            read: Cell::new(0),
+        }
     }
 
     pub fn op(&self) -> &str {
@@ -49,9 +63,18 @@ impl<'a> Node<'a> {
     }
 
     /// `N` inputs from `start` on, of a node that must have `total`.
-    pub(super) fn items_at<const N: usize>(&self, start: usize, total: usize) -> Result<&'a [Item; N]> {
-        let items = self.items.get(start..).filter(|_| self.items.len() == total);
-        items.and_then(<[Item]>::first_chunk).ok_or_else(|| self.wrong_arity(total))
+    pub(super) fn items_at<const N: usize>(
+        &self,
+        start: usize,
+        total: usize,
+    ) -> Result<&'a [Item; N]> {
+        let items = self
+            .items
+            .get(start..)
+            .filter(|_| self.items.len() == total);
+        items
+            .and_then(<[Item]>::first_chunk)
+            .ok_or_else(|| self.wrong_arity(total))
     }
 
     pub(super) fn all_items(&self) -> &'a [Item] {
@@ -85,8 +108,14 @@ impl<'a> Node<'a> {
     }
 
     fn mark_read(&self, name: &str) {
-        let position = self.definition.attrs.iter().take(128).position(|entry| entry.key == name);
-        self.read.set(self.read.get() | position.map_or(0, |position| 1 << position));
+        let position = self
+            .definition
+            .attrs
+            .iter()
+            .take(128)
+            .position(|entry| entry.key == name);
+        self.read
+            .set(self.read.get() | position.map_or(0, |position| 1 << position));
     }
 
     /// An attribute that may change the node's meaning, and that the lowering neither read nor listed in `ignored`.
@@ -100,15 +129,20 @@ impl<'a> Node<'a> {
             .iter()
             .enumerate()
             .filter(|(index, _)| *index >= 128 || self.read.get() >> index & 1 == 0);
-        let mut meaningful = unread.map(|(_, entry)| (entry.key.as_str(), entry.raw())).filter(|(name, value)| {
-            let is_blank = match value {
-                None | Some(Attr::I(0) | Attr::B(false)) => true,
-                Some(Attr::S(text)) => text.is_empty(),
-                Some(Attr::List(list)) => *list == Default::default(),
-                _ => false,
-            };
-            !is_blank && !name.starts_with(['_', 'T']) && !IMPLIED_ATTRS.contains(name) && !ignored.contains(name)
-        });
+        let mut meaningful = unread
+            .map(|(_, entry)| (entry.key.as_str(), entry.raw()))
+            .filter(|(name, value)| {
+                let is_blank = match value {
+                    None | Some(Attr::I(0) | Attr::B(false)) => true,
+                    Some(Attr::S(text)) => text.is_empty(),
+                    Some(Attr::List(list)) => *list == Default::default(),
+                    _ => false,
+                };
+                !is_blank
+                    && !name.starts_with(['_', 'T'])
+                    && !IMPLIED_ATTRS.contains(name)
+                    && !ignored.contains(name)
+            });
         meaningful.next().map(|(name, _)| name)
     }
 }

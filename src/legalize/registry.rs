@@ -30,7 +30,12 @@ pub(super) struct Lowering {
 }
 
 fn row(ops: &'static str, lower: Lower) -> Lowering {
-    Lowering { ops, lower, ignored_attrs: &[], takes_failures: false }
+    Lowering {
+        ops,
+        lower,
+        ignored_attrs: &[],
+        takes_failures: false,
+    }
 }
 
 pub(super) fn direct(ops: &'static str, code: Code) -> Lowering {
@@ -41,22 +46,34 @@ pub(super) fn one(ops: &'static str, lower: fn(&mut Builder, &Node) -> Result<Va
     row(ops, Lower::One(lower))
 }
 
-pub(super) fn several(ops: &'static str, lower: fn(&mut Builder, &Node) -> Result<Vec<Value>>) -> Lowering {
+pub(super) fn several(
+    ops: &'static str,
+    lower: fn(&mut Builder, &Node) -> Result<Vec<Value>>,
+) -> Lowering {
     row(ops, Lower::Several(lower))
 }
 
-pub(super) fn structural(ops: &'static str, lower: fn(&mut Scope, &Node) -> Result<Vec<Item>>) -> Lowering {
+pub(super) fn structural(
+    ops: &'static str,
+    lower: fn(&mut Scope, &Node) -> Result<Vec<Item>>,
+) -> Lowering {
     row(ops, Lower::Structural(lower))
 }
 
 impl Lowering {
     /// Lists attributes that do not change the result.
     pub fn ignoring(self, ignored_attrs: &'static [&'static str]) -> Self {
-        Lowering { ignored_attrs, ..self }
+        Lowering {
+            ignored_attrs,
+            ..self
+        }
     }
 
     pub fn taking_failures(self) -> Self {
-        Lowering { takes_failures: true, ..self }
+        Lowering {
+            takes_failures: true,
+            ..self
+        }
     }
 }
 
@@ -83,7 +100,10 @@ const FAMILIES: &[Family] = &[
     ("Normalization", lower::normalization::rows),
     ("Recurrent cells", lower::cells::rows),
     ("Images", lower::image::rows),
-    ("Complex numbers and Fourier transforms", lower::signal::rows),
+    (
+        "Complex numbers and Fourier transforms",
+        lower::signal::rows,
+    ),
     ("Random numbers", lower::random::rows),
     ("Searching and sorting", lower::search::rows),
     ("Scattering and segments", lower::scatter::rows),
@@ -98,7 +118,10 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
     let mut lowerings = FxHashMap::default();
     for lowering in FAMILIES.iter().flat_map(|(_, rows)| rows()) {
         for op in lowering.ops.split(' ') {
-            assert!(lowerings.insert(op, lowering).is_none(), "{op} has two lowerings");
+            assert!(
+                lowerings.insert(op, lowering).is_none(),
+                "{op} has two lowerings"
+            );
         }
     }
     lowerings
@@ -116,9 +139,15 @@ pub(super) fn direct_call() -> &'static Lowering {
 /// Each family's title, and its ops in alphabetical order.
 pub fn supported_ops() -> Vec<(&'static str, Vec<&'static str>)> {
     let names = |rows: Vec<Lowering>| {
-        let mut names: Vec<_> = rows.iter().flat_map(|lowering| lowering.ops.split(' ')).collect();
+        let mut names: Vec<_> = rows
+            .iter()
+            .flat_map(|lowering| lowering.ops.split(' '))
+            .collect();
         names.sort_unstable();
         names
     };
-    FAMILIES.iter().map(|(title, rows)| (*title, names(rows()))).collect()
+    FAMILIES
+        .iter()
+        .map(|(title, rows)| (*title, names(rows())))
+        .collect()
 }

@@ -14,33 +14,65 @@ const CONVENTIONS: [[f32; 2]; 3] = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
 /// How many of a pixel's 255 steps a quantized input may be off by. Rounding the zero point alone takes up to one.
 const PIXEL_TOLERANCE: f32 = 2.0;
 
-pub fn describe(ports: &[Port], mut inputs: Vec<Input>, top: &Input, warnings: &mut Vec<String>) -> Result<Vec<Value>> {
-    let images: Vec<_> = (0..ports.len()).filter(|&index| is_image(&ports[index])).collect();
-    let meant = if images.is_empty() { (0..ports.len()).collect() } else { images };
-    inherit(&top.content, (&mut inputs, &meant), "inputs", |input| &mut input.content)?;
-    inherit(&top.mean, (&mut inputs, &meant), "inputs", |input| &mut input.mean)?;
-    inherit(&top.std, (&mut inputs, &meant), "inputs", |input| &mut input.std)?;
-    inherit(&top.sample_rate, (&mut inputs, &meant), "inputs", |input| &mut input.sample_rate)?;
-    inherit(&top.channels, (&mut inputs, &meant), "inputs", |input| &mut input.channels)?;
-    ports.iter().zip(&inputs).map(|(port, input)| tensor(port, input, warnings)).collect()
+pub fn describe(
+    ports: &[Port],
+    mut inputs: Vec<Input>,
+    top: &Input,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Value>> {
+    let images: Vec<_> = (0..ports.len())
+        .filter(|&index| is_image(&ports[index]))
+        .collect();
+    let meant = if images.is_empty() {
+        (0..ports.len()).collect()
+    } else {
+        images
+    };
+    inherit(&top.content, (&mut inputs, &meant), "inputs", |input| {
+        &mut input.content
+    })?;
+    inherit(&top.mean, (&mut inputs, &meant), "inputs", |input| {
+        &mut input.mean
+    })?;
+    inherit(&top.std, (&mut inputs, &meant), "inputs", |input| {
+        &mut input.std
+    })?;
+    inherit(&top.sample_rate, (&mut inputs, &meant), "inputs", |input| {
+        &mut input.sample_rate
+    })?;
+    inherit(&top.channels, (&mut inputs, &meant), "inputs", |input| {
+        &mut input.channels
+    })?;
+    ports
+        .iter()
+        .zip(&inputs)
+        .map(|(port, input)| tensor(port, input, warnings))
+        .collect()
 }
 
 fn is_image(port: &Port) -> bool {
     matches!(port.sizes()[..], [_, _, _, 1 | 3 | 4])
-        && matches!(port.dtype(), DType::F32 | DType::U8 | DType::I8 | DType::I16)
+        && matches!(
+            port.dtype(),
+            DType::F32 | DType::U8 | DType::I8 | DType::I16
+        )
 }
 
 fn tensor(port: &Port, input: &Input, warnings: &mut Vec<String>) -> Result<Value> {
     let mut normalization = Normalization::given(port, input)?;
     let (kind, properties) = match content(port, input)? {
         Content::Image => {
-            let pixels = normalization.get_or_insert_with(|| Normalization::assumed(port, warnings));
+            let pixels =
+                normalization.get_or_insert_with(|| Normalization::assumed(port, warnings));
             ("ImageProperties", image(port, pixels, warnings)?)
         }
         Content::Audio => {
             let channels = input.channels.as_ref().map_or(1, |given| given.value);
             let rate = input.sample_rate.as_ref().map(|given| given.value);
-            ("AudioProperties", json!({ "sample_rate": rate, "channels": channels }))
+            (
+                "AudioProperties",
+                json!({ "sample_rate": rate, "channels": channels }),
+            )
         }
         Content::Feature => ("FeatureProperties", json!({})),
     };
@@ -84,17 +116,28 @@ fn image(port: &Port, normalization: &Normalization, warnings: &mut Vec<String>)
         ));
     }
     if let Some(problem) = normalization.conflict(port) {
-        return Err(error!(InvalidOptions, "{problem}, or leave out 'mean' and 'std'"));
+        return Err(error!(
+            InvalidOptions,
+            "{problem}, or leave out 'mean' and 'std'"
+        ));
     }
-    let is_uniform = [&normalization.mean, &normalization.std].iter().all(|all| all.iter().all(|&one| one == all[0]));
+    let is_uniform = [&normalization.mean, &normalization.std]
+        .iter()
+        .all(|all| all.iter().all(|&one| one == all[0]));
     let limits = [
         (sizes[0] > 1, format!("one image at a time; {fix}")),
-        (sizes[3] == 1, "only colour images, and this has one channel".into()),
+        (
+            sizes[3] == 1,
+            "only colour images, and this has one channel".into(),
+        ),
         (
             !matches!(port.dtype(), DType::F32 | DType::U8),
             format!("no {} image; pass --input-type uint8", port.dtype()),
         ),
-        (!is_uniform, "only one mean and one std for all channels; normalize inside the model".into()),
+        (
+            !is_uniform,
+            "only one mean and one std for all channels; normalize inside the model".into(),
+        ),
     ];
     let broken = limits.into_iter().filter(|limit| limit.0);
     warnings.extend(broken.map(|(_, limit)| format!("input {port}: MediaPipe takes {limit}")));
@@ -109,14 +152,21 @@ pub struct Normalization {
 
 impl Normalization {
     pub fn from_json(options: &Value) -> Option<Normalization> {
-        let [mean, std] = ["mean", "std"].map(|key| serde_json::from_value(options[key].clone()).ok());
-        Some(Normalization { mean: mean?, std: std? })
+        let [mean, std] =
+            ["mean", "std"].map(|key| serde_json::from_value(options[key].clone()).ok());
+        Some(Normalization {
+            mean: mean?,
+            std: std?,
+        })
     }
 
     /// Maps the pixels 0 and 255 to the ends of a range.
     fn onto([low, high]: [f32; 2]) -> Normalization {
         let std = 255.0 / (high - low);
-        Normalization { mean: vec![0.0 - low * std], std: vec![std] }
+        Normalization {
+            mean: vec![0.0 - low * std],
+            std: vec![std],
+        }
     }
 
     fn given(port: &Port, input: &Input) -> Result<Option<Normalization>> {
@@ -124,11 +174,16 @@ impl Normalization {
             (Some(mean), Some(std)) => (mean, std),
             (None, None) => return Ok(None),
             (Some(one), None) | (None, Some(one)) => {
-                return Err(one.error("give both 'mean' and 'std': the model gets (pixel - mean) / std"));
+                return Err(
+                    one.error("give both 'mean' and 'std': the model gets (pixel - mean) / std")
+                );
             }
         };
         let channels = port.depth().unwrap_or(1);
-        if let Some(wrong) = [mean, std].into_iter().find(|given| ![1, channels].contains(&given.value.len())) {
+        if let Some(wrong) = [mean, std]
+            .into_iter()
+            .find(|given| ![1, channels].contains(&given.value.len()))
+        {
             return Err(wrong.error(format!(
                 "it has {} numbers, and input {port} has {channels} channel{}\ngive one number, or one for each channel",
                 wrong.value.len(),
@@ -136,7 +191,8 @@ impl Normalization {
             )));
         }
         let len = mean.value.len().max(std.value.len());
-        let [mean, std] = [mean, std].map(|given| given.value.iter().copied().cycle().take(len).collect());
+        let [mean, std] =
+            [mean, std].map(|given| given.value.iter().copied().cycle().take(len).collect());
         Ok(Some(Normalization { mean, std }))
     }
 
@@ -145,17 +201,29 @@ impl Normalization {
         if matches!(port.dtype(), DType::U8 | DType::I8) {
             let (lowest, stored) = (port.dtype().limits().0, port.graph.quantization(port.value));
             let stored = stored.filter(|stored| stored.scales[0].recip().is_finite());
-            let (scale, zero) = stored.map_or((1.0, 0), |stored| (stored.scales[0], stored.zero_points[0]));
-            return Normalization { mean: vec![zero.saturating_sub(lowest) as f32], std: vec![1.0 / scale] };
+            let (scale, zero) =
+                stored.map_or((1.0, 0), |stored| (stored.scales[0], stored.zero_points[0]));
+            return Normalization {
+                mean: vec![zero.saturating_sub(lowest) as f32],
+                std: vec![1.0 / scale],
+            };
         }
-        let quantizers =
-            port.graph.users(port.value).map(|id| port.graph.op(id)).filter(|op| op.code == Code::Quantize);
-        let seen = quantizers.flat_map(|op| &op.outputs).find_map(|&value| real_range(port, value));
+        let quantizers = port
+            .graph
+            .users(port.value)
+            .map(|id| port.graph.op(id))
+            .filter(|op| op.code == Code::Quantize);
+        let seen = quantizers
+            .flat_map(|op| &op.outputs)
+            .find_map(|&value| real_range(port, value));
         let holds_seen = |[low, high]: &[f32; 2]| {
             let slack = 0.02 * (high - low);
             seen.is_some_and(|[least, most]| low - slack <= least && most <= high + slack)
         };
-        let range @ [low, high] = CONVENTIONS.into_iter().find(holds_seen).unwrap_or([-1.0, 1.0]);
+        let range @ [low, high] = CONVENTIONS
+            .into_iter()
+            .find(holds_seen)
+            .unwrap_or([-1.0, 1.0]);
         let assumed = Normalization::onto(range);
         warnings.push(format!(
             "the metadata assumes that input {port} takes pixels from {low} to {high}; if so, say \"mean\": {}, \"std\": {}",
@@ -167,15 +235,30 @@ impl Normalization {
     /// MediaPipe does not normalize for a uint8 input, so its scale and zero point must do that.
     pub fn conflict(&self, port: &Port) -> Option<String> {
         let actual = real_range(port, port.value).unwrap_or([0.0, 255.0]);
-        let wanted = self.mean.iter().zip(&self.std).map(|(mean, std)| [0.0, 255.0].map(|pixel| (pixel - mean) / std));
+        let wanted = self
+            .mean
+            .iter()
+            .zip(&self.std)
+            .map(|(mean, std)| [0.0, 255.0].map(|pixel| (pixel - mean) / std));
         let is_off = |wanted: &[f32; 2]| {
-            (0..2).any(|end| (wanted[end] - actual[end]).abs() > PIXEL_TOLERANCE * (wanted[1] - wanted[0]) / 255.0)
+            (0..2).any(|end| {
+                (wanted[end] - actual[end]).abs()
+                    > PIXEL_TOLERANCE * (wanted[1] - wanted[0]) / 255.0
+            })
         };
-        let [low, high] = wanted.clone().find(is_off).filter(|_| port.dtype() == DType::U8)?;
-        let fix = if port.graph.quantization(port.value).is_none() || wanted.clone().any(|own| own != [low, high]) {
+        let [low, high] = wanted
+            .clone()
+            .find(is_off)
+            .filter(|_| port.dtype() == DType::U8)?;
+        let fix = if port.graph.quantization(port.value).is_none()
+            || wanted.clone().any(|own| own != [low, high])
+        {
             "normalize inside the model".into()
         } else {
-            format!("quantize with --input-range {}={low},{high}", crate::error::printable(port.name))
+            format!(
+                "quantize with --input-range {}={low},{high}",
+                crate::error::printable(port.name)
+            )
         };
         Some(format!(
             "MediaPipe gives the uint8 input {port} raw pixels, which it reads as {} to {}, but 'mean' and 'std' ask for \
@@ -187,5 +270,9 @@ impl Normalization {
 
 /// The real numbers that a quantized tensor can hold.
 fn real_range(port: &Port, value: IrValue) -> Option<[f32; 2]> {
-    Some(port.graph.quantization(value)?.bounds(port.graph.dtype(value)))
+    Some(
+        port.graph
+            .quantization(value)?
+            .bounds(port.graph.dtype(value)),
+    )
 }

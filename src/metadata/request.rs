@@ -25,7 +25,10 @@ impl<T> Given<T> {
     }
 
     fn with<U>(&self, value: U) -> Given<U> {
-        Given { key: self.key.clone(), value }
+        Given {
+            key: self.key.clone(),
+            value,
+        }
     }
 }
 
@@ -65,8 +68,12 @@ pub enum Role {
     Count,
 }
 
-pub const ROLES: [(&str, Role); 4] =
-    [("boxes", Role::Boxes), ("classes", Role::Classes), ("scores", Role::Scores), ("count", Role::Count)];
+pub const ROLES: [(&str, Role); 4] = [
+    ("boxes", Role::Boxes),
+    ("classes", Role::Classes),
+    ("scores", Role::Scores),
+    ("count", Role::Count),
+];
 
 pub type Labels = Given<Vec<String>>;
 
@@ -86,37 +93,70 @@ impl Request {
     pub fn read(Metadata(origin): &Metadata) -> Result<Request> {
         let (origin, text, folder) = match origin {
             Origin::File(path) => (path.display().to_string(), read_text(path)?, path.parent()),
-            Origin::Json(text) => ("--metadata".into(), text.trim_start_matches('\u{feff}').into(), None),
+            Origin::Json(text) => (
+                "--metadata".into(),
+                text.trim_start_matches('\u{feff}').into(),
+                None,
+            ),
         };
         Request::parse(origin.clone(), &text, folder.unwrap_or(Path::new(""))).context(origin)
     }
 
     fn parse(origin: String, text: &str, folder: &Path) -> Result<Request> {
         let json: Value = serde_json::from_str(text).map_err(|cause| {
-            error!(InvalidOptions, "it is not JSON: {cause}\nfor a file of labels, give {{\"labels\": \"labels.txt\"}}")
+            error!(
+                InvalidOptions,
+                "it is not JSON: {cause}\nfor a file of labels, give {{\"labels\": \"labels.txt\"}}"
+            )
         })?;
         if !json.is_object() {
-            return Err(error!(InvalidOptions, "it must hold an object, such as {{\"labels\": \"labels.txt\"}}"));
+            return Err(error!(
+                InvalidOptions,
+                "it must hold an object, such as {{\"labels\": \"labels.txt\"}}"
+            ));
         }
-        let top = Node { key: String::new(), value: &json };
+        let top = Node {
+            key: String::new(),
+            value: &json,
+        };
         top.allow(&[&ABOUT, &INPUT_KEYS, &OUTPUT_KEYS, &["inputs", "outputs"]])?;
-        let about = ABOUT.iter().filter_map(|&key| Some(top.child(key)?.text().map(|text| (key.into(), text.into()))));
+        let about = ABOUT
+            .iter()
+            .filter_map(|&key| Some(top.child(key)?.text().map(|text| (key.into(), text.into()))));
         let named = |key| top.child(key).map_or(Ok(Vec::new()), |node| node.members());
         let input = |(name, node): (String, Node)| {
             node.allow(&[&["description"], &INPUT_KEYS])?;
-            Ok(node.with((name, Input { description: node.description()?, ..node.input()? })))
+            Ok(node.with((
+                name,
+                Input {
+                    description: node.description()?,
+                    ..node.input()?
+                },
+            )))
         };
         let output = |(name, node): (String, Node)| {
             node.allow(&[&["description", "role"], &OUTPUT_KEYS])?;
-            Ok(node.with((name, Output { description: node.description()?, ..node.output(folder)? })))
+            Ok(node.with((
+                name,
+                Output {
+                    description: node.description()?,
+                    ..node.output(folder)?
+                },
+            )))
         };
         Ok(Request {
             origin,
             about: about.collect::<Result<_>>()?,
             any_input: top.input()?,
             any_output: top.output(folder)?,
-            inputs: named("inputs")?.into_iter().map(input).collect::<Result<_>>()?,
-            outputs: named("outputs")?.into_iter().map(output).collect::<Result<_>>()?,
+            inputs: named("inputs")?
+                .into_iter()
+                .map(input)
+                .collect::<Result<_>>()?,
+            outputs: named("outputs")?
+                .into_iter()
+                .map(output)
+                .collect::<Result<_>>()?,
         })
     }
 }
@@ -125,15 +165,31 @@ type Node<'a> = Given<&'a Value>;
 
 impl<'a> Node<'a> {
     fn at(&self, key: &str, value: &'a Value) -> Node<'a> {
-        Node { key: if self.key.is_empty() { key.into() } else { format!("{}.{key}", self.key) }, value }
+        Node {
+            key: if self.key.is_empty() {
+                key.into()
+            } else {
+                format!("{}.{key}", self.key)
+            },
+            value,
+        }
     }
 
     fn child(&self, key: &str) -> Option<Node<'a>> {
-        self.value.get(key).filter(|value| !value.is_null()).map(|value| self.at(key, value))
+        self.value
+            .get(key)
+            .filter(|value| !value.is_null())
+            .map(|value| self.at(key, value))
     }
 
-    fn get<T>(&self, key: &str, parse: impl FnOnce(&Node<'a>) -> Result<T>) -> Result<Option<Given<T>>> {
-        self.child(key).map(|node| Ok(node.with(parse(&node)?))).transpose()
+    fn get<T>(
+        &self,
+        key: &str,
+        parse: impl FnOnce(&Node<'a>) -> Result<T>,
+    ) -> Result<Option<Given<T>>> {
+        self.child(key)
+            .map(|node| Ok(node.with(parse(&node)?)))
+            .transpose()
     }
 
     fn expected(&self, what: &str) -> anyhow::Error {
@@ -141,23 +197,41 @@ impl<'a> Node<'a> {
     }
 
     fn members(&self) -> Result<Vec<(String, Node<'a>)>> {
-        let object = self.value.as_object().ok_or_else(|| self.expected("an object, in braces"))?;
-        Ok(object.iter().map(|(key, value)| (key.clone(), self.at(key, value))).collect())
+        let object = self
+            .value
+            .as_object()
+            .ok_or_else(|| self.expected("an object, in braces"))?;
+        Ok(object
+            .iter()
+            .map(|(key, value)| (key.clone(), self.at(key, value)))
+            .collect())
     }
 
     fn allow(&self, keys: &[&[&str]]) -> Result<()> {
         let keys = keys.concat();
-        let unknown = self.members()?.into_iter().find(|(key, _)| !keys.contains(&key.as_str()));
+        let unknown = self
+            .members()?
+            .into_iter()
+            .find(|(key, _)| !keys.contains(&key.as_str()));
         unknown.map_or(Ok(()), |(key, node)| {
             let nearest = suggestion(&key, keys.iter().copied());
-            Err(node.error(format!("there is no such key; the keys here are {}{nearest}", keys.join(", "))))
+            Err(node.error(format!(
+                "there is no such key; the keys here are {}{nearest}",
+                keys.join(", ")
+            )))
         })
     }
 
     fn input(&self) -> Result<Input> {
-        let contents = [("image", Content::Image), ("audio", Content::Audio), ("feature", Content::Feature)];
+        let contents = [
+            ("image", Content::Image),
+            ("audio", Content::Audio),
+            ("feature", Content::Feature),
+        ];
         let divisors = |node: &Node| {
-            Some(node.numbers()?).filter(|all| all.iter().all(|&std| std > 0.0)).ok_or_else(|| node.expected("above 0"))
+            Some(node.numbers()?)
+                .filter(|all| all.iter().all(|&std| std > 0.0))
+                .ok_or_else(|| node.expected("above 0"))
         };
         Ok(Input {
             description: None,
@@ -171,7 +245,11 @@ impl<'a> Node<'a> {
 
     fn output(&self, folder: &Path) -> Result<Output> {
         let translation = |(locale, node): (String, Node)| {
-            if locale.is_empty() || !locale.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+            if locale.is_empty()
+                || !locale
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+            {
                 return Err(node.error("the key must be a locale, such as fr or pt-BR"));
             }
             Ok((locale, node.with(node.labels(folder)?)))
@@ -180,51 +258,86 @@ impl<'a> Node<'a> {
             description: None,
             role: self.get("role", |node| node.choice(&ROLES))?,
             labels: self.get("labels", |node| node.labels(folder))?,
-            display_names: self.get("display_names", |node| node.members()?.into_iter().map(translation).collect())?,
-            score_threshold: self
-                .get("score_threshold", |node| finite(node.value).ok_or_else(|| node.expected("a number")))?,
+            display_names: self.get("display_names", |node| {
+                node.members()?.into_iter().map(translation).collect()
+            })?,
+            score_threshold: self.get("score_threshold", |node| {
+                finite(node.value).ok_or_else(|| node.expected("a number"))
+            })?,
             box_order: self.get("box_order", Node::box_order)?,
         })
     }
 
     fn description(&self) -> Result<Option<String>> {
-        self.child("description").map(|node| node.text()).transpose()
+        self.child("description")
+            .map(|node| node.text())
+            .transpose()
     }
 
     fn text(&self) -> Result<String> {
-        self.value.as_str().map(Into::into).ok_or_else(|| self.expected("text, in quotes"))
+        self.value
+            .as_str()
+            .map(Into::into)
+            .ok_or_else(|| self.expected("text, in quotes"))
     }
 
     fn count(&self) -> Result<u32> {
-        let count = self.value.as_u64().and_then(|count| u32::try_from(count).ok()).filter(|&count| count > 0);
+        let count = self
+            .value
+            .as_u64()
+            .and_then(|count| u32::try_from(count).ok())
+            .filter(|&count| count > 0);
         count.ok_or_else(|| self.expected("a whole number above 0"))
     }
 
     fn numbers(&self) -> Result<Vec<f32>> {
-        let items = self.value.as_array().map_or(std::slice::from_ref(self.value), Vec::as_slice);
-        let numbers = items.iter().map(finite).collect::<Option<Vec<_>>>().filter(|numbers| !numbers.is_empty());
+        let items = self
+            .value
+            .as_array()
+            .map_or(std::slice::from_ref(self.value), Vec::as_slice);
+        let numbers = items
+            .iter()
+            .map(finite)
+            .collect::<Option<Vec<_>>>()
+            .filter(|numbers| !numbers.is_empty());
         numbers.ok_or_else(|| self.expected("a number, or a list with one for each channel"))
     }
 
     fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
-        let names = || choices.iter().map(|choice| format!("\"{}\"", choice.0)).collect::<Vec<_>>().join(", ");
+        let names = || {
+            choices
+                .iter()
+                .map(|choice| format!("\"{}\"", choice.0))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         let chosen = choices.iter().find(|choice| self.value == choice.0);
-        chosen.map(|choice| choice.1).ok_or_else(|| self.expected(&format!("one of {}", names())))
+        chosen
+            .map(|choice| choice.1)
+            .ok_or_else(|| self.expected(&format!("one of {}", names())))
     }
 
     fn box_order(&self) -> Result<[usize; 4]> {
         let edges = self.value.as_array().filter(|edges| edges.len() == 4);
-        let positions = EDGES.iter().map(|edge| edges?.iter().position(|given| given == edge));
-        let positions = positions.collect::<Option<Vec<_>>>().and_then(|positions| positions.try_into().ok());
+        let positions = EDGES
+            .iter()
+            .map(|edge| edges?.iter().position(|given| given == edge));
+        let positions = positions
+            .collect::<Option<Vec<_>>>()
+            .and_then(|positions| positions.try_into().ok());
         positions.ok_or_else(|| self.expected(&format!("{EDGES:?} in some order")))
     }
 
     fn labels(&self, folder: &Path) -> Result<Vec<String>> {
         let labels: Vec<String> = match self.value {
             Value::String(file) => {
-                let text = read_text(&folder.join(file)).with_context(|| format!("'{}'", printable(&self.key)))?;
+                let text = read_text(&folder.join(file))
+                    .with_context(|| format!("'{}'", printable(&self.key)))?;
                 let text = text.replace("\r\n", "\n");
-                text.trim_end().split_terminator(['\n', '\r']).map(|line| line.trim().into()).collect()
+                text.trim_end()
+                    .split_terminator(['\n', '\r'])
+                    .map(|line| line.trim().into())
+                    .collect()
             }
             Value::Array(items) => {
                 let label = |(index, item)| {
@@ -235,7 +348,11 @@ impl<'a> Node<'a> {
                 };
                 items.iter().enumerate().map(label).collect::<Result<_>>()?
             }
-            _ => return Err(self.expected("a list of names, or the name of a file with one on each line")),
+            _ => {
+                return Err(
+                    self.expected("a list of names, or the name of a file with one on each line")
+                );
+            }
         };
         Some(labels)
             .filter(|labels| !labels.is_empty())
@@ -244,7 +361,10 @@ impl<'a> Node<'a> {
 }
 
 fn finite(value: &Value) -> Option<f32> {
-    value.as_f64().map(|number| number as f32).filter(|number| number.is_finite())
+    value
+        .as_f64()
+        .map(|number| number as f32)
+        .filter(|number| number.is_finite())
 }
 
 /// Editors and shells on Windows start a file with a byte-order mark, and some write UTF-16.
@@ -252,7 +372,9 @@ fn read_text(path: &Path) -> Result<String> {
     let bytes = crate::files::map(path)?;
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
+        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
+            .ok()
+            .filter(|_| odd.is_empty())
     };
     let text = match &bytes[..] {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
@@ -260,5 +382,11 @@ fn read_text(path: &Path) -> Result<String> {
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
     };
     let text = text.filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| error!(InvalidOptions, "{} is not Unicode text; save it as UTF-8", path.display()))
+    text.ok_or_else(|| {
+        error!(
+            InvalidOptions,
+            "{} is not Unicode text; save it as UTF-8",
+            path.display()
+        )
+    })
 }

@@ -14,7 +14,12 @@ use std::sync::Arc;
 const MOST_LABEL_BYTES: u64 = 16 << 20;
 const SHOWN_CHARS: usize = 300;
 /// Levels of the schema that tell a reader nothing.
-const WRAPPERS: [&str; 4] = ["content", "process_units", "input_process_units", "output_process_units"];
+const WRAPPERS: [&str; 4] = [
+    "content",
+    "process_units",
+    "input_process_units",
+    "output_process_units",
+];
 
 /// The task metadata in a `.tflite` file. It displays as one line for each field.
 #[derive(Clone, Debug)]
@@ -36,10 +41,19 @@ pub struct Field {
 
 impl StoredMetadata {
     pub(crate) fn read(module: &Module) -> Result<Option<StoredMetadata>> {
-        let Some((_, buffer)) = module.metadata.iter().find(|(name, _)| name == BUFFER) else { return Ok(None) };
-        let mut json = wire::decode(buffer).with_context(|| format!("its {BUFFER} cannot be read"))?;
-        let files = module.archive.as_ref().map(|archive| files(archive, &json)).transpose();
-        let files = files.context("the archive of its metadata cannot be read")?.unwrap_or_default();
+        let Some((_, buffer)) = module.metadata.iter().find(|(name, _)| name == BUFFER) else {
+            return Ok(None);
+        };
+        let mut json =
+            wire::decode(buffer).with_context(|| format!("its {BUFFER} cannot be read"))?;
+        let files = module
+            .archive
+            .as_ref()
+            .map(|archive| files(archive, &json))
+            .transpose();
+        let files = files
+            .context("the archive of its metadata cannot be read")?
+            .unwrap_or_default();
         let fields = Flattener::run(&json, &files, module);
         json["files"] = files.into();
         Ok(Some(StoredMetadata { json, fields }))
@@ -64,7 +78,9 @@ impl fmt::Display for StoredMetadata {
                 writeln!(f, "{}", printable(owner))?;
             }
             let indent = if owner.is_empty() { "" } else { "  " };
-            fields.iter().try_for_each(|field| writeln!(f, "{indent}{}: {field}", printable(&field.path)))?;
+            fields
+                .iter()
+                .try_for_each(|field| writeln!(f, "{indent}{}: {field}", printable(&field.path)))?;
         }
         Ok(())
     }
@@ -81,9 +97,22 @@ impl fmt::Display for Field {
             },
             None => value.to_string(),
         };
-        let Some(items) = self.value.as_array() else { return f.write_str(&plain(&self.value)) };
-        f.write_str(&items.iter().take(SHOWN_ITEMS).map(plain).collect::<Vec<_>>().join(", "))?;
-        if items.len() > SHOWN_ITEMS { write!(f, " and {} more", items.len() - SHOWN_ITEMS) } else { Ok(()) }
+        let Some(items) = self.value.as_array() else {
+            return f.write_str(&plain(&self.value));
+        };
+        f.write_str(
+            &items
+                .iter()
+                .take(SHOWN_ITEMS)
+                .map(plain)
+                .collect::<Vec<_>>()
+                .join(", "),
+        )?;
+        if items.len() > SHOWN_ITEMS {
+            write!(f, " and {} more", items.len() - SHOWN_ITEMS)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -93,13 +122,20 @@ fn is_label_file(file: &Value) -> bool {
 
 fn label_file_names<'a>(value: &'a Value, names: &mut FxHashSet<&'a str>) {
     names.extend(value["name"].as_str().filter(|_| is_label_file(value)));
-    let children = value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(Map::values));
+    let children = value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(Map::values));
     children.for_each(|child| label_file_names(child, names));
 }
 
 /// The archive's members by name.
 fn files(archive: &[u8], metadata: &Value) -> Result<Map<String, Value>> {
-    let (mut archive, mut label_files) = (zip::ZipArchive::new(Cursor::new(archive))?, FxHashSet::default());
+    let (mut archive, mut label_files) = (
+        zip::ZipArchive::new(Cursor::new(archive))?,
+        FxHashSet::default(),
+    );
     label_file_names(metadata, &mut label_files);
     let (mut files, mut budget) = (Map::new(), MOST_LABEL_BYTES);
     for index in 0..archive.len() {
@@ -109,11 +145,17 @@ fn files(archive: &[u8], metadata: &Value) -> Result<Map<String, Value>> {
         drop(member);
         if label_files.contains(name.as_str()) {
             let mut text = Vec::new();
-            budget -= archive.by_index(index)?.take(budget).read_to_end(&mut text)? as u64;
+            budget -= archive
+                .by_index(index)?
+                .take(budget)
+                .read_to_end(&mut text)? as u64;
             // Each label takes far more memory than a line break does.
-            budget = budget.saturating_sub(8 * text.iter().filter(|&&byte| byte == b'\n').count() as u64);
+            budget = budget
+                .saturating_sub(8 * text.iter().filter(|&&byte| byte == b'\n').count() as u64);
             ensure!(budget > 0, "its labels are too large");
-            file["labels"] = String::from_utf8_lossy(&text).split_terminator('\n').collect();
+            file["labels"] = String::from_utf8_lossy(&text)
+                .split_terminator('\n')
+                .collect();
         }
         files.insert(name, file);
     }
@@ -131,53 +173,111 @@ struct Flattener<'a> {
 impl<'a> Flattener<'a> {
     fn run(metadata: &'a Value, files: &'a Map<String, Value>, module: &Module) -> Vec<Field> {
         let content = |file: &Value| match &file["labels"] {
-            Value::Null => {
-                format!("{} bytes, checksum {:08x}", file["bytes"], file["crc32"].as_u64().unwrap_or(0)).into()
-            }
+            Value::Null => format!(
+                "{} bytes, checksum {:08x}",
+                file["bytes"],
+                file["crc32"].as_u64().unwrap_or(0)
+            )
+            .into(),
             labels => labels.clone(),
         };
-        let contents = files.iter().map(|(name, file)| (name.as_str(), Arc::new(content(file)))).collect();
-        let mut this = Flattener { contents, named: Default::default(), fields: Vec::new(), taken: Default::default() };
+        let contents = files
+            .iter()
+            .map(|(name, file)| (name.as_str(), Arc::new(content(file))))
+            .collect();
+        let mut this = Flattener {
+            contents,
+            named: Default::default(),
+            fields: Vec::new(),
+            taken: Default::default(),
+        };
         this.table("", "", metadata);
-        for (index, subgraph) in metadata["subgraph_metadata"].as_array().into_iter().flatten().enumerate() {
-            let scope = if index == 0 { String::new() } else { format!("subgraph {index} ") };
+        for (index, subgraph) in metadata["subgraph_metadata"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
+            let scope = if index == 0 {
+                String::new()
+            } else {
+                format!("subgraph {index} ")
+            };
             let entry = module.entries.iter().find(|entry| entry.graph == index);
-            for (side, names) in [("input", entry.map(|own| &own.inputs)), ("output", entry.map(|own| &own.outputs))] {
-                for (position, tensor) in
-                    subgraph[format!("{side}_tensor_metadata")].as_array().into_iter().flatten().enumerate()
+            for (side, names) in [
+                ("input", entry.map(|own| &own.inputs)),
+                ("output", entry.map(|own| &own.outputs)),
+            ] {
+                for (position, tensor) in subgraph[format!("{side}_tensor_metadata")]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .enumerate()
                 {
                     let name = names.and_then(|names| names.get(position));
-                    let name = name.map_or(position.to_string(), |name| format!("'{name:.SHOWN_CHARS$}'"));
+                    let name = name.map_or(position.to_string(), |name| {
+                        format!("'{name:.SHOWN_CHARS$}'")
+                    });
                     this.table(&format!("{scope}{side} {name}"), "", tensor);
                 }
             }
             this.table(&format!("subgraph {index}"), "", subgraph);
         }
-        for name in files.keys().filter(|name| !this.named.contains(name.as_str())).collect::<Vec<_>>() {
-            this.push("archive", name.clone(), this.contents[name.as_str()].clone());
+        for name in files
+            .keys()
+            .filter(|name| !this.named.contains(name.as_str()))
+            .collect::<Vec<_>>()
+        {
+            this.push(
+                "archive",
+                name.clone(),
+                this.contents[name.as_str()].clone(),
+            );
         }
         this.fields
     }
 
     fn table(&mut self, owner: &str, prefix: &str, table: &'a Value) {
-        let is_listed_apart = |key: &str| key == "subgraph_metadata" || key.ends_with("_tensor_metadata");
-        for (key, value) in table.as_object().into_iter().flatten().filter(|(key, _)| !is_listed_apart(key)) {
-            let is_tag = key.strip_suffix("_type").is_some_and(|union| table.get(union).is_some());
+        let is_listed_apart =
+            |key: &str| key == "subgraph_metadata" || key.ends_with("_tensor_metadata");
+        for (key, value) in table
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| !is_listed_apart(key))
+        {
+            let is_tag = key
+                .strip_suffix("_type")
+                .is_some_and(|union| table.get(union).is_some());
             let path = match table[format!("{key}_type")].as_str() {
                 Some(member) => format!("{prefix}{}", member_name(member)),
                 None if is_tag => continue,
                 None => format!("{prefix}{key}"),
             };
-            let inner = if WRAPPERS.contains(&key.as_str()) { prefix.into() } else { format!("{path}.") };
+            let inner = if WRAPPERS.contains(&key.as_str()) {
+                prefix.into()
+            } else {
+                format!("{path}.")
+            };
             match value {
                 Value::Object(members) if members.is_empty() && key == "content_properties" => {
-                    self.push(owner, format!("{prefix}content"), Arc::new(path[prefix.len()..].into()));
+                    self.push(
+                        owner,
+                        format!("{prefix}content"),
+                        Arc::new(path[prefix.len()..].into()),
+                    );
                 }
                 Value::Object(_) => self.table(owner, &inner, value),
                 Value::Array(items) if items.iter().all(Value::is_object) => {
-                    let is_file = key == "associated_files" || key == "vocab_file" || key == "sentencePiece_model";
+                    let is_file = key == "associated_files"
+                        || key == "vocab_file"
+                        || key == "sentencePiece_model";
                     for item in items {
-                        if is_file { self.file(owner, prefix, item) } else { self.table(owner, &inner, item) }
+                        if is_file {
+                            self.file(owner, prefix, item)
+                        } else {
+                            self.table(owner, &inner, item)
+                        }
                     }
                 }
                 _ => self.push(owner, path, Arc::new(value.clone())),
@@ -186,10 +286,23 @@ impl<'a> Flattener<'a> {
     }
 
     fn file(&mut self, owner: &str, prefix: &str, file: &'a Value) {
-        let (name, kind) = (file["name"].as_str().unwrap_or(""), if is_label_file(file) { "labels" } else { "file" });
-        let locale = file["locale"].as_str().map(|locale| format!("[{locale:.SHOWN_CHARS$}]"));
+        let (name, kind) = (
+            file["name"].as_str().unwrap_or(""),
+            if is_label_file(file) {
+                "labels"
+            } else {
+                "file"
+            },
+        );
+        let locale = file["locale"]
+            .as_str()
+            .map(|locale| format!("[{locale:.SHOWN_CHARS$}]"));
         let path = format!("{prefix}{kind}{}", locale.unwrap_or_default());
-        let content = self.contents.get(name).cloned().unwrap_or_else(|| Arc::new("missing from the archive".into()));
+        let content = self
+            .contents
+            .get(name)
+            .cloned()
+            .unwrap_or_else(|| Arc::new("missing from the archive".into()));
         self.named.insert(name);
         self.push(owner, path.clone(), content);
         self.table(owner, &format!("{path}."), file);
@@ -198,14 +311,33 @@ impl<'a> Flattener<'a> {
     fn push(&mut self, owner: &str, path: String, value: Arc<Value>) {
         let count = self.taken.entry((owner.into(), path.clone())).or_default();
         *count += 1;
-        let path = if *count == 1 { path } else { format!("{path} #{count}") };
-        self.fields.push(Field { owner: owner.into(), path, value });
+        let path = if *count == 1 {
+            path
+        } else {
+            format!("{path} #{count}")
+        };
+        self.fields.push(Field {
+            owner: owner.into(),
+            path,
+            value,
+        });
     }
 }
 
 /// `BoundingBoxProperties` becomes `bounding_box`.
 fn member_name(member: &str) -> String {
-    let letters = member.trim_end_matches("Properties").trim_end_matches("Options").chars();
-    let spaced: String = letters.map(|c| if c.is_uppercase() { format!("_{c}") } else { c.into() }).collect();
+    let letters = member
+        .trim_end_matches("Properties")
+        .trim_end_matches("Options")
+        .chars();
+    let spaced: String = letters
+        .map(|c| {
+            if c.is_uppercase() {
+                format!("_{c}")
+            } else {
+                c.into()
+            }
+        })
+        .collect();
     spaced[1..].to_lowercase()
 }

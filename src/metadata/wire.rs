@@ -30,19 +30,36 @@ enum Kind {
 include!(concat!(env!("OUT_DIR"), "/metadata.rs"));
 
 pub fn decode(bytes: &Bytes) -> Result<Value> {
-    ensure!(bytes.get(4..8) == Some(IDENTIFIER.as_bytes()), "it lacks the identifier {IDENTIFIER}");
+    ensure!(
+        bytes.get(4..8) == Some(IDENTIFIER.as_bytes()),
+        "it lacks the identifier {IDENTIFIER}"
+    );
     let file = File::new(bytes.clone());
-    Decoder { file: &file, whole: digest(bytes) }.table(file.root()?, MODELMETADATA)
+    Decoder {
+        file: &file,
+        whole: digest(bytes),
+    }
+    .table(file.root()?, MODELMETADATA)
 }
 
 /// Stands for bytes that have no form in JSON, so that a change in them still shows.
 fn digest(bytes: &[u8]) -> Value {
-    format!("{} bytes, checksum {:08x}", bytes.len(), crc32c::crc32c(bytes)).into()
+    format!(
+        "{} bytes, checksum {:08x}",
+        bytes.len(),
+        crc32c::crc32c(bytes)
+    )
+    .into()
 }
 
 /// The shortest decimal that gives the same float32.
 fn float(number: f32) -> Value {
-    number.to_string().parse().ok().filter(|wide: &f64| wide.is_finite()).map_or(number.to_string().into(), Value::from)
+    number
+        .to_string()
+        .parse()
+        .ok()
+        .filter(|wide: &f64| wide.is_finite())
+        .map_or(number.to_string().into(), Value::from)
 }
 
 struct Decoder<'a> {
@@ -55,12 +72,19 @@ impl Decoder<'_> {
         let mut object = Map::new();
         for field in fields {
             // A writer leaves out a number that is zero, which is a value like any other.
-            let is_number =
-                !field.is_vector && matches!(field.kind, Kind::Float | Kind::Int | Kind::Uint | Kind::Enum(_));
+            let is_number = !field.is_vector
+                && matches!(
+                    field.kind,
+                    Kind::Float | Kind::Int | Kind::Uint | Kind::Enum(_)
+                );
             if let Kind::Union(members) = field.kind {
                 object.extend(self.union(table, field, members)?);
             } else if is_number || table.has(field.slot)? {
-                let value = if field.is_vector { self.vector(table, field) } else { self.single(table, field) };
+                let value = if field.is_vector {
+                    self.vector(table, field)
+                } else {
+                    self.single(table, field)
+                };
                 object.insert(field.name.into(), value?);
             }
         }
@@ -70,11 +94,26 @@ impl Decoder<'_> {
         Ok(object.into())
     }
 
-    fn union(&self, table: Table, field: &Field, members: &[(&str, &[Field])]) -> Result<Map<String, Value>> {
-        let Some(index) = table.scalar(field.slot - 2, 0u8)?.checked_sub(1) else { return Ok(Map::new()) };
-        let (name, fields) = members.get(usize::from(index)).copied().unwrap_or(("Unknown", &[]));
-        let value = table.table(field.slot)?.map_or(Ok(Map::new().into()), |member| self.table(member, fields))?;
-        Ok(Map::from_iter([(format!("{}_type", field.name), name.into()), (field.name.into(), value)]))
+    fn union(
+        &self,
+        table: Table,
+        field: &Field,
+        members: &[(&str, &[Field])],
+    ) -> Result<Map<String, Value>> {
+        let Some(index) = table.scalar(field.slot - 2, 0u8)?.checked_sub(1) else {
+            return Ok(Map::new());
+        };
+        let (name, fields) = members
+            .get(usize::from(index))
+            .copied()
+            .unwrap_or(("Unknown", &[]));
+        let value = table
+            .table(field.slot)?
+            .map_or(Ok(Map::new().into()), |member| self.table(member, fields))?;
+        Ok(Map::from_iter([
+            (format!("{}_type", field.name), name.into()),
+            (field.name.into(), value),
+        ]))
     }
 
     fn single(&self, table: Table, &Field { slot, ref kind, .. }: &Field) -> Result<Value> {
@@ -85,10 +124,16 @@ impl Decoder<'_> {
             Kind::Uint => table.scalar(slot, 0u32)?.into(),
             Kind::Enum(names) => {
                 let number = table.scalar(slot, 0u8)?;
-                names.get(usize::from(number)).map_or(number.into(), |&name| name.into())
+                names
+                    .get(usize::from(number))
+                    .map_or(number.into(), |&name| name.into())
             }
-            Kind::Table(fields) => table.table(slot)?.map_or(Ok(Value::Null), |inner| self.table(inner, fields))?,
-            Kind::Ubyte | Kind::Union(_) => unreachable!("the schema has no single byte, and a union is two fields"),
+            Kind::Table(fields) => table
+                .table(slot)?
+                .map_or(Ok(Value::Null), |inner| self.table(inner, fields))?,
+            Kind::Ubyte | Kind::Union(_) => {
+                unreachable!("the schema has no single byte, and a union is two fields")
+            }
         })
     }
 
@@ -98,20 +143,37 @@ impl Decoder<'_> {
             Kind::Float => Ok(table.vector(slot)?.into_iter().map(float).collect()),
             Kind::Uint => Ok(table.vector::<u32>(slot)?.into()),
             Kind::Ubyte => Ok(digest(&table.vector(slot)?)),
-            Kind::Table(fields) => table.tables(slot)?.into_iter().map(|inner| self.table(inner, fields)).collect(),
-            Kind::Int | Kind::Enum(_) | Kind::Union(_) => unreachable!("the schema has no such vector"),
+            Kind::Table(fields) => table
+                .tables(slot)?
+                .into_iter()
+                .map(|inner| self.table(inner, fields))
+                .collect(),
+            Kind::Int | Kind::Enum(_) | Kind::Union(_) => {
+                unreachable!("the schema has no such vector")
+            }
         }
     }
 
     fn strings(&self, table: Table, slot: u16) -> Result<Value> {
-        let first = table.bytes(slot)?.as_ptr().addr().wrapping_sub(self.file.bytes.as_ptr().addr());
+        let first = table
+            .bytes(slot)?
+            .as_ptr()
+            .addr()
+            .wrapping_sub(self.file.bytes.as_ptr().addr());
         let string = |(index, offset): (usize, u32)| {
             let at = first + 4 * index + offset as usize;
             let len = bytemuck::pod_read_unaligned::<u32>(&self.file.slice(at, 4)?) as usize;
             self.file.spend(len)?;
-            Ok(Value::from(String::from_utf8_lossy(&self.file.slice(at + 4, len)?)))
+            Ok(Value::from(String::from_utf8_lossy(
+                &self.file.slice(at + 4, len)?,
+            )))
         };
-        table.vector(slot)?.into_iter().enumerate().map(string).collect()
+        table
+            .vector(slot)?
+            .into_iter()
+            .enumerate()
+            .map(string)
+            .collect()
     }
 }
 
@@ -138,10 +200,18 @@ fn encode_table(out: &mut FlatBufferBuilder, object: &Value, fields: &[Field]) -
         let value = &object[field.name];
         let cell = match field.kind {
             _ if field.is_vector => Cell::Offset(encode_vector(out, value, &field.kind)),
-            Kind::Enum(names) => Cell::Byte(names.iter().position(|name| value == name).expect("a known name") as u8),
+            Kind::Enum(names) => Cell::Byte(
+                names
+                    .iter()
+                    .position(|name| value == name)
+                    .expect("a known name") as u8,
+            ),
             Kind::Union(members) => {
                 let tag = &object[format!("{}_type", field.name)];
-                let index = members.iter().position(|member| tag == member.0).expect("a known member");
+                let index = members
+                    .iter()
+                    .position(|member| tag == member.0)
+                    .expect("a known member");
                 cells.push((field.slot - 2, Cell::Byte(index as u8 + 1)));
                 Cell::Offset(encode_table(out, value, members[index].1))
             }
@@ -167,13 +237,16 @@ fn encode_vector(out: &mut FlatBufferBuilder, list: &Value, kind: &Kind) -> Offs
         let parts: Vec<_> = items.map(|item| encode_part(out, item, kind)).collect();
         return out.create_vector(&parts).as_union_value();
     }
-    out.create_vector_from_iter(items.map(|item| word(item, kind))).as_union_value()
+    out.create_vector_from_iter(items.map(|item| word(item, kind)))
+        .as_union_value()
 }
 
 fn encode_part(out: &mut FlatBufferBuilder, value: &Value, kind: &Kind) -> Offset {
     match kind {
         Kind::Table(fields) => encode_table(out, value, fields),
-        _ => out.create_string(value.as_str().expect("text")).as_union_value(),
+        _ => out
+            .create_string(value.as_str().expect("text"))
+            .as_union_value(),
     }
 }
 

@@ -19,28 +19,53 @@ pub struct Builder<'g> {
 impl<'g> Builder<'g> {
     /// Appends to the graph.
     pub fn new(graph: &'g mut Graph, origin: Origin) -> Self {
-        Builder { graph, before: OpId::RETURN, origin }
+        Builder {
+            graph,
+            before: OpId::RETURN,
+            origin,
+        }
     }
 
     /// Emits what is to replace `op`.
     pub fn before(graph: &'g mut Graph, op: OpId) -> Self {
-        Builder { origin: graph.op(op).origin.clone(), graph, before: op }
+        Builder {
+            origin: graph.op(op).origin.clone(),
+            graph,
+            before: op,
+        }
     }
 
     pub fn emit(&mut self, code: Code, inputs: &[Value], attrs: Attrs) -> Result<Value> {
         Ok(self.emit_several(code, inputs, attrs)?[0])
     }
 
-    pub fn emit_several(&mut self, code: Code, inputs: &[Value], attrs: Attrs) -> Result<Vec<Value>> {
+    pub fn emit_several(
+        &mut self,
+        code: Code,
+        inputs: &[Value],
+        attrs: Attrs,
+    ) -> Result<Vec<Value>> {
         check_ranges(code, &attrs)?;
-        let facts = self.result_facts(code, inputs, &attrs)?.with_context(|| format!("{code} needs declared types"))?;
+        let facts = self
+            .result_facts(code, inputs, &attrs)?
+            .with_context(|| format!("{code} needs declared types"))?;
         if !facts.is_empty() && facts.iter().all(|fact| fact.constant.is_some()) {
             return Ok(facts.into_iter().map(|fact| self.add_value(fact)).collect());
         }
         // A value is either a constant or an op's result, so a known result of an op that stays is a new value.
         let constants: Vec<_> = facts.iter().map(|fact| fact.constant.clone()).collect();
-        let outputs =
-            self.place(code, inputs, attrs, facts.into_iter().map(|fact| Fact { constant: None, ..fact }).collect());
+        let outputs = self.place(
+            code,
+            inputs,
+            attrs,
+            facts
+                .into_iter()
+                .map(|fact| Fact {
+                    constant: None,
+                    ..fact
+                })
+                .collect(),
+        );
         Ok(outputs
             .into_iter()
             .zip(constants)
@@ -58,21 +83,46 @@ impl<'g> Builder<'g> {
     ) -> Result<Vec<Value>> {
         check_ranges(code, &attrs)?;
         row(code)?.check_operands(&Site::new(self, inputs, &attrs))?;
-        Ok(self.place(code, inputs, attrs, types.into_iter().map(Fact::from).collect()))
+        Ok(self.place(
+            code,
+            inputs,
+            attrs,
+            types.into_iter().map(Fact::from).collect(),
+        ))
     }
 
     /// What is known of the results of such an op, or `None` if its types are declared.
-    pub fn result_facts(&self, code: Code, inputs: &[Value], attrs: &Attrs) -> Result<Option<Vec<Fact>>> {
+    pub fn result_facts(
+        &self,
+        code: Code,
+        inputs: &[Value],
+        attrs: &Attrs,
+    ) -> Result<Option<Vec<Fact>>> {
         let (row, site) = (row(code)?, Site::new(self, inputs, attrs));
-        let Some(types) = row.infer(&site)? else { return Ok(None) };
+        let Some(types) = row.infer(&site)? else {
+            return Ok(None);
+        };
         for dims in types.iter().flat_map(|ty| &ty.dims) {
-            checked_len(&dims.iter().map(|dim| dim.value().unwrap_or(1) as usize).collect::<Vec<_>>())?;
+            checked_len(
+                &dims
+                    .iter()
+                    .map(|dim| dim.value().unwrap_or(1) as usize)
+                    .collect::<Vec<_>>(),
+            )?;
         }
         fold::result_facts(row, &site, &types).map(Some)
     }
 
-    fn place(&mut self, code: Code, inputs: &[Value], attrs: Attrs, facts: Vec<Fact>) -> Vec<Value> {
-        let id = self.graph.insert(self.before, code, inputs, attrs, facts, self.origin.clone());
+    fn place(
+        &mut self,
+        code: Code,
+        inputs: &[Value],
+        attrs: Attrs,
+        facts: Vec<Fact>,
+    ) -> Vec<Value> {
+        let id = self
+            .graph
+            .insert(self.before, code, inputs, attrs, facts, self.origin.clone());
         self.op(id).outputs.to_vec()
     }
 
@@ -96,7 +146,11 @@ impl<'g> Builder<'g> {
     /// An index tensor: int32, or int64 if a value needs it, which `conform` then refuses wherever it would be cut.
     pub fn indices(&mut self, shape: &[usize], values: &[i64]) -> Value {
         let fits = values.iter().all(|&value| i32::try_from(value).is_ok());
-        self.constant(Tensor::from_vec(shape, values.to_vec()).cast(if fits { DType::I32 } else { DType::I64 }))
+        self.constant(Tensor::from_vec(shape, values.to_vec()).cast(if fits {
+            DType::I32
+        } else {
+            DType::I64
+        }))
     }
 
     pub fn ints(&mut self, values: &[i64]) -> Value {
@@ -111,7 +165,9 @@ impl<'g> Builder<'g> {
     pub fn dims(&self, value: Value) -> Result<Vec<Dim>> {
         match &self.ty(value).dims {
             Some(dims) => Ok(dims.clone()),
-            None => unsupported!("the rank of an operand is unknown\ngive the model's inputs a shape with --shape"),
+            None => unsupported!(
+                "the rank of an operand is unknown\ngive the model's inputs a shape with --shape"
+            ),
         }
     }
 
@@ -124,7 +180,9 @@ impl<'g> Builder<'g> {
         match dim.value() {
             Some(size) => Ok(size),
             None => {
-                unsupported!("{what} must be known at conversion\ngive the model's inputs fixed sizes with --shape")
+                unsupported!(
+                    "{what} must be known at conversion\ngive the model's inputs fixed sizes with --shape"
+                )
             }
         }
     }
@@ -133,24 +191,37 @@ impl<'g> Builder<'g> {
     pub fn known_ints(&self, value: Value, what: &str) -> Result<Vec<i64>> {
         match self.fact(value).ints() {
             Some(values) => Ok(values),
-            None => unsupported!("{what} must be constant\nif it follows from an input's shape, fix that with --shape"),
+            None => unsupported!(
+                "{what} must be constant\nif it follows from an input's shape, fix that with --shape"
+            ),
         }
     }
 
     pub fn known_int(&self, value: Value, what: &str) -> Result<i64> {
         let values = self.known_ints(value, what)?;
-        ensure!(values.len() == 1, "{what} must be one number, not {values:?}");
+        ensure!(
+            values.len() == 1,
+            "{what} must be one number, not {values:?}"
+        );
         Ok(values[0])
     }
 
     /// `value` with what `ty` adds to its type. The promise holds for the result only: other users may run where it fails.
     pub fn assume_type(&mut self, value: Value, ty: &Type) -> Result<Value> {
-        let merged = self.ty(value).merge(ty).with_context(|| format!("{} is not {ty}", self.ty(value)))?;
+        let merged = self
+            .ty(value)
+            .merge(ty)
+            .with_context(|| format!("{} is not {ty}", self.ty(value)))?;
         if merged == *self.ty(value) {
             return Ok(value);
         }
         let shape = self.shape(value)?;
-        Ok(self.emit_declared(Code::Reshape, &[value, shape], Attrs::default(), vec![merged])?[0])
+        Ok(self.emit_declared(
+            Code::Reshape,
+            &[value, shape],
+            Attrs::default(),
+            vec![merged],
+        )?[0])
     }
 
     /// An extent as an int32 scalar, if it is known or some tensor of the graph has it. For a builder that appends.
@@ -158,9 +229,24 @@ impl<'g> Builder<'g> {
         if let Some(size) = dim.value() {
             return Ok(Some(self.int(size)));
         }
-        let holder = |&value: &Value| Some((value, self.ty(value).dims.as_ref()?.iter().position(|own| *own == dim)?));
-        let found = self.inputs.iter().chain(self.ops().flat_map(|op| &op.outputs)).find_map(holder);
-        found.map(|(value, axis)| self.dim(value, axis as i64)).transpose()
+        let holder = |&value: &Value| {
+            Some((
+                value,
+                self.ty(value)
+                    .dims
+                    .as_ref()?
+                    .iter()
+                    .position(|own| *own == dim)?,
+            ))
+        };
+        let found = self
+            .inputs
+            .iter()
+            .chain(self.ops().flat_map(|op| &op.outputs))
+            .find_map(holder);
+        found
+            .map(|(value, axis)| self.dim(value, axis as i64))
+            .transpose()
     }
 
     /// The value of a constant whose elements are all equal.
@@ -185,14 +271,21 @@ impl DerefMut for Builder<'_> {
 
 /// TensorFlow's attributes have 64 bits, and most of TFLite's options 32.
 fn check_ranges(code: Code, attrs: &Attrs) -> Result<()> {
-    for field in code.fields().iter().filter(|field| field.scalar == Scalar::Int) {
+    for field in code
+        .fields()
+        .iter()
+        .filter(|field| field.scalar == Scalar::Int)
+    {
         let values = match attrs.by_name(field.name) {
             Some(Attr::Int(value)) => std::slice::from_ref(value),
             Some(Attr::Ints(values)) => values,
             _ => continue,
         };
         if let Some(value) = values.iter().find(|&&value| i32::try_from(value).is_err()) {
-            anyhow::bail!("{} is {value}, which does not fit the 32 bits that TFLite has for it", field.name);
+            anyhow::bail!(
+                "{} is {value}, which does not fit the 32 bits that TFLite has for it",
+                field.name
+            );
         }
     }
     Ok(())

@@ -21,10 +21,16 @@ pub struct Effects {
 
 impl Effects {
     pub fn of(module: &Module) -> Effects {
-        let mut effects = Effects { graph_writes: vec![false; module.graphs.len()] };
+        let mut effects = Effects {
+            graph_writes: vec![false; module.graphs.len()],
+        };
         loop {
             let writes = |op: &Op| effects.purity(op) == Purity::Writes;
-            let graph_writes: Vec<_> = module.graphs.iter().map(|graph| graph.ops().any(|op| writes(op))).collect();
+            let graph_writes: Vec<_> = module
+                .graphs
+                .iter()
+                .map(|graph| graph.ops().any(|op| writes(op)))
+                .collect();
             if graph_writes == effects.graph_writes {
                 return effects;
             }
@@ -38,7 +44,11 @@ impl Effects {
             return Purity::Writes;
         }
         // A pinned op may hold state or quantization that its options do not show.
-        let least = if op.is_pinned() { Purity::Reads } else { Purity::Pure };
+        let least = if op.is_pinned() {
+            Purity::Reads
+        } else {
+            Purity::Pure
+        };
         super::row(op.code).map_or(Purity::Writes, |row| row.purity.max(least))
     }
 }

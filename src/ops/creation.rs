@@ -39,17 +39,32 @@ pub fn rows() -> Vec<Row> {
 fn infer_fill(s: &Site) -> Result<Type> {
     s.dims_of_rank::<1>(0)?;
     s.dims_of_rank::<0>(1)?;
-    Ok(Type { dtype: s.dtype(1), dims: s.extents(0)? })
+    Ok(Type {
+        dtype: s.dtype(1),
+        dims: s.extents(0)?,
+    })
 }
 
 fn infer_range(s: &Site) -> Result<Type> {
-    ensure!(s.dtype(0).is_float() || s.dtype(0).is_integer(), "a range cannot hold {}", s.dtype(0));
+    ensure!(
+        s.dtype(0).is_float() || s.dtype(0).is_integer(),
+        "a range cannot hold {}",
+        s.dtype(0)
+    );
     (0..3).try_for_each(|operand| s.dims_of_rank::<0>(operand).map(drop))?;
     let len = match [0, 1, 2].map(|operand| s.input(operand).constant.as_ref()) {
         [Some(start), Some(limit), Some(delta)] => Dim::known(range_len(start, limit, delta)?),
-        _ => match [0, 1, 2].map(|operand| s.input(operand).elements().and_then(|elements| elements[0])) {
-            [Some(start), Some(limit), Some(delta)] if start.is(0) && delta.is(1) && limit.value().is_none() => limit,
-            [Some(start), Some(limit), Some(delta)] => Dim::derived("range", &[start, limit, delta]),
+        _ => match [0, 1, 2]
+            .map(|operand| s.input(operand).elements().and_then(|elements| elements[0]))
+        {
+            [Some(start), Some(limit), Some(delta)]
+                if start.is(0) && delta.is(1) && limit.value().is_none() =>
+            {
+                limit
+            }
+            [Some(start), Some(limit), Some(delta)] => {
+                Dim::derived("range", &[start, limit, delta])
+            }
             _ => Dim::fresh(),
         },
     };
@@ -58,14 +73,19 @@ fn infer_range(s: &Site) -> Result<Type> {
 
 fn range_len(start: &Tensor, limit: &Tensor, delta: &Tensor) -> Result<i64> {
     let [first, last, step] = [start, limit, delta].map(|bound| bound.values::<f64>()[0]);
-    ensure!(step != 0.0 && (last - first) * step >= 0.0, "a step of {step} does not lead from {first} to {last}");
+    ensure!(
+        step != 0.0 && (last - first) * step >= 0.0,
+        "a step of {step} does not lead from {first} to {last}"
+    );
     Ok(match start.dtype() {
         // TensorFlow counts in the range's own precision.
         F32 => ((last as f32 - first as f32) / step as f32).abs().ceil() as i64,
         dtype if dtype.is_float() => ((last - first) / step).abs().ceil() as i64,
         _ => {
             let [first, last, step] = [start, limit, delta].map(|bound| bound.values::<i64>()[0]);
-            last.abs_diff(first).div_ceil(step.unsigned_abs()).try_into()?
+            last.abs_diff(first)
+                .div_ceil(step.unsigned_abs())
+                .try_into()?
         }
     })
 }
@@ -77,7 +97,11 @@ fn eval_range(s: &Site) -> Result<Tensor> {
         Tensor::vector(steps.map(|step| start + step as f64 * delta).collect())
     } else {
         let [start, delta] = [0, 2].map(|operand| s.tensor(operand).values::<i64>()[0]);
-        Tensor::vector(steps.map(|step| start.wrapping_add(step.wrapping_mul(delta))).collect())
+        Tensor::vector(
+            steps
+                .map(|step| start.wrapping_add(step.wrapping_mul(delta)))
+                .collect(),
+        )
     }
     .cast(s.dtype(0)))
 }
@@ -88,7 +112,10 @@ fn infer_one_hot(s: &Site) -> Result<Type> {
     ensure!(s.attr(AXIS) >= -1, "the axis must be -1 or more");
     let mut ty = s.integer_input(0)?.ty.with_dtype(s.dtype(2));
     if let Some(dims) = &mut ty.dims {
-        dims.insert(axis_index(s.attr(AXIS), dims.len() + 1)?, s.extents(1)?.map_or_else(Dim::fresh, |depth| depth[0]));
+        dims.insert(
+            axis_index(s.attr(AXIS), dims.len() + 1)?,
+            s.extents(1)?.map_or_else(Dim::fresh, |depth| depth[0]),
+        );
     }
     Ok(ty)
 }
@@ -96,8 +123,9 @@ fn infer_one_hot(s: &Site) -> Result<Type> {
 fn eval_one_hot(s: &Site) -> Result<Tensor> {
     let (indices, shape) = (s.tensor(0).values::<i64>(), s.output_shape()?);
     let (outer, depth, inner) = around_axis(&shape, axis_index(s.attr(AXIS), shape.len())?);
-    let is_off =
-        |place: usize| indices[place / inner / depth * inner + place % inner] != (place / inner % depth) as i64;
+    let is_off = |place: usize| {
+        indices[place / inner / depth * inner + place % inner] != (place / inner % depth) as i64
+    };
     let runs = (0..outer * depth * inner).map(|place| (usize::from(is_off(place)), 0, 1));
     Ok(Tensor::join(&s.tensors()[2..], &shape, runs))
 }

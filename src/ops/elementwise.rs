@@ -22,15 +22,29 @@ use eval::{compare, float_binary, float_unary, numeric_binary, numeric_unary};
 pub const MAX_BROADCAST_RANK: usize = 8;
 
 pub fn rows() -> Vec<Row> {
-    [unary_rows(), activation_rows(), binary_rows(), logic_rows(), cast::rows()].into_iter().flatten().collect()
+    [
+        unary_rows(),
+        activation_rows(),
+        binary_rows(),
+        logic_rows(),
+        cast::rows(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn unary(code: Code) -> Row {
-    Row::new(code, 1..=1, |s| Ok(s.ty(0).clone())).class(Class::Elementwise).dtypes(&[F32])
+    Row::new(code, 1..=1, |s| Ok(s.ty(0).clone()))
+        .class(Class::Elementwise)
+        .dtypes(&[F32])
 }
 
 fn binary(code: Code, max_rank: usize) -> Row {
-    Row::new(code, 2..=2, |s| broadcast(s, s.dtype(0))).class(Class::Elementwise).data(0..2).max_rank(max_rank)
+    Row::new(code, 2..=2, |s| broadcast(s, s.dtype(0)))
+        .class(Class::Elementwise)
+        .data(0..2)
+        .max_rank(max_rank)
 }
 
 fn comparison(code: Code) -> Row {
@@ -41,7 +55,9 @@ fn comparison(code: Code) -> Row {
 fn broadcast(s: &Site, dtype: DType) -> Result<Type> {
     let mut dims = Vec::new();
     for ty in s.types() {
-        let Some(own) = &ty.dims else { return Ok(Type::unranked(dtype)) };
+        let Some(own) = &ty.dims else {
+            return Ok(Type::unranked(dtype));
+        };
         dims = broadcast_dims(&dims, own)?;
     }
     Ok(Type::new(dtype, dims))
@@ -53,7 +69,9 @@ fn unary_rows() -> Vec<Row> {
             .dtypes(&[F32, I32, I16])
             .dtype_versions(&[(I32, 5), (I16, 4)])
             .eval(|s| numeric_unary(s, f64::abs, i64::wrapping_abs)),
-        unary(Code::Neg).dtypes(ARITHMETIC).eval(|s| numeric_unary(s, |x| -x, i64::wrapping_neg)),
+        unary(Code::Neg)
+            .dtypes(ARITHMETIC)
+            .eval(|s| numeric_unary(s, |x| -x, i64::wrapping_neg)),
         unary(Code::Sign)
             .dtypes(&[F32, F64, I32])
             .dtype_versions(&[(I32, 2)])
@@ -98,16 +116,17 @@ fn activation_rows() -> Vec<Row> {
         unary(Code::Tanh).eval(|s| float_unary(s, libm::tanh)),
         unary(Code::Logistic).eval(|s| float_unary(s, |x| 1.0 / (1.0 + libm::exp(-x)))),
         unary(Code::Elu).eval(|s| float_unary(s, |x| if x < 0.0 { libm::expm1(x) } else { x })),
-        unary(Code::Softplus).eval(|s| float_unary(s, |x| x.max(0.0) + libm::log1p(libm::exp(-x.abs())))),
+        unary(Code::Softplus)
+            .eval(|s| float_unary(s, |x| x.max(0.0) + libm::log1p(libm::exp(-x.abs())))),
         unary(Code::HardSwish).eval(|s| float_unary(s, |x| x * (x + 3.0).clamp(0.0, 6.0) / 6.0)),
         unary(Code::LeakyRelu).eval(|s| {
             let alpha = f64::from(s.attr(ALPHA));
             float_unary(s, |x| if x > 0.0 { x } else { alpha * x })
         }),
         unary(Code::Gelu).eval(|s| match s.attr(APPROXIMATE) {
-            true => {
-                float_unary(s, |x| 0.5 * x * (1.0 + libm::tanh(0.797_884_560_802_865_4 * (x + 0.044715 * x * x * x))))
-            }
+            true => float_unary(s, |x| {
+                0.5 * x * (1.0 + libm::tanh(0.797_884_560_802_865_4 * (x + 0.044715 * x * x * x)))
+            }),
             false => float_unary(s, |x| 0.5 * x * libm::erfc(-x / std::f64::consts::SQRT_2)),
         }),
         binary(Code::Prelu, 4)
@@ -153,16 +172,34 @@ fn binary_rows() -> Vec<Row> {
             .dtype_versions(&[(I8, 2), (I16, 2)])
             .partial(extents::floor_mod)
             .eval(eval::floor_mod),
-        binary(Code::Pow, 4)
-            .dtypes(&[F32, I32])
-            .eval(|s| numeric_binary(s, libm::pow, |x, y| Some(x.wrapping_pow(y.try_into().ok()?)))),
-        extremum(Code::Maximum)
-            .eval(|s| numeric_binary(s, |x, y| if x > y || x.is_nan() { x } else { y }, |x, y| Some(x.max(y)))),
-        extremum(Code::Minimum)
-            .eval(|s| numeric_binary(s, |x, y| if x < y || x.is_nan() { x } else { y }, |x, y| Some(x.min(y)))),
+        binary(Code::Pow, 4).dtypes(&[F32, I32]).eval(|s| {
+            numeric_binary(s, libm::pow, |x, y| {
+                Some(x.wrapping_pow(y.try_into().ok()?))
+            })
+        }),
+        extremum(Code::Maximum).eval(|s| {
+            numeric_binary(
+                s,
+                |x, y| if x > y || x.is_nan() { x } else { y },
+                |x, y| Some(x.max(y)),
+            )
+        }),
+        extremum(Code::Minimum).eval(|s| {
+            numeric_binary(
+                s,
+                |x, y| if x < y || x.is_nan() { x } else { y },
+                |x, y| Some(x.min(y)),
+            )
+        }),
         binary(Code::SquaredDifference, 4)
             .dtypes(&[F32, I32])
-            .eval(|s| numeric_binary(s, |x, y| (x - y) * (x - y), |x, y| Some(x.wrapping_sub(y).wrapping_pow(2)))),
+            .eval(|s| {
+                numeric_binary(
+                    s,
+                    |x, y| (x - y) * (x - y),
+                    |x, y| Some(x.wrapping_sub(y).wrapping_pow(2)),
+                )
+            }),
         binary(Code::Atan2, MAX_BROADCAST_RANK)
             .dtypes(&[F32, F64])
             .limit(no_broadcast)
@@ -176,7 +213,9 @@ fn binary_rows() -> Vec<Row> {
 }
 
 fn extremum(code: Code) -> Row {
-    let row = binary(code, 5).dtypes(&[F32, I32, I64, I16, I8, U8]).dtype_versions(&[(I16, 4), (I8, 2)]);
+    let row = binary(code, 5)
+        .dtypes(&[F32, I32, I64, I16, I8, U8])
+        .dtype_versions(&[(I16, 4), (I8, 2)]);
     row.version(|s| version_if(broadcasts_above_rank_4(s), 3))
 }
 
@@ -206,18 +245,32 @@ fn logic_rows() -> Vec<Row> {
             .dtypes(ORDERED)
             .dtype_versions(&[(I16, 3)])
             .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_lt()))),
-        comparison(Code::LessEqual).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_le()))),
-        comparison(Code::Greater).eval(|s| compare(s, |order| order.is_some_and(|order| order.is_gt()))),
+        comparison(Code::LessEqual)
+            .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_le()))),
+        comparison(Code::Greater)
+            .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_gt()))),
         comparison(Code::GreaterEqual)
             .dtypes(ORDERED)
             .dtype_versions(&[(I16, 3)])
             .eval(|s| compare(s, |order| order.is_some_and(|order| order.is_ge()))),
-        unary(Code::LogicalNot).dtypes(&[Bool]).eval(|s| numeric_unary(s, |x| 1.0 - x, |x| 1 - x)),
-        binary(Code::LogicalAnd, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
-        binary(Code::LogicalOr, 4).dtypes(&[Bool]).eval(|s| eval::integer_binary(s, |x, y| Some(x | y))),
-        binary(Code::BitwiseXor, 4).dtypes(BITS).eval(|s| eval::integer_binary(s, |x, y| Some(x ^ y))),
-        binary(Code::BitwiseAnd, 4).dtypes(&[I32]).eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
-        binary(Code::RightShift, 4).dtypes(BITS).eval(eval::right_shift),
+        unary(Code::LogicalNot)
+            .dtypes(&[Bool])
+            .eval(|s| numeric_unary(s, |x| 1.0 - x, |x| 1 - x)),
+        binary(Code::LogicalAnd, 4)
+            .dtypes(&[Bool])
+            .eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
+        binary(Code::LogicalOr, 4)
+            .dtypes(&[Bool])
+            .eval(|s| eval::integer_binary(s, |x, y| Some(x | y))),
+        binary(Code::BitwiseXor, 4)
+            .dtypes(BITS)
+            .eval(|s| eval::integer_binary(s, |x, y| Some(x ^ y))),
+        binary(Code::BitwiseAnd, 4)
+            .dtypes(&[I32])
+            .eval(|s| eval::integer_binary(s, |x, y| Some(x & y))),
+        binary(Code::RightShift, 4)
+            .dtypes(BITS)
+            .eval(eval::right_shift),
         Row::new(Code::SelectV2, 3..=3, infer_select)
             .class(Class::Elementwise)
             .data(1..3)
@@ -237,22 +290,43 @@ fn logic_rows() -> Vec<Row> {
 
 /// Where each operand has one element, the kernel leaves the result in the shape that the file declares.
 fn select_limit(s: &Site) -> Option<Limit> {
-    s.outputs[0].rank().is_none().then_some(Limit::Other("needs a known rank"))
+    s.outputs[0]
+        .rank()
+        .is_none()
+        .then_some(Limit::Other("needs a known rank"))
 }
 
 fn infer_select(s: &Site) -> Result<Type> {
-    ensure!(s.dtype(0) == Bool, "the condition must be bool, but is {}", s.ty(0));
+    ensure!(
+        s.dtype(0) == Bool,
+        "the condition must be bool, but is {}",
+        s.ty(0)
+    );
     broadcast(s, s.dtype(1))
 }
 
 /// The condition has the shape of the choices, or picks whole rows, or is a scalar.
 fn infer_select_rows(s: &Site) -> Result<Type> {
-    ensure!(s.dtype(0) == Bool, "the condition must be bool, but is {}", s.ty(0));
-    let ty = s.ty(1).merge(s.ty(2)).with_context(|| format!("{} and {} differ in shape", s.ty(1), s.ty(2)))?;
+    ensure!(
+        s.dtype(0) == Bool,
+        "the condition must be bool, but is {}",
+        s.ty(0)
+    );
+    let ty = s
+        .ty(1)
+        .merge(s.ty(2))
+        .with_context(|| format!("{} and {} differ in shape", s.ty(1), s.ty(2)))?;
     if let (Some(condition), Some(dims)) = (s.dims(0), &ty.dims) {
         let fits = condition.len() == dims.len() || condition.len() <= dims.len().min(1);
-        let agrees = condition.iter().zip(dims).all(|(own, dim)| own.merge(*dim).is_some());
-        ensure!(fits && agrees, "the condition {} does not fit {ty}", s.ty(0));
+        let agrees = condition
+            .iter()
+            .zip(dims)
+            .all(|(own, dim)| own.merge(*dim).is_some());
+        ensure!(
+            fits && agrees,
+            "the condition {} does not fit {ty}",
+            s.ty(0)
+        );
     }
     Ok(ty)
 }

@@ -100,12 +100,22 @@ impl Builder<'_> {
         or: LogicalOr,
     }
 
-    pub fn select(&mut self, condition: Value, x: impl Into<Operand>, y: impl Into<Operand>) -> Result<Value> {
+    pub fn select(
+        &mut self,
+        condition: Value,
+        x: impl Into<Operand>,
+        y: impl Into<Operand>,
+    ) -> Result<Value> {
         let [x, y] = self.operands(x.into(), y.into());
         self.apply(Code::SelectV2, &[condition, x, y])
     }
 
-    pub fn clamp(&mut self, x: Value, low: impl Into<Operand>, high: impl Into<Operand>) -> Result<Value> {
+    pub fn clamp(
+        &mut self,
+        x: Value,
+        low: impl Into<Operand>,
+        high: impl Into<Operand>,
+    ) -> Result<Value> {
         let raised = self.maximum(x, low)?;
         self.minimum(raised, high)
     }
@@ -115,7 +125,10 @@ impl Builder<'_> {
     pub fn without_pole(&mut self, x: Value, [lowest, highest]: [f32; 2]) -> Result<Value> {
         let source = |value: Value| self.producer(value).map(|id| self.op(id).as_ref());
         let is_rounded = |op: &&Op| {
-            op.inputs.first().and_then(|&operand| source(operand)).is_some_and(|op| op.code == Code::Dequantize)
+            op.inputs
+                .first()
+                .and_then(|&operand| source(operand))
+                .is_some_and(|op| op.code == Code::Dequantize)
         };
         match source(x).filter(is_rounded).map(|op| op.code) {
             Some(Code::Log) => self.maximum(x, f64::from(lowest)),
@@ -129,13 +142,21 @@ impl Builder<'_> {
         if from == dtype {
             Ok(x)
         } else {
-            self.emit(Code::Cast, &[x], attrs![IN_DATA_TYPE = from, OUT_DATA_TYPE = dtype])
+            self.emit(
+                Code::Cast,
+                &[x],
+                attrs![IN_DATA_TYPE = from, OUT_DATA_TYPE = dtype],
+            )
         }
     }
 
     /// Reads the same bytes as `dtype`. A smaller dtype adds a last axis, and a larger one removes it.
     pub fn bitcast(&mut self, x: Value, dtype: DType) -> Result<Value> {
-        if self.dtype(x) == dtype { Ok(x) } else { self.emit(Code::Bitcast, &[x], attrs![OUT_TYPE = dtype]) }
+        if self.dtype(x) == dtype {
+            Ok(x)
+        } else {
+            self.emit(Code::Bitcast, &[x], attrs![OUT_TYPE = dtype])
+        }
     }
 
     /// As an int32 vector.
@@ -156,13 +177,19 @@ impl Builder<'_> {
 
     /// Every extent as an int32 scalar.
     pub fn dim_values(&mut self, x: Value) -> Result<Vec<Value>> {
-        (0..self.rank(x)? as i64).map(|axis| self.dim(x, axis)).collect()
+        (0..self.rank(x)? as i64)
+            .map(|axis| self.dim(x, axis))
+            .collect()
     }
 
     /// `x[index]` along the first axis.
     pub fn element(&mut self, x: Value, index: i64) -> Result<Value> {
         let bounds = [index, index + 1, 1].map(|bound| self.ints(&[bound]));
-        self.emit(Code::StridedSlice, &[x, bounds[0], bounds[1], bounds[2]], attrs![SHRINK_AXIS_MASK = 1])
+        self.emit(
+            Code::StridedSlice,
+            &[x, bounds[0], bounds[1], bounds[2]],
+            attrs![SHRINK_AXIS_MASK = 1],
+        )
     }
 
     pub fn reshape(&mut self, x: Value, shape: Value) -> Result<Value> {
@@ -195,14 +222,23 @@ impl Builder<'_> {
 
     /// Removes exactly the given axes.
     pub fn squeeze(&mut self, x: Value, axes: &[i64]) -> Result<Value> {
-        if axes.is_empty() { Ok(x) } else { self.emit(Code::Squeeze, &[x], attrs![SQUEEZE_DIMS = axes.to_vec()]) }
+        if axes.is_empty() {
+            Ok(x)
+        } else {
+            self.emit(Code::Squeeze, &[x], attrs![SQUEEZE_DIMS = axes.to_vec()])
+        }
     }
 
     pub fn transpose(&mut self, x: Value, permutation: &[usize]) -> Result<Value> {
         if permutation.iter().copied().eq(0..permutation.len()) {
             return Ok(x);
         }
-        let permutation = self.ints(&permutation.iter().map(|&axis| axis as i64).collect::<Vec<_>>());
+        let permutation = self.ints(
+            &permutation
+                .iter()
+                .map(|&axis| axis as i64)
+                .collect::<Vec<_>>(),
+        );
         self.apply(Code::Transpose, &[x, permutation])
     }
 
@@ -211,7 +247,11 @@ impl Builder<'_> {
     }
 
     pub fn pack(&mut self, parts: &[Value], axis: i64) -> Result<Value> {
-        self.emit(Code::Pack, parts, attrs![VALUES_COUNT = parts.len() as i64, AXIS = axis])
+        self.emit(
+            Code::Pack,
+            parts,
+            attrs![VALUES_COUNT = parts.len() as i64, AXIS = axis],
+        )
     }
 
     /// A size of -1 takes the rest of its axis.
@@ -223,8 +263,11 @@ impl Builder<'_> {
     /// A slice of one axis.
     pub fn narrow(&mut self, x: Value, axis: usize, start: i64, len: i64) -> Result<Value> {
         let rank = self.rank(x)?;
-        let per_axis =
-            |this, others| (0..rank).map(|index| if index == axis { this } else { others }).collect::<Vec<_>>();
+        let per_axis = |this, others| {
+            (0..rank)
+                .map(|index| if index == axis { this } else { others })
+                .collect::<Vec<_>>()
+        };
         self.slice(x, &per_axis(start, 0), &per_axis(len, -1))
     }
 

@@ -15,34 +15,51 @@ const MAX_GROWTH: usize = 2;
 
 /// A fact per result. The op need not run if all of them are constant.
 pub fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>> {
-    let site = Site { attrs: site.attrs, inputs: site.inputs.clone(), outputs: types.iter().collect() };
+    let site = Site {
+        attrs: site.attrs,
+        inputs: site.inputs.clone(),
+        outputs: types.iter().collect(),
+    };
     if row.purity == Purity::Pure
         && let Some(tensors) = constant_results(row, &site)?
     {
         return Ok(tensors.into_iter().map(Fact::from).collect());
     }
-    let is_tracked = |ty: &Type| ty.dtype.is_integer() && ty.count().is_some_and(|count| count <= MAX_TRACKED_ELEMENTS);
+    let is_tracked = |ty: &Type| {
+        ty.dtype.is_integer()
+            && ty
+                .count()
+                .is_some_and(|count| count <= MAX_TRACKED_ELEMENTS)
+    };
     let partials = match row.partial {
         _ if !types.iter().all(is_tracked) => None,
         Some(partial) => partial(&site).map(|elements| vec![elements]),
         None => moved_elements(row, &site),
     };
     let mut partials = partials.into_iter().flatten();
-    Ok(types.iter().map(|ty| fact_from(ty, partials.next())).collect())
+    Ok(types
+        .iter()
+        .map(|ty| fact_from(ty, partials.next()))
+        .collect())
 }
 
 fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
-    let known: Option<Vec<i64>> =
-        partial.as_ref().and_then(|elements| elements.iter().map(|e| (*e)?.value()).collect());
+    let known: Option<Vec<i64>> = partial
+        .as_ref()
+        .and_then(|elements| elements.iter().map(|e| (*e)?.value()).collect());
     match (known, ty.shape()) {
         (Some(values), Some(shape)) => Tensor::from_vec(&shape, values).cast(ty.dtype).into(),
-        _ => Fact { partial, ..ty.clone().into() },
+        _ => Fact {
+            partial,
+            ..ty.clone().into()
+        },
     }
 }
 
 /// A tensor without elements is known, whatever computes it.
 fn empty_tensor(ty: &Type) -> Option<Tensor> {
-    (ty.count() == Some(0) && ty.dtype.size() > 0).then(|| Some(Tensor::zeros(ty.dtype, &ty.shape()?)))?
+    (ty.count() == Some(0) && ty.dtype.size() > 0)
+        .then(|| Some(Tensor::zeros(ty.dtype, &ty.shape()?)))?
 }
 
 fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
@@ -55,7 +72,11 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
     }
     let known = |fact: &Fact| empty_tensor(&fact.ty).map_or_else(|| fact.clone(), Fact::from);
     let facts: Vec<_> = site.inputs.iter().map(|fact| fact.map(known)).collect();
-    let site = Site { inputs: facts.iter().map(Option::as_ref).collect(), outputs: site.outputs.clone(), ..*site };
+    let site = Site {
+        inputs: facts.iter().map(Option::as_ref).collect(),
+        outputs: site.outputs.clone(),
+        ..*site
+    };
     if !is_affordable(row, &site) {
         return Ok(None);
     }
@@ -67,18 +88,34 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
 
 /// Runs one op. `None` is an absent operand.
 pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-    let (row, facts) =
-        (super::row(code)?, operands.iter().map(|operand| operand.clone().map(Fact::from)).collect::<Vec<_>>());
-    let mut site = Site { attrs, inputs: facts.iter().map(Option::as_ref).collect(), outputs: Vec::new() };
+    let (row, facts) = (
+        super::row(code)?,
+        operands
+            .iter()
+            .map(|operand| operand.clone().map(Fact::from))
+            .collect::<Vec<_>>(),
+    );
+    let mut site = Site {
+        attrs,
+        inputs: facts.iter().map(Option::as_ref).collect(),
+        outputs: Vec::new(),
+    };
     let types = row.infer(&site)?.unwrap_or_default();
-    types.iter().filter_map(Type::shape).try_for_each(|shape| checked_len(&shape).map(drop))?;
+    types
+        .iter()
+        .filter_map(Type::shape)
+        .try_for_each(|shape| checked_len(&shape).map(drop))?;
     site.outputs = types.iter().collect();
     let empty: Option<Vec<_>> = types.iter().map(empty_tensor).collect();
-    empty.filter(|empty| !empty.is_empty()).map_or_else(|| compute(row, &site), Ok)
+    empty
+        .filter(|empty| !empty.is_empty())
+        .map_or_else(|| compute(row, &site), Ok)
 }
 
 fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
-    let Some(eval) = &row.eval else { crate::error::unsupported!("tf2lite cannot evaluate {}", row.code) };
+    let Some(eval) = &row.eval else {
+        crate::error::unsupported!("tf2lite cannot evaluate {}", row.code)
+    };
     let mut results = eval.compute(site)?;
     if row.fuses_activation && !row.eval_activates {
         results[0] = elementwise::activate(&results[0], site.attr(FUSED_ACTIVATION_FUNCTION));
@@ -88,23 +125,47 @@ fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
 
 fn is_affordable(row: &Row, site: &Site) -> bool {
     let is_splat = |index: &usize| site.tensor(*index).splat_element().is_some();
-    let (splats, stored): (Vec<_>, Vec<_>) = (0..site.arity()).filter(|&index| site.has(index)).partition(is_splat);
+    let (splats, stored): (Vec<_>, Vec<_>) = (0..site.arity())
+        .filter(|&index| site.has(index))
+        .partition(is_splat);
     let stays_splat = match row.class {
         Class::Elementwise => stored.is_empty(),
-        Class::View => row.data_operands(site).iter().all(is_splat) && site.dtype(row.data.start).size() > 0,
+        Class::View => {
+            row.data_operands(site).iter().all(is_splat) && site.dtype(row.data.start).size() > 0
+        }
         _ => false,
     };
     // A string takes room too, although its dtype has no size.
-    let bytes =
-        |ty: &Type| ty.count().unwrap_or(0).saturating_mul(if ty.dtype.size() == 0 { 16 } else { ty.dtype.size() });
-    let budget = FREE_BYTES.max(MAX_GROWTH * stored.iter().map(|&index| bytes(site.ty(index))).sum::<usize>());
-    let mut expanded = site.outputs.iter().copied().chain(splats.iter().map(|&index| site.ty(index)));
+    let bytes = |ty: &Type| {
+        ty.count()
+            .unwrap_or(0)
+            .saturating_mul(if ty.dtype.size() == 0 {
+                16
+            } else {
+                ty.dtype.size()
+            })
+    };
+    let budget = FREE_BYTES.max(
+        MAX_GROWTH
+            * stored
+                .iter()
+                .map(|&index| bytes(site.ty(index)))
+                .sum::<usize>(),
+    );
+    let mut expanded = site
+        .outputs
+        .iter()
+        .copied()
+        .chain(splats.iter().map(|&index| site.ty(index)));
     stays_splat || expanded.all(|ty| bytes(ty) <= budget)
 }
 
 /// Runs an op that only moves elements on their numbers, to see where each one lands.
 fn moved_elements(row: &Row, site: &Site) -> Option<Vec<Elements>> {
-    let eval = row.eval.as_ref().filter(|_| matches!(row.class, Class::View | Class::Move))?;
+    let eval = row
+        .eval
+        .as_ref()
+        .filter(|_| matches!(row.class, Class::View | Class::Move))?;
     let mut pool = Elements::new();
     let mut facts = Vec::new();
     for (index, fact) in site.inputs.iter().enumerate() {
@@ -112,13 +173,25 @@ fn moved_elements(row: &Row, site: &Site) -> Option<Vec<Elements>> {
         facts.push(if row.data.contains(&index) {
             let first = pool.len() as i64;
             pool.extend(fact.elements()?);
-            Fact::from(Tensor::from_vec(&fact.ty.shape()?, (first..pool.len() as i64).collect()))
+            Fact::from(Tensor::from_vec(
+                &fact.ty.shape()?,
+                (first..pool.len() as i64).collect(),
+            ))
         } else {
             Fact::from(fact.constant.clone()?)
         });
     }
-    let numbered =
-        eval.compute(&Site { inputs: facts.iter().map(Some).collect(), outputs: site.outputs.clone(), ..*site });
-    let look_up = |numbers: &Tensor| numbers.values::<i64>().iter().map(|&number| pool[number as usize]).collect();
+    let numbered = eval.compute(&Site {
+        inputs: facts.iter().map(Some).collect(),
+        outputs: site.outputs.clone(),
+        ..*site
+    });
+    let look_up = |numbers: &Tensor| {
+        numbers
+            .values::<i64>()
+            .iter()
+            .map(|&number| pool[number as usize])
+            .collect()
+    };
     Some(numbered.ok()?.iter().map(look_up).collect())
 }

@@ -78,7 +78,10 @@ static ROWS: LazyLock<Vec<Option<Row>>> = LazyLock::new(|| {
     let mut rows: Vec<_> = Code::all().map(|_| None).collect();
     for row in FAMILIES.iter().flat_map(|family| family()) {
         let code = row.code;
-        assert!(rows[code as usize].replace(row).is_none(), "{code} has two rows");
+        assert!(
+            rows[code as usize].replace(row).is_none(),
+            "{code} has two rows"
+        );
     }
     rows
 });
@@ -94,7 +97,9 @@ pub fn row(code: Code) -> Result<&'static Row> {
 mod dtypes {
     use crate::tensor::DType::{self, *};
 
-    pub const FIXED_SIZE: &[DType] = &[F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, C64, C128];
+    pub const FIXED_SIZE: &[DType] = &[
+        F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, C64, C128,
+    ];
     /// What nearly every kernel that only moves elements takes.
     pub const MOVABLE: &[DType] = &[F32, I8, I16, I32, I64, U8, Bool];
     pub const MOVABLE_AND_STRING: &[DType] = &[F32, I8, I16, I32, I64, U8, Bool, String];

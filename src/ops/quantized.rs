@@ -10,14 +10,24 @@ use crate::tensor::{DType, Tensor};
 use anyhow::{Result, ensure};
 
 pub fn rows() -> Vec<Row> {
-    let conversion =
-        |code| Row::new(code, 1..=1, |s| Ok(s.ty(0).with_dtype(DType::F32))).eval(|s| Ok(s.tensor(0).cast(DType::F32)));
+    let conversion = |code| {
+        Row::new(code, 1..=1, |s| Ok(s.ty(0).with_dtype(DType::F32)))
+            .eval(|s| Ok(s.tensor(0).cast(DType::F32)))
+    };
     vec![
         conversion(Code::Quantize),
         conversion(Code::Dequantize),
-        Row::new(Code::FakeQuant, 1..=1, |s| Grid::of(s).map(|_| s.ty(0).clone())).dtypes(&[DType::F32]).eval(|s| {
+        Row::new(Code::FakeQuant, 1..=1, |s| {
+            Grid::of(s).map(|_| s.ty(0).clone())
+        })
+        .dtypes(&[DType::F32])
+        .eval(|s| {
             let (grid, x) = (Grid::of(s)?, s.tensor(0));
-            Ok(Tensor::from_vec(x.shape(), x.values().iter().map(|&x| grid.snap(x)).collect()).cast(x.dtype()))
+            Ok(Tensor::from_vec(
+                x.shape(),
+                x.values().iter().map(|&x| grid.snap(x)).collect(),
+            )
+            .cast(x.dtype()))
         }),
     ]
 }
@@ -32,7 +42,10 @@ pub struct Grid {
 
 impl Grid {
     pub fn new(min: f32, max: f32, bits: i64, is_narrow: bool) -> Result<Grid> {
-        ensure!((2..=16).contains(&bits), "num_bits must be from 2 to 16, not {bits}");
+        ensure!(
+            (2..=16).contains(&bits),
+            "num_bits must be from 2 to 16, not {bits}"
+        );
         ensure!(
             min.is_finite() && max.is_finite() && (min < max || (min, max) == (0.0, 0.0)),
             "the range from {min} to {max} is empty"
@@ -40,11 +53,19 @@ impl Grid {
         let (first, last) = (i64::from(is_narrow), (1 << bits) - 1);
         let step = (max - min) / (last - first) as f32;
         let zero = ((first as f32 - min / step).round() as i64).clamp(first, last);
-        Ok(Grid { step, ends: [first - zero, last - zero] })
+        Ok(Grid {
+            step,
+            ends: [first - zero, last - zero],
+        })
     }
 
     pub fn of(s: &Site) -> Result<Grid> {
-        Grid::new(s.attr(MIN), s.attr(MAX), s.attr(NUM_BITS), s.attr(NARROW_RANGE))
+        Grid::new(
+            s.attr(MIN),
+            s.attr(MAX),
+            s.attr(NUM_BITS),
+            s.attr(NARROW_RANGE),
+        )
     }
 
     pub fn bounds(self) -> [f32; 2] {

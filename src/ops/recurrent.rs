@@ -12,20 +12,30 @@ use anyhow::{Result, ensure};
 
 pub fn rows() -> Vec<Row> {
     vec![
-        Row::new(Code::UnidirectionalSequenceLstm, 1..=lstm::OPERANDS, infer_lstm)
-            .eval(eval_lstm)
-            .dtypes(&[DType::F32])
-            .version(|s| super::row::version_if(s.attr(DIAGONAL_RECURRENT_TENSORS), 4)),
+        Row::new(
+            Code::UnidirectionalSequenceLstm,
+            1..=lstm::OPERANDS,
+            infer_lstm,
+        )
+        .eval(eval_lstm)
+        .dtypes(&[DType::F32])
+        .version(|s| super::row::version_if(s.attr(DIAGONAL_RECURRENT_TENSORS), 4)),
     ]
 }
 
 fn infer_lstm(s: &Site) -> Result<Type> {
-    ensure!(lstm::STATES.into_iter().all(|operand| s.has(operand)), "it needs both of its states");
-    let ([first, second, _], [_, units]) = (s.dims_of_rank(0)?, s.dims_of_rank(lstm::STATES.start)?);
+    ensure!(
+        lstm::STATES.into_iter().all(|operand| s.has(operand)),
+        "it needs both of its states"
+    );
+    let ([first, second, _], [_, units]) =
+        (s.dims_of_rank(0)?, s.dims_of_rank(lstm::STATES.start)?);
     Ok(Type::new(s.dtype(0), [first, second, units]))
 }
 
 fn eval_lstm(s: &Site) -> Result<Tensor> {
-    let operands: Vec<_> = (0..s.arity()).map(|operand| s.has(operand).then(|| s.tensor(operand).clone())).collect();
+    let operands: Vec<_> = (0..s.arity())
+        .map(|operand| s.has(operand).then(|| s.tensor(operand).clone()))
+        .collect();
     Ok(lstm::run(s.attrs, &operands, None)?.sequence)
 }

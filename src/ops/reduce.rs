@@ -12,7 +12,12 @@ use crate::tensor::{DType, Element, Tensor};
 use anyhow::{Result, ensure};
 
 pub fn rows() -> Vec<Row> {
-    let reducer = |code| Row::new(code, 2..=2, infer_reduce).int32_operands(&[1]).dtypes(ARITHMETIC).max_rank(8);
+    let reducer = |code| {
+        Row::new(code, 2..=2, infer_reduce)
+            .int32_operands(&[1])
+            .dtypes(ARITHMETIC)
+            .max_rank(8)
+    };
     vec![
         reducer(Code::Sum).eval(|s| reduce(s, |run| run.iter().sum(), wrapping_sum)),
         reducer(Code::Mean).eval(|s| {
@@ -22,9 +27,15 @@ pub fn rows() -> Vec<Row> {
                 |run| wrapping_sum(run) / run.len().max(1) as i64,
             )
         }),
-        reducer(Code::ReduceProd).partial(product_of_extents).eval(|s| {
-            reduce(s, |run| run.iter().product(), |run| run.iter().fold(1, |product, &x| product.wrapping_mul(x)))
-        }),
+        reducer(Code::ReduceProd)
+            .partial(product_of_extents)
+            .eval(|s| {
+                reduce(
+                    s,
+                    |run| run.iter().product(),
+                    |run| run.iter().fold(1, |product, &x| product.wrapping_mul(x)),
+                )
+            }),
         reducer(Code::ReduceMax).eval(|s| {
             let lowest = Tensor::scalar(f64::NEG_INFINITY).cast(s.dtype(0)).values()[0];
             reduce(
@@ -41,15 +52,20 @@ pub fn rows() -> Vec<Row> {
                 |run| run.iter().copied().fold(highest, i64::min),
             )
         }),
-        reducer(Code::ReduceAny).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(run.contains(&1)))),
-        reducer(Code::ReduceAll).dtypes(&[DType::Bool]).eval(|s| per_run(s, |run: &[u8]| u8::from(!run.contains(&0)))),
-        Row::new(Code::Cumsum, 2..=2, infer_cumsum).int32_operands(&[1]).dtypes(ARITHMETIC).eval(|s| {
-            match s.dtype(0) {
+        reducer(Code::ReduceAny)
+            .dtypes(&[DType::Bool])
+            .eval(|s| per_run(s, |run: &[u8]| u8::from(run.contains(&1)))),
+        reducer(Code::ReduceAll)
+            .dtypes(&[DType::Bool])
+            .eval(|s| per_run(s, |run: &[u8]| u8::from(!run.contains(&0)))),
+        Row::new(Code::Cumsum, 2..=2, infer_cumsum)
+            .int32_operands(&[1])
+            .dtypes(ARITHMETIC)
+            .eval(|s| match s.dtype(0) {
                 dtype if dtype.is_float() => cumsum(s, |sum: f64, x| sum + x),
                 dtype if dtype.is_integer() => cumsum(s, i64::wrapping_add),
                 dtype => unsupported!("it cannot be evaluated for {dtype}"),
-            }
-        }),
+            }),
     ]
 }
 
@@ -59,34 +75,54 @@ fn wrapping_sum(run: &[i64]) -> i64 {
 
 /// For each axis, whether it is reduced.
 fn reduced_axes(s: &Site) -> Result<Option<Vec<bool>>> {
-    let (Some(rank), Some(axes)) = (s.rank(0), s.ints(1)?) else { return Ok(None) };
-    let axes: Vec<_> = axes.into_iter().map(|axis| axis_index(axis, rank)).collect::<Result<_>>()?;
+    let (Some(rank), Some(axes)) = (s.rank(0), s.ints(1)?) else {
+        return Ok(None);
+    };
+    let axes: Vec<_> = axes
+        .into_iter()
+        .map(|axis| axis_index(axis, rank))
+        .collect::<Result<_>>()?;
     Ok(Some((0..rank).map(|axis| axes.contains(&axis)).collect()))
 }
 
 fn infer_reduce(s: &Site) -> Result<Type> {
     let keep = s.attr(KEEP_DIMS);
     let (Some(dims), Some(reduced)) = (s.dims(0), reduced_axes(s)?) else {
-        let removed = if keep { Some(0) } else { s.ty(1).count().filter(|&count| count <= 1) };
+        let removed = if keep {
+            Some(0)
+        } else {
+            s.ty(1).count().filter(|&count| count <= 1)
+        };
         return Ok(Type::of_rank(
             s.dtype(0),
-            s.rank(0).zip(removed).and_then(|(rank, removed)| rank.checked_sub(removed)),
+            s.rank(0)
+                .zip(removed)
+                .and_then(|(rank, removed)| rank.checked_sub(removed)),
         ));
     };
-    let kept = dims
-        .iter()
-        .zip(reduced)
-        .filter_map(|(&dim, reduced)| if reduced { keep.then_some(Dim::ONE) } else { Some(dim) });
+    let kept = dims.iter().zip(reduced).filter_map(|(&dim, reduced)| {
+        if reduced {
+            keep.then_some(Dim::ONE)
+        } else {
+            Some(dim)
+        }
+    });
     Ok(Type::new(s.dtype(0), kept.collect::<Vec<_>>()))
 }
 
 fn product_of_extents(s: &Site) -> Option<Elements> {
     let extents: Vec<_> = s.input(0).elements()?.into_iter().collect::<Option<_>>()?;
-    let are_extents = extents.iter().all(|dim| dim.value().is_none_or(|size| size >= 0));
+    let are_extents = extents
+        .iter()
+        .all(|dim| dim.value().is_none_or(|size| size >= 0));
     (are_extents && s.outputs[0].count() == Some(1)).then(|| vec![Some(Dim::product(&extents))])
 }
 
-fn reduce(s: &Site, float: impl Fn(&[f64]) -> f64, integer: impl Fn(&[i64]) -> i64) -> Result<Tensor> {
+fn reduce(
+    s: &Site,
+    float: impl Fn(&[f64]) -> f64,
+    integer: impl Fn(&[i64]) -> i64,
+) -> Result<Tensor> {
     match s.dtype(0) {
         dtype if dtype.is_float() => per_run(s, float),
         dtype if dtype.is_integer() && dtype != DType::U64 => per_run(s, integer),
@@ -105,7 +141,13 @@ fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
     let (moved, shape) = (s.tensor(0).permuted(&order), s.output_shape()?);
     let (values, count) = (moved.values::<T>(), shape.iter().product::<usize>());
     let run = values.len() / count.max(1);
-    Ok(Tensor::from_vec(&shape, (0..count).map(|index| f(&values[index * run..][..run])).collect()).cast(s.dtype(0)))
+    Ok(Tensor::from_vec(
+        &shape,
+        (0..count)
+            .map(|index| f(&values[index * run..][..run]))
+            .collect(),
+    )
+    .cast(s.dtype(0)))
 }
 
 fn infer_cumsum(s: &Site) -> Result<Type> {

@@ -108,26 +108,49 @@ impl Row {
     }
 
     /// `infer` also validates: evaluation may rely on whatever it checks.
-    pub(super) fn new(code: Code, arity: RangeInclusive<usize>, infer: fn(&Site) -> Result<Type>) -> Row {
-        Row { infer: Some(Results::One(infer)), ..Row::declared(code, arity) }
+    pub(super) fn new(
+        code: Code,
+        arity: RangeInclusive<usize>,
+        infer: fn(&Site) -> Result<Type>,
+    ) -> Row {
+        Row {
+            infer: Some(Results::One(infer)),
+            ..Row::declared(code, arity)
+        }
     }
 
-    pub(super) fn several(code: Code, arity: RangeInclusive<usize>, infer: fn(&Site) -> Result<Vec<Type>>) -> Row {
-        Row { infer: Some(Results::Several(infer)), ..Row::declared(code, arity) }
+    pub(super) fn several(
+        code: Code,
+        arity: RangeInclusive<usize>,
+        infer: fn(&Site) -> Result<Vec<Type>>,
+    ) -> Row {
+        Row {
+            infer: Some(Results::Several(infer)),
+            ..Row::declared(code, arity)
+        }
     }
 
     /// An error of the kind `Unsupported` leaves the op unfolded; any other means that the model is invalid.
     pub(super) fn eval(self, eval: fn(&Site) -> Result<Tensor>) -> Row {
-        Row { eval: Some(Results::One(eval)), ..self }
+        Row {
+            eval: Some(Results::One(eval)),
+            ..self
+        }
     }
 
     pub(super) fn eval_several(self, eval: fn(&Site) -> Result<Vec<Tensor>>) -> Row {
-        Row { eval: Some(Results::Several(eval)), ..self }
+        Row {
+            eval: Some(Results::Several(eval)),
+            ..self
+        }
     }
 
     /// What can be told of a small integer result before run time. Views and moves need none: it follows from `eval`.
     pub(super) fn partial(self, partial: fn(&Site) -> Option<Elements>) -> Row {
-        Row { partial: Some(partial), ..self }
+        Row {
+            partial: Some(partial),
+            ..self
+        }
     }
 
     pub(super) fn data(self, data: Range<usize>) -> Row {
@@ -143,11 +166,17 @@ impl Row {
     }
 
     pub(super) fn fuses_activation(self) -> Row {
-        Row { fuses_activation: true, ..self }
+        Row {
+            fuses_activation: true,
+            ..self
+        }
     }
 
     pub(super) fn activating_eval(self, eval: fn(&Site) -> Result<Tensor>) -> Row {
-        Row { eval_activates: true, ..self.eval(eval) }
+        Row {
+            eval_activates: true,
+            ..self.eval(eval)
+        }
     }
 
     pub(super) fn dtypes(self, dtypes: &'static [DType]) -> Row {
@@ -155,7 +184,10 @@ impl Row {
     }
 
     pub(super) fn int32_operands(self, int32_operands: &'static [usize]) -> Row {
-        Row { int32_operands, ..self }
+        Row {
+            int32_operands,
+            ..self
+        }
     }
 
     /// Of the data operands and the results. For an elementwise op, it applies only where operands broadcast.
@@ -170,7 +202,10 @@ impl Row {
 
     /// The op version that each data dtype needs, where it is above 1.
     pub(super) fn dtype_versions(self, dtype_versions: &'static [(DType, u32)]) -> Row {
-        Row { dtype_versions, ..self }
+        Row {
+            dtype_versions,
+            ..self
+        }
     }
 
     /// The op version that anything but the data dtype needs.
@@ -180,7 +215,9 @@ impl Row {
 
     /// The indices of the data operands that `site` has.
     pub fn data_operands(&self, site: &Site) -> Vec<usize> {
-        (self.data.start..self.data.end.min(site.arity())).filter(|&index| site.has(index)).collect()
+        (self.data.start..self.data.end.min(site.arity()))
+            .filter(|&index| site.has(index))
+            .collect()
     }
 
     fn data_dtype(&self, site: &Site) -> Option<DType> {
@@ -188,11 +225,25 @@ impl Row {
     }
 
     pub fn check_operands(&self, site: &Site) -> Result<()> {
-        let complete = self.arity.contains(&site.arity()) && (0..*self.arity.start()).all(|index| site.has(index));
-        ensure!(complete, "{} cannot take {} operands", self.code, site.arity());
+        let complete = self.arity.contains(&site.arity())
+            && (0..*self.arity.start()).all(|index| site.has(index));
+        ensure!(
+            complete,
+            "{} cannot take {} operands",
+            self.code,
+            site.arity()
+        );
         let dtype = self.data_dtype(site);
-        if let Some(odd) = self.data_operands(site).into_iter().find(|&index| Some(site.dtype(index)) != dtype) {
-            anyhow::bail!("its operands differ in dtype: {} and {}", site.ty(self.data.start), site.ty(odd));
+        if let Some(odd) = self
+            .data_operands(site)
+            .into_iter()
+            .find(|&index| Some(site.dtype(index)) != dtype)
+        {
+            anyhow::bail!(
+                "its operands differ in dtype: {} and {}",
+                site.ty(self.data.start),
+                site.ty(odd)
+            );
         }
         Ok(())
     }
@@ -200,18 +251,24 @@ impl Row {
     /// The result types, or `None` for an op whose types are declared.
     pub fn infer(&self, site: &Site) -> Result<Option<Vec<Type>>> {
         self.check_operands(site)?;
-        self.infer.as_ref().map(|infer| infer.compute(site)).transpose()
+        self.infer
+            .as_ref()
+            .map(|infer| infer.compute(site))
+            .transpose()
     }
 
     /// The first limit of the kernel that `site` exceeds.
     pub fn exceeded_limit(&self, site: &Site) -> Option<Limit> {
-        if let Some(&index) =
-            self.int32_operands.iter().find(|&&index| site.has(index) && site.dtype(index) != DType::I32)
+        if let Some(&index) = self
+            .int32_operands
+            .iter()
+            .find(|&&index| site.has(index) && site.dtype(index) != DType::I32)
         {
             return Some(Limit::IndexType(index));
         }
-        if let Some(dtype) =
-            self.data_dtype(site).filter(|dtype| !self.dtypes.is_empty() && !self.dtypes.contains(dtype))
+        if let Some(dtype) = self
+            .data_dtype(site)
+            .filter(|dtype| !self.dtypes.is_empty() && !self.dtypes.contains(dtype))
         {
             return Some(Limit::DType(dtype));
         }
@@ -219,8 +276,15 @@ impl Row {
         if self.code.is_internal() {
             return Some(Limit::Internal);
         }
-        let data = self.data_operands(site).into_iter().map(|index| site.ty(index));
-        let rank = data.chain(site.outputs.iter().copied()).filter_map(Type::rank).max().unwrap_or(0);
+        let data = self
+            .data_operands(site)
+            .into_iter()
+            .map(|index| site.ty(index));
+        let rank = data
+            .chain(site.outputs.iter().copied())
+            .filter_map(Type::rank)
+            .max()
+            .unwrap_or(0);
         if rank > self.max_rank && (self.class != Class::Elementwise || site.broadcasts()) {
             return Some(Limit::Rank(self.max_rank));
         }
@@ -230,8 +294,13 @@ impl Row {
     /// The lowest op version that covers `site`.
     pub fn needed_version(&self, site: &Site) -> u32 {
         let dtype = self.data_dtype(site);
-        let by_dtype = self.dtype_versions.iter().find(|(candidate, _)| Some(*candidate) == dtype);
-        by_dtype.map_or(1, |(_, version)| *version).max((self.version)(site))
+        let by_dtype = self
+            .dtype_versions
+            .iter()
+            .find(|(candidate, _)| Some(*candidate) == dtype);
+        by_dtype
+            .map_or(1, |(_, version)| *version)
+            .max((self.version)(site))
     }
 }
 

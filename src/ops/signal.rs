@@ -20,8 +20,13 @@ pub fn rows() -> Vec<Row> {
     vec![
         part(Code::Real).eval(|s| map_complex(s, |[real, _]| real)),
         part(Code::Imag).eval(|s| map_complex(s, |[_, imaginary]| imaginary)),
-        part(Code::ComplexAbs).eval(|s| map_complex(s, |[real, imaginary]| libm::hypot(real, imaginary))),
-        Row::new(Code::Rfft2d, 2..=2, infer_rfft).dtypes(&[F32]).int32_operands(&[1]).limit(rfft_limit).eval(eval_rfft),
+        part(Code::ComplexAbs)
+            .eval(|s| map_complex(s, |[real, imaginary]| libm::hypot(real, imaginary))),
+        Row::new(Code::Rfft2d, 2..=2, infer_rfft)
+            .dtypes(&[F32])
+            .int32_operands(&[1])
+            .limit(rfft_limit)
+            .eval(eval_rfft),
     ]
 }
 
@@ -34,10 +39,17 @@ fn infer_part(s: &Site) -> Result<Type> {
 }
 
 fn map_complex(s: &Site, f: fn(Complex) -> f64) -> Result<Tensor> {
-    let x = s.tensor(0).splat_element().unwrap_or_else(|| s.tensor(0).clone());
+    let x = s
+        .tensor(0)
+        .splat_element()
+        .unwrap_or_else(|| s.tensor(0).clone());
     let bytes = x.cast(C128).bytes();
-    let values = bytes.chunks_exact(C128.size()).map(|number| f(bytemuck::pod_read_unaligned(number)));
-    Ok(Tensor::from_vec(x.shape(), values.collect()).cast(s.outputs[0].dtype).broadcast(&s.output_shape()?))
+    let values = bytes
+        .chunks_exact(C128.size())
+        .map(|number| f(bytemuck::pod_read_unaligned(number)));
+    Ok(Tensor::from_vec(x.shape(), values.collect())
+        .cast(s.outputs[0].dtype)
+        .broadcast(&s.output_shape()?))
 }
 
 fn infer_rfft(s: &Site) -> Result<Type> {
@@ -47,20 +59,39 @@ fn infer_rfft(s: &Site) -> Result<Type> {
         other => bail!("it needs float32 or float64, not {other}"),
     };
     s.dims_of_rank::<1>(1)?;
-    let lengths = s.extents(1)?.unwrap_or_else(|| vec![Dim::fresh(), Dim::fresh()]);
-    let [height, width] = lengths[..] else { bail!("it needs two lengths, not {}", lengths.len()) };
-    let Some(dims) = s.dims(0) else { return Ok(Type::unranked(dtype)) };
+    let lengths = s
+        .extents(1)?
+        .unwrap_or_else(|| vec![Dim::fresh(), Dim::fresh()]);
+    let [height, width] = lengths[..] else {
+        bail!("it needs two lengths, not {}", lengths.len())
+    };
+    let Some(dims) = s.dims(0) else {
+        return Ok(Type::unranked(dtype));
+    };
     ensure!(dims.len() >= 2, "it needs at least two axes");
-    let bins = if width.is(0) { width } else { width.floor_div(2).plus(Dim::ONE) };
-    Ok(Type::new(dtype, [&dims[..dims.len() - 2], &[height, bins]].concat()))
+    let bins = if width.is(0) {
+        width
+    } else {
+        width.floor_div(2).plus(Dim::ONE)
+    };
+    Ok(Type::new(
+        dtype,
+        [&dims[..dims.len() - 2], &[height, bins]].concat(),
+    ))
 }
 
 fn rfft_limit(s: &Site) -> Option<Limit> {
     let lengths = s.input(1).elements()?;
     let is_unfit = |(length, least): (&Option<Dim>, i64)| {
-        length.and_then(Dim::value).is_some_and(|length| length < least || length.count_ones() != 1)
+        length
+            .and_then(Dim::value)
+            .is_some_and(|length| length < least || length.count_ones() != 1)
     };
-    lengths.iter().zip([1, 2]).any(is_unfit).then_some(Limit::Other("takes only lengths that are powers of two"))
+    lengths
+        .iter()
+        .zip([1, 2])
+        .any(is_unfit)
+        .then_some(Limit::Other("takes only lengths that are powers of two"))
 }
 
 /// Crops each image to the lengths, or pads it with zeros, and transforms its rows and then its columns.
@@ -70,17 +101,30 @@ fn eval_rfft(s: &Site) -> Result<Tensor> {
     }
     let (x, lengths) = (s.tensor(0), s.tensor(1).values::<i64>());
     let (height, width) = (lengths[0] as usize, lengths[1] as usize);
-    let (batch, &[own_height, own_width]) = x.shape().split_last_chunk().expect("at least two axes");
+    let (batch, &[own_height, own_width]) =
+        x.shape().split_last_chunk().expect("at least two axes");
     let (values, bins) = (x.values::<f64>(), width / 2 + 1);
     let mut spectra = Vec::new();
     for image in 0..batch.iter().product() {
         let at = |row, column| {
             let inside = row < own_height && column < own_width;
-            [if inside { values[(image * own_height + row) * own_width + column] } else { 0.0 }, 0.0]
+            [
+                if inside {
+                    values[(image * own_height + row) * own_width + column]
+                } else {
+                    0.0
+                },
+                0.0,
+            ]
         };
-        let rows: Vec<_> = (0..height).map(|row| fft((0..width).map(|column| at(row, column)).collect())).collect();
-        let columns: Vec<_> = (0..bins).map(|bin| fft(rows.iter().map(|row| row[bin]).collect())).collect();
-        spectra.extend((0..height).flat_map(|row| columns.iter().flat_map(move |column| column[row])));
+        let rows: Vec<_> = (0..height)
+            .map(|row| fft((0..width).map(|column| at(row, column)).collect()))
+            .collect();
+        let columns: Vec<_> = (0..bins)
+            .map(|bin| fft(rows.iter().map(|row| row[bin]).collect()))
+            .collect();
+        spectra
+            .extend((0..height).flat_map(|row| columns.iter().flat_map(move |column| column[row])));
     }
     let bytes = Tensor::vector(spectra).bytes();
     Ok(Tensor::from_bytes(C128, &s.output_shape()?, bytes)?.cast(s.outputs[0].dtype))
@@ -96,7 +140,10 @@ fn fft(signal: Vec<Complex>) -> Vec<Complex> {
     let bin = |index: usize| {
         let (sin, cos) = libm::sincos(-TAU * index as f64 / len as f64);
         let (even, odd) = (even[index % (len / 2)], odd[index % (len / 2)]);
-        [even[0] + odd[0] * cos - odd[1] * sin, even[1] + odd[0] * sin + odd[1] * cos]
+        [
+            even[0] + odd[0] * cos - odd[1] * sin,
+            even[1] + odd[0] * sin + odd[1] * cos,
+        ]
     };
     (0..len).map(bin).collect()
 }

@@ -16,8 +16,14 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     pub fn new(graph: &'a Graph, inputs: &[Value], attrs: &'a Attrs) -> Site<'a> {
-        let inputs = inputs.iter().map(|&input| (input != Value::ABSENT).then(|| graph.fact(input)));
-        Site { attrs, inputs: inputs.collect(), outputs: Vec::new() }
+        let inputs = inputs
+            .iter()
+            .map(|&input| (input != Value::ABSENT).then(|| graph.fact(input)));
+        Site {
+            attrs,
+            inputs: inputs.collect(),
+            outputs: Vec::new(),
+        }
     }
 
     pub fn of(graph: &'a Graph, op: &'a Op) -> Site<'a> {
@@ -65,13 +71,22 @@ impl<'a> Site<'a> {
 
     /// The dims of an operand that must have rank `N`.
     pub fn dims_of_rank<const N: usize>(&self, index: usize) -> Result<[Dim; N]> {
-        let Some(dims) = self.dims(index) else { return Ok([(); N].map(|()| Dim::fresh())) };
-        dims.try_into().map_err(|_| anyhow::anyhow!("operand {index} must have rank {N}, but is {}", self.ty(index)))
+        let Some(dims) = self.dims(index) else {
+            return Ok([(); N].map(|()| Dim::fresh()));
+        };
+        dims.try_into().map_err(|_| {
+            anyhow::anyhow!(
+                "operand {index} must have rank {N}, but is {}",
+                self.ty(index)
+            )
+        })
     }
 
     /// For an op whose dtype a file gives only on its result tensor. Until that exists, `OUT_TYPE` stands in.
     pub fn result_dtype(&self) -> DType {
-        self.outputs.first().map_or_else(|| self.attr(crate::schema::keys::OUT_TYPE), |ty| ty.dtype)
+        self.outputs
+            .first()
+            .map_or_else(|| self.attr(crate::schema::keys::OUT_TYPE), |ty| ty.dtype)
     }
 
     /// Whether the operands may differ in shape.
@@ -81,7 +96,11 @@ impl<'a> Site<'a> {
 
     /// An operand that holds indices, axes or sizes.
     pub fn integer_input(&self, index: usize) -> Result<&'a Fact> {
-        ensure!(self.dtype(index).is_integer(), "operand {index} must hold integers, but is {}", self.ty(index));
+        ensure!(
+            self.dtype(index).is_integer(),
+            "operand {index} must hold integers, but is {}",
+            self.ty(index)
+        );
         Ok(self.input(index))
     }
 
@@ -97,16 +116,25 @@ impl<'a> Site<'a> {
             "the axis must be one number, but is {}",
             self.ty(index)
         );
-        self.integer_input(index)?.int().map(|axis| axis_index(axis, rank)).transpose()
+        self.integer_input(index)?
+            .int()
+            .map(|axis| axis_index(axis, rank))
+            .transpose()
     }
 
     /// The dims that a shape operand spells, or `None` if not even their number is known.
     pub fn extents(&self, index: usize) -> Result<Option<Vec<Dim>>> {
         check_rank(self.ty(index).count().unwrap_or(0))?;
-        let Some(elements) = self.integer_input(index)?.elements() else { return Ok(None) };
-        let dims: Vec<_> = elements.into_iter().map(|element| element.unwrap_or_else(Dim::fresh)).collect();
+        let Some(elements) = self.integer_input(index)?.elements() else {
+            return Ok(None);
+        };
+        let dims: Vec<_> = elements
+            .into_iter()
+            .map(|element| element.unwrap_or_else(Dim::fresh))
+            .collect();
         ensure!(
-            dims.iter().all(|dim| dim.value().is_none_or(|size| size >= 0)),
+            dims.iter()
+                .all(|dim| dim.value().is_none_or(|size| size >= 0)),
             "the sizes {dims:?} must not be negative"
         );
         Ok(Some(dims))
@@ -114,16 +142,26 @@ impl<'a> Site<'a> {
 
     /// An operand's value during evaluation.
     pub fn tensor(&self, index: usize) -> &'a Tensor {
-        self.input(index).constant.as_ref().expect("only ops with constant operands are evaluated")
+        self.input(index)
+            .constant
+            .as_ref()
+            .expect("only ops with constant operands are evaluated")
     }
 
     pub fn tensors(&self) -> Vec<Tensor> {
-        (0..self.arity()).map(|index| self.tensor(index).clone()).collect()
+        (0..self.arity())
+            .map(|index| self.tensor(index).clone())
+            .collect()
     }
 
     /// The first result's shape during evaluation, for an op whose `infer` can tell it from constant operands.
     /// It cannot if an operand lists more sizes or axes than are followed.
     pub fn output_shape(&self) -> Result<Vec<usize>> {
-        self.outputs[0].shape().ok_or_else(|| error!(Unsupported, "tf2lite cannot work out the shape of its result"))
+        self.outputs[0].shape().ok_or_else(|| {
+            error!(
+                Unsupported,
+                "tf2lite cannot work out the shape of its result"
+            )
+        })
     }
 }

@@ -61,42 +61,70 @@ pub fn rows() -> Vec<Row> {
 /// An open extent may be zero. That counts where few ops can do the same: with one such extent, or with few pieces.
 fn unpack_limit(s: &Site) -> Option<Limit> {
     const FEW_PIECES: i64 = 4;
-    let open = s.ty(0).dims.iter().flatten().filter(|dim| dim.value().is_none()).count();
-    let is_avoided = s.ty(0).count() == Some(0) || open == 1 || (open > 1 && s.attr(NUM) <= FEW_PIECES);
+    let open = s
+        .ty(0)
+        .dims
+        .iter()
+        .flatten()
+        .filter(|dim| dim.value().is_none())
+        .count();
+    let is_avoided =
+        s.ty(0).count() == Some(0) || open == 1 || (open > 1 && s.attr(NUM) <= FEW_PIECES);
     is_avoided.then_some(Limit::Other("takes no empty tensor"))
 }
 
 /// The kernel also takes both bounds in int64, which saves casts where they are computed.
 fn slice_limit(s: &Site) -> Option<Limit> {
-    let stays_wide =
-        s.dtype(1) == I64 && s.dtype(2) == I64 && (1..3).any(|operand| s.input(operand).constant.is_none());
-    (1..3).find(|&operand| !stays_wide && s.dtype(operand) != I32).map(Limit::IndexType)
+    let stays_wide = s.dtype(1) == I64
+        && s.dtype(2) == I64
+        && (1..3).any(|operand| s.input(operand).constant.is_none());
+    (1..3)
+        .find(|&operand| !stays_wide && s.dtype(operand) != I32)
+        .map(Limit::IndexType)
 }
 
 fn strided_slice_limit(s: &Site) -> Option<Limit> {
-    if slice_steps(s).ok().flatten().is_some_and(|steps| steps.len() > MAX_SLICE_RANK) {
+    if slice_steps(s)
+        .ok()
+        .flatten()
+        .is_some_and(|steps| steps.len() > MAX_SLICE_RANK)
+    {
         return Some(Limit::Rank(MAX_SLICE_RANK));
     }
     let (ends, strides) = (s.input(2).ints()?, s.input(3).ints()?);
-    let unused_ends = s.attr(END_MASK) | s.attr(SHRINK_AXIS_MASK) | s.attr(ELLIPSIS_MASK) | s.attr(NEW_AXIS_MASK);
-    let ends_at_zero = (0..32).zip(ends).any(|(entry, end)| end == 0 && unused_ends >> entry & 1 == 0);
+    let unused_ends =
+        s.attr(END_MASK) | s.attr(SHRINK_AXIS_MASK) | s.attr(ELLIPSIS_MASK) | s.attr(NEW_AXIS_MASK);
+    let ends_at_zero = (0..32)
+        .zip(ends)
+        .any(|(entry, end)| end == 0 && unused_ends >> entry & 1 == 0);
     let is_misread = ends_at_zero && strides.iter().all(|&stride| stride == 1);
-    is_misread.then_some(Limit::Other("is replaced by XNNPACK's, which reads an end of zero as no end"))
+    is_misread.then_some(Limit::Other(
+        "is replaced by XNNPACK's, which reads an end of zero as no end",
+    ))
 }
 
 fn infer_slice(s: &Site) -> Result<Type> {
-    let (Some(begins), Some(sizes)) = (s.integer_input(1)?.elements(), s.integer_input(2)?.elements()) else {
+    let (Some(begins), Some(sizes)) = (
+        s.integer_input(1)?.elements(),
+        s.integer_input(2)?.elements(),
+    ) else {
         return Ok(Type::of_rank(s.dtype(0), s.rank(0)));
     };
-    let dims = s.dims(0).map_or_else(|| sizes.iter().map(|_| Dim::fresh()).collect(), <[Dim]>::to_vec);
+    let dims = s.dims(0).map_or_else(
+        || sizes.iter().map(|_| Dim::fresh()).collect(),
+        <[Dim]>::to_vec,
+    );
     ensure!(
         begins.len() == dims.len() && sizes.len() == dims.len(),
         "begin and size must have one entry per axis of {}",
         s.ty(0)
     );
     let extent = |axis: usize| {
-        let [begin, size] = [begins[axis], sizes[axis]].map(|element| element.and_then(Dim::value).unwrap_or(0));
-        let within = dims[axis].value().is_none_or(|extent| begin.saturating_add(size.max(0)) <= extent);
+        let [begin, size] =
+            [begins[axis], sizes[axis]].map(|element| element.and_then(Dim::value).unwrap_or(0));
+        let within = dims[axis]
+            .value()
+            .is_none_or(|extent| begin.saturating_add(size.max(0)) <= extent);
         ensure!(
             begin >= 0 && size >= -1 && within,
             "{size} elements from {begin} on are outside axis {axis} of {}",
@@ -108,13 +136,20 @@ fn infer_slice(s: &Site) -> Result<Type> {
             _ => Dim::fresh(),
         })
     };
-    Ok(Type::new(s.dtype(0), (0..dims.len()).map(extent).collect::<Result<Vec<_>>>()?))
+    Ok(Type::new(
+        s.dtype(0),
+        (0..dims.len()).map(extent).collect::<Result<Vec<_>>>()?,
+    ))
 }
 
 fn eval_slice(s: &Site) -> Result<Tensor> {
     let begins = s.tensor(1).values::<i64>();
     Ok(s.tensor(0).sliced(
-        &begins.iter().zip(s.output_shape()?).map(|(&begin, len)| Span::run(begin as usize, len)).collect::<Vec<_>>(),
+        &begins
+            .iter()
+            .zip(s.output_shape()?)
+            .map(|(&begin, len)| Span::run(begin as usize, len))
+            .collect::<Vec<_>>(),
     ))
 }
 
@@ -144,14 +179,30 @@ pub fn slice_steps(s: &Site) -> Result<Option<Vec<Step>>> {
         are_vectors && lengths.iter().all(|len| *len == lengths[0]),
         "begin, end and strides must be vectors of one length"
     );
-    ensure!(s.ints(3)?.is_none_or(|strides| !strides.contains(&0)), "a stride is zero");
-    let (Some(rank), Some(&entries)) = (s.rank(0), lengths.first()) else { return Ok(None) };
-    ensure!(entries < 32, "{entries} indices are more than a mask can describe");
+    ensure!(
+        s.ints(3)?.is_none_or(|strides| !strides.contains(&0)),
+        "a stride is zero"
+    );
+    let (Some(rank), Some(&entries)) = (s.rank(0), lengths.first()) else {
+        return Ok(None);
+    };
+    ensure!(
+        entries < 32,
+        "{entries} indices are more than a mask can describe"
+    );
 
     let is_set = |mask, entry: usize| s.attr::<i64>(mask) >> entry & 1 == 1;
-    let ellipses = (0..entries).filter(|&entry| is_set(ELLIPSIS_MASK, entry)).count();
-    let indexed = (0..entries).filter(|&entry| !is_set(ELLIPSIS_MASK, entry) && !is_set(NEW_AXIS_MASK, entry)).count();
-    ensure!(ellipses <= 1 && indexed <= rank, "the indices do not fit {}", s.ty(0));
+    let ellipses = (0..entries)
+        .filter(|&entry| is_set(ELLIPSIS_MASK, entry))
+        .count();
+    let indexed = (0..entries)
+        .filter(|&entry| !is_set(ELLIPSIS_MASK, entry) && !is_set(NEW_AXIS_MASK, entry))
+        .count();
+    ensure!(
+        ellipses <= 1 && indexed <= rank,
+        "the indices do not fit {}",
+        s.ty(0)
+    );
     let (mut steps, mut axes) = (Vec::new(), 0..rank);
     for entry in 0..entries {
         let unless = |mask| (!is_set(mask, entry)).then_some(entry);
@@ -176,15 +227,25 @@ pub fn slice_steps(s: &Site) -> Result<Option<Vec<Step>>> {
 
 impl Step {
     pub fn whole(axis: usize) -> Step {
-        Step::Range { axis, begin: None, end: None, stride: None }
+        Step::Range {
+            axis,
+            begin: None,
+            end: None,
+            stride: None,
+        }
     }
 
     /// The elements that this step takes from an axis of a known extent, given constant begin, end and strides.
     pub fn span(self, extent: i64, [begins, ends, strides]: &[Vec<i64>; 3]) -> Option<Span> {
         match self {
             Step::NewAxis => None,
-            Step::Index { entry, .. } => Some(Span::run(begins[entry].rem_euclid(extent.max(1)) as usize, 1)),
-            Step::Range { begin, end, stride, .. } => Some(range(
+            Step::Index { entry, .. } => Some(Span::run(
+                begins[entry].rem_euclid(extent.max(1)) as usize,
+                1,
+            )),
+            Step::Range {
+                begin, end, stride, ..
+            } => Some(range(
                 extent,
                 begin.map(|at| begins[at]),
                 end.map(|at| ends[at]),
@@ -203,30 +264,66 @@ impl Step {
 
 /// Python's slicing rules.
 fn range(extent: i64, begin: Option<i64>, end: Option<i64>, stride: i64) -> Span {
-    let (first, last) = if stride > 0 { (0, extent) } else { (extent - 1, -1) };
-    let resolve = |index: i64| if index < 0 { index + extent } else { index }.clamp(first.min(last), first.max(last));
+    let (first, last) = if stride > 0 {
+        (0, extent)
+    } else {
+        (extent - 1, -1)
+    };
+    let resolve = |index: i64| {
+        if index < 0 { index + extent } else { index }.clamp(first.min(last), first.max(last))
+    };
     let (begin, end) = (begin.map_or(first, resolve), end.map_or(last, resolve));
-    let len = (((end - begin) * stride.signum()).max(0) as u64).div_ceil(stride.unsigned_abs()) as usize;
-    Span { start: if len == 0 { 0 } else { begin as usize }, step: stride as isize, len }
+    let len =
+        (((end - begin) * stride.signum()).max(0) as u64).div_ceil(stride.unsigned_abs()) as usize;
+    Span {
+        start: if len == 0 { 0 } else { begin as usize },
+        step: stride as isize,
+        len,
+    }
 }
 
 fn infer_strided_slice(s: &Site) -> Result<Type> {
-    let operands = [s.integer_input(1)?.elements(), s.integer_input(2)?.elements(), s.integer_input(3)?.elements()];
-    let (Some(dims), Some(steps)) = (s.dims(0), slice_steps(s)?) else { return Ok(Type::unranked(s.dtype(0))) };
-    let at = |operand: usize, entry: usize| operands[operand].as_ref().and_then(|elements| elements[entry]);
+    let operands = [
+        s.integer_input(1)?.elements(),
+        s.integer_input(2)?.elements(),
+        s.integer_input(3)?.elements(),
+    ];
+    let (Some(dims), Some(steps)) = (s.dims(0), slice_steps(s)?) else {
+        return Ok(Type::unranked(s.dtype(0)));
+    };
+    let at = |operand: usize, entry: usize| {
+        operands[operand]
+            .as_ref()
+            .and_then(|elements| elements[entry])
+    };
     let mut result = Vec::new();
     for step in steps {
         match step {
             Step::NewAxis => result.push(Dim::ONE),
             Step::Index { axis, entry } => {
-                if let (Some(index), Some(extent)) = (at(0, entry).and_then(Dim::value), dims[axis].value()) {
-                    ensure!((-extent..extent).contains(&index), "index {index} is outside axis {axis} of {}", s.ty(0));
+                if let (Some(index), Some(extent)) =
+                    (at(0, entry).and_then(Dim::value), dims[axis].value())
+                {
+                    ensure!(
+                        (-extent..extent).contains(&index),
+                        "index {index} is outside axis {axis} of {}",
+                        s.ty(0)
+                    );
                 }
             }
-            Step::Range { axis, begin, end, stride } => {
+            Step::Range {
+                axis,
+                begin,
+                end,
+                stride,
+            } => {
                 let stride = stride.map_or(Some(1), |entry| at(2, entry)?.value());
-                let extent =
-                    range_extent(dims[axis], begin.map(|entry| at(0, entry)), end.map(|entry| at(1, entry)), stride);
+                let extent = range_extent(
+                    dims[axis],
+                    begin.map(|entry| at(0, entry)),
+                    end.map(|entry| at(1, entry)),
+                    stride,
+                );
                 result.push(extent.unwrap_or_else(Dim::fresh));
             }
         }
@@ -235,9 +332,15 @@ fn infer_strided_slice(s: &Site) -> Result<Type> {
 }
 
 /// A bound is `None` where it is masked, and `Some(None)` where nothing is known of it.
-fn range_extent(dim: Dim, begin: Option<Option<Dim>>, end: Option<Option<Dim>>, stride: Option<i64>) -> Option<Dim> {
+fn range_extent(
+    dim: Dim,
+    begin: Option<Option<Dim>>,
+    end: Option<Option<Dim>>,
+    stride: Option<i64>,
+) -> Option<Dim> {
     let stride = stride.filter(|&stride| stride != 0)?;
-    let known = |bound: Option<Option<Dim>>| bound.map_or(Some(None), |bound| bound?.value().map(Some));
+    let known =
+        |bound: Option<Option<Dim>>| bound.map_or(Some(None), |bound| bound?.value().map(Some));
     if let (Some(extent), Some(begin), Some(end)) = (dim.value(), known(begin), known(end)) {
         return Some(range(extent, begin, end, stride).len.into());
     }
@@ -246,18 +349,31 @@ fn range_extent(dim: Dim, begin: Option<Option<Dim>>, end: Option<Option<Dim>>, 
         return Some(dim.ceil_div(stride.saturating_abs()));
     }
     let [begin, end] = [begin, end].map(|bound| bound.unwrap_or(Some(Dim::known(i64::MIN))));
-    Some(Dim::derived("slice", &[dim, begin?, end?, Dim::known(stride)]))
+    Some(Dim::derived(
+        "slice",
+        &[dim, begin?, end?, Dim::known(stride)],
+    ))
 }
 
 fn eval_strided_slice(s: &Site) -> Result<Tensor> {
-    let (x, bounds) = (s.tensor(0), [1, 2, 3].map(|operand| s.tensor(operand).values().into_owned()));
+    let (x, bounds) = (
+        s.tensor(0),
+        [1, 2, 3].map(|operand| s.tensor(operand).values().into_owned()),
+    );
     let span = |step: Step| step.span(x.shape()[step.axis()?] as i64, &bounds);
-    let spans: Vec<_> = slice_steps(s)?.into_iter().flatten().filter_map(span).collect();
+    let spans: Vec<_> = slice_steps(s)?
+        .into_iter()
+        .flatten()
+        .filter_map(span)
+        .collect();
     Ok(x.sliced(&spans).reshaped(&s.output_shape()?))
 }
 
 pub fn piece_count(count: i64) -> Result<usize> {
-    ensure!((1..=MAX_PIECES).contains(&count), "the number of pieces must be from 1 to {MAX_PIECES}, not {count}");
+    ensure!(
+        (1..=MAX_PIECES).contains(&count),
+        "the number of pieces must be from 1 to {MAX_PIECES}, not {count}"
+    );
     Ok(count as usize)
 }
 
@@ -269,11 +385,22 @@ fn pieces(
     extents: impl FnOnce(Dim, usize) -> Result<Vec<Dim>>,
 ) -> Result<Vec<Type>> {
     let count = piece_count(s.attr(NUM_SPLITS))?;
-    let axis = s.rank(data).map(|rank| s.axis(axis, rank)).transpose()?.flatten();
+    let axis = s
+        .rank(data)
+        .map(|rank| s.axis(axis, rank))
+        .transpose()?
+        .flatten();
     let (Some(dims), Some(axis)) = (s.dims(data), axis) else {
-        return Ok((0..count).map(|_| Type::of_rank(s.dtype(data), s.rank(data))).collect());
+        return Ok((0..count)
+            .map(|_| Type::of_rank(s.dtype(data), s.rank(data)))
+            .collect());
     };
-    let piece = |extent| Type::new(s.dtype(data), [&dims[..axis], &[extent], &dims[axis + 1..]].concat());
+    let piece = |extent| {
+        Type::new(
+            s.dtype(data),
+            [&dims[..axis], &[extent], &dims[axis + 1..]].concat(),
+        )
+    };
     Ok(extents(dims[axis], count)?.into_iter().map(piece).collect())
 }
 
@@ -289,34 +416,68 @@ fn infer_split(s: &Site) -> Result<Vec<Type>> {
 
 fn infer_split_v(s: &Site) -> Result<Vec<Type>> {
     pieces(s, 0, 2, |dim, count| {
-        let Some(sizes) = s.ints(1)? else { return Ok((0..count).map(|_| Dim::fresh()).collect()) };
+        let Some(sizes) = s.ints(1)? else {
+            return Ok((0..count).map(|_| Dim::fresh()).collect());
+        };
         let open = sizes.iter().filter(|&&size| size < 0).count();
-        let rest = dim.plus(Dim::known(-sizes.iter().fold(0, |sum: i64, &size| sum.saturating_add(size.max(0)))));
-        let adds_up = rest.value().is_none_or(|rest| rest == 0 || (rest > 0 && open == 1));
+        let rest = dim.plus(Dim::known(
+            -sizes
+                .iter()
+                .fold(0, |sum: i64, &size| sum.saturating_add(size.max(0))),
+        ));
+        let adds_up = rest
+            .value()
+            .is_none_or(|rest| rest == 0 || (rest > 0 && open == 1));
         ensure!(
             sizes.len() == count && open <= 1 && adds_up,
             "{dim:?} does not split into {count} pieces of {sizes:?}"
         );
-        Ok(sizes.iter().map(|&size| if size < 0 { rest } else { Dim::known(size) }).collect())
+        Ok(sizes
+            .iter()
+            .map(|&size| if size < 0 { rest } else { Dim::known(size) })
+            .collect())
     })
 }
 
 fn eval_pieces(s: &Site, x: &Tensor, axis: i64) -> Result<Vec<Tensor>> {
     let axis = axis_index(axis, x.rank())?;
     let lengths = s.outputs.iter().filter_map(|ty| Some(ty.shape()?[axis]));
-    let spans = lengths.scan(0, |start, len| Some(Span::run(std::mem::replace(start, *start + len), len)));
+    let spans = lengths.scan(0, |start, len| {
+        Some(Span::run(std::mem::replace(start, *start + len), len))
+    });
     Ok(spans.map(|span| x.narrowed(axis, span)).collect())
 }
 
 fn infer_unpack(s: &Site) -> Result<Vec<Type>> {
     let count = piece_count(s.attr(NUM))?;
-    let Some(dims) = s.dims(0) else { return Ok(vec![s.ty(0).clone(); count]) };
+    let Some(dims) = s.dims(0) else {
+        return Ok(vec![s.ty(0).clone(); count]);
+    };
     let axis = axis_index(s.attr(AXIS), dims.len())?;
-    ensure!(dims[axis].merge(count.into()).is_some(), "axis {axis} of {} does not have {count} elements", s.ty(0));
-    Ok(vec![Type::new(s.dtype(0), [&dims[..axis], &dims[axis + 1..]].concat()); count])
+    ensure!(
+        dims[axis].merge(count.into()).is_some(),
+        "axis {axis} of {} does not have {count} elements",
+        s.ty(0)
+    );
+    Ok(vec![
+        Type::new(
+            s.dtype(0),
+            [&dims[..axis], &dims[axis + 1..]].concat()
+        );
+        count
+    ])
 }
 
 fn eval_unpack(s: &Site) -> Result<Vec<Tensor>> {
-    let (axis, shape) = (axis_index(s.attr(AXIS), s.tensor(0).rank())?, s.output_shape()?);
-    Ok((0..s.outputs.len()).map(|index| s.tensor(0).narrowed(axis, Span::run(index, 1)).reshaped(&shape)).collect())
+    let (axis, shape) = (
+        axis_index(s.attr(AXIS), s.tensor(0).rank())?,
+        s.output_shape()?,
+    );
+    Ok((0..s.outputs.len())
+        .map(|index| {
+            s.tensor(0)
+                .narrowed(axis, Span::run(index, 1))
+                .reshaped(&shape)
+        })
+        .collect())
 }

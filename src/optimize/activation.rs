@@ -13,7 +13,9 @@ fn bounds(b: &Builder, op: &Op) -> Option<(Value, f64, f64)> {
     match op.code {
         Code::Relu => Some((op.inputs[0], 0.0, f64::INFINITY)),
         Code::Maximum => b.with_number(op).map(|(x, low)| (x, low, f64::INFINITY)),
-        Code::Minimum => b.with_number(op).map(|(x, high)| (x, f64::NEG_INFINITY, high)),
+        Code::Minimum => b
+            .with_number(op)
+            .map(|(x, high)| (x, f64::NEG_INFINITY, high)),
         _ => None,
     }
 }
@@ -43,13 +45,19 @@ impl Product {
     const MOST_OPS: usize = 5;
 
     fn of(b: &Builder, op: &Op) -> Product {
-        let mut product = Product { factors: Vec::new(), number: 1.0 };
+        let mut product = Product {
+            factors: Vec::new(),
+            number: 1.0,
+        };
         product.include(b, op, &mut { Product::MOST_OPS });
         product
     }
 
     fn of_value(b: &Builder, value: Value) -> Product {
-        let mut product = Product { factors: Vec::new(), number: 1.0 };
+        let mut product = Product {
+            factors: Vec::new(),
+            number: 1.0,
+        };
         product.include_value(b, value, &mut { Product::MOST_OPS });
         product
     }
@@ -73,7 +81,9 @@ impl Product {
             }
             _ => return self.factors.push(op.output()),
         };
-        operands.into_iter().for_each(|operand| self.include_value(b, operand, budget));
+        operands
+            .into_iter()
+            .for_each(|operand| self.include_value(b, operand, budget));
     }
 
     fn times(&mut self, number: f64, rest: Value) -> Vec<Value> {
@@ -83,7 +93,11 @@ impl Product {
 
     /// The two computed factors, each way round.
     fn pairs(&self) -> impl Iterator<Item = (Value, Value)> + use<> {
-        let pairs = if let [x, y] = self.factors[..] { vec![(x, y), (y, x)] } else { Vec::new() };
+        let pairs = if let [x, y] = self.factors[..] {
+            vec![(x, y), (y, x)]
+        } else {
+            Vec::new()
+        };
         pairs.into_iter()
     }
 
@@ -94,7 +108,9 @@ impl Product {
 
 /// `x` where `value` is `x + number` and is used nowhere else.
 fn minus_number(b: &Builder, value: Value, number: f64) -> Option<Value> {
-    b.with_number(&*b.solely_made_by(value, Code::Add)?).filter(|(_, found)| *found == number).map(|(x, _)| x)
+    b.with_number(&*b.solely_made_by(value, Code::Add)?)
+        .filter(|(_, found)| *found == number)
+        .map(|(x, _)| x)
 }
 
 /// `x * relu6(x + 3) / 6`
@@ -102,7 +118,8 @@ fn hard_swish(b: &mut Builder, op: &Op) -> Option<Value> {
     let product = Product::of(b, op);
     require(b.is_f32(op.output()) && is_near(product.number, 1.0 / 6.0))?;
     let is_gate = |x, gate| {
-        b.solely_made_by(gate, Code::Relu6).is_some_and(|relu| minus_number(b, relu.inputs[0], 3.0) == Some(x))
+        b.solely_made_by(gate, Code::Relu6)
+            .is_some_and(|relu| minus_number(b, relu.inputs[0], 3.0) == Some(x))
     };
     let (x, _) = product.pairs().find(|&(x, gate)| is_gate(x, gate))?;
     b.apply(Code::HardSwish, &[x]).ok()
@@ -112,19 +129,27 @@ fn hard_swish(b: &mut Builder, op: &Op) -> Option<Value> {
 fn gelu(b: &mut Builder, op: &Op) -> Option<Value> {
     let product = Product::of(b, op);
     require(b.dtype(op.output()).is_float() && is_near(product.number, 0.5))?;
-    let (x, approximate) = product.pairs().find_map(|(x, gate)| Some((x, gelu_gate(b, x, gate)?)))?;
-    b.emit(Code::Gelu, &[x], attrs![APPROXIMATE = approximate]).ok()
+    let (x, approximate) = product
+        .pairs()
+        .find_map(|(x, gate)| Some((x, gelu_gate(b, x, gate)?)))?;
+    b.emit(Code::Gelu, &[x], attrs![APPROXIMATE = approximate])
+        .ok()
 }
 
 /// Whether `gate` is the approximate form of GELU's gate for `x`; `None` if it is neither form.
 fn gelu_gate(b: &Builder, x: Value, gate: Value) -> Option<bool> {
     use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
     let function = b.sole_source(minus_number(b, gate, 1.0).unwrap_or(gate))?;
-    let (argument, has_one) = (Product::of_value(b, *function.inputs.first()?), function.output() != gate);
+    let (argument, has_one) = (
+        Product::of_value(b, *function.inputs.first()?),
+        function.output() != gate,
+    );
     match (function.code, has_one) {
         (Code::Erf, true) => argument.is(FRAC_1_SQRT_2, &[x]).then_some(false),
         (Code::Erfc, false) => argument.is(-FRAC_1_SQRT_2, &[x]).then_some(false),
-        (Code::Tanh, true) if is_near(argument.number, FRAC_2_PI.sqrt()) && argument.factors.len() == 1 => {
+        (Code::Tanh, true)
+            if is_near(argument.number, FRAC_2_PI.sqrt()) && argument.factors.len() == 1 =>
+        {
             let sum = b.solely_made_by(argument.factors[0], Code::Add)?;
             let (_, cubic) = both_orders(&sum).find(|&(linear, _)| linear == x)?;
             let cubic = Product::of_value(b, cubic);
@@ -133,7 +158,8 @@ fn gelu_gate(b: &Builder, x: Value, gate: Value) -> Option<bool> {
                     .is_some_and(|pow| pow.inputs[0] == x && b.with_number(&pow) == Some((x, 3.0)))
             };
             (is_near(cubic.number, 0.044715)
-                && (cubic.factors == [x; 3] || matches!(cubic.factors[..], [only] if is_cube(only))))
+                && (cubic.factors == [x; 3]
+                    || matches!(cubic.factors[..], [only] if is_cube(only))))
             .then_some(true)
         }
         _ => None,
@@ -142,7 +168,9 @@ fn gelu_gate(b: &Builder, x: Value, gate: Value) -> Option<bool> {
 
 /// `1 / (1 + exp(-x))`
 fn logistic(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (divisor, _) = b.with_number(op).filter(|&found| found == (op.inputs[1], 1.0) && b.is_f32(op.output()))?;
+    let (divisor, _) = b
+        .with_number(op)
+        .filter(|&found| found == (op.inputs[1], 1.0) && b.is_f32(op.output()))?;
     let x = b.negated(b.made_by(minus_number(b, divisor, 1.0)?, Code::Exp)?.inputs[0])?;
     b.apply(Code::Logistic, &[x]).ok()
 }
@@ -156,15 +184,23 @@ fn sloped(b: &Builder, value: Value) -> Option<(Value, Value)> {
 /// `x` where it is positive, and `slope * x` elsewhere.
 fn leaky_relu(b: &mut Builder, x: Value, slope: Value) -> Option<Value> {
     match b.uniform_value(slope) {
-        Some(alpha) => b.emit(Code::LeakyRelu, &[x], attrs![ALPHA = alpha as f32]).ok(),
+        Some(alpha) => b
+            .emit(Code::LeakyRelu, &[x], attrs![ALPHA = alpha as f32])
+            .ok(),
         None => require(b.ty(x).rank()? <= 4).and_then(|()| b.apply(Code::Prelu, &[x, slope]).ok()),
     }
 }
 
 /// `max(x, slope * x)`. A slope of zero would make NaN of an infinite `x`.
 fn leaky_maximum(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, slope) = both_orders(op).find_map(|(x, other)| sloped(b, other).filter(|found| found.0 == x))?;
-    require(b.as_constant(slope)?.values::<f32>().iter().all(|&slope| 0.0 < slope && slope <= 1.0))?;
+    let (x, slope) =
+        both_orders(op).find_map(|(x, other)| sloped(b, other).filter(|found| found.0 == x))?;
+    require(
+        b.as_constant(slope)?
+            .values::<f32>()
+            .iter()
+            .all(|&slope| 0.0 < slope && slope <= 1.0),
+    )?;
     leaky_relu(b, x, slope)
 }
 
@@ -183,13 +219,19 @@ fn leaky_choice(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// `relu(x)` plus or minus a multiple of `relu(-x)` or of `min(x, 0)`.
 fn leaky_sum(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, factor, is_flipped) =
-        both_orders(op).take(if op.code == Code::Sub { 1 } else { 2 }).find_map(|(y, z)| {
+    let (x, factor, is_flipped) = both_orders(op)
+        .take(if op.code == Code::Sub { 1 } else { 2 })
+        .find_map(|(y, z)| {
             let (x, (part, factor)) = (b.made_by(y, Code::Relu)?.inputs[0], sloped(b, z)?);
             let part = b.source(part)?;
             let is_flipped = part.code == Code::Relu && b.negated(part.inputs[0]) == Some(x);
-            (is_flipped || bounds(b, &part) == Some((x, f64::NEG_INFINITY, 0.0))).then_some((x, factor, is_flipped))
+            (is_flipped || bounds(b, &part) == Some((x, f64::NEG_INFINITY, 0.0)))
+                .then_some((x, factor, is_flipped))
         })?;
-    let slope = if is_flipped == (op.code == Code::Sub) { factor } else { b.neg(factor).ok()? };
+    let slope = if is_flipped == (op.code == Code::Sub) {
+        factor
+    } else {
+        b.neg(factor).ok()?
+    };
     leaky_relu(b, x, slope)
 }

@@ -35,7 +35,12 @@ fn subtract_by_adding(b: &mut Builder, op: &Op) -> Option<Value> {
 /// Only by powers of two, whose reciprocals are exact: after `x / 255`, a floor or a cast sees the last bit.
 fn divide_by_multiplying(b: &mut Builder, op: &Op) -> Option<Value> {
     let is_power_of_two = |x: &f32| x.is_normal() && x.recip().is_normal() && x.to_bits() << 9 == 0;
-    require(b.finite_constant(op.inputs[1])?.values().iter().all(is_power_of_two))?;
+    require(
+        b.finite_constant(op.inputs[1])?
+            .values()
+            .iter()
+            .all(is_power_of_two),
+    )?;
     let reciprocal = b.div(1.0, op.inputs[1]).ok()?;
     b.mul(op.inputs[0], reciprocal).ok()
 }
@@ -44,8 +49,11 @@ fn divide_by_multiplying(b: &mut Builder, op: &Op) -> Option<Value> {
 fn chain(b: &Builder, op: &Op, inner_code: Code) -> Option<(Value, Value, Value)> {
     let (inner, outer_constant) = b.with_constant(op)?;
     let (x, inner_constant) = b.with_constant(&*b.solely_made_by(inner, inner_code)?)?;
-    b.finite_constant(inner_constant).and(b.finite_constant(outer_constant))?;
-    require(b.absorbs(inner_constant, outer_constant) || b.absorbs(outer_constant, inner_constant))?;
+    b.finite_constant(inner_constant)
+        .and(b.finite_constant(outer_constant))?;
+    require(
+        b.absorbs(inner_constant, outer_constant) || b.absorbs(outer_constant, inner_constant),
+    )?;
     Some((x, inner_constant, outer_constant))
 }
 
@@ -69,11 +77,16 @@ fn scale_before_shifting(b: &mut Builder, op: &Op) -> Option<Value> {
     let (scaled, shift, factor) = chain(b, op, Code::Add)?;
     let (x, first_factor) = b.with_constant(&*b.solely_made_by(scaled, Code::Mul)?)?;
     require(
-        [first_factor, shift, factor].iter().all(|&constant| b.is_moderate(constant))
+        [first_factor, shift, factor]
+            .iter()
+            .all(|&constant| b.is_moderate(constant))
             && b.largest_magnitude(shift)? <= 256.0,
     )?;
     require(b.absorbs(first_factor, factor) || b.absorbs(factor, first_factor))?;
-    let (factor, shift) = (b.mul(first_factor, factor).ok()?, b.mul(shift, factor).ok()?);
+    let (factor, shift) = (
+        b.mul(first_factor, factor).ok()?,
+        b.mul(shift, factor).ok()?,
+    );
     let scaled = b.mul(x, factor).ok()?;
     b.add(scaled, shift).ok()
 }

@@ -20,9 +20,17 @@ fn broadcast_implicitly(b: &mut Builder, op: &Op) -> Option<Value> {
         let (source, target) = spread(b, op.inputs[operand])?;
         let mut inputs = op.inputs.clone();
         inputs[operand] = source;
-        let shapes: Vec<_> = inputs.iter().map(|&input| b.dims(input).ok()).collect::<Option<_>>()?;
+        let shapes: Vec<_> = inputs
+            .iter()
+            .map(|&input| b.dims(input).ok())
+            .collect::<Option<_>>()?;
         let is_supplied = |(axis, dim): (usize, &Dim)| {
-            shapes.iter().any(|dims| dims.iter().rev().nth(axis).is_some_and(|own| dim.is(1) || own == dim))
+            shapes.iter().any(|dims| {
+                dims.iter()
+                    .rev()
+                    .nth(axis)
+                    .is_some_and(|own| dim.is(1) || own == dim)
+            })
         };
         require(target.iter().rev().enumerate().all(is_supplied))?;
         let mut site = Site::new(b, &inputs, &op.attrs);
@@ -46,8 +54,12 @@ fn spread(b: &mut Builder, value: Value) -> Option<(Value, Vec<Dim>)> {
         Code::Fill => return Some((op.inputs[1], dims)),
         Code::ZerosLike => return Some((b.zero_like(value), dims)),
         Code::Tile => {
-            let repeats_only_ones =
-                b.dims(op.inputs[0]).ok()?.iter().zip(&dims).all(|(own, dim)| own.is(1) || own == dim);
+            let repeats_only_ones = b
+                .dims(op.inputs[0])
+                .ok()?
+                .iter()
+                .zip(&dims)
+                .all(|(own, dim)| own.is(1) || own == dim);
             return repeats_only_ones.then_some((op.inputs[0], dims));
         }
         Code::LogicalAnd | Code::Mul => 1.0,
@@ -55,7 +67,9 @@ fn spread(b: &mut Builder, value: Value) -> Option<(Value, Vec<Dim>)> {
         _ => return None,
     };
     both_orders(&op).find_map(|(x, other)| {
-        let element = b.made_by(other, Code::Fill).map_or(other, |fill| fill.inputs[1]);
+        let element = b
+            .made_by(other, Code::Fill)
+            .map_or(other, |fill| fill.inputs[1]);
         require(b.uniform_value(element) == Some(neutral))?;
         Some((x, b.dims(other).ok()?))
     })

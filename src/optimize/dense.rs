@@ -18,7 +18,8 @@ pub const RULES: &[Rule] = rules![
 fn product_as_dense(b: &mut Builder, op: &Op) -> Option<Value> {
     let (x, weights) = (op.inputs[0], b.as_constant(op.inputs[1])?);
     let (batch, matrix) = weights.shape().split_last_chunk::<2>()?;
-    let is_one_matrix = batch.iter().all(|&size| size == 1) && b.ty(x).rank().unwrap_or(2) >= weights.rank();
+    let is_one_matrix =
+        batch.iter().all(|&size| size == 1) && b.ty(x).rank().unwrap_or(2) >= weights.rank();
     require(b.is_f32(x) && !op.attrs.get(ADJ_X) && is_one_matrix && !weights.is_empty())?;
     let weights = match (op.attrs.get(ADJ_Y), weights.reshaped(matrix)) {
         (true, _) if batch.is_empty() => op.inputs[1],
@@ -26,7 +27,12 @@ fn product_as_dense(b: &mut Builder, op: &Op) -> Option<Value> {
         (false, matrix) => b.constant(matrix.permuted(&[1, 0])),
     };
     let keep_axes = b.ty(x).rank() != Some(2);
-    b.emit(Code::FullyConnected, &[x, weights, Value::ABSENT], attrs![KEEP_NUM_DIMS = keep_axes]).ok()
+    b.emit(
+        Code::FullyConnected,
+        &[x, weights, Value::ABSENT],
+        attrs![KEEP_NUM_DIMS = keep_axes],
+    )
+    .ok()
 }
 
 fn transpose_as_adjoint(b: &mut Builder, op: &Op) -> Option<Value> {
@@ -37,7 +43,12 @@ fn transpose_as_adjoint(b: &mut Builder, op: &Op) -> Option<Value> {
         axes.last_chunk_mut::<2>()?.reverse();
         require(axes.is_sorted())?;
         factors[operand] = transpose.inputs[0];
-        b.emit(op.code, &factors, op.attrs.clone().with(key(), !op.attrs.get(key()))).ok()
+        b.emit(
+            op.code,
+            &factors,
+            op.attrs.clone().with(key(), !op.attrs.get(key())),
+        )
+        .ok()
     })
 }
 
@@ -49,15 +60,26 @@ fn before_regrouping_rows(b: &Builder, value: Value) -> Option<Value> {
 
 /// A dense layer, perhaps with an activation, between a reshape to a matrix and the reshape back.
 fn keep_leading_axes(b: &mut Builder, op: &Op) -> Option<Value> {
-    let activation = b.sole_source(op.inputs[0]).filter(|inner| is_elementwise(inner.code) && inner.inputs.len() == 1);
-    let dense = b.solely_made_by(activation.as_deref().unwrap_or(op).inputs[0], Code::FullyConnected)?;
+    let activation = b
+        .sole_source(op.inputs[0])
+        .filter(|inner| is_elementwise(inner.code) && inner.inputs.len() == 1);
+    let dense = b.solely_made_by(
+        activation.as_deref().unwrap_or(op).inputs[0],
+        Code::FullyConnected,
+    )?;
     let x = before_regrouping_rows(b, dense.inputs[0]).unwrap_or(dense.inputs[0]);
     let (own, wanted) = (b.dims(x).ok()?, b.dims(op.output()).ok()?);
     let ((depth, rows), (units, wanted_rows)) = (own.split_last()?, wanted.split_last()?);
-    require(!rows.is_empty() && rows == wanted_rows && b.dims(dense.inputs[1]).ok()? == [*units, *depth])?;
+    require(
+        !rows.is_empty()
+            && rows == wanted_rows
+            && b.dims(dense.inputs[1]).ok()? == [*units, *depth],
+    )?;
     b.origin = dense.origin.clone();
     let options = dense.attrs.clone().with(KEEP_NUM_DIMS, rows.len() > 1);
-    let y = b.emit(dense.code, &[&[x], &dense.inputs[1..]].concat(), options).ok()?;
+    let y = b
+        .emit(dense.code, &[&[x], &dense.inputs[1..]].concat(), options)
+        .ok()?;
     activation.map_or(Some(y), |activation| b.with_first_operand(&activation, y))
 }
 

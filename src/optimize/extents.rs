@@ -18,8 +18,16 @@ pub fn share_extents(graph: &mut Graph) -> bool {
         for &output in &op.outputs {
             broadcasts.rename(graph, output);
             let fact = graph.fact(output);
-            let Some(elements) = fact.partial.clone().filter(|all| all.iter().all(Option::is_some)) else { continue };
-            let first = *computed.entry((fact.ty.clone(), elements)).or_insert(output);
+            let Some(elements) = fact
+                .partial
+                .clone()
+                .filter(|all| all.iter().all(Option::is_some))
+            else {
+                continue;
+            };
+            let first = *computed
+                .entry((fact.ty.clone(), elements))
+                .or_insert(output);
             if first != output && graph.users(output).len() > 0 {
                 graph.replace_uses(output, first);
                 changed = true;
@@ -48,13 +56,30 @@ impl Broadcasts {
             code if is_elementwise(code) => 0,
             _ => return false,
         };
-        let from_end = |value: Value, axis: usize| graph.ty(value).dims.as_ref()?.iter().rev().nth(axis).copied();
-        if op.inputs.iter().any(|&input| graph.ty(input).dims.is_none()) {
+        let from_end = |value: Value, axis: usize| {
+            graph
+                .ty(value)
+                .dims
+                .as_ref()?
+                .iter()
+                .rev()
+                .nth(axis)
+                .copied()
+        };
+        if op
+            .inputs
+            .iter()
+            .any(|&input| graph.ty(input).dims.is_none())
+        {
             return false;
         }
         let before = self.renamed.len();
         for axis in own_axes..graph.ty(op.output()).rank().unwrap_or(0) {
-            let sources = op.inputs.iter().filter_map(|&input| from_end(input, axis)).filter(|dim| !dim.is(1));
+            let sources = op
+                .inputs
+                .iter()
+                .filter_map(|&input| from_end(input, axis))
+                .filter(|dim| !dim.is(1));
             if let Some(result) = from_end(op.output(), axis).filter(|dim| dim.value().is_none()) {
                 self.add(result, sources);
             }
@@ -67,20 +92,33 @@ impl Broadcasts {
         members.sort_unstable();
         members.dedup();
         if (2..=MOST_MEMBERS).contains(&members.len()) && !self.members.contains_key(&result) {
-            let first = *self.first_with_members.entry(members.clone()).or_insert(result);
+            let first = *self
+                .first_with_members
+                .entry(members.clone())
+                .or_insert(result);
             self.members.insert(result, members);
-            self.renamed.extend((first != result).then_some((result, first)));
+            self.renamed
+                .extend((first != result).then_some((result, first)));
         }
     }
 
     fn members_of(&mut self, dim: Dim) -> Vec<usize> {
         let next = self.numbers.len();
-        self.members.get(&dim).cloned().unwrap_or_else(|| vec![*self.numbers.entry(dim).or_insert(next)])
+        self.members
+            .get(&dim)
+            .cloned()
+            .unwrap_or_else(|| vec![*self.numbers.entry(dim).or_insert(next)])
     }
 
     fn rename(&self, graph: &mut Graph, value: Value) {
         let fact = graph.fact_mut(value);
-        for dim in fact.ty.dims.iter_mut().flatten().chain(fact.partial.iter_mut().flatten().flatten()) {
+        for dim in fact
+            .ty
+            .dims
+            .iter_mut()
+            .flatten()
+            .chain(fact.partial.iter_mut().flatten().flatten())
+        {
             *dim = self.renamed.get(dim).copied().unwrap_or(*dim);
         }
     }

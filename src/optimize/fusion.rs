@@ -18,5 +18,13 @@ fn fuse_activation(b: &mut Builder, op: &Op) -> Option<Value> {
         _ => Activation::ReluN1To1,
     };
     b.origin = layer.origin.clone();
-    b.emit(layer.code, &layer.inputs, layer.attrs.clone().with(FUSED_ACTIVATION_FUNCTION, activation)).ok()
+    b.emit(
+        layer.code,
+        &layer.inputs,
+        layer
+            .attrs
+            .clone()
+            .with(FUSED_ACTIVATION_FUNCTION, activation),
+    )
+    .ok()
 }

@@ -19,8 +19,12 @@ pub const RULES: &[Rule] = rules![
 const MOST_MOVES: usize = 3;
 
 fn sole_move(b: &Builder, value: Value) -> Option<Arc<Op>> {
-    b.sole_source(value)
-        .filter(|op| matches!(op.code, Code::Reshape | Code::Squeeze | Code::ExpandDims | Code::Transpose))
+    b.sole_source(value).filter(|op| {
+        matches!(
+            op.code,
+            Code::Reshape | Code::Squeeze | Code::ExpandDims | Code::Transpose
+        )
+    })
 }
 
 /// The moves that lead to `value`, last first, and the value that they start from.
@@ -32,7 +36,10 @@ fn moves_to(b: &Builder, value: Value) -> (Vec<Arc<Op>>, Value) {
 }
 
 fn repeat_moves(b: &mut Builder, moves: &[Arc<Op>], start: Value) -> Option<Value> {
-    moves.iter().rev().try_fold(start, |x, op| b.with_first_operand(op, x))
+    moves
+        .iter()
+        .rev()
+        .try_fold(start, |x, op| b.with_first_operand(op, x))
 }
 
 fn activate_before_moving(b: &mut Builder, op: &Op) -> Option<Value> {
@@ -44,16 +51,29 @@ fn activate_before_moving(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// A constant over the last axes of a reshape is one per channel, if those axes are the channels split up.
 fn adjust_channels_before_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, constant) = b.with_constant(op).filter(|&(x, _)| op.code != Code::Div || x == op.inputs[0])?;
-    let reshape = sole_move(b, x).filter(|inner| inner.code != Code::Transpose && b.absorbs(x, constant))?;
-    let (channels, dims) = (Layer::before(b, reshape.inputs[0])?.channels, b.dims(x).ok()?);
+    let (x, constant) = b
+        .with_constant(op)
+        .filter(|&(x, _)| op.code != Code::Div || x == op.inputs[0])?;
+    let reshape =
+        sole_move(b, x).filter(|inner| inner.code != Code::Transpose && b.absorbs(x, constant))?;
+    let (channels, dims) = (
+        Layer::before(b, reshape.inputs[0])?.channels,
+        b.dims(x).ok()?,
+    );
     let tensor = b.finite_constant(constant)?;
     let per_channel = if tensor.len() == 1 {
         tensor.reshaped(&[])
     } else {
-        let split = (0..dims.len()).map(|first| &dims[first..]).find(|last| Dim::product(last).is(channels as i64))?;
-        let split: Vec<_> = split.iter().map(|dim| Some(dim.value()? as usize)).collect::<Option<_>>()?;
-        let (ones, own) = tensor.shape().split_at(tensor.rank().saturating_sub(split.len()));
+        let split = (0..dims.len())
+            .map(|first| &dims[first..])
+            .find(|last| Dim::product(last).is(channels as i64))?;
+        let split: Vec<_> = split
+            .iter()
+            .map(|dim| Some(dim.value()? as usize))
+            .collect::<Option<_>>()?;
+        let (ones, own) = tensor
+            .shape()
+            .split_at(tensor.rank().saturating_sub(split.len()));
         require(ones.iter().all(|&extent| extent == 1))?;
         tensor.reshaped(own).broadcast(&split).reshaped(&[channels])
     };
@@ -64,7 +84,9 @@ fn adjust_channels_before_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// The scale of attention scores goes to the layer that makes one of their factors.
 fn scale_factor_of_product(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, number) = b.with_number(op).filter(|(_, number)| (1e-6..1e6).contains(&number.abs()))?;
+    let (x, number) = b
+        .with_number(op)
+        .filter(|(_, number)| (1e-6..1e6).contains(&number.abs()))?;
     let product = b.solely_made_by(x, Code::BatchMatmul)?;
     (0..2).find_map(|operand| {
         let (moves, start) = moves_to(b, product.inputs[operand]);
@@ -76,8 +98,14 @@ fn scale_factor_of_product(b: &mut Builder, op: &Op) -> Option<Value> {
 }
 
 fn join_reshapes_around_elementwise(b: &mut Builder, op: &Op) -> Option<Value> {
-    let middle = b.sole_source(op.inputs[0]).filter(|middle| is_elementwise(middle.code))?;
-    require(middle.inputs[1..].iter().all(|&other| b.ty(other).rank() == Some(0)))?;
+    let middle = b
+        .sole_source(op.inputs[0])
+        .filter(|middle| is_elementwise(middle.code))?;
+    require(
+        middle.inputs[1..]
+            .iter()
+            .all(|&other| b.ty(other).rank() == Some(0)),
+    )?;
     let inner = b.solely_made_by(middle.inputs[0], Code::Reshape)?;
     let result = b.with_first_operand(&middle, inner.inputs[0])?;
     b.with_first_operand(op, result)

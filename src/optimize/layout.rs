@@ -15,7 +15,9 @@ use std::ops::Range;
 pub fn cancel_transposes(graph: &mut Graph) -> bool {
     let (mut seen, mut moves) = (FxHashSet::default(), Vec::new());
     for op in graph.ops().filter(|op| op.code == Code::Transpose) {
-        let Some(order) = permutation(graph, op) else { continue };
+        let Some(order) = permutation(graph, op) else {
+            continue;
+        };
         let region = Region::around(graph, op.output(), order, &mut seen);
         if region.gains(graph) {
             moves.push(region);
@@ -24,7 +26,10 @@ pub fn cancel_transposes(graph: &mut Graph) -> bool {
     for region in &moves {
         for &id in &region.ops {
             let op = graph.op(id).clone();
-            let Some(results) = reordered(&mut Builder::before(graph, id), &op, &region.order) else { continue };
+            let Some(results) = reordered(&mut Builder::before(graph, id), &op, &region.order)
+            else {
+                continue;
+            };
             for (&old, new) in op.outputs.iter().zip(results) {
                 graph.fact_mut(new).ty = graph.ty(old).clone();
                 graph.replace_uses(old, new);
@@ -44,16 +49,32 @@ struct Region {
 }
 
 impl Region {
-    fn around(graph: &Graph, start: Value, order: Vec<usize>, seen: &mut FxHashSet<Value>) -> Region {
+    fn around(
+        graph: &Graph,
+        start: Value,
+        order: Vec<usize>,
+        seen: &mut FxHashSet<Value>,
+    ) -> Region {
         let rank = order.len();
-        let mut region = Region { order, ops: Vec::new(), members: FxHashSet::default(), values: Vec::new() };
+        let mut region = Region {
+            order,
+            ops: Vec::new(),
+            members: FxHashSet::default(),
+            values: Vec::new(),
+        };
         let (mut pending, mut asked) = (vec![start], FxHashSet::default());
         while let Some(value) = pending.pop() {
-            if is_free(graph, value) || graph.ty(value).rank() != Some(rank) || !seen.insert(value) {
+            if is_free(graph, value) || graph.ty(value).rank() != Some(rank) || !seen.insert(value)
+            {
                 continue;
             }
             region.values.push(value);
-            for id in graph.producer(value).into_iter().chain(graph.users(value)).filter(|&id| asked.insert(id)) {
+            for id in graph
+                .producer(value)
+                .into_iter()
+                .chain(graph.users(value))
+                .filter(|&id| asked.insert(id))
+            {
                 let op = graph.op(id);
                 if let Some(operands) = reorderable_operands(graph, op, rank) {
                     region.ops.push(id);
@@ -68,22 +89,45 @@ impl Region {
     /// With as many transposes as before, it still pays to get one out from between a layer and what fuses with it.
     fn gains(&self, graph: &Graph) -> bool {
         let follows_layer = |&value: &Value| {
-            graph.made_by(value, Code::Transpose).is_some_and(|op| graph.can_take_activation(op.inputs[0]))
+            graph
+                .made_by(value, Code::Transpose)
+                .is_some_and(|op| graph.can_take_activation(op.inputs[0]))
         };
-        let scrambled = self.ops.iter().filter(|&&id| self.scrambles_result(graph, graph.op(id))).count() as i64;
-        let saved = self.values.iter().map(|&value| self.saving(graph, value)).sum::<i64>() - scrambled;
+        let scrambled = self
+            .ops
+            .iter()
+            .filter(|&&id| self.scrambles_result(graph, graph.op(id)))
+            .count() as i64;
+        let saved = self
+            .values
+            .iter()
+            .map(|&value| self.saving(graph, value))
+            .sum::<i64>()
+            - scrambled;
         !self.ops.is_empty() && (saved > 0 || (saved == 0 && self.values.iter().any(follows_layer)))
     }
 
     /// How many transposes next to `value` go, less those that come.
     fn saving(&self, graph: &Graph, value: Value) -> i64 {
         let inverse = inverse(&self.order);
-        if graph.ty(value).dims.as_ref().is_some_and(|dims| keeps_element_order(dims, &inverse)) {
+        if graph
+            .ty(value)
+            .dims
+            .as_ref()
+            .is_some_and(|dims| keeps_element_order(dims, &inverse))
+        {
             return 0;
         }
-        let order_of =
-            |id: OpId| Some(graph.op(id)).filter(|op| op.code == Code::Transpose).and_then(|op| permutation(graph, op));
-        let outside: Vec<_> = graph.users(value).filter(|id| !self.members.contains(id)).map(order_of).collect();
+        let order_of = |id: OpId| {
+            Some(graph.op(id))
+                .filter(|op| op.code == Code::Transpose)
+                .and_then(|op| permutation(graph, op))
+        };
+        let outside: Vec<_> = graph
+            .users(value)
+            .filter(|id| !self.members.contains(id))
+            .map(order_of)
+            .collect();
         let is_still_needed = outside.contains(&None);
         let undone = i64::from(outside.iter().flatten().any(|order| *order == inverse));
         match graph.producer(value) {
@@ -98,7 +142,9 @@ impl Region {
     fn scrambles_result(&self, graph: &Graph, op: &Op) -> bool {
         is_reduction(op.code)
             && !op.attrs.get(KEEP_DIMS)
-            && graph.reduced_axes(op).is_some_and(|axes| !remaining_order(&self.order, &axes).is_sorted())
+            && graph
+                .reduced_axes(op)
+                .is_some_and(|axes| !remaining_order(&self.order, &axes).is_sorted())
     }
 }
 
@@ -122,7 +168,9 @@ fn reorderable_operands(graph: &Graph, op: &Op, rank: usize) -> Option<Range<usi
         true => has_rank(input) || is_free(graph, input),
         false => graph.as_constant(input).is_some(),
     };
-    require(op.inputs.iter().enumerate().all(fits) && (is_reduction(op.code) || has_rank(op.output())))?;
+    require(
+        op.inputs.iter().enumerate().all(fits) && (is_reduction(op.code) || has_rank(op.output())),
+    )?;
     Some(operands)
 }
 
@@ -134,14 +182,18 @@ fn inverse(order: &[usize]) -> Vec<usize> {
 
 /// What becomes of a transpose's order when some axes of its result are removed.
 fn remaining_order(order: &[usize], removed: &[usize]) -> Vec<usize> {
-    let kept: Vec<_> = (0..order.len()).filter(|axis| !removed.contains(axis)).map(|axis| order[axis]).collect();
+    let kept: Vec<_> = (0..order.len())
+        .filter(|axis| !removed.contains(axis))
+        .map(|axis| order[axis])
+        .collect();
     inverse(&inverse(&kept))
 }
 
 /// The op's results, computed on operands in the other order and transposed back.
 fn reordered(b: &mut Builder, op: &Op, order: &[usize]) -> Option<Vec<Value>> {
     let (rank, inverse) = (order.len(), inverse(order));
-    let (mut inputs, mut attrs, mut result_order) = (op.inputs.clone(), op.attrs.clone(), order.to_vec());
+    let (mut inputs, mut attrs, mut result_order) =
+        (op.inputs.clone(), op.attrs.clone(), order.to_vec());
     for input in &mut inputs[reorderable_operands(b, op, rank)?] {
         if let Some(tensor) = b.as_constant(*input).filter(|tensor| tensor.rank() > 0) {
             let shape = [&vec![1; rank.checked_sub(tensor.rank())?], tensor.shape()].concat();
@@ -177,5 +229,8 @@ fn reordered(b: &mut Builder, op: &Op, order: &[usize]) -> Option<Vec<Value>> {
         _ => {}
     }
     let results = b.emit_several(op.code, &inputs, attrs).ok()?;
-    results.into_iter().map(|result| b.transpose(result, &result_order).ok()).collect()
+    results
+        .into_iter()
+        .map(|result| b.transpose(result, &result_order).ok())
+        .collect()
 }

@@ -18,22 +18,38 @@ pub const RULES: &[Rule] = rules![
 
 /// `value` in the shape of the op's result, if that takes no op.
 fn as_result(b: &mut Builder, op: &Op, value: Value) -> Option<Value> {
-    if op.inputs.iter().all(|&input| input == value || b.absorbs(value, input)) {
+    if op
+        .inputs
+        .iter()
+        .all(|&input| input == value || b.absorbs(value, input))
+    {
         return Some(value);
     }
-    let element = b.as_constant(value)?.splat_element().filter(|element| element.dtype().size() > 0)?;
+    let element = b
+        .as_constant(value)?
+        .splat_element()
+        .filter(|element| element.dtype().size() > 0)?;
     let filled = element.broadcast(&b.ty(op.output()).shape()?);
     Some(b.constant(filled))
 }
 
 fn select_by_constant(b: &mut Builder, op: &Op) -> Option<Value> {
-    let chosen = op.inputs[if b.uniform_value(op.inputs[0])? == 0.0 { 2 } else { 1 }];
-    if op.code == Code::Select { Some(chosen) } else { as_result(b, op, chosen) }
+    let chosen = op.inputs[if b.uniform_value(op.inputs[0])? == 0.0 {
+        2
+    } else {
+        1
+    }];
+    if op.code == Code::Select {
+        Some(chosen)
+    } else {
+        as_result(b, op, chosen)
+    }
 }
 
 fn swap_negated_choice(b: &mut Builder, op: &Op) -> Option<Value> {
     let negation = b.made_by(op.inputs[0], Code::LogicalNot)?;
-    b.apply(op.code, &[negation.inputs[0], op.inputs[2], op.inputs[1]]).ok()
+    b.apply(op.code, &[negation.inputs[0], op.inputs[2], op.inputs[1]])
+        .ok()
 }
 
 fn logic_with_constant(b: &mut Builder, op: &Op) -> Option<Value> {

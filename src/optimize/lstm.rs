@@ -19,7 +19,9 @@ pub fn fuse(module: &mut Module, effects: &Effects) -> bool {
     for (graph, id) in sole_callers(module, Code::While) {
         let (outer, op) = (&module.graphs[graph], module.graphs[graph].op(id).clone());
         let [cond, body] = op.loop_parts().map(|part| &module.graphs[part]);
-        if let Some(found) = recognise(outer, &op, cond, body).filter(|_| effects.purity(&op) != Purity::Writes) {
+        if let Some(found) =
+            recognise(outer, &op, cond, body).filter(|_| effects.purity(&op) != Purity::Writes)
+        {
             fused |= found.replace(&mut module.graphs[graph], id).is_ok();
         }
     }
@@ -45,38 +47,63 @@ struct Lstm {
 
 fn recognise(outer: &Graph, op: &Op, cond: &Graph, body: &Graph) -> Option<Lstm> {
     let variable = |value: Value| body.inputs.iter().position(|&input| input == value);
-    let (hidden, (gates, cell)) =
-        body.outputs().iter().enumerate().find_map(|(index, &next)| Some((index, cell_step(body, next)?)))?;
+    let (hidden, (gates, cell)) = body
+        .outputs()
+        .iter()
+        .enumerate()
+        .find_map(|(index, &next)| Some((index, cell_step(body, next)?)))?;
     let (next_hidden, mut terms) = (body.outputs()[hidden], Vec::new());
     summands(body, gates, &mut terms, 3);
-    let (constants, layers): (Vec<_>, Vec<_>) = terms.into_iter().partition(|&term| body.as_constant(term).is_some());
-    let layers: Vec<_> =
-        layers.into_iter().map(|term| body.made_by(term, Code::FullyConnected)).collect::<Option<_>>()?;
-    let [first, second] = &layers[..] else { return None };
-    let (input, recurrent) = if first.inputs[0] == body.inputs[hidden] { (second, first) } else { (first, second) };
+    let (constants, layers): (Vec<_>, Vec<_>) = terms
+        .into_iter()
+        .partition(|&term| body.as_constant(term).is_some());
+    let layers: Vec<_> = layers
+        .into_iter()
+        .map(|term| body.made_by(term, Code::FullyConnected))
+        .collect::<Option<_>>()?;
+    let [first, second] = &layers[..] else {
+        return None;
+    };
+    let (input, recurrent) = if first.inputs[0] == body.inputs[hidden] {
+        (second, first)
+    } else {
+        (first, second)
+    };
     require(recurrent.inputs[0] == body.inputs[hidden] && body.is_f32(gates))?;
 
-    let gather = body.made_by(input.inputs[0], Code::Gather).filter(|gather| gather.attrs.get(AXIS) == 0)?;
+    let gather = body
+        .made_by(input.inputs[0], Code::Gather)
+        .filter(|gather| gather.attrs.get(AXIS) == 0)?;
     let (sequence, time) = (variable(gather.inputs[0])?, variable(gather.inputs[1])?);
     require(
         body.outputs()[sequence] == gather.inputs[0]
             && step(body, time) == Some(1)
             && outer.fact(op.inputs[time]).int() == Some(0),
     )?;
-    let [steps, batch, depth] = outer.ty(op.inputs[sequence]).dims.as_deref()?.try_into().ok()?;
+    let [steps, batch, depth] = outer
+        .ty(op.inputs[sequence])
+        .dims
+        .as_deref()?
+        .try_into()
+        .ok()?;
     require(
         body.ty(gather.inputs[1]).rank() == Some(0)
             && runs_until(outer, op, cond, body, cond.outputs()[0], time, steps),
     )?;
 
-    let (input_weights, recurrent_weights) =
-        (body.as_constant(input.inputs[1])?.clone(), body.as_constant(recurrent.inputs[1])?.clone());
+    let (input_weights, recurrent_weights) = (
+        body.as_constant(input.inputs[1])?.clone(),
+        body.as_constant(recurrent.inputs[1])?.clone(),
+    );
     let units = recurrent_weights.shape()[1];
     // The kernel's states are tensors of a fixed size.
-    let has_state_shape =
-        |state: usize| batch.value().is_some() && outer.ty(op.inputs[state]).dims == Some(vec![batch, units.into()]);
+    let has_state_shape = |state: usize| {
+        batch.value().is_some()
+            && outer.ty(op.inputs[state]).dims == Some(vec![batch, units.into()])
+    };
     require(
-        input_weights.shape() == [4 * units, depth.value()? as usize] && recurrent_weights.shape()[0] == 4 * units,
+        input_weights.shape() == [4 * units, depth.value()? as usize]
+            && recurrent_weights.shape()[0] == 4 * units,
     )?;
     require(has_state_shape(hidden) && has_state_shape(cell))?;
     let mut bias = vec![0.0; 4 * units];
@@ -86,17 +113,23 @@ fn recognise(outer: &Graph, op: &Op, cond: &Graph, body: &Graph) -> Option<Lstm>
         .chain(constants)
         .filter(|&part| part != Value::ABSENT)
     {
-        let part = body.as_constant(part).filter(|part| part.shape() == [4 * units])?;
-        bias.iter_mut().zip(part.values::<f32>().iter()).for_each(|(sum, term)| *sum += term);
+        let part = body
+            .as_constant(part)
+            .filter(|part| part.shape() == [4 * units])?;
+        bias.iter_mut()
+            .zip(part.values::<f32>().iter())
+            .for_each(|(sum, term)| *sum += term);
     }
 
     let outcome = |index: usize| {
         let next = body.outputs()[index];
-        let fills_list = body.made_by(next, Code::DynamicUpdateSlice).is_some_and(|write| {
-            write.inputs[0] == body.inputs[index]
-                && unreshaped(body, write.inputs[1]) == next_hidden
-                && row_index(body, write.inputs[2]) == Some(gather.inputs[1])
-        });
+        let fills_list = body
+            .made_by(next, Code::DynamicUpdateSlice)
+            .is_some_and(|write| {
+                write.inputs[0] == body.inputs[index]
+                    && unreshaped(body, write.inputs[1]) == next_hidden
+                    && row_index(body, write.inputs[2]) == Some(gather.inputs[1])
+            });
         if fills_list && outer.ty(op.inputs[index]).dims == Some(vec![steps, batch, units.into()]) {
             return Some((index, Outcome::Sequence));
         }
@@ -107,7 +140,14 @@ fn recognise(outer: &Graph, op: &Op, cond: &Graph, body: &Graph) -> Option<Lstm>
         .filter(|&index| outer.users(op.outputs[index]).len() > 0)
         .map(outcome)
         .collect::<Option<_>>()?;
-    Some(Lstm { sequence, states: [hidden, cell], input_weights, recurrent_weights, bias, outcomes })
+    Some(Lstm {
+        sequence,
+        states: [hidden, cell],
+        input_weights,
+        recurrent_weights,
+        bias,
+        outcomes,
+    })
 }
 
 /// Matches `sigmoid(o) * tanh(sigmoid(f) * c + sigmoid(i) * tanh(g))`, where `i, f, g, o` are the quarters of one tensor
@@ -119,8 +159,13 @@ fn cell_step(body: &Graph, next_hidden: Value) -> Option<(Value, usize)> {
             .find_map(|(gate, other)| Some((behind(gate, Code::Logistic)?, other)))
     };
     let (output_gate, squashed) = gated(next_hidden)?;
-    let (next_cell, split) = (behind(squashed, Code::Tanh)?, body.made_by(output_gate, Code::Split)?);
-    let [input_gate, forget_gate, candidate, last] = split.outputs[..] else { return None };
+    let (next_cell, split) = (
+        behind(squashed, Code::Tanh)?,
+        body.made_by(output_gate, Code::Split)?,
+    );
+    let [input_gate, forget_gate, candidate, last] = split.outputs[..] else {
+        return None;
+    };
     require(
         last == output_gate
             && body.ty(split.inputs[1]).rank() == Some(2)
@@ -128,7 +173,9 @@ fn cell_step(body: &Graph, next_hidden: Value) -> Option<(Value, usize)> {
     )?;
     let cell = body.outputs().iter().position(|&next| next == next_cell)?;
     let is_new = |value| {
-        gated(value).is_some_and(|(gate, other)| gate == input_gate && behind(other, Code::Tanh) == Some(candidate))
+        gated(value).is_some_and(|(gate, other)| {
+            gate == input_gate && behind(other, Code::Tanh) == Some(candidate)
+        })
     };
     let mut orders = both_orders(&*body.made_by(next_cell, Code::Add)?);
     orders
@@ -138,31 +185,49 @@ fn cell_step(body: &Graph, next_hidden: Value) -> Option<(Value, usize)> {
 
 fn summands(body: &Graph, value: Value, terms: &mut Vec<Value>, depth: usize) {
     match body.made_by(value, Code::Add).filter(|_| depth > 0) {
-        Some(add) => add.inputs.iter().for_each(|&term| summands(body, term, terms, depth - 1)),
+        Some(add) => add
+            .inputs
+            .iter()
+            .for_each(|&term| summands(body, term, terms, depth - 1)),
         None => terms.push(value),
     }
 }
 
 fn unreshaped(body: &Graph, value: Value) -> Value {
-    body.source(value).filter(|op| matches!(op.code, Code::Reshape | Code::ExpandDims)).map_or(value, |op| op.inputs[0])
+    body.source(value)
+        .filter(|op| matches!(op.code, Code::Reshape | Code::ExpandDims))
+        .map_or(value, |op| op.inputs[0])
 }
 
 /// Whether `pred` is `time < steps`, however many times it says so.
-fn runs_until(outer: &Graph, op: &Op, cond: &Graph, body: &Graph, pred: Value, time: usize, steps: Dim) -> bool {
+fn runs_until(
+    outer: &Graph,
+    op: &Op,
+    cond: &Graph,
+    body: &Graph,
+    pred: Value,
+    time: usize,
+    steps: Dim,
+) -> bool {
     let is_bound = |bound: Value| {
         let invariant = cond
             .inputs
             .iter()
             .position(|&input| input == bound)
             .filter(|&index| body.outputs()[index] == body.inputs[index]);
-        invariant.map_or(cond.fact(bound), |index| outer.fact(op.inputs[index])).elements() == Some(vec![Some(steps)])
+        invariant
+            .map_or(cond.fact(bound), |index| outer.fact(op.inputs[index]))
+            .elements()
+            == Some(vec![Some(steps)])
     };
     let is_test = |pred| {
         cond.made_by(pred, Code::Less)
             .is_some_and(|less| less.inputs[0] == cond.inputs[time] && is_bound(less.inputs[1]))
     };
-    cond.made_by(pred, Code::LogicalAnd)
-        .map_or_else(|| is_test(pred), |both| both.inputs.iter().all(|&part| is_test(part)))
+    cond.made_by(pred, Code::LogicalAnd).map_or_else(
+        || is_test(pred),
+        |both| both.inputs.iter().all(|&part| is_test(part)),
+    )
 }
 
 impl Lstm {
@@ -182,7 +247,10 @@ impl Lstm {
                 operands[place] = b.constant(all_gates.narrowed(0, Span::run(gate * units, units)))
             });
         }
-        let options = attrs![FUSED_ACTIVATION_FUNCTION = Activation::Tanh, TIME_MAJOR = true];
+        let options = attrs![
+            FUSED_ACTIVATION_FUNCTION = Activation::Tanh,
+            TIME_MAJOR = true
+        ];
         let sequence = b.emit(Code::UnidirectionalSequenceLstm, &operands, options)?;
         for (index, outcome) in self.outcomes {
             let result = match outcome {
@@ -204,9 +272,14 @@ const SWAP: [usize; 3] = [1, 0, 2];
 /// Keras transposes its input for the loop, and the result back. The kernel takes either order.
 fn take_batch_major_input(b: &mut Builder, op: &Op) -> Option<Value> {
     require(op.attrs.get(TIME_MAJOR))?;
-    let backwards =
-        b.solely_made_by(op.inputs[0], Code::ReverseV2).filter(|reverse| b.fact(reverse.inputs[1]).int() == Some(0));
-    let swap = b.source(backwards.as_ref().map_or(op.inputs[0], |reverse| reverse.inputs[0]))?;
+    let backwards = b
+        .solely_made_by(op.inputs[0], Code::ReverseV2)
+        .filter(|reverse| b.fact(reverse.inputs[1]).int() == Some(0));
+    let swap = b.source(
+        backwards
+            .as_ref()
+            .map_or(op.inputs[0], |reverse| reverse.inputs[0]),
+    )?;
     // With a batch of one, the transpose has become a reshape.
     let only_moves_a_one = matches!((&b.dims(*swap.inputs.first()?).ok()?[..], &b.dims(swap.output()).ok()?[..]),
         (&[one, steps, depth], &[own_steps, batch, own_depth]) if one.is(1) && batch.is(1) && (steps, depth) == (own_steps, own_depth));
@@ -218,7 +291,12 @@ fn take_batch_major_input(b: &mut Builder, op: &Op) -> Option<Value> {
     if backwards.is_some() {
         input = b.apply(Code::ReverseV2, &[input, time_axis]).ok()?;
     }
-    let sequence =
-        b.emit(op.code, &[&[input], &op.inputs[1..]].concat(), op.attrs.clone().with(TIME_MAJOR, false)).ok()?;
+    let sequence = b
+        .emit(
+            op.code,
+            &[&[input], &op.inputs[1..]].concat(),
+            op.attrs.clone().with(TIME_MAJOR, false),
+        )
+        .ok()?;
     b.transpose(sequence, &SWAP).ok()
 }

@@ -63,7 +63,9 @@ pub fn optimize(module: &mut Module, steps: &Steps) {
 /// Speeds up loops that fill long lists. It hides them from every other pass, so it comes after [`optimize`].
 pub fn nest_long_loops(module: &mut Module, steps: &Steps) {
     let effects = Effects::of(module);
-    if steps.pass("fill_through_windows", || windows::fill_through_windows(module, &effects)) {
+    if steps.pass("fill_through_windows", || {
+        windows::fill_through_windows(module, &effects)
+    }) {
         simplify(module, false, steps);
     }
 }
@@ -98,7 +100,9 @@ fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects, steps: &Ste
     const MOST_ROUNDS: usize = 8;
     let share = |graph: &mut Graph| {
         steps.pass("share_extents", || extents::share_extents(graph))
-            | steps.pass("merge_equal_ops", || sharing::merge_equal_ops(graph, effects))
+            | steps.pass("merge_equal_ops", || {
+                sharing::merge_equal_ops(graph, effects)
+            })
     };
     share(graph);
     for round in 1..=MOST_ROUNDS {

@@ -19,15 +19,27 @@ pub const RULES: &[Rule] = rules![
 
 fn drop_empty_parts(b: &mut Builder, op: &Op) -> Option<Value> {
     let axis = axis_index(op.attrs.get(AXIS), b.ty(op.output()).rank()?).ok()?;
-    let is_empty = |part: Value| b.ty(part).dims.as_ref().is_some_and(|dims| dims[axis].is(0));
-    let parts: Vec<_> = op.inputs.iter().copied().filter(|&part| !is_empty(part)).collect();
+    let is_empty = |part: Value| {
+        b.ty(part)
+            .dims
+            .as_ref()
+            .is_some_and(|dims| dims[axis].is(0))
+    };
+    let parts: Vec<_> = op
+        .inputs
+        .iter()
+        .copied()
+        .filter(|&part| !is_empty(part))
+        .collect();
     require((1..op.inputs.len()).contains(&parts.len()))?;
     b.concat(&parts, axis as i64).ok()
 }
 
 /// All the pieces of a tensor, joined in order along the axis that they were cut on.
 fn rejoin_pieces(b: &mut Builder, op: &Op) -> Option<Value> {
-    let cut = b.source(op.inputs[0]).filter(|cut| cut.outputs == op.inputs)?;
+    let cut = b
+        .source(op.inputs[0])
+        .filter(|cut| cut.outputs == op.inputs)?;
     let (whole, cut_axis) = match (cut.code, op.code) {
         (Code::Split, Code::Concatenation) => (cut.inputs[1], b.fact(cut.inputs[0]).int()?),
         (Code::SplitV, Code::Concatenation) => (cut.inputs[0], b.fact(cut.inputs[2]).int()?),
@@ -36,7 +48,11 @@ fn rejoin_pieces(b: &mut Builder, op: &Op) -> Option<Value> {
     };
     let (rank, dims) = (b.ty(whole).rank()?, b.dims(op.output()).ok()?);
     require(axis_index(cut_axis, rank).ok()? == axis_index(op.attrs.get(AXIS), dims.len()).ok()?)?;
-    if rank == dims.len() { Some(whole) } else { b.reshape_as(whole, op.output()) }
+    if rank == dims.len() {
+        Some(whole)
+    } else {
+        b.reshape_as(whole, op.output())
+    }
 }
 
 fn pack_one_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
@@ -52,22 +68,40 @@ fn copy_once_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// The start is clamped, so it does not matter.
 fn overwrite_everything(b: &mut Builder, op: &Op) -> Option<Value> {
-    b.ty(op.inputs[0]).same_shape(b.ty(op.inputs[1])).then_some(op.inputs[1])
+    b.ty(op.inputs[0])
+        .same_shape(b.ty(op.inputs[1]))
+        .then_some(op.inputs[1])
 }
 
 fn reduce_single_elements(b: &mut Builder, op: &Op) -> Option<Value> {
     let (axes, dims) = (b.reduced_axes(op)?, b.dims(op.inputs[0]).ok()?);
     require(axes.iter().all(|&axis| dims[axis].is(1)))?;
-    let removed = axes.iter().filter(|_| !op.attrs.get(KEEP_DIMS)).map(|&axis| axis as i64);
+    let removed = axes
+        .iter()
+        .filter(|_| !op.attrs.get(KEEP_DIMS))
+        .map(|&axis| axis as i64);
     b.squeeze(op.inputs[0], &removed.collect::<Vec<_>>()).ok()
 }
 
 /// A reshape that puts back the axes that a reduction removed, or removes those that it kept.
 fn keep_reduced_axes(b: &mut Builder, op: &Op) -> Option<Value> {
-    let reduction = b.sole_source(op.inputs[0]).filter(|inner| is_reduction(inner.code))?;
+    let reduction = b
+        .sole_source(op.inputs[0])
+        .filter(|inner| is_reduction(inner.code))?;
     let (axes, keep) = (b.reduced_axes(&reduction)?, !reduction.attrs.get(KEEP_DIMS));
     let dims = b.dims(reduction.inputs[0]).ok()?.into_iter().enumerate();
-    let left = dims.filter_map(|(axis, dim)| if axes.contains(&axis) { keep.then_some(Dim::ONE) } else { Some(dim) });
+    let left = dims.filter_map(|(axis, dim)| {
+        if axes.contains(&axis) {
+            keep.then_some(Dim::ONE)
+        } else {
+            Some(dim)
+        }
+    });
     require(left.eq(b.dims(op.output()).ok()?))?;
-    b.emit(reduction.code, &reduction.inputs, reduction.attrs.clone().with(KEEP_DIMS, keep)).ok()
+    b.emit(
+        reduction.code,
+        &reduction.inputs,
+        reduction.attrs.clone().with(KEEP_DIMS, keep),
+    )
+    .ok()
 }

@@ -22,13 +22,16 @@ const LEAST_NORM: f64 = 1e-6;
 
 /// `x` where `value` reduces the last axis of `x` to size one.
 fn row_reduction(b: &Builder, value: Value, code: Code) -> Option<Value> {
-    let op = b.made_by(value, code).filter(|op| op.attrs.get(KEEP_DIMS) && b.is_f32(value))?;
+    let op = b
+        .made_by(value, code)
+        .filter(|op| op.attrs.get(KEEP_DIMS) && b.is_f32(value))?;
     (b.reduced_axes(&op)? == [b.ty(value).rank()?.checked_sub(1)?]).then_some(op.inputs[0])
 }
 
 /// The same for a sum, which a row of one element no longer has.
 fn row_sum(b: &Builder, value: Value) -> Option<Value> {
-    let is_own_sum = || (b.is_f32(value) && b.ty(value).dims.as_ref()?.last()?.is(1)).then_some(value);
+    let is_own_sum =
+        || (b.is_f32(value) && b.ty(value).dims.as_ref()?.last()?.is(1)).then_some(value);
     row_reduction(b, value, Code::Sum).or_else(is_own_sum)
 }
 
@@ -63,26 +66,49 @@ fn skip_subtracted_maximum(b: &mut Builder, op: &Op) -> Option<Value> {
 fn l2_normalization(b: &mut Builder, op: &Op) -> Option<Value> {
     let operand = |value, code| Some(b.made_by(value, code)?.inputs[0]);
     let bounded = |value, least| {
-        b.with_number(&*b.made_by(value, Code::Maximum)?).filter(|&(_, bound)| is_near(bound, least)).map(|(x, _)| x)
+        b.with_number(&*b.made_by(value, Code::Maximum)?)
+            .filter(|&(_, bound)| is_near(bound, least))
+            .map(|(x, _)| x)
     };
     let is_norm = |&(x, norm): &(Value, Value)| {
-        let root = if op.code == Code::Mul { Code::Rsqrt } else { Code::Sqrt };
+        let root = if op.code == Code::Mul {
+            Code::Rsqrt
+        } else {
+            Code::Sqrt
+        };
         let inside = operand(norm, root).and_then(|sum| bounded(sum, LEAST_NORM * LEAST_NORM));
-        let outside = || operand(bounded(norm, LEAST_NORM).filter(|_| op.code == Code::Div)?, Code::Sqrt);
-        inside.or_else(outside).and_then(|sum| b.squared(row_sum(b, sum)?)) == Some(x)
+        let outside = || {
+            operand(
+                bounded(norm, LEAST_NORM).filter(|_| op.code == Code::Div)?,
+                Code::Sqrt,
+            )
+        };
+        inside
+            .or_else(outside)
+            .and_then(|sum| b.squared(row_sum(b, sum)?))
+            == Some(x)
     };
-    let (x, _) = both_orders(op).take(if op.code == Code::Mul { 2 } else { 1 }).find(is_norm)?;
+    let (x, _) = both_orders(op)
+        .take(if op.code == Code::Mul { 2 } else { 1 })
+        .find(is_norm)?;
     require(b.ty(x).rank()? <= 4)?;
     b.apply(Code::L2Normalization, &[x]).ok()
 }
 
 /// In the variance `mean(c²) - mean(c)²` of `c = x - mean(x)`, the second term is only rounding error.
 fn drop_mean_of_centred(b: &mut Builder, op: &Op) -> Option<Value> {
-    let mean_of_squares = b.made_by(op.inputs[0], Code::Mean).filter(|_| b.is_f32(op.output()))?;
+    let mean_of_squares = b
+        .made_by(op.inputs[0], Code::Mean)
+        .filter(|_| b.is_f32(op.output()))?;
     let mean = b.made_by(b.squared(op.inputs[1])?, Code::Mean)?;
     let centred = b.made_by(mean.inputs[0], Code::Sub)?;
-    let centre = b.made_by(centred.inputs[1], Code::Mean).filter(|centre| centre.attrs.get(KEEP_DIMS))?;
-    require(centre.inputs[0] == centred.inputs[0] && b.squared(mean_of_squares.inputs[0])? == centred.output())?;
+    let centre = b
+        .made_by(centred.inputs[1], Code::Mean)
+        .filter(|centre| centre.attrs.get(KEEP_DIMS))?;
+    require(
+        centre.inputs[0] == centred.inputs[0]
+            && b.squared(mean_of_squares.inputs[0])? == centred.output(),
+    )?;
     let axes = b.reduced_axes(&centre)?;
     require(b.reduced_axes(&mean)? == axes && b.reduced_axes(&mean_of_squares)? == axes)?;
     (mean.attrs.get(KEEP_DIMS) == mean_of_squares.attrs.get(KEEP_DIMS)).then_some(op.inputs[0])
@@ -90,23 +116,31 @@ fn drop_mean_of_centred(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// Whether `value` is `rsqrt(variance + epsilon)`, which cannot be infinite.
 fn is_inverse_deviation(b: &Builder, value: Value) -> bool {
-    let sum = b.made_by(value, Code::Rsqrt).and_then(|root| b.made_by(root.inputs[0], Code::Add));
+    let sum = b
+        .made_by(value, Code::Rsqrt)
+        .and_then(|root| b.made_by(root.inputs[0], Code::Add));
     let terms = sum.and_then(|sum| b.with_number(&sum));
-    b.is_f32(value) && terms.is_some_and(|(variance, epsilon)| epsilon > 0.0 && b.is_never_negative(variance))
+    b.is_f32(value)
+        && terms.is_some_and(|(variance, epsilon)| epsilon > 0.0 && b.is_never_negative(variance))
 }
 
 /// The two factors of an inverse deviation times a finite constant.
 fn deviation_and_gain(b: &Builder, value: Value) -> Option<(Value, Value)> {
     let (inverse, gain) = b.with_constant(&*b.made_by(value, Code::Mul)?)?;
-    (is_inverse_deviation(b, inverse) && b.finite_constant(gain).is_some()).then_some((inverse, gain))
+    (is_inverse_deviation(b, inverse) && b.finite_constant(gain).is_some())
+        .then_some((inverse, gain))
 }
 
 /// `x * f + (offset - mean * f)` becomes `(x - mean) * f + offset`.
 fn centre_before_scaling(b: &mut Builder, op: &Op) -> Option<Value> {
     let (x, mean, factor, offset) = both_orders(op).find_map(|(scaled, shift)| {
-        let (scaled, shift) = (b.solely_made_by(scaled, Code::Mul)?, b.solely_made_by(shift, Code::Sub)?);
+        let (scaled, shift) = (
+            b.solely_made_by(scaled, Code::Mul)?,
+            b.solely_made_by(shift, Code::Sub)?,
+        );
         let scaled_mean = b.solely_made_by(shift.inputs[1], Code::Mul)?;
-        let (x, factor) = both_orders(&scaled).find(|(_, factor)| scaled_mean.inputs.contains(factor))?;
+        let (x, factor) =
+            both_orders(&scaled).find(|(_, factor)| scaled_mean.inputs.contains(factor))?;
         let (mean, _) = both_orders(&scaled_mean).find(|&(_, other)| other == factor)?;
         require(is_inverse_deviation(b, factor) || deviation_and_gain(b, factor).is_some())?;
         Some((x, mean, factor, shift.inputs[0]))

@@ -15,7 +15,8 @@ pub fn require(condition: bool) -> Option<()> {
 /// Whether the op does more than its code says, so that no rule may match it. An LSTM's activation is part of its cell.
 pub fn has_activation(op: &Op) -> bool {
     op.is_pinned()
-        || (op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None && op.code != Code::UnidirectionalSequenceLstm)
+        || (op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None
+            && op.code != Code::UnidirectionalSequenceLstm)
 }
 
 pub fn is_elementwise(code: Code) -> bool {
@@ -24,7 +25,10 @@ pub fn is_elementwise(code: Code) -> bool {
 
 pub fn is_reduction(code: Code) -> bool {
     use Code::*;
-    matches!(code, Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll)
+    matches!(
+        code,
+        Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll
+    )
 }
 
 /// Whether two constants agree as closely as float32 and a few printed digits allow.
@@ -35,7 +39,9 @@ pub fn is_near(value: f64, wanted: f64) -> bool {
 impl Graph {
     /// The op that computes `value`, unless it hides an activation.
     pub(super) fn source(&self, value: Value) -> Option<Arc<Op>> {
-        Some(self.op(self.producer(value)?)).filter(|op| !has_activation(op)).cloned()
+        Some(self.op(self.producer(value)?))
+            .filter(|op| !has_activation(op))
+            .cloned()
     }
 
     /// The same, where nothing else reads `value`, so that the op disappears when it is fused.
@@ -57,7 +63,9 @@ impl Graph {
 
     /// The computed and the constant operand of a commutative op.
     pub(super) fn with_constant(&self, op: &Op) -> Option<(Value, Value)> {
-        both_orders(op).find(|&(x, constant)| self.as_constant(x).is_none() && self.as_constant(constant).is_some())
+        both_orders(op).find(|&(x, constant)| {
+            self.as_constant(x).is_none() && self.as_constant(constant).is_some()
+        })
     }
 
     /// The computed operand of a commutative op, and the one number that it is combined with, without changing shape.
@@ -71,7 +79,12 @@ impl Graph {
     pub(super) fn absorbs(&self, x: Value, other: Value) -> bool {
         match (&self.ty(x).dims, &self.ty(other).dims) {
             (Some(own), Some(other)) => {
-                other.len() <= own.len() && other.iter().rev().zip(own.iter().rev()).all(|(a, b)| a.is(1) || a == b)
+                other.len() <= own.len()
+                    && other
+                        .iter()
+                        .rev()
+                        .zip(own.iter().rev())
+                        .all(|(a, b)| a.is(1) || a == b)
             }
             (None, Some(other)) => other.is_empty(),
             (_, None) => false,
@@ -80,20 +93,28 @@ impl Graph {
 
     /// Whether an activation of `value` would fuse into the op that computes it.
     pub(super) fn can_take_activation(&self, value: Value) -> bool {
-        self.sole_source(value).is_some_and(|op| ops::row(op.code).is_ok_and(|row| row.fuses_activation))
+        self.sole_source(value)
+            .is_some_and(|op| ops::row(op.code).is_ok_and(|row| row.fuses_activation))
     }
 
     /// The axes of a reduction, sorted and counted from the front.
     pub(super) fn reduced_axes(&self, op: &Op) -> Option<Vec<usize>> {
-        let (rank, given) = (self.ty(op.inputs[0]).rank()?, self.fact(op.inputs[1]).ints()?);
-        let given: Vec<_> = given.into_iter().map(|axis| axis_index(axis, rank).ok()).collect::<Option<_>>()?;
+        let (rank, given) = (
+            self.ty(op.inputs[0]).rank()?,
+            self.fact(op.inputs[1]).ints()?,
+        );
+        let given: Vec<_> = given
+            .into_iter()
+            .map(|axis| axis_index(axis, rank).ok())
+            .collect::<Option<_>>()?;
         Some((0..rank).filter(|axis| given.contains(axis)).collect())
     }
 
     /// `x` where `value` is `x²`.
     pub(super) fn squared(&self, value: Value) -> Option<Value> {
         let op = self.source(value)?;
-        (op.code == Code::Square || (op.code == Code::Mul && op.inputs[0] == op.inputs[1])).then(|| op.inputs[0])
+        (op.code == Code::Square || (op.code == Code::Mul && op.inputs[0] == op.inputs[1]))
+            .then(|| op.inputs[0])
     }
 
     /// `x` where `value` is `-x`.
@@ -101,7 +122,10 @@ impl Graph {
         let op = self.source(value)?;
         match op.code {
             Code::Neg => Some(op.inputs[0]),
-            Code::Mul => self.with_number(&op).filter(|&(_, number)| number == -1.0).map(|(x, _)| x),
+            Code::Mul => self
+                .with_number(&op)
+                .filter(|&(_, number)| number == -1.0)
+                .map(|(x, _)| x),
             _ => None,
         }
     }
@@ -109,26 +133,47 @@ impl Graph {
     /// Whether a float is certain not to be below zero. It may be NaN.
     pub(super) fn is_never_negative(&self, value: Value) -> bool {
         use Code::*;
-        let pooled = self.source(value).filter(|op| matches!(op.code, Sum | Mean)).map_or(value, |op| op.inputs[0]);
-        let has_no_sign = |op: Arc<Op>| matches!(op.code, Abs | Exp | Logistic | Relu | Relu6 | SquaredDifference);
-        self.dtype(value).is_float() && (self.squared(pooled).is_some() || self.source(pooled).is_some_and(has_no_sign))
+        let pooled = self
+            .source(value)
+            .filter(|op| matches!(op.code, Sum | Mean))
+            .map_or(value, |op| op.inputs[0]);
+        let has_no_sign = |op: Arc<Op>| {
+            matches!(
+                op.code,
+                Abs | Exp | Logistic | Relu | Relu6 | SquaredDifference
+            )
+        };
+        self.dtype(value).is_float()
+            && (self.squared(pooled).is_some() || self.source(pooled).is_some_and(has_no_sign))
     }
 
     /// A small float32 constant without NaN or infinity.
     pub(super) fn finite_constant(&self, value: Value) -> Option<&Tensor> {
         const MOST: usize = 1 << 20;
-        let tensor = self.as_constant(value).filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() <= MOST)?;
-        tensor.values::<f32>().iter().all(|x| x.is_finite()).then_some(tensor)
+        let tensor = self
+            .as_constant(value)
+            .filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() <= MOST)?;
+        tensor
+            .values::<f32>()
+            .iter()
+            .all(|x| x.is_finite())
+            .then_some(tensor)
     }
 
     pub(super) fn largest_magnitude(&self, constant: Value) -> Option<f32> {
-        Some(self.finite_constant(constant)?.values::<f32>().iter().fold(0.0, |most, x| x.abs().max(most)))
+        Some(
+            self.finite_constant(constant)?
+                .values::<f32>()
+                .iter()
+                .fold(0.0, |most, x| x.abs().max(most)),
+        )
     }
 
     /// Whether a constant's elements are far enough from overflow and underflow to be regrouped.
     pub(super) fn is_moderate(&self, constant: Value) -> bool {
         let is_moderate = |x: &f32| *x == 0.0 || (1e-15..1e15).contains(&x.abs());
-        self.finite_constant(constant).is_some_and(|tensor| tensor.values().iter().all(is_moderate))
+        self.finite_constant(constant)
+            .is_some_and(|tensor| tensor.values().iter().all(is_moderate))
     }
 }
 
@@ -141,7 +186,8 @@ impl Builder<'_> {
 
     /// Emits `op` again, on another first operand.
     pub(super) fn with_first_operand(&mut self, op: &Op, x: Value) -> Option<Value> {
-        self.emit(op.code, &[&[x], &op.inputs[1..]].concat(), op.attrs.clone()).ok()
+        self.emit(op.code, &[&[x], &op.inputs[1..]].concat(), op.attrs.clone())
+            .ok()
     }
 }
 

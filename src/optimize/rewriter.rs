@@ -47,37 +47,57 @@ struct Worklist {
 impl Worklist {
     /// Changed ops go first, so that a chain folds up while its parts are at hand.
     fn push(&mut self, id: OpId) {
-        self.is_queued.resize(self.is_queued.len().max(id.index() + 1), false);
+        self.is_queued
+            .resize(self.is_queued.len().max(id.index() + 1), false);
         if id != OpId::RETURN && !std::mem::replace(&mut self.is_queued[id.index()], true) {
             self.queue.push_front(id);
         }
     }
 
     fn pop(&mut self) -> Option<OpId> {
-        self.queue.pop_front().inspect(|id| self.is_queued[id.index()] = false)
+        self.queue
+            .pop_front()
+            .inspect(|id| self.is_queued[id.index()] = false)
     }
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(families: &[&'static [Rule]], effects: &'a Effects, keep_runnable: bool, steps: &'a Steps) -> Self {
+    pub fn new(
+        families: &[&'static [Rule]],
+        effects: &'a Effects,
+        keep_runnable: bool,
+        steps: &'a Steps,
+    ) -> Self {
         let mut rules: Vec<_> = Code::all().map(|_| Vec::new()).collect();
         for rule in families.iter().copied().flatten() {
-            rule.roots.iter().for_each(|&root| rules[root as usize].push(rule));
+            rule.roots
+                .iter()
+                .for_each(|&root| rules[root as usize].push(rule));
         }
-        Rewriter { rules, effects, keep_runnable, steps }
+        Rewriter {
+            rules,
+            effects,
+            keep_runnable,
+            steps,
+        }
     }
 
     /// Returns whether any rule fired.
     pub fn run(&self, graph: &mut Graph) -> bool {
         let mut worklist = Worklist::default();
         for id in graph.op_ids().collect::<Vec<_>>().into_iter().rev() {
-            if self.is_dead(graph, id) { graph.erase(id) } else { worklist.push(id) }
+            if self.is_dead(graph, id) {
+                graph.erase(id)
+            } else {
+                worklist.push(id)
+            }
         }
         let (budget, mut rewrites) = (MAX_REWRITES_PER_OP * (worklist.queue.len() + 1), 0);
         while let Some(id) = worklist.pop().filter(|_| self.steps.are_left()) {
             let mark = graph.op_capacity();
             if let Some((name, results)) = self.rewrite(graph, id) {
-                self.steps.count(|| format!("{name} at {}", graph.op(id).origin));
+                self.steps
+                    .count(|| format!("{name} at {}", graph.op(id).origin));
                 self.replace(graph, id, &results, mark, &mut worklist);
                 rewrites += 1;
                 debug_assert!(rewrites < budget, "the rule {name} does not come to rest");
@@ -90,7 +110,9 @@ impl<'a> Rewriter<'a> {
     }
 
     fn is_dead(&self, graph: &Graph, id: OpId) -> bool {
-        !graph.is_erased(id) && graph.is_unused(id) && self.effects.purity(graph.op(id)) != Purity::Writes
+        !graph.is_erased(id)
+            && graph.is_unused(id)
+            && self.effects.purity(graph.op(id)) != Purity::Writes
     }
 
     fn rewrite(&self, graph: &mut Graph, id: OpId) -> Option<(&'static str, Vec<Value>)> {
@@ -101,7 +123,10 @@ impl<'a> Rewriter<'a> {
         if let Some(constants) = fold(graph, id, &op) {
             return Some(("fold", constants));
         }
-        for rule in self.rules[op.code as usize].iter().filter(|_| op.outputs.len() == 1 && !has_activation(&op)) {
+        for rule in self.rules[op.code as usize]
+            .iter()
+            .filter(|_| op.outputs.len() == 1 && !has_activation(&op))
+        {
             let mark = graph.op_capacity();
             let result = (rule.apply)(&mut Builder::before(graph, id), &op);
             let is_sound = |result: &Value| {
@@ -120,10 +145,20 @@ impl<'a> Rewriter<'a> {
         None
     }
 
-    fn replace(&self, graph: &mut Graph, id: OpId, results: &[Value], mark: usize, worklist: &mut Worklist) {
+    fn replace(
+        &self,
+        graph: &mut Graph,
+        id: OpId,
+        results: &[Value],
+        mark: usize,
+        worklist: &mut Worklist,
+    ) {
         for (old, &new) in graph.op(id).outputs.clone().into_iter().zip(results) {
             // A new op takes over the symbols that its users already know.
-            if graph.producer(new).is_some_and(|producer| producer.index() >= mark) {
+            if graph
+                .producer(new)
+                .is_some_and(|producer| producer.index() >= mark)
+            {
                 let mut fact = graph.fact(old).clone();
                 fact.ty = fact.ty.merge(graph.ty(new)).unwrap_or(fact.ty);
                 *graph.fact_mut(new) = fact;
@@ -140,7 +175,10 @@ impl<'a> Rewriter<'a> {
             }
             graph.replace_uses(old, new);
         }
-        graph.ops_since(mark).rev().for_each(|new| worklist.push(new));
+        graph
+            .ops_since(mark)
+            .rev()
+            .for_each(|new| worklist.push(new));
         let mut doomed: Vec<_> = graph.ops_since(mark).chain([id]).collect();
         while let Some(id) = doomed.pop() {
             if self.is_dead(graph, id) {
@@ -162,17 +200,30 @@ impl<'a> Rewriter<'a> {
 
 fn runs(graph: &Graph, id: OpId) -> bool {
     let op = graph.op(id);
-    graph.is_erased(id) || ops::row(op.code).is_ok_and(|row| row.exceeded_limit(&Site::of(graph, op)).is_none())
+    graph.is_erased(id)
+        || ops::row(op.code).is_ok_and(|row| row.exceeded_limit(&Site::of(graph, op)).is_none())
 }
 
 /// The results as constants, where an earlier rewrite made them known.
 fn fold(graph: &mut Graph, id: OpId, op: &Op) -> Option<Vec<Value>> {
-    let is_constant = |input: &Value| *input == Value::ABSENT || graph.as_constant(*input).is_some();
-    if op.is_pinned() || op.outputs.is_empty() || !(op.code == Code::Shape || op.inputs.iter().all(is_constant)) {
+    let is_constant =
+        |input: &Value| *input == Value::ABSENT || graph.as_constant(*input).is_some();
+    if op.is_pinned()
+        || op.outputs.is_empty()
+        || !(op.code == Code::Shape || op.inputs.iter().all(is_constant))
+    {
         return None;
     }
     let mut b = Builder::before(graph, id);
     let facts = b.result_facts(op.code, &op.inputs, &op.attrs).ok()??;
-    let constants: Vec<_> = facts.into_iter().map(|fact| fact.constant).collect::<Option<_>>()?;
-    Some(constants.into_iter().map(|tensor| b.constant(tensor)).collect())
+    let constants: Vec<_> = facts
+        .into_iter()
+        .map(|fact| fact.constant)
+        .collect::<Option<_>>()?;
+    Some(
+        constants
+            .into_iter()
+            .map(|tensor| b.constant(tensor))
+            .collect(),
+    )
 }

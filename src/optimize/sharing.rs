@@ -17,7 +17,10 @@ pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
     for id in ids {
         let op = Computation(graph.op(id).clone());
         if let Some(Computation(first)) = computed.get(&op) {
-            op.0.outputs.iter().zip(&first.outputs).for_each(|(&old, &new)| graph.replace_uses(old, new));
+            op.0.outputs
+                .iter()
+                .zip(&first.outputs)
+                .for_each(|(&old, &new)| graph.replace_uses(old, new));
             graph.erase(id);
             merged = true;
         } else if effects.purity(&op.0) == Purity::Pure {
@@ -31,13 +34,17 @@ fn merge_equal_constants(graph: &mut Graph) {
     let (mut firsts, mut changes) = (FxHashMap::default(), Vec::new());
     for id in graph.op_ids() {
         let first_equal = |&input: &Value| {
-            let constant = graph.as_constant(input).filter(|_| graph.quantization(input).is_none());
+            let constant = graph
+                .as_constant(input)
+                .filter(|_| graph.quantization(input).is_none());
             constant.map_or(input, |tensor| *firsts.entry(tensor).or_insert(input))
         };
         let inputs: SmallVec<[_; 4]> = graph.op(id).inputs.iter().map(first_equal).collect();
         changes.extend((*inputs != *graph.op(id).inputs).then_some((id, inputs)));
     }
-    changes.into_iter().for_each(|(id, inputs)| graph.set_inputs(id, &inputs));
+    changes
+        .into_iter()
+        .for_each(|(id, inputs)| graph.set_inputs(id, &inputs));
 }
 
 /// An op, compared by what it computes.

@@ -11,7 +11,10 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(limit: Option<usize>) -> Steps {
-        Steps { left: Cell::new(limit), last: RefCell::default() }
+        Steps {
+            left: Cell::new(limit),
+            last: RefCell::default(),
+        }
     }
 
     pub(super) fn are_left(&self) -> bool {
@@ -19,7 +22,8 @@ impl Steps {
     }
 
     pub(super) fn count(&self, describe: impl FnOnce() -> String) {
-        self.left.set(self.left.get().map(|left| left.saturating_sub(1)));
+        self.left
+            .set(self.left.get().map(|left| left.saturating_sub(1)));
         if !self.are_left() {
             self.last.replace(Some(describe()));
         }

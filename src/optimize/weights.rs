@@ -38,7 +38,14 @@ impl Layer {
         };
         require(b.is_f32(op.output()))?;
         let channels = b.ty(op.output()).dims.as_ref()?.last()?.value()? as usize;
-        Some(Layer { op: op.clone(), input_operand, bias_operand, input_axis, channel_axis, channels })
+        Some(Layer {
+            op: op.clone(),
+            input_operand,
+            bias_operand,
+            input_axis,
+            channel_axis,
+            channels,
+        })
     }
 
     pub fn before(b: &Builder, value: Value) -> Option<Layer> {
@@ -50,7 +57,9 @@ impl Layer {
         /// Sharing more than this is worth an op.
         const MOST_COPIED_BYTES: usize = 64 << 10;
         let is_unshared = b.users(self.op.inputs[1]).len() == 1;
-        b.as_constant(self.op.inputs[1]).filter(|all| is_unshared || all.byte_len() <= MOST_COPIED_BYTES).cloned()
+        b.as_constant(self.op.inputs[1])
+            .filter(|all| is_unshared || all.byte_len() <= MOST_COPIED_BYTES)
+            .cloned()
     }
 
     fn input(&self) -> Value {
@@ -58,10 +67,20 @@ impl Layer {
     }
 
     fn bias(&self) -> Option<Value> {
-        self.op.inputs.get(self.bias_operand).copied().filter(|&bias| bias != Value::ABSENT)
+        self.op
+            .inputs
+            .get(self.bias_operand)
+            .copied()
+            .filter(|&bias| bias != Value::ABSENT)
     }
 
-    fn emit(&self, b: &mut Builder, input: Value, weights: Value, bias: Option<Value>) -> Option<Value> {
+    fn emit(
+        &self,
+        b: &mut Builder,
+        input: Value,
+        weights: Value,
+        bias: Option<Value>,
+    ) -> Option<Value> {
         require(bias.is_none_or(|bias| b.as_constant(bias).is_some()))?;
         let mut inputs = self.op.inputs.clone();
         (inputs[self.input_operand], inputs[1]) = (input, weights);
@@ -76,19 +95,35 @@ impl Layer {
 
 /// A constant that varies along the last axis of `x` at most, as one value for each of so many channels.
 fn per_channel(b: &Builder, x: Value, constant: Value, channels: usize) -> Option<Tensor> {
-    let tensor = b.finite_constant(constant).filter(|_| b.absorbs(x, constant))?;
-    require(tensor.shape().last().is_none_or(|&last| last == tensor.len()) && [1, channels].contains(&tensor.len()))?;
+    let tensor = b
+        .finite_constant(constant)
+        .filter(|_| b.absorbs(x, constant))?;
+    require(
+        tensor
+            .shape()
+            .last()
+            .is_none_or(|&last| last == tensor.len())
+            && [1, channels].contains(&tensor.len()),
+    )?;
     Some(tensor.reshaped(&[tensor.len()]).broadcast(&[channels]))
 }
 
 /// The computed and the constant operand of a product, or of a division by a constant.
 fn scaling(b: &Builder, op: &Op) -> Option<(Value, Value)> {
     require(matches!(op.code, Code::Mul | Code::Div))?;
-    b.with_constant(op).filter(|&(x, scale)| (op.code == Code::Mul || x == op.inputs[0]) && b.is_moderate(scale))
+    b.with_constant(op)
+        .filter(|&(x, scale)| (op.code == Code::Mul || x == op.inputs[0]) && b.is_moderate(scale))
 }
 
 fn factors(scaling: &Op, scale: &Tensor) -> Option<Vec<f32>> {
-    let factor = |&x: &f32| Some(if scaling.code == Code::Div { x.recip() } else { x }).filter(|x| x.is_finite());
+    let factor = |&x: &f32| {
+        Some(if scaling.code == Code::Div {
+            x.recip()
+        } else {
+            x
+        })
+        .filter(|x| x.is_finite())
+    };
     scale.values().iter().map(factor).collect()
 }
 
@@ -97,7 +132,10 @@ fn fold_shift_into_bias(b: &mut Builder, op: &Op) -> Option<Value> {
     let layer = Layer::before(b, x)?;
     let shift = per_channel(b, x, shift, layer.channels)?;
     let shift = b.constant(shift);
-    let bias = layer.bias().map_or(Ok(shift), |bias| b.add(bias, shift)).ok()?;
+    let bias = layer
+        .bias()
+        .map_or(Ok(shift), |bias| b.add(bias, shift))
+        .ok()?;
     layer.emit(b, layer.input(), layer.op.inputs[1], Some(bias))
 }
 
@@ -105,9 +143,15 @@ fn fold_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
     let (x, scale) = scaling(b, op)?;
     let layer = Layer::before(b, x)?;
     let factors = factors(op, &per_channel(b, x, scale, layer.channels)?)?;
-    let weights = layer.own_weights(b)?.scaled(layer.channel_axis, factors.clone());
+    let weights = layer
+        .own_weights(b)?
+        .scaled(layer.channel_axis, factors.clone());
     let (scale, weights) = (b.constant(Tensor::vector(factors)), b.constant(weights));
-    let bias = layer.bias().map(|bias| b.mul(bias, scale)).transpose().ok()?;
+    let bias = layer
+        .bias()
+        .map(|bias| b.mul(bias, scale))
+        .transpose()
+        .ok()?;
     layer.emit(b, layer.input(), weights, bias)
 }
 
@@ -115,7 +159,10 @@ fn fold_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
     let layer = Layer::of(b, op)?;
     let product = b.sole_source(layer.input())?;
     let ((x, scale), weights) = (scaling(b, &product)?, layer.own_weights(b)?);
-    let factors = factors(&product, &per_channel(b, x, scale, weights.shape()[layer.input_axis])?)?;
+    let factors = factors(
+        &product,
+        &per_channel(b, x, scale, weights.shape()[layer.input_axis])?,
+    )?;
     let weights = b.constant(weights.scaled(layer.input_axis, factors));
     layer.emit(b, x, weights, layer.bias())
 }
@@ -128,12 +175,20 @@ fn fold_input_shift(b: &mut Builder, op: &Op) -> Option<Value> {
     const MOST_SHIFT: f32 = 16.0;
     let layer = Layer::of(b, op)?;
     let (x, shift) = b.with_constant(&*b.solely_made_by(layer.input(), Code::Add)?)?;
-    let weights = b.as_constant(op.inputs[1]).filter(|weights| (1..=MOST_WEIGHTS).contains(&weights.len()))?;
-    let (depth, size) = (weights.shape()[layer.input_axis], &weights.shape()[1..weights.rank() - 1]);
+    let weights = b
+        .as_constant(op.inputs[1])
+        .filter(|weights| (1..=MOST_WEIGHTS).contains(&weights.len()))?;
+    let (depth, size) = (
+        weights.shape()[layer.input_axis],
+        &weights.shape()[1..weights.rank() - 1],
+    );
     let windows = Window::per_axis(&op.attrs, &dims_of(size));
-    let stays_inside =
-        |(window, &size): (&Window, &usize)| size == 1 || (window.padding, window.dilation) == (Padding::Valid, 1);
-    require(windows.iter().zip(size).all(stays_inside) && b.dims(x).ok()?.last()?.is(depth as i64))?;
+    let stays_inside = |(window, &size): (&Window, &usize)| {
+        size == 1 || (window.padding, window.dilation) == (Padding::Valid, 1)
+    };
+    require(
+        windows.iter().zip(size).all(stays_inside) && b.dims(x).ok()?.last()?.is(depth as i64),
+    )?;
     require(b.largest_magnitude(shift)? <= MOST_SHIFT)?;
     let patch = per_channel(b, x, shift, depth)?.broadcast(&[&[1], size, &[depth]].concat());
     let patch = b.constant(patch);

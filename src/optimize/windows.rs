@@ -30,7 +30,10 @@ struct Filling {
 pub fn fill_through_windows(module: &mut Module, effects: &Effects) -> bool {
     let mut changed = false;
     for (graph, id) in sole_callers(module, Code::While) {
-        let [cond, body] = module.graphs[graph].op(id).loop_parts().map(|part| &module.graphs[part]);
+        let [cond, body] = module.graphs[graph]
+            .op(id)
+            .loop_parts()
+            .map(|part| &module.graphs[part]);
         // The condition will be asked twice where a window ends.
         let may_repeat = cond.ops().all(|op| effects.purity(op) == Purity::Pure);
         if let Some(filling) = Filling::of(cond, body).filter(|_| may_repeat) {
@@ -43,21 +46,31 @@ pub fn fill_through_windows(module: &mut Module, effects: &Effects) -> bool {
 impl Filling {
     fn of(cond: &Graph, body: &Graph) -> Option<Filling> {
         let mut variables = body.inputs.iter().zip(body.outputs());
-        require(variables.all(|(&old, &new)| body.dtype(old).size() > 0 && body.ty(old).same_shape(body.ty(new))))?;
+        require(variables.all(|(&old, &new)| {
+            body.dtype(old).size() > 0 && body.ty(old).same_shape(body.ty(new))
+        }))?;
         let written = |list: usize| {
             let (old, new) = (body.inputs[list], body.outputs()[list]);
             let write = body.solely_made_by(new, Code::DynamicUpdateSlice)?;
-            require(write.inputs[0] == old && body.users(old).len() == 1 && cond.users(cond.inputs[list]).len() == 0)?;
-            let [rows, count] = [old, write.inputs[1]].map(|value| body.ty(value).dims.as_ref()?.first().copied());
+            require(
+                write.inputs[0] == old
+                    && body.users(old).len() == 1
+                    && cond.users(cond.inputs[list]).len() == 0,
+            )?;
+            let [rows, count] =
+                [old, write.inputs[1]].map(|value| body.ty(value).dims.as_ref()?.first().copied());
             require(count?.is(1) && rows?.value().is_none_or(|rows| rows >= LEAST_ROWS))?;
-            let row = row_index(body, write.inputs[2]).filter(|&row| body.dtype(row) == DType::I32)?;
+            let row =
+                row_index(body, write.inputs[2]).filter(|&row| body.dtype(row) == DType::I32)?;
             let time = body.inputs.iter().position(|&input| input == row)?;
             (step(body, time) == Some(1)).then_some((time, rows?))
         };
         let first = (0..body.inputs.len()).find_map(written)?;
         Some(Filling {
             time: first.0,
-            lists: (0..body.inputs.len()).filter(|&list| written(list) == Some(first)).collect(),
+            lists: (0..body.inputs.len())
+                .filter(|&list| written(list) == Some(first))
+                .collect(),
         })
     }
 
@@ -70,15 +83,24 @@ impl Filling {
         module.graphs[body] = self.inner_body(module.graphs[body].clone(), &types, &op)?;
         let outer_cond = std::mem::replace(&mut module.graphs[cond], inner_cond);
         let [cond, body] = [outer_cond, outer_body].map(|part| module.add_graph(part) as i64);
-        module.graphs[graph]
-            .set_attrs(id, op.attrs.clone().with(COND_SUBGRAPH_INDEX, cond).with(BODY_SUBGRAPH_INDEX, body));
+        module.graphs[graph].set_attrs(
+            id,
+            op.attrs
+                .clone()
+                .with(COND_SUBGRAPH_INDEX, cond)
+                .with(BODY_SUBGRAPH_INDEX, body),
+        );
         Ok(())
     }
 
     /// Also gives the types of the inner loop's variables.
     fn outer_body(&self, body: &Graph, op: &Op) -> Result<(Graph, Vec<Type>)> {
         let mut graph = Graph::new(format!("{}/window", body.name));
-        let old: Vec<_> = body.inputs.iter().map(|&input| graph.add_input(body.ty(input).clone())).collect();
+        let old: Vec<_> = body
+            .inputs
+            .iter()
+            .map(|&input| graph.add_input(body.ty(input).clone()))
+            .collect();
         let mut b = Builder::new(&mut graph, op.origin.clone());
         let [first, rows, end] = window(&mut b, old[self.lists[0]], old[self.time])?;
         let mut inner = [&old[..], &[first, end]].concat();
@@ -103,7 +125,10 @@ impl Filling {
 
     fn inner_cond(&self, mut cond: Graph, types: &[Type], op: &Op) -> Result<Graph> {
         let ([_, end], goes_on) = (self.retype(&mut cond, types), cond.outputs()[0]);
-        let (time, mut b) = (cond.inputs[self.time], Builder::new(&mut cond, op.origin.clone()));
+        let (time, mut b) = (
+            cond.inputs[self.time],
+            Builder::new(&mut cond, op.origin.clone()),
+        );
         let is_inside = b.less(time, end)?;
         let both = b.apply(Code::LogicalAnd, &[goes_on, is_inside])?;
         cond.set_outputs(&[both]);
@@ -113,11 +138,19 @@ impl Filling {
     fn inner_body(&self, mut body: Graph, types: &[Type], op: &Op) -> Result<Graph> {
         let bounds = self.retype(&mut body, types);
         let (inputs, mut outputs) = (body.inputs.clone(), [body.outputs(), &bounds].concat());
-        let writes: Vec<_> = self.lists.iter().filter_map(|&list| body.producer(outputs[list])).collect();
+        let writes: Vec<_> = self
+            .lists
+            .iter()
+            .filter_map(|&list| body.producer(outputs[list]))
+            .collect();
         let mut b = Builder::new(&mut body, op.origin.clone());
         let row = b.sub(inputs[self.time], bounds[0])?;
         for (&list, &write) in self.lists.iter().zip(&writes) {
-            let operands = [inputs[list], b.op(write).inputs[1], b.row_start(inputs[list], row)?];
+            let operands = [
+                inputs[list],
+                b.op(write).inputs[1],
+                b.row_start(inputs[list], row)?,
+            ];
             outputs[list] = b.apply(Code::DynamicUpdateSlice, &operands)?;
         }
         body.set_outputs(&outputs);
@@ -127,7 +160,9 @@ impl Filling {
 
     /// Turns a graph's lists into windows, and gives its two new inputs.
     fn retype(&self, graph: &mut Graph, types: &[Type]) -> [Value; 2] {
-        self.lists.iter().for_each(|&list| *graph.fact_mut(graph.inputs[list]) = types[list].clone().into());
+        self.lists
+            .iter()
+            .for_each(|&list| *graph.fact_mut(graph.inputs[list]) = types[list].clone().into());
         [(); 2].map(|()| graph.add_input(Type::scalar(DType::I32)))
     }
 }

@@ -23,21 +23,42 @@ pub struct Judge<'a> {
     cases: Vec<(Sample, Readings)>,
 }
 
-fn run(module: &Module, evaluator: &Evaluator, sample: &Sample, observer: Observer) -> Result<Vec<Tensor>> {
-    evaluator.session().run(module.entries[sample.entry].graph, sample.inputs.clone(), observer)
+fn run(
+    module: &Module,
+    evaluator: &Evaluator,
+    sample: &Sample,
+    observer: Observer,
+) -> Result<Vec<Tensor>> {
+    evaluator.session().run(
+        module.entries[sample.entry].graph,
+        sample.inputs.clone(),
+        observer,
+    )
 }
 
 /// A class index or a detection's rank flips on the smallest error, so the real numbers that decide it stand in for it.
 fn judged_tensors(graph: &Graph, names: &[String]) -> Vec<(String, Value)> {
     let is_real = |value: Value| {
-        graph.dtype(value).is_float() && graph.producer(value).is_none_or(|id| graph.op(id).code != Code::Custom)
+        graph.dtype(value).is_float()
+            && graph
+                .producer(value)
+                .is_none_or(|id| graph.op(id).code != Code::Custom)
     };
     let outputs = names.iter().cloned().zip(graph.outputs().iter().copied());
     let mut judged: Vec<_> = outputs.filter(|output| is_real(output.1)).collect();
-    let mut seen: FxHashSet<_> = judged.iter().map(|output| output.1).chain([Value::ABSENT]).collect();
+    let mut seen: FxHashSet<_> = judged
+        .iter()
+        .map(|output| output.1)
+        .chain([Value::ABSENT])
+        .collect();
     let mut pending = graph.outputs().to_vec();
     while let Some(value) = pending.pop() {
-        match seen.insert(value).then(|| graph.producer(value)).flatten().map(|id| graph.op(id)) {
+        match seen
+            .insert(value)
+            .then(|| graph.producer(value))
+            .flatten()
+            .map(|id| graph.op(id))
+        {
             Some(op) if is_real(value) => judged.push((label(op), value)),
             Some(op) if !matches!(op.code, Code::Shape | Code::Rank) => pending.extend(&op.inputs),
             _ => {}
@@ -48,16 +69,32 @@ fn judged_tensors(graph: &Graph, names: &[String]) -> Vec<(String, Value)> {
 
 impl<'a> Judge<'a> {
     pub fn new(float: &'a Module, samples: Vec<Sample>) -> Result<Self> {
-        let judged = float.entries.iter().map(|entry| judged_tensors(&float.graphs[entry.graph], &entry.outputs));
-        let mut judge = Judge { float, evaluator: Evaluator::new(float), judged: judged.collect(), cases: Vec::new() };
-        let case = |sample| judge.read(float, &judge.evaluator, &sample, Some).map(|readings| (sample, readings));
+        let judged = float
+            .entries
+            .iter()
+            .map(|entry| judged_tensors(&float.graphs[entry.graph], &entry.outputs));
+        let mut judge = Judge {
+            float,
+            evaluator: Evaluator::new(float),
+            judged: judged.collect(),
+            cases: Vec::new(),
+        };
+        let case = |sample| {
+            judge
+                .read(float, &judge.evaluator, &sample, Some)
+                .map(|readings| (sample, readings))
+        };
         judge.cases = samples.into_par_iter().map(case).collect::<Result<_>>()?;
         Ok(judge)
     }
 
     pub fn worst_db(&self, quantized: &Quantized) -> Result<f64> {
         let outputs = self.outputs(quantized, &Evaluator::new(&quantized.module))?;
-        Ok(Measurement { outputs, ..Measurement::default() }.worst_db())
+        Ok(Measurement {
+            outputs,
+            ..Measurement::default()
+        }
+        .worst_db())
     }
 
     pub fn measure(&self, quantized: &Quantized) -> Result<Measurement> {
@@ -79,31 +116,61 @@ impl<'a> Judge<'a> {
         source: impl Fn(Value) -> Option<Value>,
     ) -> Result<Readings> {
         let (entry_graph, mut readings) = (module.entries[sample.entry].graph, Readings::default());
-        let is_judged = |value: &Value| self.judged[sample.entry].iter().any(|judged| judged.1 == *value);
+        let is_judged = |value: &Value| {
+            self.judged[sample.entry]
+                .iter()
+                .any(|judged| judged.1 == *value)
+        };
         let outputs = run(module, evaluator, sample, &mut |graph, value, tensor| {
             let judged = source(value).filter(|value| graph == entry_graph && is_judged(value));
             readings.extend(judged.map(|value| (value, tensor.clone())));
         })?;
-        readings.extend(self.float.graphs[entry_graph].outputs().iter().copied().zip(outputs));
+        readings.extend(
+            self.float.graphs[entry_graph]
+                .outputs()
+                .iter()
+                .copied()
+                .zip(outputs),
+        );
         Ok(readings)
     }
 
-    fn outputs(&self, quantized: &Quantized, evaluator: &Evaluator) -> Result<Vec<(String, Noise)>> {
+    fn outputs(
+        &self,
+        quantized: &Quantized,
+        evaluator: &Evaluator,
+    ) -> Result<Vec<(String, Noise)>> {
         let read = |(sample, _): &(Sample, Readings)| {
             let sources = &quantized.sources[self.float.entries[sample.entry].graph];
-            self.read(&quantized.module, evaluator, sample, |value| sources.get(&value).copied())
+            self.read(&quantized.module, evaluator, sample, |value| {
+                sources.get(&value).copied()
+            })
         };
-        let (found, mut outputs) = (self.cases.par_iter().map(read).collect::<Result<Vec<_>>>()?, Vec::new());
+        let (found, mut outputs) = (
+            self.cases
+                .par_iter()
+                .map(read)
+                .collect::<Result<Vec<_>>>()?,
+            Vec::new(),
+        );
         for (index, entry) in self.float.entries.iter().enumerate() {
             let key = entry.key.as_ref().filter(|_| self.float.entries.len() > 1);
             let scope = key.map_or(String::new(), |key| format!("{key}: "));
             for (name, value) in &self.judged[index] {
-                let cases = self.cases.iter().zip(&found).filter(|((sample, _), _)| sample.entry == index);
+                let cases = self
+                    .cases
+                    .iter()
+                    .zip(&found)
+                    .filter(|((sample, _), _)| sample.entry == index);
                 let noises = cases
                     .filter_map(|((_, wanted), found)| wanted.get(value).zip(found.get(value)))
                     .filter(|(wanted, found)| wanted.shape() == found.shape())
                     .map(|(wanted, found)| Noise::between(wanted, found));
-                outputs.extend(noises.reduce(Noise::plus).map(|noise| (format!("{scope}{name}"), noise)));
+                outputs.extend(
+                    noises
+                        .reduce(Noise::plus)
+                        .map(|noise| (format!("{scope}{name}"), noise)),
+                );
             }
         }
         Ok(outputs)
@@ -112,20 +179,33 @@ impl<'a> Judge<'a> {
     /// On the first sample, since all of its float tensors are held at once.
     fn layers(&self, quantized: &Quantized, evaluator: &Evaluator) -> Result<Vec<(String, Noise)>> {
         let (sample, mut wanted, mut layers) = (&self.cases[0].0, FxHashMap::default(), Vec::new());
-        run(self.float, &self.evaluator, sample, &mut |graph, value, tensor| {
-            wanted.entry((graph, value)).or_insert_with(|| tensor.clone());
-        })?;
-        run(&quantized.module, evaluator, sample, &mut |index, value, tensor| {
-            let (source, graph) = (quantized.sources[index].get(&value), &quantized.module.graphs[index]);
-            let reference = source
-                .and_then(|&source| wanted.remove(&(index, source)))
-                .filter(|reference| reference.dtype().is_float());
-            layers.extend(
-                reference
-                    .zip(graph.producer(value))
-                    .map(|(reference, id)| (label(graph.op(id)), Noise::between(&reference, tensor))),
-            );
-        })?;
+        run(
+            self.float,
+            &self.evaluator,
+            sample,
+            &mut |graph, value, tensor| {
+                wanted
+                    .entry((graph, value))
+                    .or_insert_with(|| tensor.clone());
+            },
+        )?;
+        run(
+            &quantized.module,
+            evaluator,
+            sample,
+            &mut |index, value, tensor| {
+                let (source, graph) = (
+                    quantized.sources[index].get(&value),
+                    &quantized.module.graphs[index],
+                );
+                let reference = source
+                    .and_then(|&source| wanted.remove(&(index, source)))
+                    .filter(|reference| reference.dtype().is_float());
+                layers.extend(reference.zip(graph.producer(value)).map(|(reference, id)| {
+                    (label(graph.op(id)), Noise::between(&reference, tensor))
+                }));
+            },
+        )?;
         Ok(layers)
     }
 }

@@ -25,7 +25,10 @@ pub struct Range {
 }
 
 impl Range {
-    pub const ZERO: Range = Range { low: 0.0, high: 0.0 };
+    pub const ZERO: Range = Range {
+        low: 0.0,
+        high: 0.0,
+    };
 
     /// An infinity or a NaN makes the range unusable: no integer stands for either.
     pub fn of(tensor: &Tensor) -> Option<Range> {
@@ -35,7 +38,10 @@ impl Range {
         for chunk in lanes.iter().map(<[f32; 16]>::as_slice).chain([rest]) {
             for ((low, high), &value) in lows.iter_mut().zip(&mut highs).zip(chunk) {
                 let value = if value.is_nan() { f32::INFINITY } else { value };
-                (*low, *high) = (if value < *low { value } else { *low }, if value > *high { value } else { *high });
+                (*low, *high) = (
+                    if value < *low { value } else { *low },
+                    if value > *high { value } else { *high },
+                );
             }
         }
         lows.into_iter()
@@ -47,7 +53,13 @@ impl Range {
 
     fn stated([low, high]: [f32; 2]) -> Result<Range> {
         let is_usable = low <= 0.0 && high >= 0.0 && (high - low).is_normal();
-        ensure!(is_usable, error!(InvalidOptions, "the range from {low} to {high} must be finite, and include zero"));
+        ensure!(
+            is_usable,
+            error!(
+                InvalidOptions,
+                "the range from {low} to {high} must be finite, and include zero"
+            )
+        );
         Ok(Range { low, high })
     }
 
@@ -57,7 +69,10 @@ impl Range {
     }
 
     pub fn union(self, other: Range) -> Range {
-        Range { low: self.low.min(other.low), high: self.high.max(other.high) }
+        Range {
+            low: self.low.min(other.low),
+            high: self.high.max(other.high),
+        }
     }
 }
 
@@ -70,12 +85,19 @@ pub struct Ranges(Vec<Vec<Option<Range>>>);
 
 impl Ranges {
     pub fn of(module: &Module) -> Ranges {
-        Ranges(module.graphs.iter().map(|graph| vec![None; graph.value_capacity()]).collect())
+        Ranges(
+            module
+                .graphs
+                .iter()
+                .map(|graph| vec![None; graph.value_capacity()])
+                .collect(),
+        )
     }
 
     /// `None` for a tensor that never had a value, or had an infinite one.
     pub fn get(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
-        self.with_infinities(index, graph, value).filter(|range| (range.high - range.low).is_finite())
+        self.with_infinities(index, graph, value)
+            .filter(|range| (range.high - range.low).is_finite())
     }
 
     /// A constant has the range of its elements, unless one was set.
@@ -88,19 +110,38 @@ impl Ranges {
     }
 
     fn absorb(&mut self, other: Ranges) {
-        let pairs = self.0.iter_mut().flatten().zip(other.0.into_iter().flatten());
+        let pairs = self
+            .0
+            .iter_mut()
+            .flatten()
+            .zip(other.0.into_iter().flatten());
         pairs.for_each(|(own, other)| *own = union(*own, other));
     }
 
     fn observe(&mut self, module: &Module, session: &mut Session, sample: &Sample) -> Result<()> {
         let mut note = |graph: usize, value: Value, tensor: &Tensor| {
             let slot = &mut self.0[graph][value.index()];
-            *slot = union(*slot, (tensor.dtype() == DType::F32).then(|| Range::of(tensor)).flatten());
+            *slot = union(
+                *slot,
+                (tensor.dtype() == DType::F32)
+                    .then(|| Range::of(tensor))
+                    .flatten(),
+            );
         };
-        session.run(module.entries[sample.entry].graph, sample.inputs.clone(), &mut note)?;
+        session.run(
+            module.entries[sample.entry].graph,
+            sample.inputs.clone(),
+            &mut note,
+        )?;
         for ((graph, cell), peak) in session.cell_peaks.drain() {
             let slot = &mut self.0[graph][cell.index()];
-            *slot = union(*slot, Some(Range { low: -peak, high: peak }));
+            *slot = union(
+                *slot,
+                Some(Range {
+                    low: -peak,
+                    high: peak,
+                }),
+            );
         }
         Ok(())
     }
@@ -123,20 +164,34 @@ impl Ranges {
     /// Sets the ranges that the user gives for inputs.
     pub fn state(&mut self, module: &Module, given: &[(String, [f32; 2])]) -> Result<()> {
         for (name, bounds) in given {
-            let name = module.only_input().filter(|_| name.is_empty()).unwrap_or(name);
+            let name = module
+                .only_input()
+                .filter(|_| name.is_empty())
+                .unwrap_or(name);
             ensure!(
                 !name.is_empty(),
-                error!(InvalidOptions, "--input-range: write NAME=LOW,HIGH to say which input is meant")
+                error!(
+                    InvalidOptions,
+                    "--input-range: write NAME=LOW,HIGH to say which input is meant"
+                )
             );
-            let places = module
-                .entries
-                .iter()
-                .filter_map(|entry| Some((entry.graph, entry.inputs.iter().position(|own| own == name)?)));
+            let places = module.entries.iter().filter_map(|entry| {
+                Some((
+                    entry.graph,
+                    entry.inputs.iter().position(|own| own == name)?,
+                ))
+            });
             let (range, places) = (Some(Range::stated(*bounds)?), places.collect::<Vec<_>>());
-            ensure!(!places.is_empty(), error!(InvalidOptions, "--input-range: the model has no input '{name}'"));
-            places
-                .into_iter()
-                .for_each(|(graph, position)| self.0[graph][module.graphs[graph].inputs[position].index()] = range);
+            ensure!(
+                !places.is_empty(),
+                error!(
+                    InvalidOptions,
+                    "--input-range: the model has no input '{name}'"
+                )
+            );
+            places.into_iter().for_each(|(graph, position)| {
+                self.0[graph][module.graphs[graph].inputs[position].index()] = range
+            });
         }
         Ok(())
     }
@@ -145,7 +200,10 @@ impl Ranges {
     pub fn assume(&mut self, module: &Module, bounds: [f32; 2]) -> Result<()> {
         let default = Some(Range::stated(bounds)?);
         for (graph, ranges) in module.graphs.iter().zip(&mut self.0) {
-            let read = graph.ops().flat_map(|op| op.inputs.iter().chain(&op.outputs)).chain(&graph.inputs);
+            let read = graph
+                .ops()
+                .flat_map(|op| op.inputs.iter().chain(&op.outputs))
+                .chain(&graph.inputs);
             for value in read.filter(|&&value| graph.as_constant(value).is_none()) {
                 ranges[value.index()] = ranges[value.index()].or(default);
             }
@@ -158,7 +216,11 @@ impl Ranges {
         for (index, graph) in module.graphs.iter().enumerate() {
             for op in graph.ops() {
                 let floats = |values: &[Value]| {
-                    values.iter().copied().filter(|&value| kernels::is_float(graph, value)).collect::<Vec<_>>()
+                    values
+                        .iter()
+                        .copied()
+                        .filter(|&value| kernels::is_float(graph, value))
+                        .collect::<Vec<_>>()
                 };
                 let (range, targets) = match kernels::kernel(op).map(|kernel| kernel.rule) {
                     Some(Rule::Trained) => {
@@ -166,26 +228,36 @@ impl Ranges {
                             .ok()
                             .map(Grid::bounds)
                             .map(|[low, high]| Range { low, high });
-                        let sole_inputs = op
-                            .inputs
-                            .iter()
-                            .filter(|&&input| graph.users(input).len() == 1 && graph.as_constant(input).is_none());
-                        (range, op.outputs.iter().chain(sole_inputs).copied().collect())
+                        let sole_inputs = op.inputs.iter().filter(|&&input| {
+                            graph.users(input).len() == 1 && graph.as_constant(input).is_none()
+                        });
+                        (
+                            range,
+                            op.outputs.iter().chain(sole_inputs).copied().collect(),
+                        )
                     }
                     Some(Rule::Same) => {
-                        let ranges: Option<Vec<_>> =
-                            floats(&op.inputs).into_iter().map(|input| self.get(index, graph, input)).collect();
-                        (ranges.and_then(|ranges| ranges.into_iter().reduce(Range::union)), floats(&op.outputs))
+                        let ranges: Option<Vec<_>> = floats(&op.inputs)
+                            .into_iter()
+                            .map(|input| self.get(index, graph, input))
+                            .collect();
+                        (
+                            ranges.and_then(|ranges| ranges.into_iter().reduce(Range::union)),
+                            floats(&op.outputs),
+                        )
                     }
                     Some(Rule::Fixed(scale, zero)) => (
-                        Some(Range { low: scale * (-128 - zero) as f32, high: scale * (127 - zero) as f32 }),
+                        Some(Range {
+                            low: scale * (-128 - zero) as f32,
+                            high: scale * (127 - zero) as f32,
+                        }),
                         floats(&op.outputs),
                     ),
                     _ => continue,
                 };
-                targets
-                    .into_iter()
-                    .for_each(|value| self.0[index][value.index()] = self.0[index][value.index()].or(range));
+                targets.into_iter().for_each(|value| {
+                    self.0[index][value.index()] = self.0[index][value.index()].or(range)
+                });
             }
         }
     }
@@ -209,20 +281,38 @@ pub fn measure(
             break;
         }
         if has_state {
-            group.iter().try_for_each(|sample| ranges.observe(module, &mut session, sample))?;
+            group
+                .iter()
+                .try_for_each(|sample| ranges.observe(module, &mut session, sample))?;
         } else {
             let observe = |sample| {
                 let mut own = Ranges::of(module);
-                own.observe(module, &mut evaluator.session(), sample).map(|()| own)
+                own.observe(module, &mut evaluator.session(), sample)
+                    .map(|()| own)
             };
-            group.par_iter().map(observe).collect::<Result<Vec<_>>>()?.into_iter().for_each(|own| ranges.absorb(own));
+            group
+                .par_iter()
+                .map(observe)
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .for_each(|own| ranges.absorb(own));
         }
         count += group.len();
         progress(count, samples.expected());
         for sample in group {
-            let earlier = kept.iter().filter(|earlier| earlier.entry == sample.entry).count();
-            let elements = sample.inputs.iter().map(Tensor::len).sum::<usize>().max(JUDGED_ELEMENTS / 64);
-            kept.extend((earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample));
+            let earlier = kept
+                .iter()
+                .filter(|earlier| earlier.entry == sample.entry)
+                .count();
+            let elements = sample
+                .inputs
+                .iter()
+                .map(Tensor::len)
+                .sum::<usize>()
+                .max(JUDGED_ELEMENTS / 64);
+            kept.extend(
+                (earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample),
+            );
         }
     }
     samples.finish().map(|()| (kept, count))

@@ -44,7 +44,13 @@ pub struct Kernel {
 }
 
 pub fn kernel(op: &Op) -> Option<Kernel> {
-    let layer = |data, channel_axis, bias| Rule::Layer(Layout { data, channel_axis, bias });
+    let layer = |data, channel_axis, bias| {
+        Rule::Layer(Layout {
+            data,
+            channel_axis,
+            bias,
+        })
+    };
     let (rule, versions) = match op.code {
         _ if op.is_pinned() => return None,
         Conv2d => (layer(0, 0, 2), [3, 4]),
@@ -66,9 +72,8 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
         L2Normalization => (Rule::Fixed(1.0 / 128.0, 0), [2, 0]),
 
         Reshape | Squeeze | ExpandDims | SelectV2 => (Rule::Same, [1, 1]),
-        AveragePool2d | MaxPool2d | Concatenation | Pack | Pad | Padv2 | MirrorPad | ReduceMax | ReduceMin => {
-            (Rule::Same, [2, 3])
-        }
+        AveragePool2d | MaxPool2d | Concatenation | Pack | Pad | Padv2 | MirrorPad | ReduceMax
+        | ReduceMin => (Rule::Same, [2, 3]),
         Unpack
         | Split
         | Slice
@@ -102,23 +107,36 @@ pub fn kernel(op: &Op) -> Option<Kernel> {
 impl Kernel {
     /// `None` if there is no kernel for `dtype`.
     pub fn version(&self, graph: &Graph, op: &Op, dtype: DType) -> Option<u32> {
-        let by_dtype = Some(self.versions[usize::from(dtype == DType::I16)]).filter(|&version| version > 0)?;
+        let by_dtype =
+            Some(self.versions[usize::from(dtype == DType::I16)]).filter(|&version| version > 0)?;
         Some(by_dtype.max(ops::row(op.code).ok()?.needed_version(&Site::of(graph, op))))
     }
 }
 
 /// A grid of another width stays a FAKE_QUANT op, which the runtime has except for narrow ranges.
 pub fn is_trained_range(op: &Op) -> bool {
-    op.code == FakeQuant && !op.is_pinned() && (op.attrs.get(NUM_BITS) == 8 || op.attrs.get(NARROW_RANGE))
+    op.code == FakeQuant
+        && !op.is_pinned()
+        && (op.attrs.get(NUM_BITS) == 8 || op.attrs.get(NARROW_RANGE))
 }
 
 /// A file's LSTM is pinned because of its states, which keeps it from the optimizer. Its weights may still shrink.
 pub fn open_float_lstms(graph: &mut Graph) {
-    for id in graph.op_ids().filter(|&id| graph.op(id).code == UnidirectionalSequenceLstm).collect::<Vec<_>>() {
+    for id in graph
+        .op_ids()
+        .filter(|&id| graph.op(id).code == UnidirectionalSequenceLstm)
+        .collect::<Vec<_>>()
+    {
         let op = graph.op(id).clone();
-        let has = |operand| op.inputs.get(operand).is_some_and(|&input| is_float(graph, input));
-        let has_ranks =
-            || graph.ty(op.inputs[0]).rank() == Some(3) && graph.ty(op.inputs[lstm::STATES.start]).rank() == Some(2);
+        let has = |operand| {
+            op.inputs
+                .get(operand)
+                .is_some_and(|&input| is_float(graph, input))
+        };
+        let has_ranks = || {
+            graph.ty(op.inputs[0]).rank() == Some(3)
+                && graph.ty(op.inputs[lstm::STATES.start]).rank() == Some(2)
+        };
         if op.outputs.len() == 1 && lstm::is_plain(&op.attrs, has) && has_ranks() {
             graph.set_attrs(id, op.attrs.clone().without(PINNED_VERSION));
         }
@@ -127,12 +145,18 @@ pub fn open_float_lstms(graph: &mut Graph) {
 
 /// For an op that gives an LSTM's state its first value: that value, and the LSTM.
 pub fn sets_state(graph: &Graph, op: &Op) -> Option<(Value, OpId)> {
-    let state = op.outputs.first().filter(|&&state| graph.is_state(state) && graph.users(state).len() == 1)?;
+    let state = op
+        .outputs
+        .first()
+        .filter(|&&state| graph.is_state(state) && graph.users(state).len() == 1)?;
     let first = match (op.code, &op.inputs[..]) {
         (Fill, &[_, first]) | (BroadcastTo, &[first, _]) => first,
         _ => return None,
     };
-    graph.users(*state).find(|&id| graph.op(id).code == UnidirectionalSequenceLstm).map(|id| (first, id))
+    graph
+        .users(*state)
+        .find(|&id| graph.op(id).code == UnidirectionalSequenceLstm)
+        .map(|id| (first, id))
 }
 
 pub fn is_float(graph: &Graph, value: Value) -> bool {
@@ -140,9 +164,14 @@ pub fn is_float(graph: &Graph, value: Value) -> bool {
 }
 
 pub fn touches_floats(graph: &Graph, op: &Op) -> bool {
-    op.inputs.iter().chain(&op.outputs).any(|&value| is_float(graph, value))
+    op.inputs
+        .iter()
+        .chain(&op.outputs)
+        .any(|&value| is_float(graph, value))
 }
 
 pub fn reads_quantized(graph: &Graph, op: &Op) -> bool {
-    op.inputs.iter().any(|&input| graph.quantization(input).is_some())
+    op.inputs
+        .iter()
+        .any(|&input| graph.quantization(input).is_some())
 }

@@ -18,7 +18,12 @@ pub fn narrow(module: &Module, ranges: &mut Ranges, dtype: DType) {
     // A thousand scores that lie this far down weigh about as much as one step of the softmax's result.
     let gap = if dtype == DType::I16 { 17.0 } else { 12.0 };
     for (index, graph) in module.graphs.iter().enumerate() {
-        let mut narrower = Narrower { graph, index, ranges, needs: FxHashMap::default() };
+        let mut narrower = Narrower {
+            graph,
+            index,
+            ranges,
+            needs: FxHashMap::default(),
+        };
         for op in graph.ops().collect::<Vec<_>>().into_iter().rev() {
             narrower.op(op, gap);
         }
@@ -48,7 +53,9 @@ struct Narrower<'a> {
 impl Narrower<'_> {
     fn range(&self, value: Value) -> Option<Range> {
         // A NaN counts as an infinity above zero.
-        self.ranges.with_infinities(self.index, self.graph, value).filter(|range| range.high < f32::INFINITY)
+        self.ranges
+            .with_infinities(self.index, self.graph, value)
+            .filter(|range| range.high < f32::INFINITY)
     }
 
     fn ask(&mut self, value: Value, need: Need) {
@@ -60,7 +67,10 @@ impl Narrower<'_> {
 
     /// What all readers need, if they agree in kind. A mask's range is narrowed to it.
     fn settle(&mut self, value: Value) -> Option<Need> {
-        let needs = self.needs.get(&value).filter(|needs| needs.len() == self.graph.users(value).len())?;
+        let needs = self
+            .needs
+            .get(&value)
+            .filter(|needs| needs.len() == self.graph.users(value).len())?;
         let both = |a: Need, b: &Need| match (a, *b) {
             (Need::Gap(a), Need::Gap(b)) => Some(Need::Gap(a.max(b))),
             (Need::Reach(a), Need::Reach(b)) => Some(Need::Reach(a.max(b))),
@@ -72,7 +82,10 @@ impl Narrower<'_> {
             self.ranges.set(
                 self.index,
                 value,
-                Range { low: low.clamp(-reach, reach), high: high.clamp(-reach, reach) },
+                Range {
+                    low: low.clamp(-reach, reach),
+                    high: high.clamp(-reach, reach),
+                },
             );
         }
         Some(need)
@@ -83,25 +96,42 @@ impl Narrower<'_> {
             self.ask(op.inputs[0], Need::Gap(gap / op.attrs.get(BETA)));
             return None;
         }
-        let (rule, &[output]) = (kernels::kernel(op)?.rule, &op.outputs[..]) else { return None };
-        let need = self.settle(output).filter(|_| op.attrs.get(FUSED_ACTIVATION_FUNCTION) == Activation::None)?;
-        let floats: Vec<_> = op.inputs.iter().copied().filter(|&input| is_float(self.graph, input)).collect();
-        let only_picks = rule == Rule::Same && !matches!(op.code, Code::AveragePool2d | Code::ResizeBilinear);
+        let (rule, &[output]) = (kernels::kernel(op)?.rule, &op.outputs[..]) else {
+            return None;
+        };
+        let need = self
+            .settle(output)
+            .filter(|_| op.attrs.get(FUSED_ACTIVATION_FUNCTION) == Activation::None)?;
+        let floats: Vec<_> = op
+            .inputs
+            .iter()
+            .copied()
+            .filter(|&input| is_float(self.graph, input))
+            .collect();
+        let only_picks =
+            rule == Rule::Same && !matches!(op.code, Code::AveragePool2d | Code::ResizeBilinear);
         match (need, op.code, &floats[..]) {
             (Need::Gap(_), Code::Reshape | Code::Transpose, &[scores]) => self.ask(scores, need),
-            (Need::Gap(gap), Code::Sub, &[scores, mask]) => self.apply_mask(op, scores, mask, gap)?,
-            (Need::Gap(gap), Code::Add | Code::Select | Code::SelectV2, &[a, b]) => {
-                self.apply_mask(op, a, b, gap).or_else(|| self.apply_mask(op, b, a, gap))?
+            (Need::Gap(gap), Code::Sub, &[scores, mask]) => {
+                self.apply_mask(op, scores, mask, gap)?
             }
-            (Need::Reach(_), _, _) if only_picks => floats.into_iter().for_each(|input| self.ask(input, need)),
+            (Need::Gap(gap), Code::Add | Code::Select | Code::SelectV2, &[a, b]) => self
+                .apply_mask(op, a, b, gap)
+                .or_else(|| self.apply_mask(op, b, a, gap))?,
+            (Need::Reach(_), _, _) if only_picks => {
+                floats.into_iter().for_each(|input| self.ask(input, need))
+            }
             // Two masks in one.
-            (Need::Reach(_), Code::Add, &[a, b]) if self.range(a)?.union(self.range(b)?).high <= 0.0 => {
+            (Need::Reach(_), Code::Add, &[a, b])
+                if self.range(a)?.union(self.range(b)?).high <= 0.0 =>
+            {
                 [a, b].into_iter().for_each(|mask| self.ask(mask, need))
             }
             // Zeros and ones, times the huge number.
             (Need::Reach(_), Code::Mul, &[a, b]) => {
                 let is_factor = |&(flags, factor): &(Value, Value)| {
-                    self.graph.ty(factor).count() == Some(1) && self.range(flags).is_some_and(|own| own.reach() == 1.0)
+                    self.graph.ty(factor).count() == Some(1)
+                        && self.range(flags).is_some_and(|own| own.reach() == 1.0)
                 };
                 self.ask([(a, b), (b, a)].into_iter().find(is_factor)?.1, need)
             }
@@ -113,7 +143,14 @@ impl Narrower<'_> {
     /// `None` unless `mask` is one.
     fn apply_mask(&mut self, op: &Op, scores: Value, mask: Value, gap: f32) -> Option<()> {
         let (own, masking) = (self.range(scores)?, self.range(mask)?);
-        let masking = if op.code == Code::Sub { Range { low: -masking.high, high: -masking.low } } else { masking };
+        let masking = if op.code == Code::Sub {
+            Range {
+                low: -masking.high,
+                high: -masking.low,
+            }
+        } else {
+            masking
+        };
         let floor = own.low.min(0.0) - gap;
         let (reach, is_mask) = match op.code {
             Code::Add | Code::Sub => (own.high.max(0.0) - floor, masking.high == 0.0),
@@ -124,9 +161,18 @@ impl Narrower<'_> {
         // The ops between here and the softmax only move the scores.
         let mut moved = Some(op.output());
         while let Some(value) = moved {
-            self.ranges.set(self.index, value, Range { low: floor, high: own.high });
+            self.ranges.set(
+                self.index,
+                value,
+                Range {
+                    low: floor,
+                    high: own.high,
+                },
+            );
             let next = self.graph.users(value).next().map(|id| self.graph.op(id));
-            moved = next.filter(|next| next.code != Code::Softmax).map(|next| next.output());
+            moved = next
+                .filter(|next| next.code != Code::Softmax)
+                .map(|next| next.output());
         }
         Some(())
     }

@@ -80,11 +80,11 @@ pub struct Measurement {
 type Place = (usize, OpId);
 
 fn places(module: &Module) -> impl Iterator<Item = (Place, &Graph, &Op)> {
-    module
-        .graphs
-        .iter()
-        .enumerate()
-        .flat_map(|(index, graph)| graph.op_ids().map(move |id| ((index, id), graph, &**graph.op(id))))
+    module.graphs.iter().enumerate().flat_map(|(index, graph)| {
+        graph
+            .op_ids()
+            .map(move |id| ((index, id), graph, &**graph.op(id)))
+    })
 }
 
 fn label(op: &Op) -> String {
@@ -97,7 +97,11 @@ pub fn quantize(
     warnings: &mut Vec<String>,
 ) -> Result<Option<Measurement>> {
     settings.check()?;
-    for pattern in settings.keep_float.iter().filter(|pattern| !places(module).any(|(.., op)| matches(pattern, op))) {
+    for pattern in settings
+        .keep_float
+        .iter()
+        .filter(|pattern| !places(module).any(|(.., op)| matches(pattern, op)))
+    {
         let paths: Vec<_> = places(module).map(|(.., op)| op.origin.path()).collect();
         let hint = suggestion(pattern, paths.iter().map(String::as_str)).replace('\n', "; ");
         warnings.push(format!("--keep-float: no op matches '{pattern}'{hint}"));
@@ -108,7 +112,9 @@ pub fn quantize(
     if settings.mode.is_some() {
         module.graphs.iter_mut().for_each(kernels::open_float_lstms);
     }
-    if settings.mode.is_some() && places(module).any(|(_, graph, op)| kernels::reads_quantized(graph, op)) {
+    if settings.mode.is_some()
+        && places(module).any(|(_, graph, op)| kernels::reads_quantized(graph, op))
+    {
         warnings
             .push("the model is already quantized, so only its float ops change; start from the float model".into());
     }
@@ -118,12 +124,16 @@ pub fn quantize(
     };
     if settings.activations().is_none() {
         // Trained ranges are part of what the model computes, so they hold in every mode. So does an integer input.
-        let trained: FxHashSet<_> =
-            places(module).filter(|(.., op)| kernels::is_trained_range(op)).map(|(place, ..)| place).collect();
+        let trained: FxHashSet<_> = places(module)
+            .filter(|(.., op)| kernels::is_trained_range(op))
+            .map(|(place, ..)| place)
+            .collect();
         if !trained.is_empty() || settings.has_stated_input() {
             let mut ranges = Ranges::of(module);
             ranges.state(module, settings.input_ranges)?;
-            *module = Plan::new(module, &ranges, DType::I8, &settings).build(&trained, true)?.module;
+            *module = Plan::new(module, &ranges, DType::I8, &settings)
+                .build(&trained, true)?
+                .module;
         }
     }
     if settings.mode.is_some() || module.is_quantization_aware {
@@ -155,40 +165,67 @@ impl Settings<'_> {
     }
 
     fn check(&self) -> Result<()> {
-        for (flag, dtype) in [("--input-type", self.input_type), ("--output-type", self.output_type)] {
+        for (flag, dtype) in [
+            ("--input-type", self.input_type),
+            ("--output-type", self.output_type),
+        ] {
             let (fits, needed) = match dtype {
                 None | Some(DType::F32) => continue,
-                Some(DType::I8 | DType::U8) if flag == "--input-type" && self.activations().is_none() => {
+                Some(DType::I8 | DType::U8)
+                    if flag == "--input-type" && self.activations().is_none() =>
+                {
                     (self.has_stated_input(), "--quantize int8, or --input-range")
                 }
-                Some(DType::I8 | DType::U8) => (self.mode == Some(Quantize::Int8), "--quantize int8"),
+                Some(DType::I8 | DType::U8) => {
+                    (self.mode == Some(Quantize::Int8), "--quantize int8")
+                }
                 Some(DType::I16) => (self.mode == Some(Quantize::Int16x8), "--quantize int16x8"),
                 Some(_) => (false, "to be float32, int8, uint8 or int16"),
             };
             ensure!(fits, error!(InvalidOptions, "this {flag} needs {needed}"));
         }
         if let Some(size) = self.block_size {
-            ensure!(self.mode == Some(Quantize::Int4), error!(InvalidOptions, "--block-size needs --quantize int4"));
+            ensure!(
+                self.mode == Some(Quantize::Int4),
+                error!(InvalidOptions, "--block-size needs --quantize int4")
+            );
             ensure!(
                 !self.per_tensor && !self.per_tensor_dense,
-                error!(InvalidOptions, "--block-size cannot go with one scale per tensor")
+                error!(
+                    InvalidOptions,
+                    "--block-size cannot go with one scale per tensor"
+                )
             );
             ensure!(
                 size > 0 && size.is_multiple_of(32),
-                error!(InvalidOptions, "--block-size must be a multiple of 32, as the runtime's fast kernels need")
+                error!(
+                    InvalidOptions,
+                    "--block-size must be a multiple of 32, as the runtime's fast kernels need"
+                )
             );
         }
-        ensure!(self.min_snr_db.is_none_or(f64::is_finite), error!(InvalidOptions, "--min-snr must be finite"));
+        ensure!(
+            self.min_snr_db.is_none_or(f64::is_finite),
+            error!(InvalidOptions, "--min-snr must be finite")
+        );
         let integer_flags = [
             ("--calibration", self.calibration.is_some()),
             ("--integer-only", self.integer_only),
-            ("--input-range", !self.input_ranges.is_empty() && !self.has_stated_input()),
+            (
+                "--input-range",
+                !self.input_ranges.is_empty() && !self.has_stated_input(),
+            ),
             ("--default-range", self.default_range.is_some()),
             ("--min-snr", self.min_snr_db.is_some()),
         ];
-        let stray = integer_flags.iter().find(|(_, is_set)| *is_set && self.activations().is_none());
+        let stray = integer_flags
+            .iter()
+            .find(|(_, is_set)| *is_set && self.activations().is_none());
         stray.map_or(Ok(()), |(flag, _)| {
-            Err(error!(InvalidOptions, "{flag} applies only to --quantize int8 and int16x8"))
+            Err(error!(
+                InvalidOptions,
+                "{flag} applies only to --quantize int8 and int16x8"
+            ))
         })
     }
 }
@@ -197,10 +234,15 @@ impl Settings<'_> {
 fn matches(pattern: &str, op: &Op) -> bool {
     let path = op.origin.path();
     // A tensor's name is its node's, numbered if that is taken.
-    let node =
-        pattern.rsplit_once(':').filter(|(_, number)| number.parse::<u32>().is_ok()).map_or(pattern, |parts| parts.0);
+    let node = pattern
+        .rsplit_once(':')
+        .filter(|(_, number)| number.parse::<u32>().is_ok())
+        .map_or(pattern, |parts| parts.0);
     pattern.eq_ignore_ascii_case(&op.name())
-        || node.split('*').try_fold(path.as_str(), |rest, part| Some(rest.split_once(part)?.1)).is_some()
+        || node
+            .split('*')
+            .try_fold(path.as_str(), |rest, part| Some(rest.split_once(part)?.1))
+            .is_some()
 }
 
 fn to_integers(
@@ -209,12 +251,19 @@ fn to_integers(
     settings: &mut Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Measurement>> {
-    module.graphs.iter_mut().try_for_each(|graph| substitute::substitute(graph, dtype, settings))?;
+    module
+        .graphs
+        .iter_mut()
+        .try_for_each(|graph| substitute::substitute(graph, dtype, settings))?;
     let mut ranges = Ranges::of(module);
     let (samples, count) = match settings.calibration.take() {
-        Some((name, batches)) => calibrate::measure(module, batches, settings.progress, &mut ranges)
-            .map_err(|error| error.context(format!("calibration data {name}")))?,
-        None if (module.is_quantization_aware && dtype == DType::I8) || settings.default_range.is_some() => {
+        Some((name, batches)) => {
+            calibrate::measure(module, batches, settings.progress, &mut ranges)
+                .map_err(|error| error.context(format!("calibration data {name}")))?
+        }
+        None if (module.is_quantization_aware && dtype == DType::I8)
+            || settings.default_range.is_some() =>
+        {
             (Vec::new(), 0)
         }
         None => {
@@ -242,14 +291,23 @@ fn to_integers(
     }
     let plan = Plan::new(module, &ranges, dtype, settings);
     let (candidates, others): (Vec<_>, Vec<_>) = places(module)
-        .filter(|(_, graph, op)| kernels::touches_floats(graph, op) && kernels::sets_state(graph, op).is_none())
+        .filter(|(_, graph, op)| {
+            kernels::touches_floats(graph, op) && kernels::sets_state(graph, op).is_none()
+        })
         .partition(|(place, _, op)| {
-            plan.can_quantize(*place) && (kernels::is_trained_range(op) || !settings.keeps_float(op))
+            plan.can_quantize(*place)
+                && (kernels::is_trained_range(op) || !settings.keeps_float(op))
         });
     let unquantized: Vec<_> = others
         .iter()
-        .chain(candidates.iter().filter(|(place, ..)| plan.passes_floats(*place)))
-        .filter(|(.., op)| !settings.keeps_float(op) && !matches!(op.code, Code::Custom | Code::Dequantize))
+        .chain(
+            candidates
+                .iter()
+                .filter(|(place, ..)| plan.passes_floats(*place)),
+        )
+        .filter(|(.., op)| {
+            !settings.keeps_float(op) && !matches!(op.code, Code::Custom | Code::Dequantize)
+        })
         .map(|(.., op)| label(op))
         .collect();
     if settings.integer_only && !unquantized.is_empty() {
@@ -270,10 +328,15 @@ fn to_integers(
     if !samples.is_empty() {
         let judge = Judge::new(module, samples)?;
         let mut found = judge.measure(&plan.build(&chosen, true)?)?;
-        let (alarm, goal) = settings.min_snr_db.map_or((COLLAPSE_DB, REPAIRED_DB), |goal| (goal, goal));
+        let (alarm, goal) = settings
+            .min_snr_db
+            .map_or((COLLAPSE_DB, REPAIRED_DB), |goal| (goal, goal));
         if found.worst_db() < alarm && !settings.integer_only {
-            let movable: Vec<_> =
-                candidates.iter().filter(|(.., op)| !kernels::is_trained_range(op)).map(|(place, ..)| *place).collect();
+            let movable: Vec<_> = candidates
+                .iter()
+                .filter(|(.., op)| !kernels::is_trained_range(op))
+                .map(|(place, ..)| *place)
+                .collect();
             let (before, floats) = (
                 found.worst_db(),
                 repair::ops_to_keep_float(&movable, &chosen, goal, |chosen| {
@@ -282,7 +345,10 @@ fn to_integers(
             );
             chosen = &chosen - &floats.iter().copied().collect();
             found = judge.measure(&plan.build(&chosen, true)?)?;
-            found.kept_float = floats.iter().map(|&(graph, id)| label(module.graphs[graph].op(id))).collect();
+            found.kept_float = floats
+                .iter()
+                .map(|&(graph, id)| label(module.graphs[graph].op(id)))
+                .collect();
             warnings.extend((!floats.is_empty()).then(|| {
                 format!(
                     "fully quantized, the worst output had {before:.1} dB, so these ops stay in float: {}",
@@ -291,19 +357,35 @@ fn to_integers(
             }));
         }
         warnings.extend((found.worst_db() < alarm).then(|| shortfall(found.worst_db(), settings)));
-        measurement = Some(Measurement { samples: count, ..found });
+        measurement = Some(Measurement {
+            samples: count,
+            ..found
+        });
     }
     *module = plan.build(&chosen, true)?.module;
     Ok(measurement)
 }
 
 fn shortfall(worst_db: f64, settings: &Settings) -> String {
-    let verdict = if worst_db < COLLAPSE_DB { "ACCURACY HAS COLLAPSED" } else { "accuracy is below --min-snr" };
+    let verdict = if worst_db < COLLAPSE_DB {
+        "ACCURACY HAS COLLAPSED"
+    } else {
+        "accuracy is below --min-snr"
+    };
     let remedies = [
-        (settings.mode == Some(Quantize::Int8), "; --quantize int16x8 is finer"),
-        (settings.integer_only, "; without --integer-only, float ops can restore it"),
+        (
+            settings.mode == Some(Quantize::Int8),
+            "; --quantize int16x8 is finer",
+        ),
+        (
+            settings.integer_only,
+            "; without --integer-only, float ops can restore it",
+        ),
     ];
-    let advice: String = remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect();
+    let advice: String = remedies
+        .into_iter()
+        .filter_map(|(applies, remedy)| applies.then_some(remedy))
+        .collect();
     format!("{verdict}: the worst output has {worst_db:.1} dB{advice}")
 }
 
@@ -318,6 +400,9 @@ fn unquoted(labels: &[String]) -> String {
 
 impl Measurement {
     fn worst_db(&self) -> f64 {
-        self.outputs.iter().map(|(_, noise)| noise.snr_db()).fold(f64::INFINITY, f64::min)
+        self.outputs
+            .iter()
+            .map(|(_, noise)| noise.snr_db())
+            .fold(f64::INFINITY, f64::min)
     }
 }

@@ -19,20 +19,32 @@ impl Parameters {
     pub fn covering(range: Range, dtype: DType) -> Parameters {
         let (low, high) = (range.low.min(0.0), range.high.max(0.0));
         if dtype == DType::I16 {
-            return Parameters { scale: high.max(-low).max(LEAST_WIDTH) / 32767.0, zero_point: 0 };
+            return Parameters {
+                scale: high.max(-low).max(LEAST_WIDTH) / 32767.0,
+                zero_point: 0,
+            };
         }
         let scale = (high - low).max(LEAST_WIDTH) / 255.0;
-        Parameters { scale, zero_point: ((-128.0 - low / scale).round() as i64).clamp(-128, 127) }
+        Parameters {
+            scale,
+            zero_point: ((-128.0 - low / scale).round() as i64).clamp(-128, 127),
+        }
     }
 
     /// A narrow grid leaves out the lowest value.
     pub fn of_grid(grid: Grid) -> Parameters {
-        Parameters { scale: grid.step, zero_point: 127 - grid.ends[1] }
+        Parameters {
+            scale: grid.step,
+            zero_point: 127 - grid.ends[1],
+        }
     }
 
     pub fn fixed(scale: f32, zero_point: i64, dtype: DType) -> Parameters {
         if dtype == DType::I16 {
-            Parameters { scale: 1.0 / 32768.0, zero_point: 0 }
+            Parameters {
+                scale: 1.0 / 32768.0,
+                zero_point: 0,
+            }
         } else {
             Parameters { scale, zero_point }
         }
@@ -47,7 +59,10 @@ impl Parameters {
 
     /// The same zero point with a scale of at least `least`, which only widens the range.
     pub fn with_least_scale(self, least: f32) -> Parameters {
-        Parameters { scale: self.scale.max(least), ..self }
+        Parameters {
+            scale: self.scale.max(least),
+            ..self
+        }
     }
 
     /// Slightly wider, so that values on the old grid are rounded up as often as down.

@@ -22,19 +22,38 @@ pub fn ops_to_keep_float(
     let mut trials = 0;
     let mut reaches = |base: &Chosen, group: &[Place], least: f64| {
         trials += 1;
-        Ok(trials <= MOST_TRIALS && worst_db(&base.iter().chain(group).copied().collect())? >= least)
+        Ok(trials <= MOST_TRIALS
+            && worst_db(&base.iter().chain(group).copied().collect())? >= least)
     };
     // First the ops that do harm on their own are set aside, so that they cannot use up the error that is allowed.
-    let culprits = rejected(movable, &mut |group| reaches(&base, group, goal + MARGIN_DB))?;
-    let others: Vec<_> = movable.iter().copied().filter(|place| !culprits.contains(place)).collect();
-    let mut accept =
-        |group: &[Place]| reaches(&base, group, goal).inspect(|&fits| base.extend(group.iter().filter(|_| fits)));
-    let floats = [rejected(&others, &mut accept)?, rejected(&culprits, &mut accept)?].concat();
-    Ok(movable.iter().copied().filter(|place| floats.contains(place)).collect())
+    let culprits = rejected(movable, &mut |group| {
+        reaches(&base, group, goal + MARGIN_DB)
+    })?;
+    let others: Vec<_> = movable
+        .iter()
+        .copied()
+        .filter(|place| !culprits.contains(place))
+        .collect();
+    let mut accept = |group: &[Place]| {
+        reaches(&base, group, goal).inspect(|&fits| base.extend(group.iter().filter(|_| fits)))
+    };
+    let floats = [
+        rejected(&others, &mut accept)?,
+        rejected(&culprits, &mut accept)?,
+    ]
+    .concat();
+    Ok(movable
+        .iter()
+        .copied()
+        .filter(|place| floats.contains(place))
+        .collect())
 }
 
 /// The single ops that `accept` refuses, found by halving every group that it refuses.
-fn rejected(group: &[Place], accept: &mut dyn FnMut(&[Place]) -> Result<bool>) -> Result<Vec<Place>> {
+fn rejected(
+    group: &[Place],
+    accept: &mut dyn FnMut(&[Place]) -> Result<bool>,
+) -> Result<Vec<Place>> {
     if group.is_empty() || accept(group)? {
         return Ok(Vec::new());
     }

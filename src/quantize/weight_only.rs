@@ -17,11 +17,18 @@ use std::ops::Range;
 const LEAST_INTEGER_ELEMENTS: usize = 1024;
 const LEAST_HALF_ELEMENTS: usize = 32;
 
-pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<String>) -> Result<()> {
+pub fn compress(
+    module: &mut Module,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
     let mut changed = false;
     for graph in &mut module.graphs {
-        let mut compressor =
-            Compressor { settings, is_trained: module.is_quantization_aware, restored: FxHashMap::default() };
+        let mut compressor = Compressor {
+            settings,
+            is_trained: module.is_quantization_aware,
+            restored: FxHashMap::default(),
+        };
         for id in graph.op_ids().collect::<Vec<_>>() {
             let op = graph.op(id).clone();
             if !op.is_pinned() && !settings.keeps_float(&op) {
@@ -29,9 +36,22 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
             }
         }
     }
-    warnings.extend((settings.mode == Some(Quantize::Int4)).then(|| four_bits::slow_convolutions(module)).flatten());
-    warnings.extend(settings.block_size.and_then(|size| four_bits::without_blocks(module, size)));
-    if !changed && matches!(settings.mode, Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)) {
+    warnings.extend(
+        (settings.mode == Some(Quantize::Int4))
+            .then(|| four_bits::slow_convolutions(module))
+            .flatten(),
+    );
+    warnings.extend(
+        settings
+            .block_size
+            .and_then(|size| four_bits::without_blocks(module, size)),
+    );
+    if !changed
+        && matches!(
+            settings.mode,
+            Some(Quantize::Float16 | Quantize::Dynamic | Quantize::Int4)
+        )
+    {
         warnings.push("the model has no float weights that are large enough to quantize".into());
     }
     Ok(())
@@ -41,8 +61,11 @@ pub fn compress(module: &mut Module, settings: &Settings, warnings: &mut Vec<Str
 pub fn widen_halves(graph: &mut Graph) {
     for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id).clone();
-        if let (Code::Dequantize, &[stored], &[restored]) = (op.code, &op.inputs[..], &op.outputs[..])
-            && let Some(half) = graph.as_constant(stored).filter(|half| half.dtype() == DType::F16)
+        if let (Code::Dequantize, &[stored], &[restored]) =
+            (op.code, &op.inputs[..], &op.outputs[..])
+            && let Some(half) = graph
+                .as_constant(stored)
+                .filter(|half| half.dtype() == DType::F16)
             && !graph.outputs().contains(&restored)
         {
             let real = graph.add_value(half.cast(DType::F32).into());
@@ -54,11 +77,18 @@ pub fn widen_halves(graph: &mut Graph) {
 
 /// Gives each fused LSTM int8 weights. Its activations stay float, even where the other ops run on integers.
 pub fn compress_recurrent(module: &mut Module, settings: &Settings) -> Result<()> {
-    let compressor = Compressor { settings, is_trained: module.is_quantization_aware, restored: FxHashMap::default() };
+    let compressor = Compressor {
+        settings,
+        is_trained: module.is_quantization_aware,
+        restored: FxHashMap::default(),
+    };
     for graph in &mut module.graphs {
         for id in graph.op_ids().collect::<Vec<_>>() {
             let op = graph.op(id).clone();
-            if op.code == Code::UnidirectionalSequenceLstm && !op.is_pinned() && !settings.keeps_float(&op) {
+            if op.code == Code::UnidirectionalSequenceLstm
+                && !op.is_pinned()
+                && !settings.keeps_float(&op)
+            {
                 compressor.make_hybrid(&mut Builder::before(graph, id), id, &op, None)?;
             }
         }
@@ -73,12 +103,21 @@ pub fn pinned(attrs: &Attrs, version: u32) -> Attrs {
 /// Removes an op with one result, for which `new` now stands.
 pub fn replace(graph: &mut Graph, id: OpId, new: Value) {
     let old = graph.op(id).output();
-    graph.value_name(old).map(Into::into).into_iter().for_each(|name| graph.set_value_name(new, name));
+    graph
+        .value_name(old)
+        .map(Into::into)
+        .into_iter()
+        .for_each(|name| graph.set_value_name(new, name));
     graph.replace_uses(old, new);
     graph.erase(id);
 }
 
-pub fn stored_constant(graph: &mut Graph, real: &Tensor, quantization: Quantization, dtype: DType) -> Value {
+pub fn stored_constant(
+    graph: &mut Graph,
+    real: &Tensor,
+    quantization: Quantization,
+    dtype: DType,
+) -> Value {
     let value = graph.add_value(real.quantized(&quantization, dtype).into());
     graph.set_quantization(value, quantization.into());
     value
@@ -86,12 +125,22 @@ pub fn stored_constant(graph: &mut Graph, real: &Tensor, quantization: Quantizat
 
 pub fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
     let version = match b.dtype(stored) {
-        DType::I8 if b.quantization(stored).is_some_and(|quantization| quantization.is_per_channel()) => 5,
+        DType::I8
+            if b.quantization(stored)
+                .is_some_and(|quantization| quantization.is_per_channel()) =>
+        {
+            5
+        }
         DType::I8 => 2,
         _ => 3,
     };
     let ty = b.ty(stored).with_dtype(DType::F32);
-    Ok(b.emit_declared(Code::Dequantize, &[stored], pinned(&Attrs::default(), version), vec![ty])?[0])
+    Ok(b.emit_declared(
+        Code::Dequantize,
+        &[stored],
+        pinned(&Attrs::default(), version),
+        vec![ty],
+    )?[0])
 }
 
 struct Compressor<'a> {
@@ -104,11 +153,18 @@ struct Compressor<'a> {
 impl Compressor<'_> {
     /// Returns whether the op changed.
     fn op(&mut self, b: &mut Builder, id: OpId, op: &Op) -> Result<bool> {
-        let channel_axis = kernels::kernel(op)
-            .and_then(|kernel| if let Rule::Layer(layout) = kernel.rule { Some(layout.channel_axis) } else { None });
+        let channel_axis = kernels::kernel(op).and_then(|kernel| {
+            if let Rule::Layer(layout) = kernel.rule {
+                Some(layout.channel_axis)
+            } else {
+                None
+            }
+        });
         let hybrid = match self.settings.mode {
             Some(Quantize::Int4) if self.make_four_bits(b, id, op)? => true,
-            Some(Quantize::Dynamic | Quantize::Int4) => self.make_hybrid(b, id, op, channel_axis)?,
+            Some(Quantize::Dynamic | Quantize::Int4) => {
+                self.make_hybrid(b, id, op, channel_axis)?
+            }
             _ => false,
         };
         if hybrid {
@@ -116,7 +172,10 @@ impl Compressor<'_> {
         }
         let mut inputs = op.inputs.clone();
         for (operand, input) in inputs.iter_mut().enumerate() {
-            let (is_weights, axis) = (weight_operands(op).contains(&operand), channel_axis.filter(|_| operand == 1));
+            let (is_weights, axis) = (
+                weight_operands(op).contains(&operand),
+                channel_axis.filter(|_| operand == 1),
+            );
             if !self.restored.contains_key(input)
                 && let Some(stored) = self.smaller_form(b, op, *input, is_weights, axis)
             {
@@ -138,13 +197,16 @@ impl Compressor<'_> {
         weights_axis: Option<usize>,
     ) -> Option<Value> {
         let real = float_constant(b, value, 1)?;
-        if let Some(grid) =
-            weights_axis.filter(|_| self.is_trained).and_then(|axis| weights::exact(&real, Some(axis), false))
+        if let Some(grid) = weights_axis
+            .filter(|_| self.is_trained)
+            .and_then(|axis| weights::exact(&real, Some(axis), false))
         {
             return Some(stored_constant(b, &real, grid, DType::I8));
         }
         match self.settings.mode? {
-            Quantize::Float16 if real.len() >= LEAST_HALF_ELEMENTS && fits_half(&real, is_weights) => {
+            Quantize::Float16
+                if real.len() >= LEAST_HALF_ELEMENTS && fits_half(&real, is_weights) =>
+            {
                 Some(b.constant(real.cast(DType::F16)))
             }
             Quantize::Dynamic | Quantize::Int4
@@ -152,7 +214,11 @@ impl Compressor<'_> {
                     && real.len() >= LEAST_INTEGER_ELEMENTS
                     && op.code != Code::UnidirectionalSequenceLstm =>
             {
-                let by = weights::symmetric(&real, weights_axis.filter(|_| !self.settings.per_tensor), DType::I8)?;
+                let by = weights::symmetric(
+                    &real,
+                    weights_axis.filter(|_| !self.settings.per_tensor),
+                    DType::I8,
+                )?;
                 Some(stored_constant(b, &real, by, DType::I8))
             }
             _ => None,
@@ -160,14 +226,29 @@ impl Compressor<'_> {
     }
 
     /// Gives an op int8 weights, where its kernel takes them beside a float input.
-    fn make_hybrid(&self, b: &mut Builder, id: OpId, op: &Op, channel_axis: Option<usize>) -> Result<bool> {
+    fn make_hybrid(
+        &self,
+        b: &mut Builder,
+        id: OpId,
+        op: &Op,
+        channel_axis: Option<usize>,
+    ) -> Result<bool> {
         let (axis, float_version) = (
             channel_axis.filter(|_| !self.settings.is_per_tensor(op)),
             ops::row(op.code)?.needed_version(&Site::of(b, op)),
         );
-        let by_axis = |per_channel, per_tensor| if axis.is_some() { per_channel } else { per_tensor };
-        let is_one_matrix =
-            |value: Value| b.ty(value).sizes().is_some_and(|sizes| sizes.iter().rev().skip(2).all(|&size| size == 1));
+        let by_axis = |per_channel, per_tensor| {
+            if axis.is_some() {
+                per_channel
+            } else {
+                per_tensor
+            }
+        };
+        let is_one_matrix = |value: Value| {
+            b.ty(value)
+                .sizes()
+                .is_some_and(|sizes| sizes.iter().rev().skip(2).all(|&size| size == 1))
+        };
         let version = match op.code {
             // The hybrid kernel has no groups.
             Code::Conv2d if float_version == 1 => by_axis(5, 2),
@@ -183,10 +264,16 @@ impl Compressor<'_> {
         };
         let mut inputs = op.inputs.clone();
         for input in inputs.get_mut(weight_operands(op)).unwrap_or_default() {
-            let Some(real) = float_constant(b, *input, LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
-            let trained = self.is_trained.then(|| weights::exact(&real, axis, true)).flatten();
+            let Some(real) = float_constant(b, *input, LEAST_INTEGER_ELEMENTS) else {
+                return Ok(false);
+            };
+            let trained = self
+                .is_trained
+                .then(|| weights::exact(&real, axis, true))
+                .flatten();
             let trained = trained.map(|grid| per_channel(grid, &real, axis));
-            let Some(quantization) = trained.or_else(|| weights::symmetric(&real, axis, DType::I8)) else {
+            let Some(quantization) = trained.or_else(|| weights::symmetric(&real, axis, DType::I8))
+            else {
                 return Ok(false);
             };
             *input = stored_constant(b, &real, quantization, DType::I8);
@@ -194,14 +281,30 @@ impl Compressor<'_> {
         let attrs = pinned(&op.attrs, version.max(float_version));
         if op.code != Code::Gather {
             b.set_inputs(id, &inputs);
-            let is_optional = op.code.fields().iter().any(|field| field.name == ASYMMETRIC_QUANTIZE_INPUTS.name);
-            b.set_attrs(id, if is_optional { attrs.with(ASYMMETRIC_QUANTIZE_INPUTS, true) } else { attrs });
+            let is_optional = op
+                .code
+                .fields()
+                .iter()
+                .any(|field| field.name == ASYMMETRIC_QUANTIZE_INPUTS.name);
+            b.set_attrs(
+                id,
+                if is_optional {
+                    attrs.with(ASYMMETRIC_QUANTIZE_INPUTS, true)
+                } else {
+                    attrs
+                },
+            );
             return Ok(true);
         }
         // Only the rows that are picked need restoring.
-        let (ty, quantization) = (b.ty(op.output()).with_dtype(DType::I8), b.quantization(inputs[0]).cloned());
+        let (ty, quantization) = (
+            b.ty(op.output()).with_dtype(DType::I8),
+            b.quantization(inputs[0]).cloned(),
+        );
         let picked = b.emit_declared(Code::Gather, &inputs, attrs, vec![ty])?[0];
-        quantization.into_iter().for_each(|quantization| b.set_quantization(picked, quantization));
+        quantization
+            .into_iter()
+            .for_each(|quantization| b.set_quantization(picked, quantization));
         let result = dequantize(b, picked)?;
         b.replace_uses(op.output(), result);
         b.erase(id);
@@ -230,7 +333,10 @@ pub fn per_channel(grid: Quantization, real: &Tensor, axis: Option<usize>) -> Qu
 }
 
 fn float_constant(graph: &Graph, value: Value, least_elements: usize) -> Option<Tensor> {
-    graph.as_constant(value).filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() >= least_elements).cloned()
+    graph
+        .as_constant(value)
+        .filter(|tensor| tensor.dtype() == DType::F32 && tensor.len() >= least_elements)
+        .cloned()
 }
 
 /// Weights may lose their smallest values beside larger ones. Any other constant may be an epsilon or

@@ -32,18 +32,36 @@ const fn kernel(codes: &'static [Code]) -> Kernel {
 }
 
 const KERNELS: &[Kernel] = &[
-    kernel(&[Add, Sub, Mul, Maximum, Minimum, SquaredDifference, Rsqrt, L2Normalization]),
+    kernel(&[
+        Add,
+        Sub,
+        Mul,
+        Maximum,
+        Minimum,
+        SquaredDifference,
+        Rsqrt,
+        L2Normalization,
+    ]),
     kernel(&[Relu, Relu6, ReluN1To1, Logistic, Tanh, SpaceToDepth, Pack]),
-    kernel(&[Conv2d, DepthwiseConv2d]).constants(&[1, 2]).limit(convolution),
-    kernel(&[TransposeConv]).constants(&[0, 1, 3]).max_version(3),
+    kernel(&[Conv2d, DepthwiseConv2d])
+        .constants(&[1, 2])
+        .limit(convolution),
+    kernel(&[TransposeConv])
+        .constants(&[0, 1, 3])
+        .max_version(3),
     kernel(&[FullyConnected]).constants(&[1, 2]).limit(dense),
     kernel(&[AveragePool2d, MaxPool2d]).limit(no_activation),
     kernel(&[Concatenation]).limit(|u| no_activation(u).or_else(|| concatenation(u))),
     kernel(&[UnidirectionalSequenceLstm]).limit(recurrent),
     kernel(&[Mean]).constants(&[1]).limit(mean),
-    kernel(&[Sum, ReduceMax, ReduceMin, Reshape, ExpandDims, Transpose, Pad]).constants(&[1]),
+    kernel(&[
+        Sum, ReduceMax, ReduceMin, Reshape, ExpandDims, Transpose, Pad,
+    ])
+    .constants(&[1]),
     kernel(&[ResizeBilinear, ResizeNearestNeighbor]).constants(&[1]),
-    kernel(&[Prelu]).constants(&[1]).limit(|u| when(!is_vector(&u.sizes(1)), "takes one slope for each channel")),
+    kernel(&[Prelu])
+        .constants(&[1])
+        .limit(|u| when(!is_vector(&u.sizes(1)), "takes one slope for each channel")),
     kernel(&[Softmax]).limit(softmax),
     kernel(&[Slice]).constants(&[1, 2]),
     kernel(&[StridedSlice]).constants(&[1, 2, 3]).limit(strided),
@@ -54,8 +72,17 @@ const KERNELS: &[Kernel] = &[
 ];
 
 fn limit(u: &Usage) -> Option<Lack> {
-    let has_outer_axes = |value| u.sizes_of(value).iter().rev().skip(3).any(|&size| size != 1);
-    when(u.activations().any(has_outer_axes), "takes sizes above 1 only on the last three axes")
+    let has_outer_axes = |value| {
+        u.sizes_of(value)
+            .iter()
+            .rev()
+            .skip(3)
+            .any(|&size| size != 1)
+    };
+    when(
+        u.activations().any(has_outer_axes),
+        "takes sizes above 1 only on the last three axes",
+    )
 }
 
 fn is_vector(sizes: &[i64]) -> bool {
@@ -67,58 +94,106 @@ fn no_activation(u: &Usage) -> Option<Lack> {
 }
 
 fn convolution(u: &Usage) -> Option<Lack> {
-    when(u.attr(DILATION_H_FACTOR) != u.attr(DILATION_W_FACTOR), "needs the same dilation on both axes")
-        .or(when(u.op.code == Conv2d && u.sizes(0).last() != u.sizes(1).last(), "has no groups"))
+    when(
+        u.attr(DILATION_H_FACTOR) != u.attr(DILATION_W_FACTOR),
+        "needs the same dilation on both axes",
+    )
+    .or(when(
+        u.op.code == Conv2d && u.sizes(0).last() != u.sizes(1).last(),
+        "has no groups",
+    ))
 }
 
 fn dense(u: &Usage) -> Option<Lack> {
-    when(!is_vector(&u.result_sizes()), "gives only one row")
-        .or(when(u.attr(WEIGHTS_FORMAT).number() != 0, "takes no shuffled weights"))
+    when(!is_vector(&u.result_sizes()), "gives only one row").or(when(
+        u.attr(WEIGHTS_FORMAT).number() != 0,
+        "takes no shuffled weights",
+    ))
 }
 
 fn concatenation(u: &Usage) -> Option<Lack> {
     let is_zero = |value| {
-        let zero = u.graph.quantization(value).and_then(|by| by.zero_points.first().copied()).unwrap_or(0);
-        u.graph.as_constant(value).is_none_or(|tensor| tensor.uniform_value() == Some(zero as f64))
+        let zero = u
+            .graph
+            .quantization(value)
+            .and_then(|by| by.zero_points.first().copied())
+            .unwrap_or(0);
+        u.graph
+            .as_constant(value)
+            .is_none_or(|tensor| tensor.uniform_value() == Some(zero as f64))
     };
-    let has_constant = u.operands().any(|input| u.graph.as_constant(input).is_some());
+    let has_constant = u
+        .operands()
+        .any(|input| u.graph.as_constant(input).is_some());
     let is_padding = u.op.inputs.len() == 2 && u.operands().all(is_zero);
-    when(has_constant && !is_padding, "takes a constant only as zeros beside one other tensor")
+    when(
+        has_constant && !is_padding,
+        "takes a constant only as zeros beside one other tensor",
+    )
 }
 
 fn recurrent(u: &Usage) -> Option<Lack> {
-    let is_kept = |index| u.operand(index).is_some_and(|state| u.graph.is_state(state));
-    when(!lstm::STATES.into_iter().all(is_kept), "keeps its state between calls")
+    let is_kept = |index| {
+        u.operand(index)
+            .is_some_and(|state| u.graph.is_state(state))
+    };
+    when(
+        !lstm::STATES.into_iter().all(is_kept),
+        "keeps its state between calls",
+    )
 }
 
 fn mean(u: &Usage) -> Option<Lack> {
     let sizes = u.sizes(0);
-    let spans_depth =
-        u.ints(1).into_iter().any(|axis| axis_index(axis, sizes.len()).is_ok_and(|axis| axis + 1 == sizes.len()));
-    when(spans_depth && sizes.last()? % 4 != 0, "reduces the last axis only if its size is a multiple of 4")
+    let spans_depth = u
+        .ints(1)
+        .into_iter()
+        .any(|axis| axis_index(axis, sizes.len()).is_ok_and(|axis| axis + 1 == sizes.len()));
+    when(
+        spans_depth && sizes.last()? % 4 != 0,
+        "reduces the last axis only if its size is a multiple of 4",
+    )
 }
 
 fn softmax(u: &Usage) -> Option<Lack> {
     let sizes = u.sizes(0);
-    when(!is_vector(&sizes) || *sizes.last()? > MOST_CLASSES, "takes only one row, of at most 16000 elements")
+    when(
+        !is_vector(&sizes) || *sizes.last()? > MOST_CLASSES,
+        "takes only one row, of at most 16000 elements",
+    )
 }
 
 fn strided(u: &Usage) -> Option<Lack> {
-    when(u.ints(3).iter().any(|&stride| stride != 1), "takes only strides of 1")
-        .or(when(u.attr(ELLIPSIS_MASK) | u.attr(NEW_AXIS_MASK) != 0, "takes no ellipsis or new axis"))
+    when(
+        u.ints(3).iter().any(|&stride| stride != 1),
+        "takes only strides of 1",
+    )
+    .or(when(
+        u.attr(ELLIPSIS_MASK) | u.attr(NEW_AXIS_MASK) != 0,
+        "takes no ellipsis or new axis",
+    ))
 }
 
 fn squeeze(u: &Usage) -> Option<Lack> {
-    when(!u.sizes(0).ends_with(&u.result_sizes()), "removes only leading axes")
+    when(
+        !u.sizes(0).ends_with(&u.result_sizes()),
+        "removes only leading axes",
+    )
 }
 
 /// Floats may come in and go out: those two conversions run on the CPU, and split nothing.
 fn entrance(u: &Usage) -> Option<Lack> {
     let is_computed = u.graph.producer(u.operand(0)?).is_some();
-    when(u.dtype(0)? == F32 && is_computed, "quantizes only the model's inputs")
+    when(
+        u.dtype(0)? == F32 && is_computed,
+        "quantizes only the model's inputs",
+    )
 }
 
 fn exit(u: &Usage) -> Option<Lack> {
-    let goes_on = u.graph.users(u.result()?).any(|user| !matches!(u.graph.op(user).code, Return | Custom));
+    let goes_on = u
+        .graph
+        .users(u.result()?)
+        .any(|user| !matches!(u.graph.op(user).code, Return | Custom));
     when(goes_on, "dequantizes only the model's outputs")
 }

@@ -43,10 +43,24 @@ pub(super) fn when(applies: bool, lack: &'static str) -> Option<Lack> {
 
 /// Old quantized ADD and SUB kernels abort unless the multiplier of their result lies below one.
 pub(super) fn fine_sum(u: &Usage) -> Option<Lack> {
-    let scale = |value| u.graph.quantization(value).filter(|_| u.is_quantized(value))?.scales.first().copied();
+    let scale = |value| {
+        u.graph
+            .quantization(value)
+            .filter(|_| u.is_quantized(value))?
+            .scales
+            .first()
+            .copied()
+    };
     let largest = scale(u.operand(0)?)?.max(scale(u.operand(1)?)?);
-    let headroom = if u.dtype(0)? == DType::I16 { 1 << 14 } else { 1 << 19 };
-    when(largest >= scale(u.result()?)? * headroom as f32, "cannot reach so fine a scale for its result")
+    let headroom = if u.dtype(0)? == DType::I16 {
+        1 << 14
+    } else {
+        1 << 19
+    };
+    when(
+        largest >= scale(u.result()?)? * headroom as f32,
+        "cannot reach so fine a scale for its result",
+    )
 }
 
 #[derive(Clone, Copy)]
@@ -81,25 +95,45 @@ impl Kernel {
         }
     }
 
-    pub const fn new(codes: &'static [Code], plain: &'static [DType], quantized: &'static [DType]) -> Kernel {
-        Kernel { dtypes: Some([plain, quantized]), takes_hybrid: false, ..Kernel::any(codes) }
+    pub const fn new(
+        codes: &'static [Code],
+        plain: &'static [DType],
+        quantized: &'static [DType],
+    ) -> Kernel {
+        Kernel {
+            dtypes: Some([plain, quantized]),
+            takes_hybrid: false,
+            ..Kernel::any(codes)
+        }
     }
 
     pub const fn hybrid(self) -> Kernel {
-        Kernel { takes_hybrid: true, ..self }
+        Kernel {
+            takes_hybrid: true,
+            ..self
+        }
     }
 
     pub const fn ranks(self, least: usize, most: usize) -> Kernel {
-        Kernel { ranks: [least, most], ..self }
+        Kernel {
+            ranks: [least, most],
+            ..self
+        }
     }
 
     /// The highest rank at which operands may differ in shape.
     pub const fn broadcast_rank(self, broadcast_rank: usize) -> Kernel {
-        Kernel { broadcast_rank, ..self }
+        Kernel {
+            broadcast_rank,
+            ..self
+        }
     }
 
     pub const fn max_version(self, max_version: u32) -> Kernel {
-        Kernel { max_version, ..self }
+        Kernel {
+            max_version,
+            ..self
+        }
     }
 
     pub const fn constants(self, constants: &'static [usize]) -> Kernel {
@@ -107,7 +141,10 @@ impl Kernel {
     }
 
     pub const fn int32_operands(self, int32_operands: &'static [usize]) -> Kernel {
-        Kernel { int32_operands, ..self }
+        Kernel {
+            int32_operands,
+            ..self
+        }
     }
 
     /// Operands that must be int32 constants.
@@ -134,7 +171,9 @@ impl Kernel {
             .or_else(|| self.lack_of_operands(usage))
             .or_else(|| self.lack_of_rank(usage))
             .or_else(|| (self.limit)(usage))
-            .or_else(|| (usage.version() > self.max_version).then_some(Lack::Version(self.max_version)))
+            .or_else(|| {
+                (usage.version() > self.max_version).then_some(Lack::Version(self.max_version))
+            })
     }
 
     fn lack_of_data(&self, usage: &Usage) -> Option<Lack> {
@@ -150,16 +189,34 @@ impl Kernel {
     }
 
     fn lack_of_operands(&self, usage: &Usage) -> Option<Lack> {
-        let computed = self.constants.iter().find(|&&index| usage.is_computed(index));
-        let wide = self.int32_operands.iter().find(|&&index| usage.dtype(index).is_some_and(|own| own != DType::I32));
-        computed.copied().map(Lack::Computed).or(wide.copied().map(Lack::IndexType))
+        let computed = self
+            .constants
+            .iter()
+            .find(|&&index| usage.is_computed(index));
+        let wide = self
+            .int32_operands
+            .iter()
+            .find(|&&index| usage.dtype(index).is_some_and(|own| own != DType::I32));
+        computed
+            .copied()
+            .map(Lack::Computed)
+            .or(wide.copied().map(Lack::IndexType))
     }
 
     fn lack_of_rank(&self, usage: &Usage) -> Option<Lack> {
         let [least, most] = self.ranks;
-        let most = if usage.broadcasts() { most.min(self.broadcast_rank) } else { most };
-        let is_low = usage.data().and_then(|data| usage.graph.ty(data).rank()).is_some_and(|rank| rank < least);
-        (usage.rank() > most).then_some(Lack::Rank(most)).or(is_low.then_some(Lack::LeastRank(least)))
+        let most = if usage.broadcasts() {
+            most.min(self.broadcast_rank)
+        } else {
+            most
+        };
+        let is_low = usage
+            .data()
+            .and_then(|data| usage.graph.ty(data).rank())
+            .is_some_and(|rank| rank < least);
+        (usage.rank() > most)
+            .then_some(Lack::Rank(most))
+            .or(is_low.then_some(Lack::LeastRank(least)))
     }
 }
 
@@ -172,7 +229,8 @@ impl Table {
     }
 
     pub fn lack(&self, usage: &Usage) -> Option<Lack> {
-        self.find(usage).map_or(Some(Lack::Absent), |kernel| kernel.lack(usage))
+        self.find(usage)
+            .map_or(Some(Lack::Absent), |kernel| kernel.lack(usage))
     }
 
     pub fn lack_of_neighbours(&self, usage: &Usage) -> Option<Lack> {

@@ -84,7 +84,8 @@ impl Platform {
     }
 
     pub fn has_version(&self, code: Code, version: u32) -> bool {
-        self.release.is_none_or(|release| release.has(code, version))
+        self.release
+            .is_none_or(|release| release.has(code, version))
     }
 
     /// Why an op that the newest runtime takes does not run here, whatever its neighbours are.
@@ -93,18 +94,29 @@ impl Platform {
         let by_device = self.device.and_then(|device| match op.code {
             Code::Custom => self.custom_op_lack(device, &usage),
             _ if !usage.is_static() => Some(Lack::OpenShape),
-            _ => device.kernels.lack(&usage).or_else(|| (device.limit)(&usage)),
+            _ => device
+                .kernels
+                .lack(&usage)
+                .or_else(|| (device.limit)(&usage)),
         });
         by_device.or_else(|| self.release?.lack(&usage))
     }
 
     /// The same, and also what follows from the ops around it.
     fn lack_in_place(&self, graph: &Graph, op: &Op) -> Option<Lack> {
-        self.lack(graph, op).or_else(|| self.device?.kernels.lack_of_neighbours(&self.usage(graph, op)))
+        self.lack(graph, op).or_else(|| {
+            self.device?
+                .kernels
+                .lack_of_neighbours(&self.usage(graph, op))
+        })
     }
 
     fn usage<'a>(&self, graph: &'a Graph, op: &'a Op) -> Usage<'a> {
-        Usage { graph, op, floats_become: (self.awaits_integers && !self.has_floats()).then_some(DType::I8) }
+        Usage {
+            graph,
+            op,
+            floats_become: (self.awaits_integers && !self.has_floats()).then_some(DType::I8),
+        }
     }
 
     fn custom_op_lack(&self, device: &Device, usage: &Usage) -> Option<Lack> {
@@ -112,14 +124,23 @@ impl Platform {
         if name.starts_with("Flex") {
             return Some(Lack::Absent);
         }
-        (!self.has_custom_ops && !device.custom_ops.contains(&name.as_str())).then_some(Lack::Unregistered)
+        (!self.has_custom_ops && !device.custom_ops.contains(&name.as_str()))
+            .then_some(Lack::Unregistered)
     }
 
     /// As the command line names it.
     pub fn flags(&self) -> String {
-        let target = self.device.map(|device| format!("--target {}", device.flag));
-        let release = self.release.map(|release| format!("--min-runtime {release}"));
-        target.into_iter().chain(release).collect::<Vec<_>>().join(" ")
+        let target = self
+            .device
+            .map(|device| format!("--target {}", device.flag));
+        let release = self
+            .release
+            .map(|release| format!("--min-runtime {release}"));
+        target
+            .into_iter()
+            .chain(release)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 

@@ -28,8 +28,18 @@ pub struct Obstacle {
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Obstacle { op, count, example, reason, fix } = self;
-        let place = if *count == 1 { "at".into() } else { format!("{count} times, first at") };
+        let Obstacle {
+            op,
+            count,
+            example,
+            reason,
+            fix,
+        } = self;
+        let place = if *count == 1 {
+            "at".into()
+        } else {
+            format!("{count} times, first at")
+        };
         write!(f, "{op} ({place} '{example}'): {reason}; {fix}")
     }
 }
@@ -41,8 +51,14 @@ pub struct Blocked(pub Vec<Obstacle>);
 impl fmt::Display for Blocked {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let count: usize = self.0.iter().map(|obstacle| obstacle.count).sum();
-        write!(f, "{count} {} in the way", if count == 1 { "op is" } else { "ops are" })?;
-        self.0.iter().try_for_each(|obstacle| write!(f, "\n{obstacle}"))
+        write!(
+            f,
+            "{count} {} in the way",
+            if count == 1 { "op is" } else { "ops are" }
+        )?;
+        self.0
+            .iter()
+            .try_for_each(|obstacle| write!(f, "\n{obstacle}"))
     }
 }
 
@@ -52,14 +68,27 @@ impl Platform {
     /// In the order in which they first occur. `is_settled` picks the ops to judge.
     pub fn obstacles(&self, module: &Module, is_settled: impl Fn(&Op) -> bool) -> Vec<Obstacle> {
         let mut obstacles = Vec::from_iter(self.string_port(module));
-        for Usage { graph, op, .. } in usages(module).filter(|usage| self.is_restricted() && is_settled(usage.op)) {
-            let Some(lack) = self.lack_in_place(graph, op) else { continue };
+        for Usage { graph, op, .. } in
+            usages(module).filter(|usage| self.is_restricted() && is_settled(usage.op))
+        {
+            let Some(lack) = self.lack_in_place(graph, op) else {
+                continue;
+            };
             let (name, reason) = (printable(&op.name()), reason(lack));
-            match obstacles.iter_mut().find(|known| known.op == name && known.reason == reason) {
+            match obstacles
+                .iter_mut()
+                .find(|known| known.op == name && known.reason == reason)
+            {
                 Some(known) => known.count += 1,
                 None => {
                     let example = printable(&op.origin.path());
-                    obstacles.push(Obstacle { op: name, count: 1, example, reason, fix: self.fix(lack) });
+                    obstacles.push(Obstacle {
+                        op: name,
+                        count: 1,
+                        example,
+                        reason,
+                        fix: self.fix(lack),
+                    });
                 }
             }
         }
@@ -72,7 +101,10 @@ impl Platform {
         if obstacles.is_empty() {
             return Ok(());
         }
-        let verdict = Error::new(ErrorKind::Unsupported, format!("{self} cannot run the model"));
+        let verdict = Error::new(
+            ErrorKind::Unsupported,
+            format!("{self} cannot run the model"),
+        );
         Err(anyhow::Error::new(Blocked(obstacles)).context(verdict))
     }
 
@@ -80,16 +112,34 @@ impl Platform {
     pub fn caveats(&self, module: &Module) -> Vec<String> {
         let is_foreign = |op: &Op| {
             op.code == Code::Custom
-                && self.device.is_some_and(|device| !device.custom_ops.contains(&op.name().as_str()))
+                && self
+                    .device
+                    .is_some_and(|device| !device.custom_ops.contains(&op.name().as_str()))
         };
-        let register = |usage: Usage| format!("{self} does not have {}, so the app must register it", usage.op.name());
-        let mut caveats: Vec<_> = usages(module).filter(|usage| is_foreign(usage.op)).map(register).collect();
+        let register = |usage: Usage| {
+            format!(
+                "{self} does not have {}, so the app must register it",
+                usage.op.name()
+            )
+        };
+        let mut caveats: Vec<_> = usages(module)
+            .filter(|usage| is_foreign(usage.op))
+            .map(register)
+            .collect();
 
         // Resizing takes XNNPACK's changes back, and an old runtime does that wrongly around these ops.
-        let reads_halves = |usage: &Usage| usage.operands().any(|input| usage.graph.dtype(input) == DType::F16);
-        let is_fragile = |usage: Usage| matches!(usage.op.code, Code::While | Code::If) || reads_halves(&usage);
+        let reads_halves = |usage: &Usage| {
+            usage
+                .operands()
+                .any(|input| usage.graph.dtype(input) == DType::F16)
+        };
+        let is_fragile =
+            |usage: Usage| matches!(usage.op.code, Code::While | Code::If) || reads_halves(&usage);
         let is_resizable = ports(module).any(|(_, _, ty)| ty.shape().is_none());
-        if self.release.is_some_and(Release::is_old) && is_resizable && usages(module).any(is_fragile) {
+        if self.release.is_some_and(Release::is_old)
+            && is_resizable
+            && usages(module).any(is_fragile)
+        {
             caveats.push(format!(
                 "with XNNPACK, {self} may fail to resize the inputs of a model that has loops, branches or float16 tensors; fix them with --shape, or turn XNNPACK off"
             ));
@@ -99,10 +149,23 @@ impl Platform {
 
     /// A string that no op touches would escape the tables.
     fn string_port(&self, module: &Module) -> Option<Obstacle> {
-        let mut strings = ports(module).filter(|(_, _, ty)| self.device.is_some() && ty.dtype == DType::String);
-        let ((role, name, _), fix) = (strings.next()?, self.fix(Lack::Data(Form::Plain(DType::String))));
-        let (count, reason) = (1 + strings.filter(|(own, ..)| *own == role).count(), "it is a string".into());
-        Some(Obstacle { op: role.into(), count, example: printable(name), reason, fix })
+        let mut strings =
+            ports(module).filter(|(_, _, ty)| self.device.is_some() && ty.dtype == DType::String);
+        let ((role, name, _), fix) = (
+            strings.next()?,
+            self.fix(Lack::Data(Form::Plain(DType::String))),
+        );
+        let (count, reason) = (
+            1 + strings.filter(|(own, ..)| *own == role).count(),
+            "it is a string".into(),
+        );
+        Some(Obstacle {
+            op: role.into(),
+            count,
+            example: printable(name),
+            reason,
+            fix,
+        })
     }
 
     fn fix(&self, lack: Lack) -> String {
@@ -126,9 +189,15 @@ impl Platform {
 fn ports(module: &Module) -> impl Iterator<Item = (&'static str, &String, &Type)> {
     module.entries.iter().flat_map(|entry| {
         let graph = &module.graphs[entry.graph];
-        let sides = [("input", &entry.inputs, &graph.inputs[..]), ("output", &entry.outputs, graph.outputs())];
+        let sides = [
+            ("input", &entry.inputs, &graph.inputs[..]),
+            ("output", &entry.outputs, graph.outputs()),
+        ];
         sides.into_iter().flat_map(move |(role, names, values)| {
-            names.iter().zip(values).map(move |(name, &value)| (role, name, graph.ty(value)))
+            names
+                .iter()
+                .zip(values)
+                .map(move |(name, &value)| (role, name, graph.ty(value)))
         })
     })
 }
@@ -147,8 +216,12 @@ fn reason(lack: Lack) -> String {
         Lack::IndexType(operand) => format!("the kernel needs operand {operand} in int32"),
         Lack::Computed(operand) => format!("the kernel needs operand {operand} to be constant"),
         Lack::Rescaling => "the kernel keeps its operand's scale and zero point".into(),
-        Lack::SkippingWindow => "XNNPACK misplaces SAME padding where the stride is longer than the filter".into(),
-        Lack::TooNew(version, Some(since)) => format!("version {version} came with runtime {since}"),
+        Lack::SkippingWindow => {
+            "XNNPACK misplaces SAME padding where the stride is longer than the filter".into()
+        }
+        Lack::TooNew(version, Some(since)) => {
+            format!("version {version} came with runtime {since}")
+        }
         Lack::TooNew(version, None) => format!("no release is known to have version {version}"),
         Lack::Version(most) => format!("the kernel takes op versions up to {most}"),
         Lack::Other(lack) => format!("the kernel {lack}"),

@@ -32,11 +32,19 @@ const OLD_KERNELS: &[Kernel] = &[
     Kernel::new(&[Div], &[F32, I32], &[U8]),
     Kernel::new(&[Sum], &[F32, I32, I64], &[I8, U8]),
     Kernel::new(&[Split], &[F32, I8, I16, I32, U8], &[I8, I16, U8]),
-    Kernel::new(&[Tile], &[F32, I8, I32, I64, U8, Bool, DType::String], &[I8, U8]),
+    Kernel::new(
+        &[Tile],
+        &[F32, I8, I32, I64, U8, Bool, DType::String],
+        &[I8, U8],
+    ),
     Kernel::new(&[TransposeConv], &[F32], &[I8, I16, U8]),
     Kernel::any(&[Conv2d, DepthwiseConv2d]).limit(skipping_window),
-    Kernel::any(&[Conv2d])
-        .limit(|u| when(u.is_hybrid() && u.dtype(1)? == DType::I4, "misreads int4 weights beside floats")),
+    Kernel::any(&[Conv2d]).limit(|u| {
+        when(
+            u.is_hybrid() && u.dtype(1)? == DType::I4,
+            "misreads int4 weights beside floats",
+        )
+    }),
     Kernel::any(&[FullyConnected]).limit(|u| {
         let is_stack = u.dtype(0)? == I16 && u.result_sizes().len() != 2;
         when(
@@ -46,11 +54,20 @@ const OLD_KERNELS: &[Kernel] = &[
     }),
     // The newest has none either, but there the quantizer is left to remove the op.
     Kernel::any(&[FakeQuant]).limit(|u| when(u.attr(NARROW_RANGE), "has no narrow range")),
-    Kernel::any(&[Softmax]).limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
+    Kernel::any(&[Softmax])
+        .limit(|u| (u.dtype(0)? == I16 && u.rank() > 4).then_some(Lack::Rank(4))),
     Kernel::any(&[BatchMatmul]).limit(|u| {
-        let batch =
-            |operand| u.graph.ty(u.operand(operand)?).dims.as_deref().map(|dims| &dims[..dims.len().saturating_sub(2)]);
-        when(u.attr(ADJ_X) && batch(0) != batch(1), "transposes its first operand wrongly if the batches broadcast")
+        let batch = |operand| {
+            u.graph
+                .ty(u.operand(operand)?)
+                .dims
+                .as_deref()
+                .map(|dims| &dims[..dims.len().saturating_sub(2)])
+        };
+        when(
+            u.attr(ADJ_X) && batch(0) != batch(1),
+            "transposes its first operand wrongly if the batches broadcast",
+        )
     }),
     Kernel::any(&[ReverseV2]).limit(|u| when(u.sizes(1) != [1], "reverses only one axis")),
 ];
@@ -58,8 +75,12 @@ const OLD_KERNELS: &[Kernel] = &[
 /// What 2.14 takes without a version to show since when, and so is not counted on before it.
 const OLDER_KERNELS: &[Kernel] = &[
     Kernel::any(&[Add, SelectV2]).broadcast_rank(4),
-    Kernel::any(&[FullyConnected])
-        .limit(|u| when(u.quantization(1)?.is_per_channel(), "is not known to take a scale for each channel")),
+    Kernel::any(&[FullyConnected]).limit(|u| {
+        when(
+            u.quantization(1)?.is_per_channel(),
+            "is not known to take a scale for each channel",
+        )
+    }),
 ];
 
 /// Other converters understate the versions of these quantized ops.
@@ -73,28 +94,47 @@ fn least_version(u: &Usage) -> u32 {
 
 /// XNNPACK lets the padding go negative. A filter of one pixel takes another path.
 fn skipping_window(u: &Usage) -> Option<Lack> {
-    let (image, filter) =
-        (u.graph.ty(u.operand(0)?).dims.as_ref()?.get(1..3)?, u.graph.ty(u.operand(1)?).dims.as_ref()?.get(1..3)?);
+    let (image, filter) = (
+        u.graph.ty(u.operand(0)?).dims.as_ref()?.get(1..3)?,
+        u.graph.ty(u.operand(1)?).dims.as_ref()?.get(1..3)?,
+    );
     let skips = |(window, size): (Window, &Dim)| {
-        let last = size.value().and_then(|size| (size - 1).checked_rem(window.stride)).unwrap_or(window.stride - 1);
+        let last = size
+            .value()
+            .and_then(|size| (size - 1).checked_rem(window.stride))
+            .unwrap_or(window.stride - 1);
         window.padding == Padding::Same && window.reach().is_some_and(|reach| reach <= last)
     };
     let is_point = filter.iter().all(|size| size.is(1));
-    (!is_point && Window::per_axis(&u.op.attrs, filter).into_iter().zip(image).any(skips))
-        .then_some(Lack::SkippingWindow)
+    (!is_point
+        && Window::per_axis(&u.op.attrs, filter)
+            .into_iter()
+            .zip(image)
+            .any(skips))
+    .then_some(Lack::SkippingWindow)
 }
 
 impl Release {
     pub fn parse(text: &str) -> Result<Release> {
         let (oldest, newest) = Release::known();
-        let number = |part: &str| part.parse().ok().filter(|_| part.bytes().all(|byte| byte.is_ascii_digit()));
-        let release = match text.split('.').map(number).collect::<Option<Vec<u32>>>().as_deref() {
+        let number = |part: &str| {
+            part.parse()
+                .ok()
+                .filter(|_| part.bytes().all(|byte| byte.is_ascii_digit()))
+        };
+        let release = match text
+            .split('.')
+            .map(number)
+            .collect::<Option<Vec<u32>>>()
+            .as_deref()
+        {
             Some(&[major, minor]) => Some(Release([major, minor, 0])),
             Some(&[major, minor, patch]) => Some(Release([major, minor, patch])),
             _ => None,
         };
         let exists = |&Release([major, minor, _]): &Release| {
-            (oldest..=newest).contains(&Release([major, minor, 0])) && (major > 1 || minor <= LAST_OF_FIRST_SERIES)
+            (oldest..=newest).contains(&Release([major, minor, 0]))
+                && (major > 1 || minor <= LAST_OF_FIRST_SERIES)
         };
         let known = format!("from {oldest} to 1.{LAST_OF_FIRST_SERIES} or from 2.0 to {newest}");
         release.filter(exists).ok_or_else(|| {
@@ -109,15 +149,30 @@ impl Release {
     fn known() -> (Release, Release) {
         let oldest = Code::all().filter_map(|code| code.since(1)).min();
         let newest = Code::all().filter_map(|code| code.since(u32::MAX)).max();
-        (Release(oldest.unwrap_or_default()), Release(newest.unwrap_or_default()))
+        (
+            Release(oldest.unwrap_or_default()),
+            Release(newest.unwrap_or_default()),
+        )
     }
 
     /// The first that has every op at its version, and none of the limits that the module exceeds. `None` without builtins.
     pub fn oldest_for(module: &Module) -> Option<Release> {
-        let since = |usage: Usage| usage.op.code.since(usage.version().max(least_version(&usage))).map(Release);
+        let since = |usage: Usage| {
+            usage
+                .op
+                .code
+                .since(usage.version().max(least_version(&usage)))
+                .map(Release)
+        };
         let by_versions = usages(module).filter_map(since).max()?;
-        let suffices = |release: &Release| usages(module).all(|usage| release.kernel_lack(&usage).is_none());
-        Some([by_versions, TRIED.max(by_versions)].into_iter().find(suffices).unwrap_or(*NEWEST))
+        let suffices =
+            |release: &Release| usages(module).all(|usage| release.kernel_lack(&usage).is_none());
+        Some(
+            [by_versions, TRIED.max(by_versions)]
+                .into_iter()
+                .find(suffices)
+                .unwrap_or(*NEWEST),
+        )
     }
 
     pub fn in_full(self) -> String {
@@ -129,7 +184,8 @@ impl Release {
     }
 
     pub fn has(self, code: Code, version: u32) -> bool {
-        code.since(version).is_some_and(|since| Release(since) <= self)
+        code.since(version)
+            .is_some_and(|since| Release(since) <= self)
     }
 
     pub(super) fn lack(self, usage: &Usage) -> Option<Lack> {
@@ -142,8 +198,13 @@ impl Release {
 
     fn kernel_lack(self, usage: &Usage) -> Option<Lack> {
         let tables = [(self.is_old(), OLD_KERNELS), (self < TRIED, OLDER_KERNELS)];
-        let kernels = tables.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, kernels)| kernels);
-        kernels.filter(|kernel| kernel.serves(usage.op.code)).find_map(|kernel| kernel.lack(usage))
+        let kernels = tables
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .flat_map(|(_, kernels)| kernels);
+        kernels
+            .filter(|kernel| kernel.serves(usage.op.code))
+            .find_map(|kernel| kernel.lack(usage))
     }
 }
 

@@ -21,7 +21,11 @@ pub enum Form {
 
 impl<'a> Usage<'a> {
     pub fn of(graph: &'a Graph, op: &'a Op) -> Usage<'a> {
-        Usage { graph, op, floats_become: None }
+        Usage {
+            graph,
+            op,
+            floats_become: None,
+        }
     }
 
     pub fn attr<T: AttrType>(&self, key: Key<T>) -> T {
@@ -29,11 +33,19 @@ impl<'a> Usage<'a> {
     }
 
     pub fn operand(&self, index: usize) -> Option<Value> {
-        self.op.inputs.get(index).copied().filter(|&input| input != Value::ABSENT)
+        self.op
+            .inputs
+            .get(index)
+            .copied()
+            .filter(|&input| input != Value::ABSENT)
     }
 
     pub fn operands(&self) -> impl Iterator<Item = Value> {
-        self.op.inputs.iter().copied().filter(|&input| input != Value::ABSENT)
+        self.op
+            .inputs
+            .iter()
+            .copied()
+            .filter(|&input| input != Value::ABSENT)
     }
 
     pub fn result(&self) -> Option<Value> {
@@ -42,13 +54,19 @@ impl<'a> Usage<'a> {
 
     /// The operands and the results.
     pub fn tensors(&self) -> impl Iterator<Item = Value> {
-        let results = self.op.outputs.len().saturating_sub(self.attr(INTERMEDIATES) as usize);
-        self.operands().chain(self.op.outputs[..results].iter().copied())
+        let results = self
+            .op
+            .outputs
+            .len()
+            .saturating_sub(self.attr(INTERMEDIATES) as usize);
+        self.operands()
+            .chain(self.op.outputs[..results].iter().copied())
     }
 
     /// Those of them that are not constant.
     pub fn activations(&self) -> impl Iterator<Item = Value> {
-        self.tensors().filter(|&value| self.graph.as_constant(value).is_none())
+        self.tensors()
+            .filter(|&value| self.graph.as_constant(value).is_none())
     }
 
     /// The first operand that holds data, as opposed to shapes, axes and indices.
@@ -67,7 +85,8 @@ impl<'a> Usage<'a> {
     /// Files also give parameters to floats and to wide integers, where they change nothing about the kernel.
     pub fn is_quantized(&self, value: Value) -> bool {
         let dtype = self.graph.dtype(value);
-        self.graph.quantization(value).is_some() && dtype.is_integer() && dtype.size() <= 2 || dtype.is_packed()
+        self.graph.quantization(value).is_some() && dtype.is_integer() && dtype.size() <= 2
+            || dtype.is_packed()
     }
 
     pub fn has_quantized_data(&self) -> bool {
@@ -76,9 +95,13 @@ impl<'a> Usage<'a> {
 
     /// Whether it computes floats from quantized weights.
     pub fn is_hybrid(&self) -> bool {
-        !matches!(self.op.code, Code::Dequantize | Code::Custom | Code::While | Code::If)
-            && self.result_dtype() == Some(DType::F32)
-            && self.operands().any(|input| self.is_quantized(input) && self.graph.as_constant(input).is_some())
+        !matches!(
+            self.op.code,
+            Code::Dequantize | Code::Custom | Code::While | Code::If
+        ) && self.result_dtype() == Some(DType::F32)
+            && self
+                .operands()
+                .any(|input| self.is_quantized(input) && self.graph.as_constant(input).is_some())
     }
 
     pub fn dtype(&self, index: usize) -> Option<DType> {
@@ -90,22 +113,37 @@ impl<'a> Usage<'a> {
     }
 
     pub fn is_computed(&self, index: usize) -> bool {
-        self.operand(index).is_some_and(|input| !self.is_stored(input))
+        self.operand(index)
+            .is_some_and(|input| !self.is_stored(input))
     }
 
     /// Delegates see through the DEQUANTIZE of a constant.
     fn is_stored(&self, value: Value) -> bool {
-        let source = self.graph.producer(value).map(|id| self.graph.op(id)).filter(|op| op.code == Code::Dequantize);
-        self.graph.as_constant(source.and_then(|op| op.inputs.first().copied()).unwrap_or(value)).is_some()
+        let source = self
+            .graph
+            .producer(value)
+            .map(|id| self.graph.op(id))
+            .filter(|op| op.code == Code::Dequantize);
+        self.graph
+            .as_constant(
+                source
+                    .and_then(|op| op.inputs.first().copied())
+                    .unwrap_or(value),
+            )
+            .is_some()
     }
 
     /// Empty unless the operand is an integer constant.
     pub fn ints(&self, index: usize) -> Vec<i64> {
-        self.operand(index).and_then(|input| self.graph.fact(input).ints()).unwrap_or_default()
+        self.operand(index)
+            .and_then(|input| self.graph.fact(input).ints())
+            .unwrap_or_default()
     }
 
     pub fn quantization(&self, index: usize) -> Option<&Quantization> {
-        self.graph.quantization(self.operand(index)?).map(|quantization| &**quantization)
+        self.graph
+            .quantization(self.operand(index)?)
+            .map(|quantization| &**quantization)
     }
 
     /// With -1 for an open size, and empty where the rank is unknown.
@@ -114,21 +152,27 @@ impl<'a> Usage<'a> {
     }
 
     pub fn sizes(&self, index: usize) -> Vec<i64> {
-        self.operand(index).map_or(Vec::new(), |input| self.sizes_of(input))
+        self.operand(index)
+            .map_or(Vec::new(), |input| self.sizes_of(input))
     }
 
     pub fn result_sizes(&self) -> Vec<i64> {
-        self.result().map_or(Vec::new(), |result| self.sizes_of(result))
+        self.result()
+            .map_or(Vec::new(), |result| self.sizes_of(result))
     }
 
     pub fn is_static(&self) -> bool {
         let is_handle = |value| self.graph.dtype(value) == DType::Resource;
-        self.tensors().all(|value| is_handle(value) || self.graph.ty(value).shape().is_some())
+        self.tensors()
+            .all(|value| is_handle(value) || self.graph.ty(value).shape().is_some())
     }
 
     /// The highest of any operand or result.
     pub fn rank(&self) -> usize {
-        self.tensors().filter_map(|value| self.graph.ty(value).rank()).max().unwrap_or(0)
+        self.tensors()
+            .filter_map(|value| self.graph.ty(value).rank())
+            .max()
+            .unwrap_or(0)
     }
 
     pub fn class(&self) -> Class {
@@ -137,7 +181,10 @@ impl<'a> Usage<'a> {
 
     pub fn broadcasts(&self) -> bool {
         let mut types = self.operands().map(|input| self.graph.ty(input));
-        self.class() == Class::Elementwise && types.next().is_some_and(|first| types.any(|ty| !ty.same_shape(first)))
+        self.class() == Class::Elementwise
+            && types
+                .next()
+                .is_some_and(|first| types.any(|ty| !ty.same_shape(first)))
     }
 
     pub fn has_activation(&self) -> bool {
@@ -154,5 +201,8 @@ impl<'a> Usage<'a> {
 }
 
 pub fn usages(module: &crate::ir::Module) -> impl Iterator<Item = Usage<'_>> {
-    module.graphs.iter().flat_map(|graph| graph.ops().map(move |op| Usage::of(graph, op)))
+    module
+        .graphs
+        .iter()
+        .flat_map(|graph| graph.ops().map(move |op| Usage::of(graph, op)))
 }

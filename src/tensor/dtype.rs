@@ -53,7 +53,10 @@ dtypes! {
 impl DType {
     /// The reverse of [`DType::name`].
     pub fn from_name(name: &str) -> Option<DType> {
-        DType::ALL.iter().copied().find(|dtype| dtype.name() == name)
+        DType::ALL
+            .iter()
+            .copied()
+            .find(|dtype| dtype.name() == name)
     }
 
     pub(crate) fn is_float(self) -> bool {
@@ -65,11 +68,17 @@ impl DType {
     }
 
     pub(crate) fn is_signed_integer(self) -> bool {
-        matches!(self, DType::I4 | DType::I8 | DType::I16 | DType::I32 | DType::I64)
+        matches!(
+            self,
+            DType::I4 | DType::I8 | DType::I16 | DType::I32 | DType::I64
+        )
     }
 
     pub(crate) fn is_unsigned(self) -> bool {
-        matches!(self, DType::U4 | DType::U8 | DType::U16 | DType::U32 | DType::U64)
+        matches!(
+            self,
+            DType::U4 | DType::U8 | DType::U16 | DType::U32 | DType::U64
+        )
     }
 
     /// A file packs two elements into each byte.

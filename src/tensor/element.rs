@@ -27,7 +27,11 @@ impl<T: Pod> AsRef<[u8]> for Owned<T> {
 impl Tensor {
     pub fn from_vec<T: Element>(shape: &[usize], values: Vec<T>) -> Tensor {
         assert_eq!(values.len(), shape.iter().product::<usize>());
-        Tensor::new(T::DTYPE, shape, Data::Stored(Bytes::from_owner(Owned(values))))
+        Tensor::new(
+            T::DTYPE,
+            shape,
+            Data::Stored(Bytes::from_owner(Owned(values))),
+        )
     }
 
     pub fn vector<T: Element>(values: Vec<T>) -> Tensor {
@@ -57,7 +61,12 @@ impl Tensor {
         if self.dtype == T::DTYPE {
             self.read(0, bytemuck::cast_slice_mut(&mut values));
         } else {
-            convert(self.dtype, &self.bytes(), T::DTYPE, bytemuck::cast_slice_mut(&mut values));
+            convert(
+                self.dtype,
+                &self.bytes(),
+                T::DTYPE,
+                bytemuck::cast_slice_mut(&mut values),
+            );
         }
         Cow::Owned(values)
     }
@@ -104,7 +113,10 @@ pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
 
 #[inline(always)]
 fn convert_each(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
-    for (element, slot) in source.chunks_exact(from.size()).zip(out.chunks_exact_mut(to.size())) {
+    for (element, slot) in source
+        .chunks_exact(from.size())
+        .zip(out.chunks_exact_mut(to.size()))
+    {
         store(load(from, element), to, slot);
     }
 }
@@ -112,22 +124,34 @@ fn convert_each(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
 #[inline(always)]
 fn load(dtype: DType, bytes: &[u8]) -> Number {
     use bytemuck::pod_read_unaligned as read;
-    let real = |real: f64| Number::Float { real, imaginary: 0.0 };
+    let real = |real: f64| Number::Float {
+        real,
+        imaginary: 0.0,
+    };
     match dtype {
         DType::F32 => real(read::<f32>(bytes).into()),
         DType::F64 => real(read(bytes)),
         DType::F16 => real(f16::from_bits(read(bytes)).into()),
         DType::BF16 => real(bf16::from_bits(read(bytes)).into()),
-        DType::C64 => {
-            Number::Float { real: read::<f32>(&bytes[..4]).into(), imaginary: read::<f32>(&bytes[4..]).into() }
-        }
-        DType::C128 => Number::Float { real: read(&bytes[..8]), imaginary: read(&bytes[8..]) },
+        DType::C64 => Number::Float {
+            real: read::<f32>(&bytes[..4]).into(),
+            imaginary: read::<f32>(&bytes[4..]).into(),
+        },
+        DType::C128 => Number::Float {
+            real: read(&bytes[..8]),
+            imaginary: read(&bytes[8..]),
+        },
         DType::I4 | DType::I8 => Number::Integer(read::<i8>(bytes).into()),
         DType::I16 => Number::Integer(read::<i16>(bytes).into()),
         DType::I32 => Number::Integer(read::<i32>(bytes).into()),
         DType::I64 => Number::Integer(read::<i64>(bytes).into()),
         DType::Bool => Number::Integer((bytes[0] != 0).into()),
-        _ => Number::Integer(bytes.iter().rev().fold(0, |value, &byte| value << 8 | i128::from(byte))),
+        _ => Number::Integer(
+            bytes
+                .iter()
+                .rev()
+                .fold(0, |value, &byte| value << 8 | i128::from(byte)),
+        ),
     }
 }
 
@@ -143,7 +167,9 @@ fn store(number: Number, dtype: DType, slot: &mut [u8]) {
     match dtype {
         DType::F32 => slot.copy_from_slice(&(real as f32).to_le_bytes()),
         DType::F64 => slot.copy_from_slice(&real.to_le_bytes()),
-        DType::F16 if f64::from(real as f32) == real => slot.copy_from_slice(&f16::from_f32(real as f32).to_le_bytes()),
+        DType::F16 if f64::from(real as f32) == real => {
+            slot.copy_from_slice(&f16::from_f32(real as f32).to_le_bytes())
+        }
         DType::F16 => slot.copy_from_slice(&f16::from_f64(real).to_le_bytes()),
         DType::BF16 => slot.copy_from_slice(&bf16::from_f64(real).to_le_bytes()),
         DType::C64 => slot.copy_from_slice(bytemuck::bytes_of(&[real as f32, imaginary as f32])),
@@ -151,8 +177,14 @@ fn store(number: Number, dtype: DType, slot: &mut [u8]) {
         DType::Bool => slot[0] = u8::from(real != 0.0),
         _ => {
             let bits = 8 * slot.len() - usize::from(dtype.is_signed_integer());
-            let lowest = if dtype.is_signed_integer() { -(1 << bits) } else { 0 };
-            slot.copy_from_slice(&(real as i128).clamp(lowest, (1 << bits) - 1).to_le_bytes()[..slot.len()]);
+            let lowest = if dtype.is_signed_integer() {
+                -(1 << bits)
+            } else {
+                0
+            };
+            slot.copy_from_slice(
+                &(real as i128).clamp(lowest, (1 << bits) - 1).to_le_bytes()[..slot.len()],
+            );
         }
     }
 }

@@ -12,7 +12,8 @@ impl PartialEq for Tensor {
     fn eq(&self, other: &Tensor) -> bool {
         self.dtype == other.dtype
             && self.shape == other.shape
-            && (Arc::ptr_eq(&self.content, &other.content) || same_data(&self.content.data, &other.content.data))
+            && (Arc::ptr_eq(&self.content, &other.content)
+                || same_data(&self.content.data, &other.content.data))
     }
 }
 
@@ -20,10 +21,19 @@ impl Eq for Tensor {}
 
 fn same_data(a: &Data, b: &Data) -> bool {
     match (a, b) {
-        (Data::Stored(a), Data::Stored(b)) | (Data::Splat(a), Data::Splat(b)) => std::ptr::eq(&**a, &**b) || a == b,
+        (Data::Stored(a), Data::Stored(b)) | (Data::Splat(a), Data::Splat(b)) => {
+            std::ptr::eq(&**a, &**b) || a == b
+        }
         (Data::Strings(a), Data::Strings(b)) => a == b,
         (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
-        (Data::Scaled { base, factors, run }, Data::Scaled { base: other, factors: others, run: other_run }) => {
+        (
+            Data::Scaled { base, factors, run },
+            Data::Scaled {
+                base: other,
+                factors: others,
+                run: other_run,
+            },
+        ) => {
             run == other_run
                 && bytemuck::cast_slice::<_, u32>(factors) == bytemuck::cast_slice::<_, u32>(others)
                 && base == other
@@ -36,7 +46,10 @@ fn same_data(a: &Data, b: &Data) -> bool {
 
 impl Hash for Tensor {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let content = self.content.hash.get_or_init(|| FxBuildHasher.hash_one(&self.content.data));
+        let content = self
+            .content
+            .hash
+            .get_or_init(|| FxBuildHasher.hash_one(&self.content.data));
         (self.dtype, &self.shape, content).hash(state);
     }
 }

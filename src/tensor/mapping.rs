@@ -23,7 +23,9 @@ impl AsRef<[u8]> for Shared {
 pub fn mapped_bytes(mapping: Mmap) -> Bytes {
     let mapping = Arc::new(mapping);
     if mapping.len() >= LEAST_RELEASED_FILE {
-        let mut known = LARGE_MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = LARGE_MAPPINGS
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         known.retain(|earlier| earlier.strong_count() > 0);
         known.push(Arc::downgrade(&mapping));
     }
@@ -32,16 +34,22 @@ pub fn mapped_bytes(mapping: Mmap) -> Bytes {
 
 /// Lets the pages behind `bytes` leave resident memory, if they belong to a large mapped file. They remain readable.
 pub fn release(bytes: &[u8]) {
-    let known = LARGE_MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner);
-    let holder =
-        known.iter().filter_map(Weak::upgrade).find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr()));
+    let known = LARGE_MAPPINGS
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner);
+    let holder = known
+        .iter()
+        .filter_map(Weak::upgrade)
+        .find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr()));
     drop(known);
     #[cfg(unix)]
     if let Some(mapping) = holder {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
         // SAFETY: the mapping is read-only and backed by a file, so a dropped page comes back with the same content.
         // Failing to drop one only costs memory.
-        let _ = unsafe { mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len()) };
+        let _ = unsafe {
+            mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len())
+        };
     }
 }
 

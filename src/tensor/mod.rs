@@ -65,33 +65,56 @@ enum Data {
 }
 
 pub fn check_rank(rank: usize) -> Result<()> {
-    ensure!(rank <= MAX_RANK, "{rank} axes are past the limit of {MAX_RANK} in a tensor");
+    ensure!(
+        rank <= MAX_RANK,
+        "{rank} axes are past the limit of {MAX_RANK} in a tensor"
+    );
     Ok(())
 }
 
 /// The number of elements of `shape`, or an error past [`MAX_RANK`] or [`MAX_ELEMENTS`].
 pub fn checked_len(shape: &[usize]) -> Result<usize> {
     check_rank(shape.len())?;
-    let nonzero = shape.iter().fold(1, |len: usize, &extent| len.saturating_mul(extent.max(1)));
-    ensure!(nonzero <= MAX_ELEMENTS, "the shape {shape:?} is past the limit of {MAX_ELEMENTS} elements in a tensor");
+    let nonzero = shape
+        .iter()
+        .fold(1, |len: usize, &extent| len.saturating_mul(extent.max(1)));
+    ensure!(
+        nonzero <= MAX_ELEMENTS,
+        "the shape {shape:?} is past the limit of {MAX_ELEMENTS} elements in a tensor"
+    );
     Ok(shape.iter().product())
 }
 
 impl Tensor {
     fn new(dtype: DType, shape: &[usize], data: Data) -> Tensor {
-        Tensor { dtype, shape: shape.into(), content: Arc::new(Content { data, hash: OnceLock::new() }) }
+        Tensor {
+            dtype,
+            shape: shape.into(),
+            content: Arc::new(Content {
+                data,
+                hash: OnceLock::new(),
+            }),
+        }
     }
 
     fn recipe(dtype: DType, shape: &[usize], data: Data) -> Tensor {
         let lazy = Tensor::new(dtype, shape, data);
-        if lazy.byte_len() <= EAGER_BYTES { lazy.materialized() } else { lazy }
+        if lazy.byte_len() <= EAGER_BYTES {
+            lazy.materialized()
+        } else {
+            lazy
+        }
     }
 
     /// Wraps little-endian, row-major bytes without copying them.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tensor> {
         ensure!(dtype.size() > 0, "a {dtype} tensor cannot be a constant");
         let needed = checked_len(shape)? * dtype.size();
-        ensure!(bytes.len() == needed, "{dtype}{shape:?} needs {needed} bytes of data, but has {}", bytes.len());
+        ensure!(
+            bytes.len() == needed,
+            "{dtype}{shape:?} needs {needed} bytes of data, but has {}",
+            bytes.len()
+        );
         Ok(Tensor::new(dtype, shape, Data::Stored(bytes)))
     }
 
@@ -136,7 +159,9 @@ impl Tensor {
     /// The repeated element as a scalar, if the tensor is stored as one.
     pub fn splat_element(&self) -> Option<Tensor> {
         match &self.content.data {
-            Data::Splat(element) => Some(Tensor::new(self.dtype, &[], Data::Stored(element.clone()))),
+            Data::Splat(element) => {
+                Some(Tensor::new(self.dtype, &[], Data::Stored(element.clone())))
+            }
             _ => (self.len() == 1).then(|| self.reshaped(&[])),
         }
     }
@@ -172,7 +197,9 @@ impl Tensor {
             _ if out.is_empty() => {}
             Data::Strings(_) => {}
             Data::Stored(bytes) => out.copy_from_slice(&bytes[start * size..][..out.len()]),
-            Data::Splat(element) => out.chunks_exact_mut(size).for_each(|slot| slot.copy_from_slice(element)),
+            Data::Splat(element) => out
+                .chunks_exact_mut(size)
+                .for_each(|slot| slot.copy_from_slice(element)),
             Data::Strided(view) => view.read(start, out),
             Data::Rounded(rounding) => rounding.read(self.dtype, start, out),
             Data::Scaled { base, factors, run } => {
@@ -192,7 +219,11 @@ impl Tensor {
 
     pub fn reshaped(&self, shape: &[usize]) -> Tensor {
         assert_eq!(shape.iter().product::<usize>(), self.len());
-        Tensor { dtype: self.dtype, shape: shape.into(), content: self.content.clone() }
+        Tensor {
+            dtype: self.dtype,
+            shape: shape.into(),
+            content: self.content.clone(),
+        }
     }
 
     /// Converts between fixed-size types as a C cast does, except that floats saturate.
@@ -208,19 +239,42 @@ impl Tensor {
     pub fn scaled(&self, axis: usize, factors: Vec<f32>) -> Tensor {
         assert!(self.dtype == DType::F32 && factors.len() == self.shape[axis]);
         let run = self.shape[axis + 1..].iter().product();
-        Tensor::recipe(DType::F32, &self.shape, Data::Scaled { base: self.clone(), factors, run })
+        Tensor::recipe(
+            DType::F32,
+            &self.shape,
+            Data::Scaled {
+                base: self.clone(),
+                factors,
+                run,
+            },
+        )
     }
 
     /// Joins runs of `run` elements that start at the given flat indices.
-    pub fn take(&self, shape: &[usize], run: usize, starts: impl IntoIterator<Item = usize>) -> Tensor {
-        Tensor::join(std::slice::from_ref(self), shape, starts.into_iter().map(|start| (0, start, run)))
+    pub fn take(
+        &self,
+        shape: &[usize],
+        run: usize,
+        starts: impl IntoIterator<Item = usize>,
+    ) -> Tensor {
+        Tensor::join(
+            std::slice::from_ref(self),
+            shape,
+            starts.into_iter().map(|start| (0, start, run)),
+        )
     }
 
     /// Joins runs, each given as (index into `sources`, first element, length). The sources share one dtype.
-    pub fn join(sources: &[Tensor], shape: &[usize], runs: impl IntoIterator<Item = (usize, usize, usize)>) -> Tensor {
+    pub fn join(
+        sources: &[Tensor],
+        shape: &[usize],
+        runs: impl IntoIterator<Item = (usize, usize, usize)>,
+    ) -> Tensor {
         let dtype = sources[0].dtype;
         if dtype == DType::String {
-            let strings = runs.into_iter().flat_map(|(source, start, len)| &sources[source].strings()[start..][..len]);
+            let strings = runs
+                .into_iter()
+                .flat_map(|(source, start, len)| &sources[source].strings()[start..][..len]);
             return Tensor::from_strings(shape, strings.cloned().collect());
         }
         let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
@@ -235,14 +289,18 @@ impl Tensor {
 
 #[inline(always)] // into each instruction set's copy of the caller
 fn scale(mut values: &mut [[u8; 4]], mut index: usize, factors: &[f32], run: usize) {
-    let times = |value: &mut [u8; 4], factor: f32| *value = (f32::from_le_bytes(*value) * factor).to_le_bytes();
+    let times = |value: &mut [u8; 4], factor: f32| {
+        *value = (f32::from_le_bytes(*value) * factor).to_le_bytes()
+    };
     // Either one factor serves a run of values, or the factors pair up with a row. Both inner loops vectorize.
     let period = if run == 1 { factors.len() } else { run };
     while !values.is_empty() {
         let (part, rest) = values.split_at_mut((period - index % period).min(values.len()));
         let first = index / run % factors.len();
         if run == 1 {
-            part.iter_mut().zip(&factors[first..]).for_each(|(value, &factor)| times(value, factor));
+            part.iter_mut()
+                .zip(&factors[first..])
+                .for_each(|(value, &factor)| times(value, factor));
         } else {
             let factor = factors[first];
             part.iter_mut().for_each(|value| times(value, factor));

@@ -22,17 +22,32 @@ impl Quantization {
     }
 
     pub fn per_tensor(scale: f32, zero_point: i64) -> Quantization {
-        Quantization { scales: vec![scale], zero_points: vec![zero_point], axis: 0, block_size: None }
+        Quantization {
+            scales: vec![scale],
+            zero_points: vec![zero_point],
+            axis: 0,
+            block_size: None,
+        }
     }
 
     /// One scale per index of `axis`, or one for all, with the zero points at zero.
     pub fn symmetric(scales: Vec<f32>, axis: usize) -> Quantization {
         let axis = if scales.len() > 1 { axis } else { 0 };
-        Quantization { zero_points: vec![0; scales.len()], scales, axis, block_size: None }
+        Quantization {
+            zero_points: vec![0; scales.len()],
+            scales,
+            axis,
+            block_size: None,
+        }
     }
 
     pub fn in_blocks(scales: Vec<f32>, block_size: usize) -> Quantization {
-        Quantization { scales, zero_points: vec![0], axis: 0, block_size: Some(block_size) }
+        Quantization {
+            scales,
+            zero_points: vec![0],
+            axis: 0,
+            block_size: Some(block_size),
+        }
     }
 
     pub fn is_per_channel(&self) -> bool {
@@ -42,8 +57,11 @@ impl Quantization {
     pub fn fits(&self, shape: &[usize]) -> bool {
         match self.block_size {
             Some(size) => {
-                shape.last().is_some_and(|&last| last > 0 && last.is_multiple_of(size))
-                    && self.scales.len().checked_mul(size) == shape.iter().try_fold(1, |len, &own| own.checked_mul(len))
+                shape
+                    .last()
+                    .is_some_and(|&last| last > 0 && last.is_multiple_of(size))
+                    && self.scales.len().checked_mul(size)
+                        == shape.iter().try_fold(1, |len, &own| own.checked_mul(len))
             }
             None => {
                 self.scales.len() == self.zero_points.len()
@@ -54,19 +72,32 @@ impl Quantization {
 
     /// How many consecutive elements share their parameters.
     fn run(&self, shape: &[usize]) -> usize {
-        let inner = shape.iter().skip(if self.is_per_channel() { self.axis + 1 } else { 0 });
+        let inner = shape.iter().skip(if self.is_per_channel() {
+            self.axis + 1
+        } else {
+            0
+        });
         self.block_size.unwrap_or_else(|| inner.product()).max(1)
     }
 
     /// The scale and the zero point of the run with this number.
     fn of_run(&self, number: usize) -> (f32, i64) {
-        (self.scales[number % self.scales.len()], self.zero_points[number % self.zero_points.len()])
+        (
+            self.scales[number % self.scales.len()],
+            self.zero_points[number % self.zero_points.len()],
+        )
     }
 }
 
 impl Hash for Quantization {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (bytemuck::cast_slice::<_, u32>(&self.scales), &self.zero_points, self.axis, self.block_size).hash(state);
+        (
+            bytemuck::cast_slice::<_, u32>(&self.scales),
+            &self.zero_points,
+            self.axis,
+            self.block_size,
+        )
+            .hash(state);
     }
 }
 
@@ -81,7 +112,13 @@ pub(super) struct Rounding {
 impl DType {
     /// The least and the greatest value of an integer type.
     pub(crate) fn limits(self) -> (i64, i64) {
-        let unused = 64 - if self.is_packed() { 4 } else { 8 * self.size().max(1) as u32 }.min(64);
+        let unused = 64
+            - if self.is_packed() {
+                4
+            } else {
+                8 * self.size().max(1) as u32
+            }
+            .min(64);
         if self.is_unsigned() {
             (0, (u64::MAX >> unused.max(1)) as i64)
         } else {
@@ -103,11 +140,17 @@ impl Tensor {
 
     /// The real numbers that remain after storing the tensor as `dtype`.
     pub fn rounded(&self, quantization: &Quantization, dtype: DType) -> Tensor {
-        let (&[scale], &[zero_point], 1..=2) = (&quantization.scales[..], &quantization.zero_points[..], dtype.size())
-        else {
-            return self.quantized(quantization, dtype).dequantized(quantization);
+        let (&[scale], &[zero_point], 1..=2) = (
+            &quantization.scales[..],
+            &quantization.zero_points[..],
+            dtype.size(),
+        ) else {
+            return self
+                .quantized(quantization, dtype)
+                .dequantized(quantization);
         };
-        let [low, high] = <[i64; 2]>::from(dtype.limits()).map(|limit| limit.saturating_sub(zero_point) as f32);
+        let [low, high] =
+            <[i64; 2]>::from(dtype.limits()).map(|limit| limit.saturating_sub(zero_point) as f32);
         Tensor::from_vec(
             &self.shape,
             self.values::<f32>()
@@ -122,7 +165,8 @@ impl Tensor {
         let mut values = self.values::<f32>().into_owned();
         for (number, run) in values.chunks_mut(quantization.run(&self.shape)).enumerate() {
             let (scale, zero_point) = quantization.of_run(number);
-            run.iter_mut().for_each(|value| *value = (*value - zero_point as f32) * scale);
+            run.iter_mut()
+                .for_each(|value| *value = (*value - zero_point as f32) * scale);
         }
         Tensor::from_vec(&self.shape, values)
     }
@@ -132,7 +176,10 @@ impl Rounding {
     pub fn read(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
         let mut reals = vec![0f32; out.len() / dtype.size()];
         self.base.read(index, bytemuck::cast_slice_mut(&mut reals));
-        self.base.stored().into_iter().for_each(|stored| release(&stored[4 * index..][..4 * reals.len()]));
+        self.base
+            .stored()
+            .into_iter()
+            .for_each(|stored| release(&stored[4 * index..][..4 * reals.len()]));
         let ((low, high), mut reals) = (dtype.limits(), &reals[..]);
         while !reals.is_empty() {
             let len = (self.run - index % self.run).min(reals.len());
@@ -140,9 +187,13 @@ impl Rounding {
             let (part, rest) = out.split_at_mut(len * dtype.size());
             if dtype.size() == 1 {
                 // Weights are large, so this path avoids everything that does not vectorize.
-                let (low, high) = (low.saturating_sub(zero_point) as f32, high.saturating_sub(zero_point) as f32);
+                let (low, high) = (
+                    low.saturating_sub(zero_point) as f32,
+                    high.saturating_sub(zero_point) as f32,
+                );
                 part.iter_mut().zip(reals).for_each(|(slot, real)| {
-                    *slot = (shifted((real / scale).max(low).min(high)).to_bits() as u8).wrapping_add(zero_point as u8)
+                    *slot = (shifted((real / scale).max(low).min(high)).to_bits() as u8)
+                        .wrapping_add(zero_point as u8)
                 });
             } else {
                 for (slot, real) in part.chunks_exact_mut(dtype.size()).zip(reals) {
@@ -168,7 +219,9 @@ fn shifted(x: f32) -> f32 {
 impl std::fmt::Display for Quantization {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self.scales[..] {
-            _ if let Some(size) = self.block_size => write!(f, "{} scales for blocks of {size}", self.scales.len()),
+            _ if let Some(size) = self.block_size => {
+                write!(f, "{} scales for blocks of {size}", self.scales.len())
+            }
             [scale] => write!(f, "scale {scale:?}, zero point {}", self.zero_points[0]),
             _ => write!(f, "{} scales along axis {}", self.scales.len(), self.axis),
         }

@@ -1,10 +1,18 @@
 //! Transposing a matrix, which most of a model's weights need on their way to the file.
 
 /// Sets `out[row * row_len + column]` to `source[column * stride + row]`.
-pub fn transpose<const SIZE: usize>(source: &[[u8; SIZE]], stride: usize, out: &mut [[u8; SIZE]], row_len: usize) {
+pub fn transpose<const SIZE: usize>(
+    source: &[[u8; SIZE]],
+    stride: usize,
+    out: &mut [[u8; SIZE]],
+    row_len: usize,
+) {
     #[cfg(target_arch = "x86_64")]
     if let (4, Some(simd)) = (SIZE, pulp::x86::V3::try_new()) {
-        let (source, out) = (source.as_flattened().as_chunks().0, out.as_flattened_mut().as_chunks_mut().0);
+        let (source, out) = (
+            source.as_flattened().as_chunks().0,
+            out.as_flattened_mut().as_chunks_mut().0,
+        );
         return simd.vectorize(
             #[inline(always)]
             || {
@@ -19,13 +27,21 @@ pub fn transpose<const SIZE: usize>(source: &[[u8; SIZE]], stride: usize, out: &
             },
         );
     }
-    in_blocks(source, stride, out, row_len, |block| std::array::from_fn(|r| std::array::from_fn(|c| block[c][r])));
+    in_blocks(source, stride, out, row_len, |block| {
+        std::array::from_fn(|r| std::array::from_fn(|c| block[c][r]))
+    });
 }
 
 type Block<T> = [[T; 8]; 8];
 
 #[inline(always)]
-fn in_blocks<T: Copy>(source: &[T], stride: usize, out: &mut [T], row_len: usize, flip: impl Fn(Block<T>) -> Block<T>) {
+fn in_blocks<T: Copy>(
+    source: &[T],
+    stride: usize,
+    out: &mut [T],
+    row_len: usize,
+    flip: impl Fn(Block<T>) -> Block<T>,
+) {
     let rows = out.len() / row_len;
     let (whole_rows, whole_columns) = (rows / 8 * 8, row_len / 8 * 8);
     for column in (0..whole_columns).step_by(8) {
@@ -37,13 +53,16 @@ fn in_blocks<T: Copy>(source: &[T], stride: usize, out: &mut [T], row_len: usize
             }
             let target = &mut out[row * row_len + column..];
             for (r, line) in flip(block).iter().enumerate() {
-                *target[r * row_len..].first_chunk_mut().expect("a whole block") = *line;
+                *target[r * row_len..]
+                    .first_chunk_mut()
+                    .expect("a whole block") = *line;
             }
         }
     }
     for row in 0..rows {
         let left = if row < whole_rows { whole_columns } else { 0 };
-        (left..row_len).for_each(|column| out[row * row_len + column] = source[column * stride + row]);
+        (left..row_len)
+            .for_each(|column| out[row * row_len + column] = source[column * stride + row]);
     }
 }
 
@@ -51,11 +70,30 @@ fn in_blocks<T: Copy>(source: &[T], stride: usize, out: &mut [T], row_len: usize
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn by_shuffles(simd: pulp::x86::V3, block: Block<[u8; 4]>) -> Block<[u8; 4]> {
-    let (avx, [a, b, c, d, e, f, g, h]) = (simd.avx2, pulp::cast::<_, [std::arch::x86_64::__m256i; 8]>(block));
-    let singles = |x, y| (avx._mm256_unpacklo_epi32(x, y), avx._mm256_unpackhi_epi32(x, y));
-    let pairs = |x, y| (avx._mm256_unpacklo_epi64(x, y), avx._mm256_unpackhi_epi64(x, y));
-    let halves = |x, y| (avx._mm256_permute2x128_si256::<0x20>(x, y), avx._mm256_permute2x128_si256::<0x31>(x, y));
-    let ((a, b), (c, d), (e, f), (g, h)) = (singles(a, b), singles(c, d), singles(e, f), singles(g, h));
+    let (avx, [a, b, c, d, e, f, g, h]) = (
+        simd.avx2,
+        pulp::cast::<_, [std::arch::x86_64::__m256i; 8]>(block),
+    );
+    let singles = |x, y| {
+        (
+            avx._mm256_unpacklo_epi32(x, y),
+            avx._mm256_unpackhi_epi32(x, y),
+        )
+    };
+    let pairs = |x, y| {
+        (
+            avx._mm256_unpacklo_epi64(x, y),
+            avx._mm256_unpackhi_epi64(x, y),
+        )
+    };
+    let halves = |x, y| {
+        (
+            avx._mm256_permute2x128_si256::<0x20>(x, y),
+            avx._mm256_permute2x128_si256::<0x31>(x, y),
+        )
+    };
+    let ((a, b), (c, d), (e, f), (g, h)) =
+        (singles(a, b), singles(c, d), singles(e, f), singles(g, h));
     let ((a, b), (c, d), (e, f), (g, h)) = (pairs(a, c), pairs(b, d), pairs(e, g), pairs(f, h));
     let ((a, e), (b, f), (c, g), (d, h)) = (halves(a, e), halves(b, f), halves(c, g), halves(d, h));
     pulp::cast([a, b, c, d, e, f, g, h])

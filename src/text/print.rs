@@ -11,13 +11,21 @@ const MOST_SHOWN_ELEMENTS: usize = 32;
 pub fn print(module: &Module) -> String {
     let mut text = String::new();
     for entry in &module.entries {
-        let key = entry.key.as_ref().map_or(String::new(), |key| format!("{} ", quoted(key.as_bytes())));
-        let [inputs, outputs] =
-            [&entry.inputs, &entry.outputs].map(|names| join(names.iter().map(|name| quoted(name.as_bytes()))));
+        let key = entry
+            .key
+            .as_ref()
+            .map_or(String::new(), |key| format!("{} ", quoted(key.as_bytes())));
+        let [inputs, outputs] = [&entry.inputs, &entry.outputs]
+            .map(|names| join(names.iter().map(|name| quoted(name.as_bytes()))));
         text += &format!("entry {key}= {}({inputs}) -> ({outputs})\n", entry.graph);
     }
     for graph in &module.graphs {
-        text += &Printer { graph, values: FxHashMap::default(), symbols: FxHashMap::default() }.graph();
+        text += &Printer {
+            graph,
+            values: FxHashMap::default(),
+            symbols: FxHashMap::default(),
+        }
+        .graph();
     }
     text
 }
@@ -43,10 +51,18 @@ struct Printer<'a> {
 impl Printer<'_> {
     fn graph(&mut self) -> String {
         let graph = self.graph;
-        let mut text = format!("graph {}({}) {{\n", quoted(graph.name.as_bytes()), self.definitions(&graph.inputs));
+        let mut text = format!(
+            "graph {}({}) {{\n",
+            quoted(graph.name.as_bytes()),
+            self.definitions(&graph.inputs)
+        );
         for op in graph.ops() {
             let operands = self.operands(&op.inputs);
-            let results = if op.outputs.is_empty() { String::new() } else { self.definitions(&op.outputs) + " = " };
+            let results = if op.outputs.is_empty() {
+                String::new()
+            } else {
+                self.definitions(&op.outputs) + " = "
+            };
             text += &format!("  {results}{}({operands}){}\n", op.code, options(op));
         }
         text + format!("  return {}", self.operands(graph.outputs())).trim_end() + "\n}\n"
@@ -54,7 +70,12 @@ impl Printer<'_> {
 
     fn definitions(&mut self, values: &[Value]) -> String {
         join(values.iter().map(|&value| {
-            format!("{}: {}{}", self.operand(value), self.ty(self.graph.ty(value)), self.quantization(value))
+            format!(
+                "{}: {}{}",
+                self.operand(value),
+                self.ty(self.graph.ty(value)),
+                self.quantization(value)
+            )
         }))
     }
 
@@ -67,14 +88,21 @@ impl Printer<'_> {
             return "none".into();
         }
         if let Some(tensor) = self.graph.as_constant(value) {
-            return format!("{}{{{}}}{}", self.ty(self.graph.ty(value)), elements(tensor), self.quantization(value));
+            return format!(
+                "{}{{{}}}{}",
+                self.ty(self.graph.ty(value)),
+                elements(tensor),
+                self.quantization(value)
+            );
         }
         let next = self.values.len();
         format!("%{}", self.values.entry(value).or_insert(next))
     }
 
     fn quantization(&self, value: Value) -> String {
-        self.graph.quantization(value).map_or(String::new(), |quantization| format!(" <{quantization}>"))
+        self.graph
+            .quantization(value)
+            .map_or(String::new(), |quantization| format!(" <{quantization}>"))
     }
 
     fn ty(&mut self, ty: &Type) -> String {
@@ -86,7 +114,9 @@ impl Printer<'_> {
                 None => format!("{factor}*?{}", self.symbols.entry(symbol).or_insert(next)),
             }
         };
-        let dims = ty.dims.as_ref().map_or("*".into(), |dims| dims.iter().map(&mut dim).collect::<Vec<_>>().join(","));
+        let dims = ty.dims.as_ref().map_or("*".into(), |dims| {
+            dims.iter().map(&mut dim).collect::<Vec<_>>().join(",")
+        });
         format!("{}[{dims}]", ty.dtype)
     }
 }
@@ -99,12 +129,26 @@ fn elements(tensor: &Tensor) -> String {
             let checksum = shown
                 .strings()
                 .iter()
-                .fold(crc32c::crc32c(&shown.bytes()), |sum, string| crc32c::crc32c_append(sum, string));
+                .fold(crc32c::crc32c(&shown.bytes()), |sum, string| {
+                    crc32c::crc32c_append(sum, string)
+                });
             return format!("...{checksum:08x}");
         }
-        DType::String => shown.strings().iter().map(|string| quoted(string)).collect(),
-        DType::F64 => shown.values::<f64>().iter().map(|x| format!("{x:?}")).collect(),
-        dtype if dtype.is_float() => shown.values::<f32>().iter().map(|x| format!("{x:?}")).collect(),
+        DType::String => shown
+            .strings()
+            .iter()
+            .map(|string| quoted(string))
+            .collect(),
+        DType::F64 => shown
+            .values::<f64>()
+            .iter()
+            .map(|x| format!("{x:?}"))
+            .collect(),
+        dtype if dtype.is_float() => shown
+            .values::<f32>()
+            .iter()
+            .map(|x| format!("{x:?}"))
+            .collect(),
         _ => shown.values::<i64>().iter().map(i64::to_string).collect(),
     };
     if items.iter().all(|item| *item == items[0]) {
@@ -115,16 +159,29 @@ fn elements(tensor: &Tensor) -> String {
 
 fn options(op: &Op) -> String {
     let is_default = |name: &str, attr: &Attr| {
-        op.code.fields().iter().any(|field| field.name == name && *attr == Attr::Int(field.default))
+        op.code
+            .fields()
+            .iter()
+            .any(|field| field.name == name && *attr == Attr::Int(field.default))
     };
-    let set = op.attrs.iter().filter(|(name, attr)| !is_default(name, attr));
-    set.map(|(name, attr)| format!(" {name}={}", option_value(op.code, name, attr))).collect()
+    let set = op
+        .attrs
+        .iter()
+        .filter(|(name, attr)| !is_default(name, attr));
+    set.map(|(name, attr)| format!(" {name}={}", option_value(op.code, name, attr)))
+        .collect()
 }
 
 pub fn option_value(code: Code, name: &str, attr: &Attr) -> String {
-    let value_names = code.fields().iter().find(|field| field.name == name).map_or(&[][..], |field| field.value_names);
+    let value_names = code
+        .fields()
+        .iter()
+        .find(|field| field.name == name)
+        .map_or(&[][..], |field| field.value_names);
     match attr {
-        Attr::Int(value) => value_names.get(*value as usize).map_or(value.to_string(), ToString::to_string),
+        Attr::Int(value) => value_names
+            .get(*value as usize)
+            .map_or(value.to_string(), ToString::to_string),
         Attr::Float(value) => format!("{value:?}"),
         Attr::Ints(values) => format!("{values:?}"),
         Attr::Floats(values) => format!("{values:?}"),

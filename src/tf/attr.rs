@@ -17,7 +17,13 @@ pub struct Shape(pub Option<Vec<i64>>);
 impl Shape {
     /// A type with a new symbol for each unknown extent.
     pub fn with_dtype(&self, dtype: DType) -> Type {
-        Type { dtype, dims: self.0.as_ref().map(|sizes| sizes.iter().map(|&size| Dim::from_declared(size)).collect()) }
+        Type {
+            dtype,
+            dims: self
+                .0
+                .as_ref()
+                .map(|sizes| sizes.iter().map(|&size| Dim::from_declared(size)).collect()),
+        }
     }
 }
 
@@ -68,7 +74,10 @@ from_attr! {
 
 impl AttrEntry {
     pub fn new(key: &str, value: Value) -> AttrEntry {
-        AttrEntry { key: key.into(), value: Some(proto::AttrValue { value: Some(value) }) }
+        AttrEntry {
+            key: key.into(),
+            value: Some(proto::AttrValue { value: Some(value) }),
+        }
     }
 
     pub fn raw(&self) -> Option<&Value> {
@@ -77,14 +86,21 @@ impl AttrEntry {
 
     pub fn parse<T: FromAttr>(&self) -> Result<T> {
         // Some writers leave an empty list out altogether.
-        let parsed = self.raw().map_or_else(|| T::from_attr(&Value::List(Default::default())), T::from_attr);
+        let parsed = self.raw().map_or_else(
+            || T::from_attr(&Value::List(Default::default())),
+            T::from_attr,
+        );
         parsed.with_context(|| format!("attribute '{}'", self.key))
     }
 }
 
 /// Reads the attribute called `name`, if there is one.
 pub fn find<T: FromAttr>(attrs: &[AttrEntry], name: &str) -> Result<Option<T>> {
-    attrs.iter().rfind(|entry| entry.key == name).map(AttrEntry::parse).transpose()
+    attrs
+        .iter()
+        .rfind(|entry| entry.key == name)
+        .map(AttrEntry::parse)
+        .transpose()
 }
 
 pub fn require<T: FromAttr>(attrs: &[AttrEntry], name: &str) -> Result<T> {

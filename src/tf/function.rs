@@ -55,12 +55,17 @@ impl Node {
     /// What identifies the variable or table that this node stands for.
     pub fn resource_name(&self) -> String {
         let shared = self.optional_attr::<String>("shared_name").ok().flatten();
-        shared.filter(|name| !name.is_empty()).unwrap_or_else(|| self.name.to_string())
+        shared
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| self.name.to_string())
     }
 
     /// Every node that this one depends on.
     pub fn predecessors(&self) -> impl Iterator<Item = usize> {
-        self.inputs.iter().map(|port| port.node).chain(self.controls.iter().copied())
+        self.inputs
+            .iter()
+            .map(|port| port.node)
+            .chain(self.controls.iter().copied())
     }
 }
 
@@ -80,19 +85,33 @@ impl Function {
     pub fn from_graph(nodes: Vec<proto::Node>, library: &Library) -> Result<Function> {
         let mut resolver = Resolver::new(&[], nodes, library)?;
         resolver.connect();
-        Ok(Function { nodes: resolver.nodes, ..Function::default() })
+        Ok(Function {
+            nodes: resolver.nodes,
+            ..Function::default()
+        })
     }
 
     pub fn from_proto(function: proto::Function, library: &Library) -> Result<Function> {
         let signature = function.signature.unwrap_or_default();
         let mut resolver = Resolver::new(&signature.input_arg, function.node_def, library)?;
         resolver.connect();
-        let returned: FxHashMap<_, _> = function.ret.iter().map(|entry| (&entry.key, &entry.value)).collect();
+        let returned: FxHashMap<_, _> = function
+            .ret
+            .iter()
+            .map(|entry| (&entry.key, &entry.value))
+            .collect();
         let results = signature.output_arg.iter().map(|result| {
-            resolver.port(returned.get(&result.name).with_context(|| format!("result '{}' is not set", result.name))?)
+            resolver.port(
+                returned
+                    .get(&result.name)
+                    .with_context(|| format!("result '{}' is not set", result.name))?,
+            )
         });
-        let mut effects: Vec<_> =
-            function.control_ret.iter().map(|entry| resolver.node(&entry.value)).collect::<Result<_>>()?;
+        let mut effects: Vec<_> = function
+            .control_ret
+            .iter()
+            .map(|entry| resolver.node(&entry.value))
+            .collect::<Result<_>>()?;
         // The order of a map in a file is arbitrary, and must not reach the output.
         effects.sort_unstable();
         Ok(Function {
@@ -107,30 +126,48 @@ impl Function {
 
     /// What the function says that it implements: stored as a name with attributes, as their text form or as a name.
     pub fn annotation(&self) -> Option<FunctionRef> {
-        let entry = self.attrs.iter().rfind(|entry| entry.key == "_implements")?;
+        let entry = self
+            .attrs
+            .iter()
+            .rfind(|entry| entry.key == "_implements")?;
         entry.parse().ok().or_else(|| {
             let name: String = entry.parse().ok()?;
             let binary = text::to_binary(name.as_bytes(), &text::NAMEATTRLIST).ok();
             let parsed = binary
                 .and_then(|binary| FunctionRef::decode(&binary[..]).ok())
                 .filter(|parsed| !parsed.name.is_empty());
-            Some(parsed.unwrap_or(FunctionRef { name, attr: Vec::new() }))
+            Some(parsed.unwrap_or(FunctionRef {
+                name,
+                attr: Vec::new(),
+            }))
         })
     }
 
     /// The nodes that a call has to run.
     pub fn roots(&self) -> Vec<usize> {
-        self.results.iter().map(|port| port.node).chain(self.effects.iter().copied()).collect()
+        self.results
+            .iter()
+            .map(|port| port.node)
+            .chain(self.effects.iter().copied())
+            .collect()
     }
 
     /// Marks `roots` and every node that they depend on, without following the edges that `is_cut`.
-    pub fn reachable(&self, roots: impl IntoIterator<Item = usize>, is_cut: impl Fn(Port) -> bool) -> Vec<bool> {
+    pub fn reachable(
+        &self,
+        roots: impl IntoIterator<Item = usize>,
+        is_cut: impl Fn(Port) -> bool,
+    ) -> Vec<bool> {
         let mut reached = vec![false; self.nodes.len()];
         let mut pending: Vec<_> = roots.into_iter().collect();
         while let Some(index) = pending.pop() {
             if !std::mem::replace(&mut reached[index], true) {
                 let node = &self.nodes[index];
-                let sources = node.inputs.iter().copied().chain(node.controls.iter().map(|&node| Port::first(node)));
+                let sources = node
+                    .inputs
+                    .iter()
+                    .copied()
+                    .chain(node.controls.iter().map(|&node| Port::first(node)));
                 pending.extend(sources.filter(|&port| !is_cut(port)).map(|port| port.node));
             }
         }
@@ -140,7 +177,9 @@ impl Function {
 
 /// Splits `node:3` into its parts; a bare name means output 0.
 pub fn split_tensor_name(name: &str) -> (&str, usize) {
-    name.rsplit_once(':').and_then(|(node, output)| Some((node, output.parse().ok()?))).unwrap_or((name, 0))
+    name.rsplit_once(':')
+        .and_then(|(node, output)| Some((node, output.parse().ok()?)))
+        .unwrap_or((name, 0))
 }
 
 struct Resolver<'a> {
@@ -153,29 +192,69 @@ struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
-    fn new(arguments: &[proto::ArgDef], definitions: Vec<proto::Node>, library: &'a Library) -> Result<Self> {
-        let argument =
-            |arg: &proto::ArgDef| Node { name: arg.name.as_str().into(), op: "_Arg".into(), ..Node::default() };
+    fn new(
+        arguments: &[proto::ArgDef],
+        definitions: Vec<proto::Node>,
+        library: &'a Library,
+    ) -> Result<Self> {
+        let argument = |arg: &proto::ArgDef| Node {
+            name: arg.name.as_str().into(),
+            op: "_Arg".into(),
+            ..Node::default()
+        };
         let mut nodes: Vec<_> = arguments.iter().map(argument).collect();
-        let arguments = nodes.iter().enumerate().map(|(index, node)| (node.name.clone(), index)).collect();
+        let arguments = nodes
+            .iter()
+            .enumerate()
+            .map(|(index, node)| (node.name.clone(), index))
+            .collect();
         let mut input_names = vec![Vec::new(); nodes.len()];
-        let mut indices = FxHashMap::with_capacity_and_hasher(definitions.len(), Default::default());
+        let mut indices =
+            FxHashMap::with_capacity_and_hasher(definitions.len(), Default::default());
         nodes.reserve(definitions.len());
-        for proto::Node { name, op, input, attr } in definitions {
+        for proto::Node {
+            name,
+            op,
+            input,
+            attr,
+        } in definitions
+        {
             let name: Arc<str> = name.into();
-            ensure!(indices.insert(name.clone(), nodes.len()).is_none(), "two nodes are named '{}'", printable(&name));
-            nodes.push(Node { name, op: op.into(), attrs: attr, ..Node::default() });
+            ensure!(
+                indices.insert(name.clone(), nodes.len()).is_none(),
+                "two nodes are named '{}'",
+                printable(&name)
+            );
+            nodes.push(Node {
+                name,
+                op: op.into(),
+                attrs: attr,
+                ..Node::default()
+            });
             input_names.push(input);
         }
-        Ok(Resolver { nodes, input_names, indices, arguments, library })
+        Ok(Resolver {
+            nodes,
+            input_names,
+            indices,
+            arguments,
+            library,
+        })
     }
 
     fn connect(&mut self) {
-        for (index, names) in std::mem::take(&mut self.input_names).into_iter().enumerate() {
+        for (index, names) in std::mem::take(&mut self.input_names)
+            .into_iter()
+            .enumerate()
+        {
             for name in names {
                 let connected = match name.strip_prefix('^') {
-                    Some(name) => self.node(name).map(|node| self.nodes[index].controls.push(node)),
-                    None => self.port(&name).map(|port| self.nodes[index].inputs.push(port)),
+                    Some(name) => self
+                        .node(name)
+                        .map(|node| self.nodes[index].controls.push(node)),
+                    None => self
+                        .port(&name)
+                        .map(|port| self.nodes[index].inputs.push(port)),
                 };
                 if let Err(error) = connected {
                     self.nodes[index].defect = Some(printable(&format!("{error:#}")));
@@ -186,20 +265,35 @@ impl<'a> Resolver<'a> {
 
     fn node(&self, name: &str) -> Result<usize> {
         let found = self.indices.get(name).or_else(|| self.arguments.get(name));
-        found.copied().ok_or_else(|| anyhow!("it reads '{name}', but no node has that name"))
+        found
+            .copied()
+            .ok_or_else(|| anyhow!("it reads '{name}', but no node has that name"))
     }
 
     /// Resolves `node`, `node:index` or `node:result:index`.
     fn port(&self, name: &str) -> Result<Port> {
         let (head, index) = split_tensor_name(name);
         let Some((node, result)) = head.split_once(':') else {
-            let node = self.arguments.get(head).copied().map_or_else(|| self.node(head), Ok)?;
-            return Ok(Port { node, output: index });
+            let node = self
+                .arguments
+                .get(head)
+                .copied()
+                .map_or_else(|| self.node(head), Ok)?;
+            return Ok(Port {
+                node,
+                output: index,
+            });
         };
         let node = self.node(node)?;
         match self.library.result_offset(&self.nodes[node], result) {
-            Some(offset) => Ok(Port { node, output: offset.saturating_add(index) }),
-            None => bail!("it reads '{name}', but {} has no result '{result}'", self.nodes[node].op),
+            Some(offset) => Ok(Port {
+                node,
+                output: offset.saturating_add(index),
+            }),
+            None => bail!(
+                "it reads '{name}', but {} has no result '{result}'",
+                self.nodes[node].op
+            ),
         }
     }
 }

@@ -25,10 +25,13 @@ pub struct Library {
 impl Library {
     pub fn new(functions: Vec<Bytes>, op_list: Vec<OpDef>) -> Result<Library> {
         let named = functions.into_iter().map(|bytes| {
-            let head = proto::FunctionHead::decode(bytes.clone()).context("a function is damaged")?;
+            let head =
+                proto::FunctionHead::decode(bytes.clone()).context("a function is damaged")?;
             Ok((head.signature.unwrap_or_default().name, bytes))
         });
-        let op_defs = op_list.into_iter().map(|op| (op.name.clone(), Some(Arc::new(op))));
+        let op_defs = op_list
+            .into_iter()
+            .map(|op| (op.name.clone(), Some(Arc::new(op))));
         Ok(Library {
             encoded: named.collect::<Result<_>>()?,
             op_defs: RefCell::new(op_defs.collect()),
@@ -44,8 +47,10 @@ impl Library {
         if let Some(function) = self.decoded.borrow().get(name) {
             return Ok(function.clone());
         }
-        let bytes =
-            self.encoded.get(name).with_context(|| format!("the model has no function '{}'", printable(name)))?;
+        let bytes = self
+            .encoded
+            .get(name)
+            .with_context(|| format!("the model has no function '{}'", printable(name)))?;
         let decode = || {
             let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
             raise::raise_function(&mut function, self).map(|()| function)
@@ -56,13 +61,18 @@ impl Library {
     /// Adds a function under a name that no other has, and returns that name.
     pub fn define_anonymous(&self, function: Function) -> String {
         let name = format!("raised function {}", self.decoded.borrow().len());
-        self.define(Function { name: name.clone(), ..function });
+        self.define(Function {
+            name: name.clone(),
+            ..function
+        });
         name
     }
 
     fn define(&self, function: Function) -> Arc<Function> {
         let function = Arc::new(function);
-        self.decoded.borrow_mut().insert(function.name.clone(), function.clone());
+        self.decoded
+            .borrow_mut()
+            .insert(function.name.clone(), function.clone());
         function
     }
 
@@ -71,7 +81,12 @@ impl Library {
             return known.clone();
         }
         let of_function = |bytes: &Bytes| proto::Function::decode(bytes.clone()).ok()?.signature;
-        let found = self.encoded.get(op).and_then(of_function).or_else(|| op_defs::find(op)).map(Arc::new);
+        let found = self
+            .encoded
+            .get(op)
+            .and_then(of_function)
+            .or_else(|| op_defs::find(op))
+            .map(Arc::new);
         self.op_defs.borrow_mut().insert(op.into(), found.clone());
         found
     }
@@ -84,8 +99,13 @@ impl Library {
     pub fn attrs_with_defaults(&self, node: &Node) -> Vec<AttrEntry> {
         let mut attrs = node.attrs.clone();
         for declared in self.op_def(&node.op).iter().flat_map(|op| &op.attr) {
-            if declared.default_value.is_some() && !attrs.iter().any(|entry| entry.key == declared.name) {
-                attrs.push(AttrEntry { key: declared.name.clone(), value: declared.default_value.clone() });
+            if declared.default_value.is_some()
+                && !attrs.iter().any(|entry| entry.key == declared.name)
+            {
+                attrs.push(AttrEntry {
+                    key: declared.name.clone(),
+                    value: declared.default_value.clone(),
+                });
             }
         }
         attrs.sort_by(|a, b| a.key.cmp(&b.key));
@@ -94,9 +114,17 @@ impl Library {
 
     /// The flat index at which the result called `name` starts.
     pub fn result_offset(&self, node: &Node, name: &str) -> Option<usize> {
-        let Some(op) = self.op_def(&node.op).filter(|op| op.output_arg.len() > 1) else { return Some(0) };
-        let position = op.output_arg.iter().position(|result| result.name == name)?;
-        op.output_arg[..position].iter().map(|result| result_len(result, &node.attrs).ok()).sum()
+        let Some(op) = self.op_def(&node.op).filter(|op| op.output_arg.len() > 1) else {
+            return Some(0);
+        };
+        let position = op
+            .output_arg
+            .iter()
+            .position(|result| result.name == name)?;
+        op.output_arg[..position]
+            .iter()
+            .map(|result| result_len(result, &node.attrs).ok())
+            .sum()
     }
 
     /// The types of a node's results as far as the file declares them. `None` if nothing gives their dtypes.
@@ -114,15 +142,24 @@ impl Library {
             None => node.attr("_output_types").ok()?,
         };
         let shape = |index: usize| shapes.get(index).cloned().unwrap_or_default();
-        Some(dtypes.into_iter().enumerate().map(|(index, dtype)| shape(index).with_dtype(dtype)).collect())
+        Some(
+            dtypes
+                .into_iter()
+                .enumerate()
+                .map(|(index, dtype)| shape(index).with_dtype(dtype))
+                .collect(),
+        )
     }
 }
 
 fn result_len(result: &ArgDef, attrs: &[AttrEntry]) -> Result<usize> {
     if !result.type_list_attr.is_empty() {
-        Ok(attr::find::<Vec<DType>>(attrs, &result.type_list_attr)?.map_or(0, |dtypes| dtypes.len()))
+        Ok(attr::find::<Vec<DType>>(attrs, &result.type_list_attr)?
+            .map_or(0, |dtypes| dtypes.len()))
     } else if !result.number_attr.is_empty() {
-        Ok(attr::find(attrs, &result.number_attr)?.unwrap_or(0).clamp(0, MAX_RESULTS) as usize)
+        Ok(attr::find(attrs, &result.number_attr)?
+            .unwrap_or(0)
+            .clamp(0, MAX_RESULTS) as usize)
     } else {
         Ok(1)
     }

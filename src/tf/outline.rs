@@ -19,15 +19,38 @@ pub struct Outline {
 
 pub fn outline(located: &Located, tags: &[String]) -> Result<Outline> {
     let (meta, root, library) = open_graph(located, tags)?;
-    let signature_keys: Vec<_> =
-        meta.signature_def.iter().map(|entry| entry.key.clone()).filter(|key| !key.starts_with("__")).collect();
-    let guessed = |names: Vec<String>| if signature_keys.is_empty() { names } else { Vec::new() };
-    let likely_inputs =
-        guessed(root.nodes.iter().filter(|node| node.is_placeholder()).map(|node| node.name.to_string()).collect());
-    let likely_outputs =
-        guessed(signature::final_nodes(&root).into_iter().map(|(_, node)| node.name.to_string()).collect());
+    let signature_keys: Vec<_> = meta
+        .signature_def
+        .iter()
+        .map(|entry| entry.key.clone())
+        .filter(|key| !key.starts_with("__"))
+        .collect();
+    let guessed = |names: Vec<String>| {
+        if signature_keys.is_empty() {
+            names
+        } else {
+            Vec::new()
+        }
+    };
+    let likely_inputs = guessed(
+        root.nodes
+            .iter()
+            .filter(|node| node.is_placeholder())
+            .map(|node| node.name.to_string())
+            .collect(),
+    );
+    let likely_outputs = guessed(
+        signature::final_nodes(&root)
+            .into_iter()
+            .map(|(_, node)| node.name.to_string())
+            .collect(),
+    );
 
-    let (mut ops, mut seen, mut pending) = (BTreeMap::new(), FxHashSet::default(), vec![std::sync::Arc::new(root)]);
+    let (mut ops, mut seen, mut pending) = (
+        BTreeMap::new(),
+        FxHashSet::default(),
+        vec![std::sync::Arc::new(root)],
+    );
     while let Some(function) = pending.pop() {
         for node in &function.nodes[function.arity..] {
             *ops.entry(node.op.to_string()).or_default() += 1;
@@ -36,12 +59,21 @@ pub fn outline(located: &Located, tags: &[String]) -> Result<Outline> {
                 Some(Value::List(list)) => &list.func,
                 _ => &[],
             });
-            let callees = references.map(|reference| reference.name.as_str()).chain([&*node.op]);
+            let callees = references
+                .map(|reference| reference.name.as_str())
+                .chain([&*node.op]);
             let new = callees.filter(|name| {
-                library.has_function(name) && !name.contains("__traced_") && seen.insert(name.to_string())
+                library.has_function(name)
+                    && !name.contains("__traced_")
+                    && seen.insert(name.to_string())
             });
             pending.extend(new.filter_map(|name| library.function(name).ok()));
         }
     }
-    Ok(Outline { ops, signature_keys, likely_inputs, likely_outputs })
+    Ok(Outline {
+        ops,
+        signature_keys,
+        likely_inputs,
+        likely_outputs,
+    })
 }

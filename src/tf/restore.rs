@@ -20,15 +20,23 @@ pub struct SavedAs {
 impl SavedAs {
     /// A slice reads like `200 3 0,100:-`: the whole shape, then `start,length` or `-` per axis.
     pub fn select(&self, whole: Tensor) -> Result<Tensor> {
-        let Some((_, axes)) = self.slice.rsplit_once(' ') else { return Ok(whole) };
+        let Some((_, axes)) = self.slice.rsplit_once(' ') else {
+            return Ok(whole);
+        };
         let span = |(text, &extent): (&str, &usize)| {
-            let Some((start, len)) = text.split_once(',') else { return Some(Span::run(0, extent)) };
+            let Some((start, len)) = text.split_once(',') else {
+                return Some(Span::run(0, extent));
+            };
             Some(Span::run(start.parse().ok()?, len.parse().ok()?))
                 .filter(|span| span.start.saturating_add(span.len) <= extent)
         };
         let spans: Option<Vec<_>> = axes.split(':').zip(whole.shape()).map(span).collect();
         let spans = spans.filter(|spans| spans.len() == whole.rank());
-        Ok(whole.sliced(&spans.with_context(|| format!("the slice '{}' does not fit '{}'", self.slice, self.key))?))
+        Ok(whole.sliced(
+            &spans.with_context(|| {
+                format!("the slice '{}' does not fit '{}'", self.slice, self.key)
+            })?,
+        ))
     }
 }
 
@@ -62,21 +70,38 @@ struct Tracer<'a> {
 
 impl<'a> Tracer<'a> {
     fn new(function: &'a Function, arguments: Vec<Meaning>, library: &'a Library) -> Self {
-        Tracer { function, arguments, library, string_lists: FxHashMap::default() }
+        Tracer {
+            function,
+            arguments,
+            library,
+            string_lists: FxHashMap::default(),
+        }
     }
 
     fn scan(&mut self, runs: &[bool], depth: usize, bindings: &mut Bindings) -> Result<()> {
-        for (node, _) in self.function.nodes.iter().zip(runs).filter(|(_, runs)| **runs) {
+        for (node, _) in self
+            .function
+            .nodes
+            .iter()
+            .zip(runs)
+            .filter(|(_, runs)| **runs)
+        {
             match (&*node.op, &node.inputs[..]) {
                 ("Assign" | "AssignVariableOp", &[target, value]) => {
-                    if let (Meaning::Variable(name), Meaning::Saved(saved)) = (self.trace(target)?, self.trace(value)?)
+                    if let (Meaning::Variable(name), Meaning::Saved(saved)) =
+                        (self.trace(target)?, self.trace(value)?)
                     {
                         bindings.insert(name, saved);
                     }
                 }
                 ("PartitionedCall" | "StatefulPartitionedCall", inputs) if depth < MAX_DEPTH => {
-                    let callee = self.library.function(&node.attr::<FunctionRef>("f")?.name)?;
-                    let arguments = inputs.iter().map(|&port| self.trace(port)).collect::<Result<_>>()?;
+                    let callee = self
+                        .library
+                        .function(&node.attr::<FunctionRef>("f")?.name)?;
+                    let arguments = inputs
+                        .iter()
+                        .map(|&port| self.trace(port))
+                        .collect::<Result<_>>()?;
                     Tracer::new(&callee, arguments, self.library).scan(
                         &vec![true; callee.nodes.len()],
                         depth + 1,
@@ -95,7 +120,8 @@ impl<'a> Tracer<'a> {
         let nodes = &self.function.nodes;
         for assignment in nodes.iter().filter(|node| &*node.op == "AssignVariableOp") {
             if let &[copy, value] = &assignment.inputs[..]
-                && let ("ReadVariableOp", &[original]) = (&*nodes[value.node].op, &nodes[value.node].inputs[..])
+                && let ("ReadVariableOp", &[original]) =
+                    (&*nodes[value.node].op, &nodes[value.node].inputs[..])
                 && let (Meaning::Variable(copy), Meaning::Variable(original)) =
                     (self.trace(copy)?, self.trace(original)?)
                 && let Some(saved) = bindings.get(&copy).cloned()
@@ -111,11 +137,20 @@ impl<'a> Tracer<'a> {
         for _ in 0..nodes.len() {
             let node = &nodes[port.node];
             match (&*node.op, &node.inputs[..]) {
-                ("_Arg", _) => return Ok(self.arguments.get(port.node).cloned().unwrap_or(Meaning::Other)),
+                ("_Arg", _) => {
+                    return Ok(self
+                        .arguments
+                        .get(port.node)
+                        .cloned()
+                        .unwrap_or(Meaning::Other));
+                }
                 // A cast or reshape is made up for when the value is fitted to its variable.
                 ("Identity" | "Cast" | "Reshape", &[source, ..]) => port = source,
                 ("RestoreV2", &[_, keys, slices]) => {
-                    let (key, slice) = (self.string(keys, port.output)?, self.string(slices, port.output)?);
+                    let (key, slice) = (
+                        self.string(keys, port.output)?,
+                        self.string(slices, port.output)?,
+                    );
                     return Ok(Meaning::Saved(SavedAs { key, slice }));
                 }
                 _ if node.is_variable() => return Ok(Meaning::Variable(node.resource_name())),
@@ -129,10 +164,17 @@ impl<'a> Tracer<'a> {
         let node = &self.function.nodes[list.node];
         let strings = match self.string_lists.entry(list.node) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(slot) => slot.insert(node.attr("value").with_context(|| format!("node '{}'", node.name))?),
+            Entry::Vacant(slot) => slot.insert(
+                node.attr("value")
+                    .with_context(|| format!("node '{}'", node.name))?,
+            ),
         }
         .strings();
-        ensure!(index < strings.len(), "node '{}' lists too few checkpoint entries", node.name);
+        ensure!(
+            index < strings.len(),
+            "node '{}' lists too few checkpoint entries",
+            node.name
+        );
         Ok(String::from_utf8_lossy(&strings[index]).into_owned())
     }
 }

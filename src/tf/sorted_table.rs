@@ -17,9 +17,15 @@ pub fn mask(crc: u32) -> u32 {
 }
 
 pub fn entries(file: &Bytes) -> Result<Vec<(Vec<u8>, Bytes)>> {
-    let footer_start = file.len().checked_sub(FOOTER_BYTES).context("it is cut short")?;
+    let footer_start = file
+        .len()
+        .checked_sub(FOOTER_BYTES)
+        .context("it is cut short")?;
     let mut footer = file.slice(footer_start..);
-    ensure!(LittleEndian::read_u64(&footer[FOOTER_BYTES - 8..]) == MAGIC, "it does not end as a checkpoint index does");
+    ensure!(
+        LittleEndian::read_u64(&footer[FOOTER_BYTES - 8..]) == MAGIC,
+        "it does not end as a checkpoint index does"
+    );
     let _metadata = handle(&mut footer)?;
     let (mut entries, mut end) = (Vec::new(), 0);
     for (_, mut value) in block(file, handle(&mut footer)?)? {
@@ -32,7 +38,10 @@ pub fn entries(file: &Bytes) -> Result<Vec<(Vec<u8>, Bytes)>> {
 }
 
 fn number(bytes: &mut Bytes) -> Result<usize> {
-    decode_varint(bytes).ok().and_then(|value| value.try_into().ok()).context("a number in it is cut short")
+    decode_varint(bytes)
+        .ok()
+        .and_then(|value| value.try_into().ok())
+        .context("a number in it is cut short")
 }
 
 fn handle(bytes: &mut Bytes) -> Result<(usize, usize)> {
@@ -40,16 +49,25 @@ fn handle(bytes: &mut Bytes) -> Result<(usize, usize)> {
 }
 
 fn block(file: &Bytes, (offset, size): (usize, usize)) -> Result<Vec<(Vec<u8>, Bytes)>> {
-    let stored =
-        file.get(offset..offset.saturating_add(size).saturating_add(TRAILER_BYTES)).context("a block is cut short")?;
+    let stored = file
+        .get(offset..offset.saturating_add(size).saturating_add(TRAILER_BYTES))
+        .context("a block is cut short")?;
     let (checked, checksum) = stored.split_at(size + 1);
-    ensure!(mask(crc32c::crc32c(checked)) == LittleEndian::read_u32(checksum), "a block fails its checksum");
+    ensure!(
+        mask(crc32c::crc32c(checked)) == LittleEndian::read_u32(checksum),
+        "a block fails its checksum"
+    );
     let content = match checked[size] {
         0 => file.slice(offset..offset + size),
         1 => {
             let len = snap::raw::decompress_len(&stored[..size])?;
-            ensure!(len <= MAX_EXPANDED_BYTES, "a block is past the limit of {MAX_EXPANDED_BYTES} decompressed bytes");
-            snap::raw::Decoder::new().decompress_vec(&stored[..size])?.into()
+            ensure!(
+                len <= MAX_EXPANDED_BYTES,
+                "a block is past the limit of {MAX_EXPANDED_BYTES} decompressed bytes"
+            );
+            snap::raw::Decoder::new()
+                .decompress_vec(&stored[..size])?
+                .into()
         }
         other => bail!("a block has the unknown compression {other}"),
     };
@@ -58,12 +76,19 @@ fn block(file: &Bytes, (offset, size): (usize, usize)) -> Result<Vec<(Vec<u8>, B
 
 fn block_entries(mut content: Bytes) -> Option<Vec<(Vec<u8>, Bytes)>> {
     let restarts = u32::from_le_bytes(*content.last_chunk()?) as usize;
-    content.truncate(content.len().checked_sub(restarts.checked_add(1)?.checked_mul(4)?)?);
+    content.truncate(
+        content
+            .len()
+            .checked_sub(restarts.checked_add(1)?.checked_mul(4)?)?,
+    );
     let (mut entries, mut key_bytes) = (Vec::<(Vec<u8>, Bytes)>::new(), 0);
     while !content.is_empty() {
         let [shared, unshared, value_len] = [(); 3].map(|()| number(&mut content).ok());
         let mut next = |len: usize| (len <= content.len()).then(|| content.split_to(len));
-        let prefix = entries.last().map_or(&[][..], |entry| &entry.0).get(..shared?)?;
+        let prefix = entries
+            .last()
+            .map_or(&[][..], |entry| &entry.0)
+            .get(..shared?)?;
         let key = [prefix, &next(unshared?)?].concat();
         key_bytes = Some(key_bytes + key.len()).filter(|&total| total <= MAX_EXPANDED_BYTES)?;
         entries.push((key, next(value_len?)?));

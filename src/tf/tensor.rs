@@ -14,44 +14,60 @@ const MAX_REPEATED_BYTES: usize = 1 << 30;
 pub fn dtype(number: i32) -> Result<DType> {
     use DataType::*;
     let plain = DataType::try_from(if number > 100 { number - 100 } else { number });
-    Ok(match plain.with_context(|| format!("unknown dtype {number}"))? {
-        DtFloat => DType::F32,
-        DtDouble => DType::F64,
-        DtHalf => DType::F16,
-        DtBfloat16 => DType::BF16,
-        DtInt8 | DtQint8 => DType::I8,
-        DtInt16 | DtQint16 => DType::I16,
-        DtInt32 | DtQint32 => DType::I32,
-        DtInt64 => DType::I64,
-        DtUint8 | DtQuint8 => DType::U8,
-        DtUint16 | DtQuint16 => DType::U16,
-        DtUint32 => DType::U32,
-        DtUint64 => DType::U64,
-        DtBool => DType::Bool,
-        DtString => DType::String,
-        DtComplex64 => DType::C64,
-        DtComplex128 => DType::C128,
-        DtResource => DType::Resource,
-        DtVariant => DType::Variant,
-        other => unsupported!("TFLite's kernels have no dtype {}", other.as_str_name()),
-    })
+    Ok(
+        match plain.with_context(|| format!("unknown dtype {number}"))? {
+            DtFloat => DType::F32,
+            DtDouble => DType::F64,
+            DtHalf => DType::F16,
+            DtBfloat16 => DType::BF16,
+            DtInt8 | DtQint8 => DType::I8,
+            DtInt16 | DtQint16 => DType::I16,
+            DtInt32 | DtQint32 => DType::I32,
+            DtInt64 => DType::I64,
+            DtUint8 | DtQuint8 => DType::U8,
+            DtUint16 | DtQuint16 => DType::U16,
+            DtUint32 => DType::U32,
+            DtUint64 => DType::U64,
+            DtBool => DType::Bool,
+            DtString => DType::String,
+            DtComplex64 => DType::C64,
+            DtComplex128 => DType::C128,
+            DtResource => DType::Resource,
+            DtVariant => DType::Variant,
+            other => unsupported!("TFLite's kernels have no dtype {}", other.as_str_name()),
+        },
+    )
 }
 
 /// The shape of stored data, which must be fully known.
 pub fn static_shape(shape: Option<&proto::Shape>) -> Result<Vec<usize>> {
-    let sizes: Vec<_> = shape.iter().flat_map(|shape| &shape.dim).map(|dim| dim.size).collect();
+    let sizes: Vec<_> = shape
+        .iter()
+        .flat_map(|shape| &shape.dim)
+        .map(|dim| dim.size)
+        .collect();
     let extents: Result<Vec<_>, _> = sizes.iter().map(|&size| usize::try_from(size)).collect();
-    let extents = extents.ok().with_context(|| format!("a constant cannot have the shape {sizes:?}"))?;
+    let extents = extents
+        .ok()
+        .with_context(|| format!("a constant cannot have the shape {sizes:?}"))?;
     checked_len(&extents)?;
     Ok(extents)
 }
 
 pub fn constant(proto: &proto::Tensor) -> Result<Tensor> {
-    let (dtype, shape) = (dtype(proto.dtype)?, static_shape(proto.tensor_shape.as_ref())?);
+    let (dtype, shape) = (
+        dtype(proto.dtype)?,
+        static_shape(proto.tensor_shape.as_ref())?,
+    );
     let len = shape.iter().product();
     match dtype {
-        DType::Resource | DType::Variant => unsupported!("a constant of type {dtype} cannot be stored"),
-        DType::String => ensure!(len <= MAX_STRINGS, "{len} strings are past the limit of {MAX_STRINGS} in a constant"),
+        DType::Resource | DType::Variant => {
+            unsupported!("a constant of type {dtype} cannot be stored")
+        }
+        DType::String => ensure!(
+            len <= MAX_STRINGS,
+            "{len} strings are past the limit of {MAX_STRINGS} in a constant"
+        ),
         _ => {}
     }
     if !proto.tensor_content.is_empty() {
@@ -89,12 +105,21 @@ fn listed_values(proto: &proto::Tensor, dtype: DType) -> Result<Tensor> {
         DType::F64 => reinterpret(proto.double_val.clone(), dtype),
         DType::C64 => reinterpret(proto.scomplex_val.clone(), dtype),
         DType::C128 => reinterpret(proto.dcomplex_val.clone(), dtype),
-        DType::F16 | DType::BF16 => reinterpret(proto.half_val.iter().map(|&bits| bits as u16).collect(), dtype),
-        DType::Bool => reinterpret(proto.bool_val.iter().map(|&flag| u8::from(flag)).collect(), dtype),
+        DType::F16 | DType::BF16 => reinterpret(
+            proto.half_val.iter().map(|&bits| bits as u16).collect(),
+            dtype,
+        ),
+        DType::Bool => reinterpret(
+            proto.bool_val.iter().map(|&flag| u8::from(flag)).collect(),
+            dtype,
+        ),
         DType::I64 => reinterpret(proto.int64_val.clone(), dtype),
         DType::U32 if proto.int_val.is_empty() => reinterpret(proto.uint32_val.clone(), dtype),
         DType::U64 => reinterpret(proto.uint64_val.clone(), dtype),
-        DType::String => Ok(Tensor::from_strings(&[proto.string_val.len()], proto.string_val.clone())),
+        DType::String => Ok(Tensor::from_strings(
+            &[proto.string_val.len()],
+            proto.string_val.clone(),
+        )),
         _ => Ok(Tensor::vector(proto.int_val.clone()).cast(dtype)),
     }
 }
@@ -102,9 +127,17 @@ fn listed_values(proto: &proto::Tensor, dtype: DType) -> Result<Tensor> {
 /// Decodes all the lengths, then `gap` bytes that are skipped, then all the strings.
 pub fn strings(shape: &[usize], mut bytes: Bytes, gap: usize) -> Result<Tensor> {
     let damaged = "the data of a string tensor is cut short";
-    let lengths = (0..shape.iter().product()).map(|_: usize| prost::encoding::decode_varint(&mut bytes));
+    let lengths =
+        (0..shape.iter().product()).map(|_: usize| prost::encoding::decode_varint(&mut bytes));
     let lengths: Vec<u64> = lengths.collect::<Result<_, _>>().ok().context(damaged)?;
-    let mut next = |len: u64| (len <= bytes.len() as u64).then(|| bytes.split_to(len as usize)).context(damaged);
+    let mut next = |len: u64| {
+        (len <= bytes.len() as u64)
+            .then(|| bytes.split_to(len as usize))
+            .context(damaged)
+    };
     next(gap as u64)?;
-    Ok(Tensor::from_strings(shape, lengths.into_iter().map(next).collect::<Result<_>>()?))
+    Ok(Tensor::from_strings(
+        shape,
+        lengths.into_iter().map(next).collect::<Result<_>>()?,
+    ))
 }

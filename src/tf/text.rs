@@ -28,7 +28,10 @@ enum Kind {
     Bool,
 }
 
-#[allow(unused, reason = "every message gets a descriptor, whether or not it can appear as text")]
+#[allow(
+    unused,
+    reason = "every message gets a descriptor, whether or not it can appear as text"
+)]
 mod descriptors {
     use super::{Descriptor, Kind};
     include!(concat!(env!("OUT_DIR"), "/descriptors.rs"));
@@ -46,7 +49,11 @@ pub fn decode(bytes: &[u8]) -> Option<Cow<'_, [u8]>> {
         [0xef, 0xbb, 0xbf, rest @ ..] => Some(rest.into()),
         [0xff, 0xfe, rest @ ..] => Some(utf16(rest, u16::from_le_bytes)),
         [0xfe, 0xff, rest @ ..] => Some(utf16(rest, u16::from_be_bytes)),
-        _ => bytes.iter().take(4096).all(|byte| *byte >= b' ' || byte.is_ascii_whitespace()).then(|| bytes.into()),
+        _ => bytes
+            .iter()
+            .take(4096)
+            .all(|byte| *byte >= b' ' || byte.is_ascii_whitespace())
+            .then(|| bytes.into()),
     }
 }
 
@@ -55,7 +62,11 @@ pub fn first_word(text: &[u8]) -> Option<&[u8]> {
 }
 
 pub fn to_binary(text: &[u8], root: &'static Descriptor) -> Result<Vec<u8>> {
-    let mut transcoder = Transcoder { lexer: Lexer::new(text), out: Vec::new(), depth: 0 };
+    let mut transcoder = Transcoder {
+        lexer: Lexer::new(text),
+        out: Vec::new(),
+        depth: 0,
+    };
     match transcoder.fields(root, None) {
         Ok(()) => Ok(transcoder.out),
         Err(error) => Err(error.context(format!("line {}", transcoder.lexer.line()))),
@@ -72,9 +83,16 @@ impl Transcoder<'_> {
     /// Reads up to `closer`, or to the end of the text.
     fn fields(&mut self, message: &Descriptor, closer: Option<u8>) -> Result<()> {
         while self.lexer.peek() != closer {
-            ensure!(self.lexer.peek().is_some(), "the text ends inside a message");
+            ensure!(
+                self.lexer.peek().is_some(),
+                "the text ends inside a message"
+            );
             let name = self.lexer.field_name()?;
-            let field = message.0.iter().find(|field| field.0.as_bytes() == name).map(|field| (field.1, field.2));
+            let field = message
+                .0
+                .iter()
+                .find(|field| field.0.as_bytes() == name)
+                .map(|field| (field.1, field.2));
             self.lexer.eat(b':');
             if self.lexer.eat(b'[') {
                 while !self.lexer.eat(b']') {
@@ -109,7 +127,10 @@ impl Transcoder<'_> {
             () if self.lexer.eat(b'<') => b'>',
             () => bail!("expected '{{'"),
         };
-        ensure!(self.depth < MAX_NESTING, "messages nest past the limit of {MAX_NESTING} levels");
+        ensure!(
+            self.depth < MAX_NESTING,
+            "messages nest past the limit of {MAX_NESTING} levels"
+        );
         encode_key(number, WireType::LengthDelimited, &mut self.out);
         // A length padded to five bytes can be filled in afterwards, without moving the content.
         let start = self.out.len();
@@ -133,13 +154,20 @@ impl Transcoder<'_> {
         }
         let word = String::from_utf8_lossy(self.lexer.word()?);
         let encoded = match kind {
-            Kind::Float => float(&word).map(|value| prost::encoding::float::encode(number, &value, out)),
-            Kind::Double => float(&word).map(|value| prost::encoding::double::encode(number, &value, out)),
-            Kind::Fixed32 => integer(&word).map(|value| prost::encoding::fixed32::encode(number, &(value as u32), out)),
-            _ => named_value(kind, &word).or_else(|| integer(&word)).map(|value| {
-                encode_key(number, WireType::Varint, out);
-                encode_varint(value, out);
-            }),
+            Kind::Float => {
+                float(&word).map(|value| prost::encoding::float::encode(number, &value, out))
+            }
+            Kind::Double => {
+                float(&word).map(|value| prost::encoding::double::encode(number, &value, out))
+            }
+            Kind::Fixed32 => integer(&word)
+                .map(|value| prost::encoding::fixed32::encode(number, &(value as u32), out)),
+            _ => named_value(kind, &word)
+                .or_else(|| integer(&word))
+                .map(|value| {
+                    encode_key(number, WireType::Varint, out);
+                    encode_varint(value, out);
+                }),
         };
         encoded.ok_or_else(|| anyhow!("'{word}' is not a valid value here"))
     }
@@ -150,7 +178,9 @@ fn named_value(kind: Kind, word: &str) -> Option<u64> {
         (Kind::Bool, "true" | "True" | "t") => Some(1),
         (Kind::Bool, "false" | "False" | "f") => Some(0),
         (Kind::DataType, _) => {
-            let (name, offset) = word.strip_suffix("_REF").map_or((word, 0), |plain| (plain, 100));
+            let (name, offset) = word
+                .strip_suffix("_REF")
+                .map_or((word, 0), |plain| (plain, 100));
             Some(DataType::from_str_name(name)? as u64 + offset)
         }
         _ => None,
@@ -158,7 +188,9 @@ fn named_value(kind: Kind, word: &str) -> Option<u64> {
 }
 
 fn integer(word: &str) -> Option<u64> {
-    let (negative, digits) = word.strip_prefix('-').map_or((false, word), |digits| (true, digits));
+    let (negative, digits) = word
+        .strip_prefix('-')
+        .map_or((false, word), |digits| (true, digits));
     let magnitude = match digits.as_bytes() {
         [b'0', b'x' | b'X', ..] => u64::from_str_radix(&digits[2..], 16),
         [b'0', _, ..] => u64::from_str_radix(digits, 8),
@@ -167,9 +199,17 @@ fn integer(word: &str) -> Option<u64> {
     magnitude
         .ok()
         .filter(|&value| !negative || value <= 1 << 63)
-        .map(|value| if negative { value.wrapping_neg() } else { value })
+        .map(|value| {
+            if negative {
+                value.wrapping_neg()
+            } else {
+                value
+            }
+        })
 }
 
 fn float<T: std::str::FromStr>(word: &str) -> Option<T> {
-    word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse().ok())
+    word.parse()
+        .ok()
+        .or_else(|| word.strip_suffix(['f', 'F'])?.parse().ok())
 }

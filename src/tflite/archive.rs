@@ -14,9 +14,16 @@ const ENTRY_BYTES: usize = 46;
 pub fn find(file: &[u8]) -> Option<Bytes> {
     let (directory, fields) = offset_fields(file)?;
     let (declared, entries) = fields.split_last()?;
-    let first = entries.iter().map(|&at| LittleEndian::read_u32(&file[at..])).min()?;
+    let first = entries
+        .iter()
+        .map(|&at| LittleEndian::read_u32(&file[at..]))
+        .min()?;
     let before_directory = LittleEndian::read_u32(&file[*declared..]).checked_sub(first)?;
-    moved(&file[directory.checked_sub(before_directory as usize)?..], -i64::from(first)).map(Bytes::from)
+    moved(
+        &file[directory.checked_sub(before_directory as usize)?..],
+        -i64::from(first),
+    )
+    .map(Bytes::from)
 }
 
 /// `None` if an offset would not fit its 32 bits.
@@ -33,16 +40,24 @@ pub fn moved(archive: &[u8], distance: i64) -> Option<Vec<u8>> {
 fn offset_fields(bytes: &[u8]) -> Option<(usize, Vec<usize>)> {
     let last = bytes.len().checked_sub(END_BYTES)?;
     let ends_here = |&at: &usize| {
-        bytes[at..].starts_with(END_MARK) && usize::from(LittleEndian::read_u16(&bytes[at + 20..])) == last - at
+        bytes[at..].starts_with(END_MARK)
+            && usize::from(LittleEndian::read_u16(&bytes[at + 20..])) == last - at
     };
-    let end = (last.saturating_sub(u16::MAX.into())..=last).rev().find(ends_here)?;
+    let end = (last.saturating_sub(u16::MAX.into())..=last)
+        .rev()
+        .find(ends_here)?;
     let directory = end.checked_sub(LittleEndian::read_u32(&bytes[end + 12..]) as usize)?;
     let (mut at, mut fields) = (directory, Vec::new());
     while at < end {
-        let entry = bytes[at..end].get(..ENTRY_BYTES).filter(|entry| entry.starts_with(ENTRY_MARK))?;
+        let entry = bytes[at..end]
+            .get(..ENTRY_BYTES)
+            .filter(|entry| entry.starts_with(ENTRY_MARK))?;
         fields.push(at + 42);
         at += ENTRY_BYTES
-            + [28, 30, 32].map(|field| usize::from(LittleEndian::read_u16(&entry[field..]))).iter().sum::<usize>();
+            + [28, 30, 32]
+                .map(|field| usize::from(LittleEndian::read_u16(&entry[field..])))
+                .iter()
+                .sum::<usize>();
     }
     fields.push(end + 16);
     Some((directory, fields))

@@ -26,9 +26,11 @@ impl Image {
     }
 
     fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
-        self.blobs
-            .iter()
-            .flat_map(|blob| (0..file_len(&blob.tensor)).step_by(CHUNK_BYTES).map(move |start| Chunk { blob, start }))
+        self.blobs.iter().flat_map(|blob| {
+            (0..file_len(&blob.tensor))
+                .step_by(CHUNK_BYTES)
+                .map(move |start| Chunk { blob, start })
+        })
     }
 
     pub fn write_in_order(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -37,7 +39,8 @@ impl Image {
         let pad = |out: &mut dyn Write, len: u64| out.write_all(&vec![0; len as usize]);
         for chunk in self.chunks() {
             pad(out, chunk.offset() - position)?;
-            position = chunk.offset() + chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))? as u64;
+            position = chunk.offset()
+                + chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))? as u64;
         }
         pad(out, self.len - position)
     }
@@ -47,9 +50,13 @@ impl Image {
         file.set_len(self.len)?;
         write_at(file, &self.head, 0)?;
         let chunks: Vec<_> = self.chunks().collect();
-        chunks.par_iter().try_for_each_init(Vec::new, |scratch, chunk| {
-            chunk.with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset())).map(drop)
-        })
+        chunks
+            .par_iter()
+            .try_for_each_init(Vec::new, |scratch, chunk| {
+                chunk
+                    .with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset()))
+                    .map(drop)
+            })
     }
 }
 
@@ -65,7 +72,11 @@ impl Chunk<'_> {
     }
 
     /// Returns the chunk's length.
-    fn with_bytes(&self, scratch: &mut Vec<u8>, write: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<usize> {
+    fn with_bytes(
+        &self,
+        scratch: &mut Vec<u8>,
+        write: impl FnOnce(&[u8]) -> io::Result<()>,
+    ) -> io::Result<usize> {
         let tensor = &self.blob.tensor;
         let len = CHUNK_BYTES.min(file_len(tensor) - self.start);
         let bytes = file_bytes(tensor, self.start, len, scratch);
@@ -82,15 +93,32 @@ impl Chunk<'_> {
 
 /// In memory an element of four bits has a byte to itself. In a file two share one.
 pub(super) fn file_len(tensor: &Tensor) -> usize {
-    if tensor.dtype().is_packed() { tensor.len().div_ceil(2) } else { tensor.byte_len() }
+    if tensor.dtype().is_packed() {
+        tensor.len().div_ceil(2)
+    } else {
+        tensor.byte_len()
+    }
 }
 
 /// `len` bytes from `start` on, as a file holds them.
-pub(super) fn file_bytes<'a>(tensor: &'a Tensor, start: usize, len: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+pub(super) fn file_bytes<'a>(
+    tensor: &'a Tensor,
+    start: usize,
+    len: usize,
+    scratch: &'a mut Vec<u8>,
+) -> &'a [u8] {
     if tensor.dtype().is_packed() {
         let mut elements = vec![0; 2 * len];
-        tensor.read(2 * start, &mut elements[..(2 * len).min(tensor.len() - 2 * start)]);
-        *scratch = elements.as_chunks().0.iter().map(|[low, high]| low & 15 | high << 4).collect();
+        tensor.read(
+            2 * start,
+            &mut elements[..(2 * len).min(tensor.len() - 2 * start)],
+        );
+        *scratch = elements
+            .as_chunks()
+            .0
+            .iter()
+            .map(|[low, high]| low & 15 | high << 4)
+            .collect();
     } else if let Some(stored) = tensor.stored() {
         return &stored[start..][..len];
     } else {

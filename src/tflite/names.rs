@@ -12,9 +12,13 @@ pub fn tensors(graph: &Graph, entry: Option<&Entry>) -> Vec<(Value, String)> {
         tensors: Vec::new(),
         taken: FxHashMap::with_capacity_and_hasher(graph.op_capacity(), Default::default()),
     };
-    let ports = entry
-        .into_iter()
-        .flat_map(|entry| graph.inputs.iter().zip(&entry.inputs).chain(graph.outputs().iter().zip(&entry.outputs)));
+    let ports = entry.into_iter().flat_map(|entry| {
+        graph
+            .inputs
+            .iter()
+            .zip(&entry.inputs)
+            .chain(graph.outputs().iter().zip(&entry.outputs))
+    });
     for (&value, name) in ports {
         namer.add_exactly(value, name);
     }
@@ -32,9 +36,14 @@ pub fn tensors(graph: &Graph, entry: Option<&Entry>) -> Vec<(Value, String)> {
         for (operand, &input) in op.inputs.iter().enumerate() {
             namer.add(input, || format!("{layer}/{}", role(op.code, operand)));
         }
-        op.outputs.iter().for_each(|&output| namer.add(output, || layer.clone()));
+        op.outputs
+            .iter()
+            .for_each(|&output| namer.add(output, || layer.clone()));
     }
-    graph.outputs().iter().for_each(|&output| namer.add(output, || "result".into()));
+    graph
+        .outputs()
+        .iter()
+        .for_each(|&output| namer.add(output, || "result".into()));
     namer.tensors
 }
 
@@ -70,18 +79,29 @@ impl Namer<'_> {
 /// The node and the layer around it.
 fn short_path(op: &Op) -> String {
     let path = op.origin.path();
-    let start = path.rmatch_indices('/').nth(1).map_or(0, |(slash, _)| slash + 1);
-    if path.is_empty() { op.code.name().to_lowercase() } else { path[start..].into() }
+    let start = path
+        .rmatch_indices('/')
+        .nth(1)
+        .map_or(0, |(slash, _)| slash + 1);
+    if path.is_empty() {
+        op.code.name().to_lowercase()
+    } else {
+        path[start..].into()
+    }
 }
 
 fn role(code: Code, operand: usize) -> &'static str {
     match (code, operand) {
-        (Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected | Code::TransposeConv, 1) => {
-            "weights"
-        }
-        (Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected, 2) | (Code::TransposeConv, 3) => {
-            "bias"
-        }
+        (
+            Code::Conv2d
+            | Code::DepthwiseConv2d
+            | Code::Conv3d
+            | Code::FullyConnected
+            | Code::TransposeConv,
+            1,
+        ) => "weights",
+        (Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected, 2)
+        | (Code::TransposeConv, 3) => "bias",
         _ => "const",
     }
 }

@@ -7,8 +7,15 @@ use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
 type Offset = WIPOffset<UnionWIPOffset>;
 
 pub fn write(out: &mut FlatBufferBuilder, table: &Table, attrs: &Attrs) -> Offset {
-    let set: Vec<_> = table.fields.iter().filter_map(|field| Some((field, attrs.by_name(field.name)?))).collect();
-    let vectors: Vec<_> = set.iter().map(|(field, attr)| write_vector(out, field, attr)).collect();
+    let set: Vec<_> = table
+        .fields
+        .iter()
+        .filter_map(|field| Some((field, attrs.by_name(field.name)?)))
+        .collect();
+    let vectors: Vec<_> = set
+        .iter()
+        .map(|(field, attr)| write_vector(out, field, attr))
+        .collect();
     let start = out.start_table();
     for ((field, attr), vector) in set.into_iter().zip(vectors) {
         match (attr, vector) {
@@ -16,7 +23,9 @@ pub fn write(out: &mut FlatBufferBuilder, table: &Table, attrs: &Attrs) -> Offse
             (Attr::Float(value), _) => out.push_slot(field.slot, *value, 0.0),
             (Attr::Int(value), _) => match field.scalar {
                 Scalar::Long => out.push_slot(field.slot, *value, field.default),
-                Scalar::Int | Scalar::Uint => out.push_slot(field.slot, *value as i32, field.default as i32),
+                Scalar::Int | Scalar::Uint => {
+                    out.push_slot(field.slot, *value as i32, field.default as i32)
+                }
                 _ => out.push_slot(field.slot, *value as i8, field.default as i8),
             },
             _ => {}
@@ -31,9 +40,11 @@ fn write_vector(out: &mut FlatBufferBuilder, field: &Field, attr: &Attr) -> Opti
         (Attr::Bytes(bytes), _) => out.create_byte_string(bytes).as_union_value(),
         (Attr::Floats(values), _) => out.create_vector(values).as_union_value(),
         (Attr::Ints(values), Scalar::Long) => out.create_vector(values).as_union_value(),
-        (Attr::Ints(values), Scalar::Int | Scalar::Uint) => {
-            out.create_vector_from_iter(values.iter().map(|&x| x as i32)).as_union_value()
-        }
-        (Attr::Ints(values), _) => out.create_vector_from_iter(values.iter().map(|&x| x as u8)).as_union_value(),
+        (Attr::Ints(values), Scalar::Int | Scalar::Uint) => out
+            .create_vector_from_iter(values.iter().map(|&x| x as i32))
+            .as_union_value(),
+        (Attr::Ints(values), _) => out
+            .create_vector_from_iter(values.iter().map(|&x| x as u8))
+            .as_union_value(),
     })
 }

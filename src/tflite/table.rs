@@ -15,7 +15,10 @@ pub struct File {
 
 impl File {
     pub fn new(bytes: Bytes) -> File {
-        File { budget: Cell::new((1 << 20) + 16 * bytes.len()), bytes }
+        File {
+            budget: Cell::new((1 << 20) + 16 * bytes.len()),
+            bytes,
+        }
     }
 
     pub fn root(&self) -> Result<Table<'_>> {
@@ -33,7 +36,11 @@ impl File {
     }
 
     pub fn slice(&self, at: usize, len: usize) -> Result<Bytes> {
-        self.bytes.get(at..).and_then(|rest| rest.get(..len)).map(|part| self.bytes.slice_ref(part)).context(DAMAGED)
+        self.bytes
+            .get(at..)
+            .and_then(|rest| rest.get(..len))
+            .map(|part| self.bytes.slice_ref(part))
+            .context(DAMAGED)
     }
 
     fn scalar<T: Pod>(&self, at: usize) -> Result<T> {
@@ -50,8 +57,15 @@ impl File {
 
     fn table(&self, at: usize) -> Result<Table<'_>> {
         self.spend(16)?;
-        let vtable = at.checked_add_signed(-(self.scalar::<i32>(at)? as isize)).context(DAMAGED)?;
-        Ok(Table { file: self, at, vtable, vtable_len: self.scalar(vtable)? })
+        let vtable = at
+            .checked_add_signed(-(self.scalar::<i32>(at)? as isize))
+            .context(DAMAGED)?;
+        Ok(Table {
+            file: self,
+            at,
+            vtable,
+            vtable_len: self.scalar(vtable)?,
+        })
     }
 }
 
@@ -65,8 +79,11 @@ pub struct Table<'a> {
 
 impl<'a> Table<'a> {
     fn field(&self, slot: u16) -> Result<Option<usize>> {
-        let offset: u16 =
-            if slot + 2 <= self.vtable_len { self.file.scalar(self.vtable + usize::from(slot))? } else { 0 };
+        let offset: u16 = if slot + 2 <= self.vtable_len {
+            self.file.scalar(self.vtable + usize::from(slot))?
+        } else {
+            0
+        };
         Ok((offset != 0).then(|| self.at + usize::from(offset)))
     }
 
@@ -76,26 +93,34 @@ impl<'a> Table<'a> {
 
     /// Whether a field after `slot` is set: one that a newer schema has added.
     pub fn has_any_after(&self, slot: u16) -> Result<bool> {
-        (slot + 2..self.vtable_len.min(1024)).step_by(2).try_fold(false, |found, slot| Ok(found || self.has(slot)?))
+        (slot + 2..self.vtable_len.min(1024))
+            .step_by(2)
+            .try_fold(false, |found, slot| Ok(found || self.has(slot)?))
     }
 
     pub fn scalar<T: Pod>(&self, slot: u16, default: T) -> Result<T> {
-        self.field(slot)?.map_or(Ok(default), |at| self.file.scalar(at))
+        self.field(slot)?
+            .map_or(Ok(default), |at| self.file.scalar(at))
     }
 
     pub fn table(&self, slot: u16) -> Result<Option<Table<'a>>> {
-        self.field(slot)?.map(|at| self.file.table(self.file.follow(at)?)).transpose()
+        self.field(slot)?
+            .map(|at| self.file.table(self.file.follow(at)?))
+            .transpose()
     }
 
     /// Where a vector's elements start, and their number. A missing vector is empty.
     fn span(&self, slot: u16) -> Result<(usize, usize)> {
-        let Some(at) = self.field(slot)? else { return Ok((0, 0)) };
+        let Some(at) = self.field(slot)? else {
+            return Ok((0, 0));
+        };
         let start = self.file.follow(at)?;
         Ok((start + 4, self.file.scalar::<u32>(start)? as usize))
     }
 
     pub fn bytes(&self, slot: u16) -> Result<Bytes> {
-        self.span(slot).and_then(|(start, len)| self.file.slice(start, len))
+        self.span(slot)
+            .and_then(|(start, len)| self.file.slice(start, len))
     }
 
     pub fn text(&self, slot: u16) -> Result<String> {
@@ -106,15 +131,24 @@ impl<'a> Table<'a> {
         let (start, len) = self.span(slot)?;
         let bytes = self.file.slice(start, len * size_of::<T>())?;
         self.file.spend(bytes.len())?;
-        Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+        Ok(bytes
+            .chunks_exact(size_of::<T>())
+            .map(bytemuck::pod_read_unaligned)
+            .collect())
     }
 
     pub fn ints(&self, slot: u16) -> Result<Vec<i64>> {
-        Ok(self.vector::<i32>(slot)?.into_iter().map(i64::from).collect())
+        Ok(self
+            .vector::<i32>(slot)?
+            .into_iter()
+            .map(i64::from)
+            .collect())
     }
 
     pub fn tables(&self, slot: u16) -> Result<Vec<Table<'a>>> {
         let (start, len) = self.span(slot)?;
-        (0..len).map(|index| self.file.table(self.file.follow(start + 4 * index)?)).collect()
+        (0..len)
+            .map(|index| self.file.table(self.file.follow(start + 4 * index)?))
+            .collect()
     }
 }

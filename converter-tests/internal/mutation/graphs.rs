@@ -5,22 +5,47 @@ use crate::tf::proto::{self, attr_value::Value};
 use prost::Message;
 use std::sync::LazyLock;
 
-const INTEGERS: [i64; 18] =
-    [0, 0, 1, 1, 2, 3, 4, 7, 40, 1 << 16, -1, -1, -2, -5, 0x7fff_ffff, -0x8000_0000, i64::MAX, i64::MIN];
+const INTEGERS: [i64; 18] = [
+    0,
+    0,
+    1,
+    1,
+    2,
+    3,
+    4,
+    7,
+    40,
+    1 << 16,
+    -1,
+    -1,
+    -2,
+    -5,
+    0x7fff_ffff,
+    -0x8000_0000,
+    i64::MAX,
+    i64::MIN,
+];
 const FLOATS: [f32; 7] = [0.0, 1.0, -1.0, 1e30, 1e-40, f32::INFINITY, f32::NAN];
-const WORDS: [&str; 9] = ["", "SAME", "VALID", "EXPLICIT", "NCHW", "NDHWC", "REFLECT", "ab,b->", "...a->aa"];
+const WORDS: [&str; 9] = [
+    "", "SAME", "VALID", "EXPLICIT", "NCHW", "NDHWC", "REFLECT", "ab,b->", "...a->aa",
+];
 
 static FAMILIES: LazyLock<Vec<crate::OpFamily>> = LazyLock::new(crate::supported_ops);
 
 pub fn mutate(graph: &mut proto::Graph, random: &mut Random) {
     for _ in 0..1 + random.below(3) {
-        let functions = graph.library.as_mut().map_or(&mut [][..], |library| &mut library.function);
+        let functions = graph
+            .library
+            .as_mut()
+            .map_or(&mut [][..], |library| &mut library.function);
         if functions.is_empty() || random.below(3) == 0 {
             nodes(&mut graph.node, random);
             continue;
         }
         let encoded = &mut functions[random.below(functions.len())];
-        let Ok(mut function) = proto::Function::decode(encoded.clone()) else { continue };
+        let Ok(mut function) = proto::Function::decode(encoded.clone()) else {
+            continue;
+        };
         match (random.below(16), &mut function.signature) {
             (0, Some(signature)) => resize(&mut signature.input_arg, random),
             (1, Some(signature)) => resize(&mut signature.output_arg, random),
@@ -34,19 +59,30 @@ fn nodes(nodes: &mut [proto::Node], random: &mut Random) {
     if nodes.is_empty() {
         return;
     }
-    let (other, node) = (pick(nodes, random).clone(), &mut nodes[random.below(nodes.len())]);
+    let (other, node) = (
+        pick(nodes, random).clone(),
+        &mut nodes[random.below(nodes.len())],
+    );
     match random.below(14) {
         0 | 6 | 7 => {
             // An op of the same family is more likely to find the operands and attributes that it needs.
-            let own = FAMILIES.iter().find(|family| family.ops.contains(&node.op.as_str()) && random.below(3) > 0);
+            let own = FAMILIES
+                .iter()
+                .find(|family| family.ops.contains(&node.op.as_str()) && random.below(3) > 0);
             node.op = pick(&own.unwrap_or_else(|| pick(&FAMILIES, random)).ops, random).to_string();
         }
         1 if !node.input.is_empty() => resize(&mut node.input, random),
-        2 | 3 if !node.input.is_empty() => change_one(&mut node.input, random, |input, _| *input = other.name),
+        2 | 3 if !node.input.is_empty() => {
+            change_one(&mut node.input, random, |input, _| *input = other.name)
+        }
         4 if node.input.len() > 1 => node.input.rotate_left(1),
         5 => resize(&mut node.attr, random),
         _ => change_one(&mut node.attr, random, |entry, random| {
-            entry.value.iter_mut().flat_map(|value| &mut value.value).for_each(|value| attribute(value, random))
+            entry
+                .value
+                .iter_mut()
+                .flat_map(|value| &mut value.value)
+                .for_each(|value| attribute(value, random))
         }),
     }
 }
@@ -79,27 +115,58 @@ fn integer(value: &mut i64, random: &mut Random) {
 
 fn shape(shape: &mut proto::Shape, random: &mut Random) {
     match random.below(8) {
-        0 => *shape = proto::Shape { dim: Vec::new(), unknown_rank: !shape.unknown_rank },
-        1 => shape.dim.push(proto::Extent { size: random.below(3) as i64 }),
+        0 => {
+            *shape = proto::Shape {
+                dim: Vec::new(),
+                unknown_rank: !shape.unknown_rank,
+            }
+        }
+        1 => shape.dim.push(proto::Extent {
+            size: random.below(3) as i64,
+        }),
         2 => resize(&mut shape.dim, random),
         3 => shape.dim.clear(),
-        _ => change_one(&mut shape.dim, random, |extent, random| integer(&mut extent.size, random)),
+        _ => change_one(&mut shape.dim, random, |extent, random| {
+            integer(&mut extent.size, random)
+        }),
     }
 }
 
 /// Listed values fit any shape, so the constant stays valid where packed ones would not.
 fn tensor(tensor: &mut proto::Tensor, random: &mut Random) {
     let packed = std::mem::take(&mut tensor.tensor_content);
-    tensor.int_val.extend(packed.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)));
-    tensor.int64_val.extend(packed.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)));
-    tensor.float_val.extend(packed.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+    tensor.int_val.extend(
+        packed
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| i32::from_le_bytes(bytes)),
+    );
+    tensor.int64_val.extend(
+        packed
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| i64::from_le_bytes(bytes)),
+    );
+    tensor.float_val.extend(
+        packed
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_le_bytes(bytes)),
+    );
     match random.below(8) {
         0 => tensor.dtype = random.below(24) as i32,
         1..=3 => shape(tensor.tensor_shape.get_or_insert_default(), random),
         _ => {
-            change_one(&mut tensor.int_val, random, |value, random| *value = *pick(&INTEGERS, random) as i32);
+            change_one(&mut tensor.int_val, random, |value, random| {
+                *value = *pick(&INTEGERS, random) as i32
+            });
             change_one(&mut tensor.int64_val, random, integer);
-            change_one(&mut tensor.float_val, random, |value, random| *value = *pick(&FLOATS, random));
+            change_one(&mut tensor.float_val, random, |value, random| {
+                *value = *pick(&FLOATS, random)
+            });
         }
     }
 }

@@ -14,7 +14,11 @@ const PER_CHANNEL_DENSE: u32 = 12;
 pub fn platform_of(options: &Options) -> Result<Platform> {
     Ok(Platform {
         device: options.target.map(Target::device),
-        release: options.min_runtime.as_deref().map(Release::parse).transpose()?,
+        release: options
+            .min_runtime
+            .as_deref()
+            .map(Release::parse)
+            .transpose()?,
         has_custom_ops: options.allow_custom_ops,
         awaits_integers: false,
     })
@@ -27,7 +31,9 @@ pub fn adapted(options: &Options, platform: &Platform) -> Result<Options> {
         Some(Quantize::Int16x8) => platform.release.is_some_and(Release::is_old),
         _ => !platform.has_version(Code::FullyConnected, PER_CHANNEL_DENSE),
     };
-    let (Some(device), Some(mode)) = (platform.device, options.quantize) else { return Ok(options) };
+    let (Some(device), Some(mode)) = (platform.device, options.quantize) else {
+        return Ok(options);
+    };
     let modes = [
         (Quantize::Float16, "float16", device.has_compressed_weights),
         (Quantize::Dynamic, "dynamic", device.has_compressed_weights),

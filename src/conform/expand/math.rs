@@ -16,15 +16,21 @@ use anyhow::Result;
 
 pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let result = match (limit, op.code) {
-        (Limit::Internal, Code::BitwiseAnd) => Some(integer::bitwise_and(b, op.inputs[0], op.inputs[1])?),
+        (Limit::Internal, Code::BitwiseAnd) => {
+            Some(integer::bitwise_and(b, op.inputs[0], op.inputs[1])?)
+        }
         (Limit::Internal, _) if let Some(result) = trigonometry::expand(b, op)? => Some(result),
         (Limit::Internal, _) if let Some(result) = fitted::expand(b, op)? => Some(result),
         (Limit::Internal, _) => special::expand(b, op)?,
-        (Limit::DType(dtype), Code::AddN) if !matches!(dtype, DType::F16 | DType::BF16) => {
-            Some(op.inputs[1..].iter().try_fold(op.inputs[0], |sum, &x| b.add(sum, x))?)
-        }
+        (Limit::DType(dtype), Code::AddN) if !matches!(dtype, DType::F16 | DType::BF16) => Some(
+            op.inputs[1..]
+                .iter()
+                .try_fold(op.inputs[0], |sum, &x| b.add(sum, x))?,
+        ),
         (Limit::DType(dtype), _) if dtype.is_complex() => return complex::expand(b, op, dtype),
-        (Limit::DType(dtype @ (DType::F64 | DType::U64)), _) if let Some(result) = order::expand(b, op, dtype)? => {
+        (Limit::DType(dtype @ (DType::F64 | DType::U64)), _)
+            if let Some(result) = order::expand(b, op, dtype)? =>
+        {
             Some(result)
         }
         (Limit::DType(dtype), _) if dtype.is_integer() => integer::expand(b, op, dtype)?,

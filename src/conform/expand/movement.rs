@@ -17,8 +17,12 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
         (Code::Unpack, Limit::DType(DType::I64 | DType::U64 | DType::F64) | Limit::Other(_)) => {
             return unpack_by_split(b, op).map(Some);
         }
-        (Code::Gather, Limit::Other(_)) | (_, Limit::DType(DType::String)) => return move_by_position(b, op),
-        (Code::ReverseV2, Limit::Other(_)) => return Ok(reverse_in_turn(b, op)?.map(|result| vec![result])),
+        (Code::Gather, Limit::Other(_)) | (_, Limit::DType(DType::String)) => {
+            return move_by_position(b, op);
+        }
+        (Code::ReverseV2, Limit::Other(_)) => {
+            return Ok(reverse_in_turn(b, op)?.map(|result| vec![result]));
+        }
         (Code::StridedSlice, Limit::Other(_)) => end_before_start(b, op)?,
         (Code::Padv2, Limit::DType(_)) => pad_by_selection(b, op)?,
         (Code::ArgMax, Limit::DType(DType::I64)) => find_extreme(b, op, Code::ReduceMax)?,
@@ -39,34 +43,57 @@ fn unpack_by_split(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
     }
     let axis = op.attrs.get(AXIS);
     let operands = [b.int(axis), op.inputs[0]];
-    let pieces = b.emit_several(Code::Split, &operands, attrs![NUM_SPLITS = op.attrs.get(NUM)])?;
-    pieces.into_iter().map(|piece| b.squeeze(piece, &[axis])).collect()
+    let pieces = b.emit_several(
+        Code::Split,
+        &operands,
+        attrs![NUM_SPLITS = op.attrs.get(NUM)],
+    )?;
+    pieces
+        .into_iter()
+        .map(|piece| b.squeeze(piece, &[axis]))
+        .collect()
 }
 
 /// With the unpacked axis merged into the next, the pieces of a split need no op each to lose an axis.
 fn split_merged_axes(b: &mut Builder, op: &Op) -> Replacement {
     let (x, count) = (op.inputs[0], op.attrs.get(NUM));
-    let Some(mut dims) = b.ty(x).dims.clone().filter(|dims| dims.len() > 1 && count > 1) else { return Ok(None) };
+    let Some(mut dims) = b
+        .ty(x)
+        .dims
+        .clone()
+        .filter(|dims| dims.len() > 1 && count > 1)
+    else {
+        return Ok(None);
+    };
     let axis = axis_index(op.attrs.get(AXIS), dims.len())?;
     dims.remove(axis);
     let merged = axis.min(dims.len() - 1);
     dims[merged] = dims[merged].times(Dim::known(count));
-    let Some(shape) = b.constant_shape(&dims) else { return Ok(None) };
+    let Some(shape) = b.constant_shape(&dims) else {
+        return Ok(None);
+    };
     let x = b.move_axis(x, axis, merged)?;
     let operands = [b.int(merged as i64), b.reshape(x, shape)?];
-    b.emit_several(Code::Split, &operands, attrs![NUM_SPLITS = count]).map(Some)
+    b.emit_several(Code::Split, &operands, attrs![NUM_SPLITS = count])
+        .map(Some)
 }
 
 /// Moves the elements' numbers instead, and then gathers the elements from a vector, which works for strings too.
 fn move_by_position(b: &mut Builder, op: &Op) -> Replacement {
     let row = ops::row(op.code)?;
-    let (&[data], Class::View | Class::Move) = (&row.data_operands(&Site::of(b, op))[..], row.class) else {
+    let (&[data], Class::View | Class::Move) =
+        (&row.data_operands(&Site::of(b, op))[..], row.class)
+    else {
         return Ok(None);
     };
     let (mut inputs, elements) = (op.inputs.clone(), b.flatten(op.inputs[data])?);
     inputs[data] = b.positions(inputs[data])?;
     let moved = b.emit_several(op.code, &inputs, op.attrs.clone())?;
-    moved.into_iter().map(|places| b.gather(elements, places, 0)).collect::<Result<_>>().map(Some)
+    moved
+        .into_iter()
+        .map(|places| b.gather(elements, places, 0))
+        .collect::<Result<_>>()
+        .map(Some)
 }
 
 /// One op for each run of neighbouring axes, or for each axis if they are not known.
@@ -74,17 +101,23 @@ fn reverse_in_turn(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
     let (x, axes) = (op.inputs[0], op.inputs[1]);
     let runs: Vec<_> = match (b.fact(axes).ints(), b.ty(x).rank(), b.ty(axes).count()) {
         (Some(axes), Some(rank), _) => {
-            let mut axes: Vec<_> =
-                axes.into_iter().map(|axis| Ok(axis_index(axis, rank)? as i64)).collect::<Result<_>>()?;
+            let mut axes: Vec<_> = axes
+                .into_iter()
+                .map(|axis| Ok(axis_index(axis, rank)? as i64))
+                .collect::<Result<_>>()?;
             axes.sort_unstable();
-            axes.chunk_by(|a, b| a + 1 == *b).map(|run| b.ints(run)).collect()
+            axes.chunk_by(|a, b| a + 1 == *b)
+                .map(|run| b.ints(run))
+                .collect()
         }
-        (_, _, Some(count @ ..32)) => {
-            (0..count as i64).map(|entry| b.narrow(axes, 0, entry, 1)).collect::<Result<_>>()?
-        }
+        (_, _, Some(count @ ..32)) => (0..count as i64)
+            .map(|entry| b.narrow(axes, 0, entry, 1))
+            .collect::<Result<_>>()?,
         _ => return Ok(None),
     };
-    runs.into_iter().try_fold(x, |x, run| b.apply(Code::ReverseV2, &[x, run])).map(Some)
+    runs.into_iter()
+        .try_fold(x, |x, run| b.apply(Code::ReverseV2, &[x, run]))
+        .map(Some)
 }
 
 /// With strides of one, an end far before the start of an axis means the same as an end of zero.
@@ -100,7 +133,10 @@ fn pad_by_selection(b: &mut Builder, op: &Op) -> Result<Value> {
     let (x, amounts, filler) = (op.inputs[0], op.inputs[1], b.reshape_to(op.inputs[2], &[])?);
     let (shape, one) = (b.shape(x)?, b.scalar(DType::U8, 1.0));
     let ones = b.apply(Code::Fill, &[shape, one])?;
-    let (inside, padded) = (b.apply(Code::Pad, &[ones, amounts])?, b.apply(Code::Pad, &[x, amounts])?);
+    let (inside, padded) = (
+        b.apply(Code::Pad, &[ones, amounts])?,
+        b.apply(Code::Pad, &[x, amounts])?,
+    );
     let inside = b.cast(inside, DType::Bool)?;
     b.select(inside, padded, filler)
 }
@@ -114,10 +150,16 @@ fn find_extreme(b: &mut Builder, op: &Op, reduction: Code) -> Result<Value> {
 
 /// Slices with a negative id go to an extra first segment, which is then cut off.
 fn sum_by_scattering(b: &mut Builder, op: &Op) -> Result<Value> {
-    let (x, ids) = (b.expand_dims(op.inputs[0], 0)?, b.maximum(op.inputs[1], -1)?);
+    let (x, ids) = (
+        b.expand_dims(op.inputs[0], 0)?,
+        b.maximum(op.inputs[1], -1)?,
+    );
     let (ids, count) = (b.add(ids, 1)?, b.add(op.inputs[2], 1)?);
     let ids = b.expand_dims(ids, 0)?;
-    let parts = [b.reshape_to(count, &[1])?, b.shape_part(x, b.rank(ids)? as i64, None)?];
+    let parts = [
+        b.reshape_to(count, &[1])?,
+        b.shape_part(x, b.rank(ids)? as i64, None)?,
+    ];
     let operands = [b.expand_dims(ids, -1)?, x, b.concat(&parts, 0)?];
     let sums = b.apply(Code::ScatterNd, &operands)?;
     b.narrow(sums, 0, 1, -1)

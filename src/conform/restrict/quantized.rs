@@ -14,21 +14,30 @@ use std::collections::BTreeMap;
 /// An op that only moves elements is rewritten as it would be for plain ones, and the pieces get its parameters.
 pub fn move_as_stored(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     let usage = Usage::of(b, op);
-    let Some((data, parameters)) = usage.data().and_then(|data| Some((data, b.quantization(data)?.clone()))) else {
+    let Some((data, parameters)) = usage
+        .data()
+        .and_then(|data| Some((data, b.quantization(data)?.clone())))
+    else {
         return Ok(None);
     };
     let dtype = b.dtype(data);
     let is_alike = |value| {
-        b.dtype(value) != dtype || (b.quantization(value) == Some(&parameters) && b.as_constant(value).is_none())
+        b.dtype(value) != dtype
+            || (b.quantization(value) == Some(&parameters) && b.as_constant(value).is_none())
     };
     if !is_copy(b, op) || parameters.is_per_channel() || !usage.tensors().all(is_alike) {
         return Ok(None);
     }
-    let plain = Op { attrs: op.attrs.clone().without(PINNED_VERSION), ..op.clone() };
+    let plain = Op {
+        attrs: op.attrs.clone().without(PINNED_VERSION),
+        ..op.clone()
+    };
     b.result_facts(op.code, &op.inputs, &plain.attrs)?;
     let mark = b.op_capacity();
     let results = match lack {
-        Lack::Rank(_) if op.code != Code::Concatenation => super::general::lower_rank(b, &plain, lack)?,
+        Lack::Rank(_) if op.code != Code::Concatenation => {
+            super::general::lower_rank(b, &plain, lack)?
+        }
         Lack::LeastRank(_) => super::general::raise_rank(b, &plain, lack)?,
         _ if op.code == Code::Gather => indexing::spell_out(b, &plain, lack)?,
         _ => movement::expand(b, &plain, lack)?,
@@ -41,16 +50,26 @@ pub fn move_as_stored(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
         }
         let version = row.needed_version(&site);
         b.set_attrs(id, piece.attrs.clone().with(PINNED_VERSION, version.into()));
-        piece.outputs.iter().for_each(|&output| b.set_quantization(output, parameters.clone()));
+        piece
+            .outputs
+            .iter()
+            .for_each(|&output| b.set_quantization(output, parameters.clone()));
     }
     Ok(results)
 }
 
 /// For the ops whose results lie on their operand's grid anyway.
 pub fn rescale_afterwards(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    let picks = matches!(op.code, Code::Relu6 | Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d);
-    let parameters = Usage::of(b, op).operand(0).and_then(|x| b.quantization(x).cloned());
-    let Some(parameters) = parameters.filter(|_| picks && lack == Lack::Rescaling) else { return Ok(None) };
+    let picks = matches!(
+        op.code,
+        Code::Relu6 | Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d
+    );
+    let parameters = Usage::of(b, op)
+        .operand(0)
+        .and_then(|x| b.quantization(x).cloned());
+    let Some(parameters) = parameters.filter(|_| picks && lack == Lack::Rescaling) else {
+        return Ok(None);
+    };
     let ty = b.ty(op.output()).clone();
     let picked = b.emit_declared(op.code, &op.inputs, op.attrs.clone(), vec![ty])?[0];
     b.set_quantization(picked, parameters);
@@ -63,13 +82,19 @@ fn is_copy(graph: &Graph, op: &Op) -> bool {
 
 /// Runs the op in float. Its weights stay small in the file, behind a DEQUANTIZE.
 pub fn restore_when_run(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    if Usage::of(b, op).is_hybrid() { in_float(b, op, false) } else { Ok(None) }
+    if Usage::of(b, op).is_hybrid() {
+        in_float(b, op, false)
+    } else {
+        Ok(None)
+    }
 }
 
 /// Runs the op in float, on float constants.
 pub fn restore_now(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
     match (op.code, &op.inputs[..]) {
-        (Code::Dequantize, &[stored]) => one(b.constant(real(b, stored).context("it is not constant")?)),
+        (Code::Dequantize, &[stored]) => {
+            one(b.constant(real(b, stored).context("it is not constant")?))
+        }
         (Code::Quantize | Code::Dequantize | Code::Custom | Code::If | Code::While, _) => Ok(None),
         _ => in_float(b, op, true),
     }
@@ -85,27 +110,52 @@ fn real(graph: &Graph, value: Value) -> Option<Tensor> {
 
 fn in_float(b: &mut Builder, op: &Op, stores_floats: bool) -> Replacement {
     let usage = Usage::of(b, op);
-    let is_stored_state = usage.operands().any(|input| b.is_state(input) && usage.is_quantized(input));
+    let is_stored_state = usage
+        .operands()
+        .any(|input| b.is_state(input) && usage.is_quantized(input));
     if is_stored_state {
         return Ok(None);
     }
-    let is_bias = |value| usage.has_quantized_data() && b.quantization(value).is_some() && is_layer(op);
-    let stored: Vec<_> = op.inputs.iter().map(|&input| usage.is_quantized(input) || is_bias(input)).collect();
+    let is_bias =
+        |value| usage.has_quantized_data() && b.quantization(value).is_some() && is_layer(op);
+    let stored: Vec<_> = op
+        .inputs
+        .iter()
+        .map(|&input| usage.is_quantized(input) || is_bias(input))
+        .collect();
     let mut inputs = op.inputs.clone();
-    for (input, _) in inputs.iter_mut().zip(stored).filter(|(_, is_stored)| *is_stored) {
+    for (input, _) in inputs
+        .iter_mut()
+        .zip(stored)
+        .filter(|(_, is_stored)| *is_stored)
+    {
         *input = match real(b, *input).filter(|_| stores_floats) {
             Some(real) => b.constant(real),
             None => dequantize(b, *input)?,
         };
     }
-    let options = op.attrs.clone().without(PINNED_VERSION).without(ASYMMETRIC_QUANTIZE_INPUTS);
-    let options = options.without(POT_SCALE_INT16).without(QUANTIZED_BIAS_TYPE);
+    let options = op
+        .attrs
+        .clone()
+        .without(PINNED_VERSION)
+        .without(ASYMMETRIC_QUANTIZE_INPUTS);
+    let options = options
+        .without(POT_SCALE_INT16)
+        .without(QUANTIZED_BIAS_TYPE);
     let results = b.emit_several(op.code, &inputs, options)?;
-    results.into_iter().zip(&op.outputs).map(|(real, &old)| stored_like(b, real, old)).collect::<Result<_>>().map(Some)
+    results
+        .into_iter()
+        .zip(&op.outputs)
+        .map(|(real, &old)| stored_like(b, real, old))
+        .collect::<Result<_>>()
+        .map(Some)
 }
 
 fn is_layer(op: &Op) -> bool {
-    matches!(op.code, Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected)
+    matches!(
+        op.code,
+        Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected
+    )
 }
 
 fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
@@ -117,18 +167,33 @@ fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
         _ => 3,
     };
     let ty = b.ty(stored).with_dtype(DType::F32);
-    Ok(b.emit_declared(Code::Dequantize, &[stored], attrs![].with(PINNED_VERSION, version), vec![ty])?[0])
+    Ok(b.emit_declared(
+        Code::Dequantize,
+        &[stored],
+        attrs![].with(PINNED_VERSION, version),
+        vec![ty],
+    )?[0])
 }
 
 fn stored_like(b: &mut Builder, real: Value, old: Value) -> Result<Value> {
-    let Some(parameters) =
-        b.quantization(old).filter(|_| b.dtype(old).is_integer() && b.dtype(old).size() <= 2).cloned()
+    let Some(parameters) = b
+        .quantization(old)
+        .filter(|_| b.dtype(old).is_integer() && b.dtype(old).size() <= 2)
+        .cloned()
     else {
         return Ok(real);
     };
-    let (ty, version) = (b.ty(old).clone(), if b.dtype(old) == DType::I16 { 2 } else { 1 });
+    let (ty, version) = (
+        b.ty(old).clone(),
+        if b.dtype(old) == DType::I16 { 2 } else { 1 },
+    );
     let real = b.without_pole(real, parameters.bounds(ty.dtype))?;
-    let stored = b.emit_declared(Code::Quantize, &[real], attrs![].with(PINNED_VERSION, version), vec![ty])?[0];
+    let stored = b.emit_declared(
+        Code::Quantize,
+        &[real],
+        attrs![].with(PINNED_VERSION, version),
+        vec![ty],
+    )?[0];
     b.set_quantization(stored, parameters);
     Ok(stored)
 }
@@ -140,17 +205,33 @@ pub struct Tally(BTreeMap<String, usize>);
 impl Tally {
     /// `op` has been replaced by the ops created since `mark`.
     pub fn note(&mut self, graph: &Graph, op: &Op, mark: usize) {
-        let gives_floats =
-            |id| !graph.is_erased(id) && Usage::of(graph, graph.op(id)).result_dtype() == Some(DType::F32);
-        if op.is_pinned() && (op.code == Code::Dequantize || graph.ops_since(mark).any(gives_floats)) {
-            let name = if op.code == Code::Dequantize { "weights behind DEQUANTIZE".into() } else { op.name() };
+        let gives_floats = |id| {
+            !graph.is_erased(id)
+                && Usage::of(graph, graph.op(id)).result_dtype() == Some(DType::F32)
+        };
+        if op.is_pinned()
+            && (op.code == Code::Dequantize || graph.ops_since(mark).any(gives_floats))
+        {
+            let name = if op.code == Code::Dequantize {
+                "weights behind DEQUANTIZE".into()
+            } else {
+                op.name()
+            };
             *self.0.entry(name).or_default() += 1;
         }
     }
 
     pub fn warning(&self, platform: &Platform) -> Option<String> {
-        let counted: Vec<_> = self.0.iter().map(|(name, count)| format!("{name} ({count})")).collect();
-        (!counted.is_empty())
-            .then(|| format!("{platform} lacks their quantized form, so these are in float: {}", counted.join(", ")))
+        let counted: Vec<_> = self
+            .0
+            .iter()
+            .map(|(name, count)| format!("{name} ({count})"))
+            .collect();
+        (!counted.is_empty()).then(|| {
+            format!(
+                "{platform} lacks their quantized form, so these are in float: {}",
+                counted.join(", ")
+            )
+        })
     }
 }

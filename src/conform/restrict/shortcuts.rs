@@ -9,14 +9,24 @@ use crate::tensor::DType;
 pub fn take(graph: &mut Graph, mark: usize, platform: &Platform) {
     for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id).clone();
-        let (Some(&x), &[result]) = (op.inputs.first(), &op.outputs[..]) else { continue };
-        let Some(before) = graph.producer(x) else { continue };
+        let (Some(&x), &[result]) = (op.inputs.first(), &op.outputs[..]) else {
+            continue;
+        };
+        let Some(before) = graph.producer(x) else {
+            continue;
+        };
         let first = graph.op(before).clone();
-        let Some(&source) = first.inputs.first().filter(|_| !graph.is_state(result)) else { continue };
+        let Some(&source) = first.inputs.first().filter(|_| !graph.is_state(result)) else {
+            continue;
+        };
         let is_new = id.index().max(before.index()) >= mark;
-        if is_new && is_round_trip(graph, &first, &op, source) && !graph.outputs().contains(&result) {
+        if is_new && is_round_trip(graph, &first, &op, source) && !graph.outputs().contains(&result)
+        {
             graph.replace_uses(result, source);
-        } else if is_new && (first.code, op.code) == (Code::Reshape, Code::Reshape) && platform.device.is_some() {
+        } else if is_new
+            && (first.code, op.code) == (Code::Reshape, Code::Reshape)
+            && platform.device.is_some()
+        {
             graph.set_inputs(id, &[&[source], &op.inputs[1..]].concat());
         }
     }

@@ -28,7 +28,9 @@ struct Variable {
 
 impl Variable {
     fn types(&self, outer: &Graph) -> Vec<Type> {
-        self.widened.clone().unwrap_or_else(|| types(outer, &self.initial))
+        self.widened
+            .clone()
+            .unwrap_or_else(|| types(outer, &self.initial))
     }
 
     fn facts(&self, outer: &Graph) -> Vec<Fact> {
@@ -45,13 +47,21 @@ pub fn lower_while(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         body.results.len() == n.all_items().len() && cond.results.len() == 1,
         "its functions do not match its inputs"
     );
-    let new = |given: Item| Variable { initial: given.clone(), given, change: Change::Unknown, widened: None };
+    let new = |given: Item| Variable {
+        initial: given.clone(),
+        given,
+        change: Change::Unknown,
+        widened: None,
+    };
     let mut variables: Vec<_> = s.portable(n.all_items()).into_iter().map(new).collect();
     let mut declared: Vec<Shape> = n.attr_or("output_shapes", Vec::new())?;
     let body = loop {
         let attempt = s.cx.begin_attempt();
         let mut body = lower_part(s, "body", &body, &variables, false)?;
-        variables.iter().enumerate().for_each(|(index, variable)| s.cover(&mut body, index, &variable.initial, None));
+        variables
+            .iter()
+            .enumerate()
+            .for_each(|(index, variable)| s.cover(&mut body, index, &variable.initial, None));
         // Knowing more can make a type narrower again, so widening waits until nothing more is learned.
         let revised = learn_invariants(&mut variables, &body)
             || allocate_lists(s, &mut variables, &body)
@@ -73,7 +83,10 @@ fn lower_part(
     variables: &[Variable],
     is_condition: bool,
 ) -> Result<Body> {
-    let arguments: Vec<_> = variables.iter().map(|variable| variable.initial.clone()).collect();
+    let arguments: Vec<_> = variables
+        .iter()
+        .map(|variable| variable.initial.clone())
+        .collect();
     s.nested(
         role,
         &arguments,
@@ -81,7 +94,9 @@ fn lower_part(
         |s, arguments| {
             let results = s.inline(function, arguments)?;
             match results[..] {
-                [Item::Tensor(pred)] if is_condition => Ok(vec![Item::Tensor(truth(&mut s.b, pred)?)]),
+                [Item::Tensor(pred)] if is_condition => {
+                    Ok(vec![Item::Tensor(truth(&mut s.b, pred)?)])
+                }
                 _ => Ok(results),
             }
         },
@@ -100,7 +115,9 @@ fn learn_invariants(variables: &mut [Variable], body: &Body) -> bool {
         revised |= std::mem::replace(&mut variable.change, change) != change;
     }
     if revised {
-        variables.iter_mut().for_each(|variable| variable.widened = None);
+        variables
+            .iter_mut()
+            .for_each(|variable| variable.widened = None);
     }
     revised
 }
@@ -109,8 +126,11 @@ fn learn_invariants(variables: &mut [Variable], body: &Body) -> bool {
 fn allocate_lists(s: &mut Scope, variables: &mut [Variable], body: &Body) -> bool {
     let mut revised = false;
     for (variable, result) in variables.iter_mut().zip(&body.results) {
-        if let (Item::List(given), Item::List(list), Item::List(written)) = (&variable.given, &variable.initial, result)
-            && let Some(layout) = written.layout(&body.graph).filter(|layout| !list.covers(&s.b, layout))
+        if let (Item::List(given), Item::List(list), Item::List(written)) =
+            (&variable.given, &variable.initial, result)
+            && let Some(layout) = written
+                .layout(&body.graph)
+                .filter(|layout| !list.covers(&s.b, layout))
         {
             let list = given.covering(&mut s.b, &layout);
             (variable.initial, variable.widened, revised) = (s.list_or_failure(list), None, true);
@@ -123,9 +143,15 @@ fn allocate_lists(s: &mut Scope, variables: &mut [Variable], body: &Body) -> boo
 fn widen(s: &Scope, variables: &mut [Variable], body: &Body) -> bool {
     let mut revised = false;
     for (variable, result) in variables.iter_mut().zip(&body.results) {
-        let (first, next, mut widened) =
-            (types(&s.b, &variable.initial), types(&body.graph, result), variable.types(&s.b));
-        widened.iter_mut().zip(first.iter().zip(&next)).for_each(|(ty, (first, next))| open_changing(ty, first, next));
+        let (first, next, mut widened) = (
+            types(&s.b, &variable.initial),
+            types(&body.graph, result),
+            variable.types(&s.b),
+        );
+        widened
+            .iter_mut()
+            .zip(first.iter().zip(&next))
+            .for_each(|(ty, (first, next))| open_changing(ty, first, next));
         if widened != variable.types(&s.b) {
             (variable.widened, revised) = (Some(widened), true);
         }
@@ -136,8 +162,11 @@ fn widen(s: &Scope, variables: &mut [Variable], body: &Body) -> bool {
 fn open_changing(ty: &mut Type, first: &Type, next: &Type) {
     match (&mut ty.dims, &first.dims, &next.dims) {
         (Some(dims), Some(first), Some(next)) if dims.len() == next.len() => {
-            let changing =
-                dims.iter_mut().zip(first).zip(next).filter(|((dim, first), next)| **dim == **first && **dim != **next);
+            let changing = dims
+                .iter_mut()
+                .zip(first)
+                .zip(next)
+                .filter(|((dim, first), next)| **dim == **first && **dim != **next);
             changing.for_each(|((dim, _), _)| *dim = Dim::fresh());
         }
         (dims, ..) => *dims = None,
@@ -145,32 +174,53 @@ fn open_changing(ty: &mut Type, first: &Type, next: &Type) {
 }
 
 /// A variable that cannot be carried fails from the start, which matters only if something needs it.
-fn give_up_failed(s: &mut Scope, variables: &mut [Variable], body: &Body, declared: &mut Vec<Shape>) -> bool {
+fn give_up_failed(
+    s: &mut Scope,
+    variables: &mut [Variable],
+    body: &Body,
+    declared: &mut Vec<Shape>,
+) -> bool {
     let is_carried = |index: &usize| match (&body.parameters[*index], &body.results[*index]) {
-        (Item::Tensor(before), Item::Tensor(after)) => body.graph.dtype(*before) == body.graph.dtype(*after),
+        (Item::Tensor(before), Item::Tensor(after)) => {
+            body.graph.dtype(*before) == body.graph.dtype(*after)
+        }
         (Item::List(before), Item::List(after)) => before.dtype() == after.dtype(),
         (before, after) => before == after || before.failure().is_some(),
     };
-    let failed: Vec<_> = (0..variables.len()).filter(|index| !is_carried(index)).collect();
+    let failed: Vec<_> = (0..variables.len())
+        .filter(|index| !is_carried(index))
+        .collect();
     if !failed.is_empty() && !declared.is_empty() {
         // The body may fail only for the first iteration's shapes, so the wider ones that the loop declares get a try.
         for (variable, shape) in variables.iter_mut().zip(std::mem::take(declared)) {
             if let (Item::Tensor(value), None) = (&variable.initial, &variable.widened) {
-                variable.widened = s.b.ty(*value).join(&shape.with_dtype(s.b.dtype(*value))).map(|ty| vec![ty]);
+                variable.widened =
+                    s.b.ty(*value)
+                        .join(&shape.with_dtype(s.b.dtype(*value)))
+                        .map(|ty| vec![ty]);
             }
         }
         return true;
     }
     for &index in &failed {
-        let changes_kind =
-            || s.fail(error!(Unsupported, "loop variable {index} changes its dtype, or which resource it is"));
-        variables[index].initial = body.results[index].failure().map_or_else(changes_kind, Item::Failed);
+        let changes_kind = || {
+            s.fail(error!(
+                Unsupported,
+                "loop variable {index} changes its dtype, or which resource it is"
+            ))
+        };
+        variables[index].initial = body.results[index]
+            .failure()
+            .map_or_else(changes_kind, Item::Failed);
     }
     !failed.is_empty()
 }
 
 fn emit(s: &mut Scope, variables: &[Variable], cond: Body, body: Body) -> Result<Vec<Item>> {
-    let items: Vec<_> = variables.iter().map(|variable| variable.initial.clone()).collect();
+    let items: Vec<_> = variables
+        .iter()
+        .map(|variable| variable.initial.clone())
+        .collect();
     let pred = match cond.results[0] {
         Item::Tensor(pred) => pred,
         Item::Failed(failure) => return Ok(s.fail_all(failure, &items, items.len())),
@@ -179,19 +229,34 @@ fn emit(s: &mut Scope, variables: &[Variable], cond: Body, body: Body) -> Result
     let (mut inputs, mut nexts) = (body.graph.inputs.iter().copied(), Vec::new());
     for (variable, result) in variables.iter().zip(&body.results) {
         let unchanged = variable.initial.with_carriers(&mut inputs).carriers();
-        nexts.extend(if variable.change == Change::Never || unchanged.is_empty() {
-            unchanged
-        } else {
-            result.carriers()
-        });
+        nexts.extend(
+            if variable.change == Change::Never || unchanged.is_empty() {
+                unchanged
+            } else {
+                result.carriers()
+            },
+        );
     }
-    let types = body.graph.inputs.iter().map(|&input| body.graph.ty(input).clone()).collect();
-    let options =
-        attrs![COND_SUBGRAPH_INDEX = s.adopt(cond.graph, &[pred]), BODY_SUBGRAPH_INDEX = s.adopt(body.graph, &nexts)];
-    let mut values = s.b.emit_declared(Code::While, &carriers(&items), options, types)?.into_iter();
+    let types = body
+        .graph
+        .inputs
+        .iter()
+        .map(|&input| body.graph.ty(input).clone())
+        .collect();
+    let options = attrs![
+        COND_SUBGRAPH_INDEX = s.adopt(cond.graph, &[pred]),
+        BODY_SUBGRAPH_INDEX = s.adopt(body.graph, &nexts)
+    ];
+    let mut values =
+        s.b.emit_declared(Code::While, &carriers(&items), options, types)?
+            .into_iter();
     let last = |variable: &Variable| {
         let last = variable.initial.with_carriers(&mut values);
-        if variable.change == Change::Never { variable.initial.clone() } else { last }
+        if variable.change == Change::Never {
+            variable.initial.clone()
+        } else {
+            last
+        }
     };
     Ok(variables.iter().map(last).collect())
 }

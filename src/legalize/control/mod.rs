@@ -19,16 +19,25 @@ use std::{rc::Rc, sync::Arc};
 
 pub(super) fn rows() -> Vec<Lowering> {
     vec![
-        structural("If StatelessIf", branch::lower_if).ignoring(&["output_shapes"]).taking_failures(),
-        structural("Case StatelessCase", branch::lower_case).ignoring(&["output_shapes"]).taking_failures(),
+        structural("If StatelessIf", branch::lower_if)
+            .ignoring(&["output_shapes"])
+            .taking_failures(),
+        structural("Case StatelessCase", branch::lower_case)
+            .ignoring(&["output_shapes"])
+            .taking_failures(),
         structural("While StatelessWhile", looping::lower_while)
             .ignoring(&["output_shapes", "parallel_iterations"])
             .taking_failures(),
         structural("Switch RefSwitch", lone_switch),
         structural("Merge RefMerge", lone_merge),
-        structural("Enter RefEnter Exit RefExit NextIteration RefNextIteration LoopCond", |_, _| {
-            unsupported!("it is not part of a whole loop\nkeep --inputs and --outputs outside loops")
-        }),
+        structural(
+            "Enter RefEnter Exit RefExit NextIteration RefNextIteration LoopCond",
+            |_, _| {
+                unsupported!(
+                    "it is not part of a whole loop\nkeep --inputs and --outputs outside loops"
+                )
+            },
+        ),
     ]
 }
 
@@ -36,13 +45,23 @@ pub(super) fn rows() -> Vec<Lowering> {
 fn lone_switch(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [data, pred] = n.items()?;
     let pred = s.tensor(pred)?;
-    let Some(taken) = s.b.uniform_value(pred) else { unsupported!("no Merge joins its two sides again") };
-    let dead = s.fail(anyhow::anyhow!("an output needs the side that is never taken"));
-    Ok(if taken == 0.0 { vec![data.clone(), dead] } else { vec![dead, data.clone()] })
+    let Some(taken) = s.b.uniform_value(pred) else {
+        unsupported!("no Merge joins its two sides again")
+    };
+    let dead = s.fail(anyhow::anyhow!(
+        "an output needs the side that is never taken"
+    ));
+    Ok(if taken == 0.0 {
+        vec![data.clone(), dead]
+    } else {
+        vec![dead, data.clone()]
+    })
 }
 
 fn lone_merge(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let [only] = n.all_items() else { unsupported!("its inputs are not the two sides of one predicate") };
+    let [only] = n.all_items() else {
+        unsupported!("its inputs are not the two sides of one predicate")
+    };
     Ok(vec![only.clone(), Item::Tensor(s.b.int(0))])
 }
 
@@ -98,7 +117,11 @@ impl Scope<'_, '_> {
 
     /// An item that stands for `error`, which is reported only if the item is needed.
     fn fail(&mut self, error: anyhow::Error) -> Item {
-        Item::Failed(self.cx.failures.add(self.b.origin.clone(), Problem::Error(error), Vec::new()))
+        Item::Failed(
+            self.cx
+                .failures
+                .add(self.b.origin.clone(), Problem::Error(error), Vec::new()),
+        )
     }
 
     fn list_or_failure(&mut self, list: Result<List>) -> Item {
@@ -110,7 +133,10 @@ impl Scope<'_, '_> {
         if let (Item::List(list), Item::List(other)) = (&body.results[index], other)
             && let Some(layout) = other.layout(graph.unwrap_or(&self.b))
         {
-            let list = list.covering(&mut Builder::new(&mut body.graph, self.b.origin.clone()), &layout);
+            let list = list.covering(
+                &mut Builder::new(&mut body.graph, self.b.origin.clone()),
+                &layout,
+            );
             body.results[index] = self.list_or_failure(list);
         }
     }
@@ -148,15 +174,31 @@ impl Scope<'_, '_> {
             let input = graph.add_input(fact.ty.clone());
             graph.fact_mut(input).partial = fact.partial.clone();
             // A constant is repeated inside, where folding can use it. Its input is then unused, and is dropped later.
-            if fact.constant.is_some() { graph.add_value(fact) } else { input }
+            if fact.constant.is_some() {
+                graph.add_value(fact)
+            } else {
+                input
+            }
         };
-        let mut values = (0..arguments.len()).flat_map(|index| facts_of(&self.b, index)).map(&mut inside);
-        let parameters: Vec<_> = arguments.iter().map(|argument| argument.with_carriers(&mut values)).collect();
+        let mut values = (0..arguments.len())
+            .flat_map(|index| facts_of(&self.b, index))
+            .map(&mut inside);
+        let parameters: Vec<_> = arguments
+            .iter()
+            .map(|argument| argument.with_carriers(&mut values))
+            .collect();
         let inner_nodes = self.cx.inner_nodes.take();
-        let mut scope = Scope { cx: self.cx, b: Builder::new(&mut graph, self.b.origin.clone()) };
+        let mut scope = Scope {
+            cx: self.cx,
+            b: Builder::new(&mut graph, self.b.origin.clone()),
+        };
         let results = lower(&mut scope, &parameters).map(|results| scope.portable(&results));
         self.cx.inner_nodes = inner_nodes;
-        Ok(Body { graph, parameters, results: results? })
+        Ok(Body {
+            graph,
+            parameters,
+            results: results?,
+        })
     }
 
     /// Adds a finished graph to the module, and returns its index as an option's value.
@@ -171,9 +213,15 @@ fn carriers(items: &[Item]) -> Vec<Value> {
 }
 
 fn facts(graph: &Graph, item: &Item) -> Vec<Fact> {
-    item.carriers().into_iter().map(|carrier| graph.fact(carrier).clone()).collect()
+    item.carriers()
+        .into_iter()
+        .map(|carrier| graph.fact(carrier).clone())
+        .collect()
 }
 
 fn types(graph: &Graph, item: &Item) -> Vec<Type> {
-    item.carriers().into_iter().map(|carrier| graph.ty(carrier).clone()).collect()
+    item.carriers()
+        .into_iter()
+        .map(|carrier| graph.ty(carrier).clone())
+        .collect()
 }

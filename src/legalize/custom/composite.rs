@@ -15,13 +15,25 @@ impl Scope<'_, '_> {
         caller: &tf::Node,
         arguments: &[Item],
     ) -> Result<Vec<Item>> {
-        let Some(annotation) = function.annotation() else { return self.inline(function, arguments) };
-        let rule = self.cx.settings.rules.iter().find(|rule| rule.matches_composite(&annotation.name));
+        let Some(annotation) = function.annotation() else {
+            return self.inline(function, arguments);
+        };
+        let rule = self
+            .cx
+            .settings
+            .rules
+            .iter()
+            .find(|rule| rule.matches_composite(&annotation.name));
         let contract = contracts::find(&annotation);
-        if (rule.is_none() && contract.is_none()) || arguments.iter().any(|item| item.failure().is_some()) {
+        if (rule.is_none() && contract.is_none())
+            || arguments.iter().any(|item| item.failure().is_some())
+        {
             return self.inline(function, arguments);
         }
-        let subject = format!("function '{}', annotated {}", function.name, annotation.name);
+        let subject = format!(
+            "function '{}', annotated {}",
+            function.name, annotation.name
+        );
         if !self.cx.settings.composites {
             return self.inline_real_body(
                 function,
@@ -29,12 +41,26 @@ impl Scope<'_, '_> {
                 &format!("{subject}: it is not fused because of --no-composites"),
             );
         }
-        let inputs = arguments.iter().map(|item| self.tensor(item)).collect::<Result<Vec<_>>>()?;
-        let body_types =
-            self.body_types(function, arguments).or_else(|| self.cx.program.library.declared_types(caller));
-        let call = Call { annotation: &annotation, inputs: &inputs, result_count: function.results.len(), body_types };
+        let inputs = arguments
+            .iter()
+            .map(|item| self.tensor(item))
+            .collect::<Result<Vec<_>>>()?;
+        let body_types = self
+            .body_types(function, arguments)
+            .or_else(|| self.cx.program.library.declared_types(caller));
+        let call = Call {
+            annotation: &annotation,
+            inputs: &inputs,
+            result_count: function.results.len(),
+            body_types,
+        };
         let fused = match (rule, contract) {
-            (Some(rule), _) => rule.apply(&mut self.b, &inputs, &annotation.attr, call.body_types.as_deref()),
+            (Some(rule), _) => rule.apply(
+                &mut self.b,
+                &inputs,
+                &annotation.attr,
+                call.body_types.as_deref(),
+            ),
             (None, contract) => contract.expect("one of the two was found")(&mut self.b, &call),
         };
         match fused.and_then(|results| call.expect_results(results.len()).map(|()| results)) {
@@ -42,14 +68,21 @@ impl Scope<'_, '_> {
             Err(error) => {
                 let problem = format!("{subject}: {error:#}");
                 let results = self.inline_real_body(function, arguments, &problem)?;
-                self.cx.warnings.push(format!("{problem}; its body is converted instead"));
+                self.cx
+                    .warnings
+                    .push(format!("{problem}; its body is converted instead"));
                 Ok(results)
             }
         }
     }
 
     /// Exporters often give an annotated function a body that only returns constants of the right types.
-    fn inline_real_body(&mut self, function: &Function, arguments: &[Item], problem: &str) -> Result<Vec<Item>> {
+    fn inline_real_body(
+        &mut self,
+        function: &Function,
+        arguments: &[Item],
+        problem: &str,
+    ) -> Result<Vec<Item>> {
         let results = self.inline(function, arguments)?;
         let is_computed = |item: &Item| !matches!(item, Item::Tensor(value) if self.b.as_constant(*value).is_some());
         let reached = function.reachable(function.results.iter().map(|port| port.node), |_| false);
@@ -65,8 +98,16 @@ impl Scope<'_, '_> {
     fn body_types(&mut self, function: &Function, arguments: &[Item]) -> Option<Vec<Type>> {
         let (attempt, mark) = (self.cx.begin_attempt(), self.b.op_capacity());
         let results = self.inline(function, arguments);
-        let ty = |item: &Item| if let Item::Tensor(value) = item { Some(self.b.ty(*value).clone()) } else { None };
-        let types = results.ok().and_then(|results| results.iter().map(ty).collect());
+        let ty = |item: &Item| {
+            if let Item::Tensor(value) = item {
+                Some(self.b.ty(*value).clone())
+            } else {
+                None
+            }
+        };
+        let types = results
+            .ok()
+            .and_then(|results| results.iter().map(ty).collect());
         self.b.ops_since(mark).rev().for_each(|op| self.b.erase(op));
         self.cx.discard(attempt);
         types

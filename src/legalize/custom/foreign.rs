@@ -12,12 +12,26 @@ use prost::Message;
 
 impl Scope<'_, '_> {
     /// `None` where no rule of the caller's names the node's op.
-    pub(in crate::legalize) fn apply_op_rule(&mut self, node: &tf::Node, items: &[Item]) -> Option<Result<Vec<Item>>> {
-        let (rule, library) =
-            (self.cx.settings.rules.iter().find(|rule| rule.matches_op(&node.op))?, &self.cx.program.library);
-        let (attrs, declared) = (library.attrs_with_defaults(node), library.declared_types(node));
-        let results =
-            self.plain_inputs(items).and_then(|inputs| rule.apply(&mut self.b, &inputs, &attrs, declared.as_deref()));
+    pub(in crate::legalize) fn apply_op_rule(
+        &mut self,
+        node: &tf::Node,
+        items: &[Item],
+    ) -> Option<Result<Vec<Item>>> {
+        let (rule, library) = (
+            self.cx
+                .settings
+                .rules
+                .iter()
+                .find(|rule| rule.matches_op(&node.op))?,
+            &self.cx.program.library,
+        );
+        let (attrs, declared) = (
+            library.attrs_with_defaults(node),
+            library.declared_types(node),
+        );
+        let results = self
+            .plain_inputs(items)
+            .and_then(|inputs| rule.apply(&mut self.b, &inputs, &attrs, declared.as_deref()));
         Some(results.map(|results| results.into_iter().map(Item::Tensor).collect()))
     }
 
@@ -29,9 +43,16 @@ impl Scope<'_, '_> {
         self.cx.settings.allow_flex && self.cx.program.library.flex_has(op)
     }
 
-    pub(in crate::legalize) fn emit_foreign(&mut self, node: &tf::Node, items: &[Item]) -> Result<Vec<Item>> {
+    pub(in crate::legalize) fn emit_foreign(
+        &mut self,
+        node: &tf::Node,
+        items: &[Item],
+    ) -> Result<Vec<Item>> {
         let (inputs, library) = (self.plain_inputs(items)?, &self.cx.program.library);
-        let Some(types) = library.declared_types(node).or_else(|| self.assumed_types(node)) else {
+        let Some(types) = library
+            .declared_types(node)
+            .or_else(|| self.assumed_types(node))
+        else {
             unsupported!(
                 "the model does not say what it returns\ngive the node the attributes _output_types and _output_shapes"
             );
@@ -53,16 +74,22 @@ impl Scope<'_, '_> {
             }
             (node.op.to_string(), options)
         };
-        Ok(emit(&mut self.b, &name, &inputs, options.encode(), types)?.into_iter().map(Item::Tensor).collect())
+        Ok(emit(&mut self.b, &name, &inputs, options.encode(), types)?
+            .into_iter()
+            .map(Item::Tensor)
+            .collect())
     }
 
     /// By TensorFlow's convention, an op's results have the type in its attribute `T`.
     fn assumed_types(&mut self, node: &tf::Node) -> Option<Vec<Type>> {
-        let (dtype, shapes): (DType, _) =
-            (node.attr("T").ok()?, node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]));
-        self.cx
-            .warnings
-            .push(format!("{}: its results are taken to be {dtype}, since it has no _output_types", self.b.origin));
+        let (dtype, shapes): (DType, _) = (
+            node.attr("T").ok()?,
+            node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]),
+        );
+        self.cx.warnings.push(format!(
+            "{}: its results are taken to be {dtype}, since it has no _output_types",
+            self.b.origin
+        ));
         Some(shapes.iter().map(|shape| shape.with_dtype(dtype)).collect())
     }
 
@@ -84,5 +111,8 @@ fn flex_options(node: &tf::Node, mut attr: Vec<proto::AttrEntry>) -> Flex {
         input: vec![String::new(); node.inputs.len()],
         attr,
     };
-    Flex::Vector(vec![Flex::String(node.op.as_bytes().into()), Flex::String(definition.encode_to_vec())])
+    Flex::Vector(vec![
+        Flex::String(node.op.as_bytes().into()),
+        Flex::String(definition.encode_to_vec()),
+    ])
 }

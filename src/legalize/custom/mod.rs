@@ -19,15 +19,34 @@ use crate::tf::proto::AttrEntry;
 use crate::tf::proto::attr_value::Value as Attr;
 use anyhow::{Result, ensure};
 
-fn emit(b: &mut Builder, name: &str, inputs: &[Value], options: Vec<u8>, types: Vec<Type>) -> Result<Vec<Value>> {
-    let attrs = Attrs::default().with(CUSTOM_CODE, name.into()).with(CUSTOM_OPTIONS, options.into());
+fn emit(
+    b: &mut Builder,
+    name: &str,
+    inputs: &[Value],
+    options: Vec<u8>,
+    types: Vec<Type>,
+) -> Result<Vec<Value>> {
+    let attrs = Attrs::default()
+        .with(CUSTOM_CODE, name.into())
+        .with(CUSTOM_OPTIONS, options.into());
     b.emit_declared(Code::Custom, inputs, attrs, types)
 }
 
 /// The dims of an operand that a kernel takes only as float32 of rank `N`.
-fn float_dims<const N: usize>(b: &Builder, value: Value, what: &str) -> Result<[crate::ir::Dim; N]> {
-    let merged = b.ty(value).merge(&Type::of_rank(DType::F32, Some(N))).and_then(|ty| ty.dims?.try_into().ok());
-    ensure!(merged.is_some(), "{what} must be float32 with {N} axes, but is {}", b.ty(value));
+fn float_dims<const N: usize>(
+    b: &Builder,
+    value: Value,
+    what: &str,
+) -> Result<[crate::ir::Dim; N]> {
+    let merged = b
+        .ty(value)
+        .merge(&Type::of_rank(DType::F32, Some(N)))
+        .and_then(|ty| ty.dims?.try_into().ok());
+    ensure!(
+        merged.is_some(),
+        "{what} must be float32 with {N} axes, but is {}",
+        b.ty(value)
+    );
     Ok(merged.expect("just checked"))
 }
 
@@ -50,14 +69,26 @@ fn attr_as_flex(entry: &AttrEntry) -> Option<Flex> {
         Attr::F(value) => Flex::Float((*value).into()),
         Attr::B(flag) => Flex::Bool(*flag),
         Attr::Type(_) => Flex::Int(entry.parse::<DType>().ok()?.number()),
-        Attr::List(list) if !list.f.is_empty() => Flex::Floats(list.f.iter().map(|&value| value.into()).collect()),
-        Attr::List(list) if !list.s.is_empty() => {
-            Flex::Vector(list.s.iter().map(|text| Flex::String(text.to_vec())).collect())
+        Attr::List(list) if !list.f.is_empty() => {
+            Flex::Floats(list.f.iter().map(|&value| value.into()).collect())
         }
-        Attr::List(list) if !list.b.is_empty() => Flex::Vector(list.b.iter().map(|&flag| Flex::Bool(flag)).collect()),
-        Attr::List(list) if !list.r#type.is_empty() => {
-            Flex::Ints(entry.parse::<Vec<DType>>().ok()?.into_iter().map(Numbered::number).collect())
+        Attr::List(list) if !list.s.is_empty() => Flex::Vector(
+            list.s
+                .iter()
+                .map(|text| Flex::String(text.to_vec()))
+                .collect(),
+        ),
+        Attr::List(list) if !list.b.is_empty() => {
+            Flex::Vector(list.b.iter().map(|&flag| Flex::Bool(flag)).collect())
         }
+        Attr::List(list) if !list.r#type.is_empty() => Flex::Ints(
+            entry
+                .parse::<Vec<DType>>()
+                .ok()?
+                .into_iter()
+                .map(Numbered::number)
+                .collect(),
+        ),
         Attr::List(_) => Flex::Ints(entry.parse().ok()?),
         _ => return None,
     })

@@ -25,7 +25,11 @@ impl CustomOpRule {
         name: impl Into<String>,
         handler: impl Fn(&OpCall) -> Result<CustomOp, String> + Send + Sync + 'static,
     ) -> Self {
-        CustomOpRule { name: name.into(), is_composite: true, handler: Arc::new(handler) }
+        CustomOpRule {
+            name: name.into(),
+            is_composite: true,
+            handler: Arc::new(handler),
+        }
     }
 
     /// For nodes of this op. If `handler` fails, so does the conversion.
@@ -33,7 +37,10 @@ impl CustomOpRule {
         name: impl Into<String>,
         handler: impl Fn(&OpCall) -> Result<CustomOp, String> + Send + Sync + 'static,
     ) -> Self {
-        CustomOpRule { is_composite: false, ..CustomOpRule::for_composite(name, handler) }
+        CustomOpRule {
+            is_composite: false,
+            ..CustomOpRule::for_composite(name, handler)
+        }
     }
 
     pub(super) fn matches_composite(&self, name: &str) -> bool {
@@ -52,19 +59,28 @@ impl CustomOpRule {
         outputs: Option<&[Type]>,
     ) -> anyhow::Result<Vec<Value>> {
         let call = OpCall {
-            inputs: inputs.iter().map(|&input| TensorType::of(b.ty(input))).collect(),
+            inputs: inputs
+                .iter()
+                .map(|&input| TensorType::of(b.ty(input)))
+                .collect(),
             outputs: outputs.map(|types| types.iter().map(TensorType::of).collect()),
             attrs,
         };
         let op = (self.handler)(&call).map_err(anyhow::Error::msg)?;
-        let types = op.outputs.into_iter().map(|output| Shape(output.shape).with_dtype(output.dtype)).collect();
+        let types = op
+            .outputs
+            .into_iter()
+            .map(|output| Shape(output.shape).with_dtype(output.dtype))
+            .collect();
         emit(b, &op.name, inputs, op.options, types)
     }
 }
 
 impl fmt::Debug for CustomOpRule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("CustomOpRule").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("CustomOpRule")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }
 
@@ -159,6 +175,10 @@ pub struct CustomOp {
 impl CustomOp {
     /// `name` is the one that the app registers its kernel under, and `options` the bytes that the kernel is given.
     pub fn new(name: impl Into<String>, outputs: Vec<TensorType>, options: Vec<u8>) -> CustomOp {
-        CustomOp { name: name.into(), outputs, options }
+        CustomOp {
+            name: name.into(),
+            outputs,
+            options,
+        }
     }
 }

@@ -52,20 +52,43 @@ impl Lstm {
     }
 
     /// `weights` are the matrix, the three peepholes and the bias.
-    fn step(&self, b: &mut Builder, [x, cell, hidden]: [Value; 3], weights: &[Value]) -> Result<Vec<Value>> {
+    fn step(
+        &self,
+        b: &mut Builder,
+        [x, cell, hidden]: [Value; 3],
+        weights: &[Value],
+    ) -> Result<Vec<Value>> {
         let gates = joint_layer(b, [x, hidden], weights[0], weights[4])?;
         let gates = split(b, gates, 4)?;
-        let (forget, candidate) = if self.forgets_first { (gates[1], gates[2]) } else { (gates[2], gates[1]) };
+        let (forget, candidate) = if self.forgets_first {
+            (gates[1], gates[2])
+        } else {
+            (gates[2], gates[1])
+        };
         let forget = b.add(forget, f64::from(self.forget_bias))?;
-        let (input, forget) = (self.gate(b, gates[0], cell, weights[1])?, self.gate(b, forget, cell, weights[2])?);
+        let (input, forget) = (
+            self.gate(b, gates[0], cell, weights[1])?,
+            self.gate(b, forget, cell, weights[2])?,
+        );
         let candidate = b.apply(Code::Tanh, &[candidate])?;
         let (added, kept) = (b.mul(candidate, input)?, b.mul(cell, forget)?);
         let mut cell = b.add(added, kept)?;
         if self.cell_clip > 0.0 {
             cell = b.clamp(cell, f64::from(-self.cell_clip), f64::from(self.cell_clip))?;
         }
-        let (output, squashed) = (self.gate(b, gates[3], cell, weights[3])?, b.apply(Code::Tanh, &[cell])?);
-        Ok(vec![input, cell, forget, output, candidate, squashed, b.mul(squashed, output)?])
+        let (output, squashed) = (
+            self.gate(b, gates[3], cell, weights[3])?,
+            b.apply(Code::Tanh, &[cell])?,
+        );
+        Ok(vec![
+            input,
+            cell,
+            forget,
+            output,
+            candidate,
+            squashed,
+            b.mul(squashed, output)?,
+        ])
     }
 
     fn gate(&self, b: &mut Builder, mut sum: Value, cell: Value, peephole: Value) -> Result<Value> {
@@ -79,8 +102,13 @@ impl Lstm {
 
 /// The loop's state is the time, the two states, and a stack for each result. Steps past the length stay zero.
 fn lstm_sequence(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let ([length, x, cell, hidden, weights @ ..], lstm) = (s.tensors(n.items::<9>()?)?, Lstm::of(n)?);
-    let (length, steps, extents) = (s.b.narrow_indices(length)?, s.b.dim(x, 0)?, s.b.dim_values(cell)?);
+    let ([length, x, cell, hidden, weights @ ..], lstm) =
+        (s.tensors(n.items::<9>()?)?, Lstm::of(n)?);
+    let (length, steps, extents) = (
+        s.b.narrow_indices(length)?,
+        s.b.dim(x, 0)?,
+        s.b.dim_values(cell)?,
+    );
     let stack = zero_stack(&mut s.b, steps, &extents, n.attr("T")?)?;
     let state = [vec![s.b.int(0), cell, hidden], vec![stack; Lstm::RESULTS]].concat();
     let step: Part = &|s, fixed, state| {
@@ -94,12 +122,25 @@ fn lstm_sequence(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         Ok(next)
     };
     let goes_on: Part = &|s, fixed, state| Ok(vec![s.b.less(state[0], fixed[0])?]);
-    let last = repeat(s, &[&[length, x], &weights[..]].concat(), &state, goes_on, step)?;
+    let last = repeat(
+        s,
+        &[&[length, x], &weights[..]].concat(),
+        &state,
+        goes_on,
+        step,
+    )?;
     Ok(last[3..].iter().copied().map(Item::Tensor).collect())
 }
 
 fn gru_step(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let [x, hidden, gate_weights, candidate_weights, gate_bias, candidate_bias] = n.inputs()?;
+    let [
+        x,
+        hidden,
+        gate_weights,
+        candidate_weights,
+        gate_bias,
+        candidate_bias,
+    ] = n.inputs()?;
     let sums = joint_layer(b, [x, hidden], gate_weights, gate_bias)?;
     let gates = b.apply(Code::Logistic, &[sums])?;
     let gates = split(b, gates, 2)?;

@@ -10,7 +10,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("MatrixDiagV2 MatrixDiagV3", matrix_diag),
         direct("MatrixSetDiag", Code::MatrixSetDiag),
         one("MatrixSetDiagV2 MatrixSetDiagV3", matrix_set_diag),
-        one("MatrixDiagPart", |b, n| Band::MAIN.read(b, n.input()?, None)),
+        one("MatrixDiagPart", |b, n| {
+            Band::MAIN.read(b, n.input()?, None)
+        }),
         one("MatrixDiagPartV2 MatrixDiagPartV3", |b, n| {
             let [x, k, padding] = n.inputs()?;
             Band::of(b, n, k)?.read(b, x, Some(padding))
@@ -30,7 +32,11 @@ struct Band {
 }
 
 impl Band {
-    const MAIN: Band = Band { lowest: 0, highest: 0, right_aligned: [false; 2] };
+    const MAIN: Band = Band {
+        lowest: 0,
+        highest: 0,
+        right_aligned: [false; 2],
+    };
 
     fn of(b: &Builder, n: &Node, k: Value) -> Result<Band> {
         let (lowest, highest) = match b.known_ints(k, "the choice of diagonals")?[..] {
@@ -38,16 +44,32 @@ impl Band {
             [lowest, highest] if lowest <= highest => (lowest, highest),
             ref other => bail!("{other:?} is not a range of diagonals"),
         };
-        ensure!(b.dtype(k) == DType::I32, "the diagonals must be numbered in int32");
-        let right_aligned =
-            match n.text_or("align", if n.op().ends_with("V3") { "RIGHT_LEFT" } else { "LEFT_LEFT" })?.as_str() {
-                "LEFT_LEFT" => [false, false],
-                "LEFT_RIGHT" => [false, true],
-                "RIGHT_LEFT" => [true, false],
-                "RIGHT_RIGHT" => [true, true],
-                other => bail!("'{other}' is not an alignment"),
-            };
-        Ok(Band { lowest, highest, right_aligned })
+        ensure!(
+            b.dtype(k) == DType::I32,
+            "the diagonals must be numbered in int32"
+        );
+        let right_aligned = match n
+            .text_or(
+                "align",
+                if n.op().ends_with("V3") {
+                    "RIGHT_LEFT"
+                } else {
+                    "LEFT_LEFT"
+                },
+            )?
+            .as_str()
+        {
+            "LEFT_LEFT" => [false, false],
+            "LEFT_RIGHT" => [false, true],
+            "RIGHT_LEFT" => [true, false],
+            "RIGHT_RIGHT" => [true, true],
+            other => bail!("'{other}' is not an alignment"),
+        };
+        Ok(Band {
+            lowest,
+            highest,
+            right_aligned,
+        })
     }
 
     fn is_single(&self) -> bool {
@@ -79,10 +101,19 @@ impl Band {
     }
 
     /// Matrices that hold `diagonals` in the band, and `background` elsewhere.
-    fn write(&self, b: &mut Builder, diagonals: Value, background: Value, size: [Value; 2]) -> Result<Value> {
+    fn write(
+        &self,
+        b: &mut Builder,
+        diagonals: Value,
+        background: Value,
+        size: [Value; 2],
+    ) -> Result<Value> {
         let [row, column] = coordinates(b, size)?;
         let numbers = b.sub(column, row)?;
-        let (from_lowest, to_highest) = (b.greater_equal(numbers, self.lowest)?, b.less_equal(numbers, self.highest)?);
+        let (from_lowest, to_highest) = (
+            b.greater_equal(numbers, self.lowest)?,
+            b.less_equal(numbers, self.highest)?,
+        );
         let inside = b.and(from_lowest, to_highest)?;
         let (mut source, mut packed) = (b.minimum(row, column)?, diagonals);
         if !self.is_single() {
@@ -117,7 +148,10 @@ impl Band {
         let (lead, own) = (self.lead(b, numbers, size)?, length(b, numbers, size)?);
         let steps = b.sub(steps, lead)?;
         let (begun, unfinished) = (b.greater_equal(steps, 0)?, b.less(steps, own)?);
-        let (inside, source) = (b.and(begun, unfinished)?, flat_index(b, numbers, steps, size)?);
+        let (inside, source) = (
+            b.and(begun, unfinished)?,
+            flat_index(b, numbers, steps, size)?,
+        );
         let source = b.select(inside, source, 0)?;
         let packed = b.gather(flat, source, -1)?;
         b.select(inside, packed, padding)
@@ -147,7 +181,12 @@ fn length(b: &mut Builder, numbers: Value, [rows, columns]: [Value; 2]) -> Resul
 }
 
 /// Where in a flattened matrix the diagonals `numbers` are after `steps`.
-fn flat_index(b: &mut Builder, numbers: Value, steps: Value, [_, columns]: [Value; 2]) -> Result<Value> {
+fn flat_index(
+    b: &mut Builder,
+    numbers: Value,
+    steps: Value,
+    [_, columns]: [Value; 2],
+) -> Result<Value> {
     let [row, column] = origin(b, numbers)?;
     let (row_start, stride) = (b.mul(row, columns)?, b.add(columns, 1)?);
     let (start, distance) = (b.add(row_start, column)?, b.mul(steps, stride)?);
@@ -166,15 +205,27 @@ fn flatten_matrices(b: &mut Builder, x: Value) -> Result<Value> {
 fn matrix_diag(b: &mut Builder, n: &Node) -> Result<Value> {
     let [diagonals, k, rows, columns, padding] = n.inputs()?;
     let (band, width) = (Band::of(b, n, k)?, b.dim(diagonals, -1)?);
-    let given = [b.known_int(rows, "the number of rows")?, b.known_int(columns, "the number of columns")?];
+    let given = [
+        b.known_int(rows, "the number of rows")?,
+        b.known_int(columns, "the number of columns")?,
+    ];
     let is_tight = |size: &i64| *size == -1 || Some(*size) == b.fact(width).int();
     if band.is_main() && given.iter().all(is_tight) && b.uniform_value(padding) == Some(0.0) {
         return b.apply(Code::MatrixDiag, &[diagonals]);
     }
-    let least = [b.add(width, -band.highest.min(0))?, b.add(width, band.lowest.max(0))?];
+    let least = [
+        b.add(width, -band.highest.min(0))?,
+        b.add(width, band.lowest.max(0))?,
+    ];
     let size = match given {
         [-1, -1] => [b.maximum(least[0], least[1])?; 2],
-        _ => [0, 1].map(|axis| if given[axis] == -1 { least[axis] } else { b.int(given[axis]) }),
+        _ => [0, 1].map(|axis| {
+            if given[axis] == -1 {
+                least[axis]
+            } else {
+                b.int(given[axis])
+            }
+        }),
     };
     band.write(b, diagonals, padding, size)
 }
@@ -182,14 +233,21 @@ fn matrix_diag(b: &mut Builder, n: &Node) -> Result<Value> {
 fn matrix_set_diag(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, diagonals, k] = n.inputs()?;
     let (band, size) = (Band::of(b, n, k)?, matrix_size(b, x)?);
-    if band.is_main() { b.apply(Code::MatrixSetDiag, &[x, diagonals]) } else { band.write(b, diagonals, x, size) }
+    if band.is_main() {
+        b.apply(Code::MatrixSetDiag, &[x, diagonals])
+    } else {
+        band.write(b, diagonals, x, size)
+    }
 }
 
 fn band_part(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, below, above] = n.inputs()?;
     let size = matrix_size(b, x)?;
     let [row, column] = coordinates(b, size)?;
-    let [row, column] = [b.cast(row, b.dtype(below))?, b.cast(column, b.dtype(below))?];
+    let [row, column] = [
+        b.cast(row, b.dtype(below))?,
+        b.cast(column, b.dtype(below))?,
+    ];
     let mut kept = None;
     for (most, from, to) in [(below, row, column), (above, column, row)] {
         if let Some(near) = is_within(b, from, to, most)? {
@@ -217,7 +275,10 @@ fn is_within(b: &mut Builder, from: Value, to: Value, most: Value) -> Result<Opt
 fn diag(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input()?;
     let (flat, half) = (b.flatten(x)?, b.shape(x)?);
-    let (matrix, shape) = (b.apply(Code::MatrixDiag, &[flat])?, b.concat(&[half, half], 0)?);
+    let (matrix, shape) = (
+        b.apply(Code::MatrixDiag, &[flat])?,
+        b.concat(&[half, half], 0)?,
+    );
     b.reshape(matrix, shape)
 }
 

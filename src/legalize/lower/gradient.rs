@@ -19,9 +19,15 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
                 b.select(is_positive, 1, leak)
             })
         }),
-        one("EluGrad", |b, n| by_input(b, n, |b, y| exponential_slope(b, y, 1.0, 1.0))),
-        one("SeluGrad", |b, n| by_input(b, n, |b, y| exponential_slope(b, y, SELU_SCALE, SELU_ALPHA))),
-        one("SoftplusGrad", |b, n| by_input(b, n, |b, x| b.apply(Code::Logistic, &[x]))),
+        one("EluGrad", |b, n| {
+            by_input(b, n, |b, y| exponential_slope(b, y, 1.0, 1.0))
+        }),
+        one("SeluGrad", |b, n| {
+            by_input(b, n, |b, y| exponential_slope(b, y, SELU_SCALE, SELU_ALPHA))
+        }),
+        one("SoftplusGrad", |b, n| {
+            by_input(b, n, |b, x| b.apply(Code::Logistic, &[x]))
+        }),
         one("SoftsignGrad", |b, n| {
             by_input(b, n, |b, x| {
                 let size = b.abs(x)?;
@@ -30,14 +36,24 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
                 b.div(1, square)
             })
         }),
-        one("SigmoidGrad", |b, n| by_output(b, n, |b, y| b.sub(1, y).and_then(|rest| b.mul(y, rest)))),
-        one("TanhGrad", |b, n| by_output(b, n, |b, y| b.square(y).and_then(|square| b.sub(1, square)))),
-        one("ReciprocalGrad InvGrad", |b, n| by_output(b, n, |b, y| b.square(y).and_then(|square| b.neg(square)))),
+        one("SigmoidGrad", |b, n| {
+            by_output(b, n, |b, y| b.sub(1, y).and_then(|rest| b.mul(y, rest)))
+        }),
+        one("TanhGrad", |b, n| {
+            by_output(b, n, |b, y| b.square(y).and_then(|square| b.sub(1, square)))
+        }),
+        one("ReciprocalGrad InvGrad", |b, n| {
+            by_output(b, n, |b, y| b.square(y).and_then(|square| b.neg(square)))
+        }),
     ]
 }
 
 /// For an op whose operands are the incoming gradient and what the slope depends on.
-fn by_input(b: &mut Builder, n: &Node, slope: impl Fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn by_input(
+    b: &mut Builder,
+    n: &Node,
+    slope: impl Fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let [gradient, x] = n.inputs()?;
     let slope = slope(b, x)?;
     let slope = b.cast(slope, b.dtype(gradient))?;
@@ -45,7 +61,11 @@ fn by_input(b: &mut Builder, n: &Node, slope: impl Fn(&mut Builder, Value) -> Re
 }
 
 /// For an op with the operands the other way round.
-fn by_output(b: &mut Builder, n: &Node, slope: fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn by_output(
+    b: &mut Builder,
+    n: &Node,
+    slope: fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let [y, gradient] = n.inputs()?;
     if b.dtype(y).is_complex() {
         unsupported!("tf2lite converts it only for real numbers");

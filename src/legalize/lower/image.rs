@@ -15,27 +15,40 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("SpaceToDepth", |b, n| move_blocks(b, n, Code::SpaceToDepth)),
         direct("SpaceToBatchND", Code::SpaceToBatchNd),
         direct("BatchToSpaceND", Code::BatchToSpaceNd),
-        one("SpaceToBatch", |b, n| move_squares(b, n, Code::SpaceToBatchNd)),
-        one("BatchToSpace", |b, n| move_squares(b, n, Code::BatchToSpaceNd)),
+        one("SpaceToBatch", |b, n| {
+            move_squares(b, n, Code::SpaceToBatchNd)
+        }),
+        one("BatchToSpace", |b, n| {
+            move_squares(b, n, Code::BatchToSpaceNd)
+        }),
         one("ResizeBilinear", |b, n| {
             let [x, size] = n.inputs()?;
             let x = b.cast(x, DType::F32)?;
             resize(b, n, Code::ResizeBilinear, [x, size])
         }),
-        one("ResizeNearestNeighbor", |b, n| resize(b, n, Code::ResizeNearestNeighbor, n.inputs()?)),
+        one("ResizeNearestNeighbor", |b, n| {
+            resize(b, n, Code::ResizeNearestNeighbor, n.inputs()?)
+        }),
         one("ResizeBicubic", resize::bicubic),
         one("ResizeArea", resize::area),
         one("ScaleAndTranslate", resize::scale_and_translate),
         one("CropAndResize", sample::crop_and_resize),
-        one("ImageProjectiveTransformV2 ImageProjectiveTransformV3", sample::projective_transform),
+        one(
+            "ImageProjectiveTransformV2 ImageProjectiveTransformV3",
+            sample::projective_transform,
+        ),
         one("ExtractImagePatches", patches::extract::<2>),
         one("ExtractVolumePatches", patches::extract::<3>),
         one("Dilation2D", patches::dilate),
         one("RGBToHSV", color::rgb_to_hsv),
         one("HSVToRGB", color::hsv_to_rgb),
         one("AdjustHue", |b, n| color::adjust(b, n, color::turn_hue)),
-        one("AdjustSaturation", |b, n| color::adjust(b, n, color::scale_saturation)),
-        one("AdjustContrastv2", |b, n| color::adjust(b, n, color::scale_contrast)),
+        one("AdjustSaturation", |b, n| {
+            color::adjust(b, n, color::scale_saturation)
+        }),
+        one("AdjustContrastv2", |b, n| {
+            color::adjust(b, n, color::scale_contrast)
+        }),
     ]
 }
 
@@ -65,6 +78,9 @@ fn move_squares(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
 }
 
 fn resize(b: &mut Builder, n: &Node, code: Code, operands: [Value; 2]) -> Result<Value> {
-    let options = attrs![ALIGN_CORNERS = n.flag("align_corners")?, HALF_PIXEL_CENTERS = n.flag("half_pixel_centers")?];
+    let options = attrs![
+        ALIGN_CORNERS = n.flag("align_corners")?,
+        HALF_PIXEL_CENTERS = n.flag("half_pixel_centers")?
+    ];
     b.emit(code, &operands, options)
 }

@@ -27,12 +27,18 @@ pub fn channels_first(n: &Node) -> Result<bool> {
 
 impl<const N: usize> Layout<N> {
     pub fn of(n: &Node) -> Result<Self> {
-        Ok(Layout { channels_first: channels_first(n)? })
+        Ok(Layout {
+            channels_first: channels_first(n)?,
+        })
     }
 
     /// The node's axes in the order batch, spatial, channels.
     pub fn order(self) -> Vec<usize> {
-        if self.channels_first { [0].into_iter().chain(2..N + 2).chain([1]).collect() } else { (0..N + 2).collect() }
+        if self.channels_first {
+            [0].into_iter().chain(2..N + 2).chain([1]).collect()
+        } else {
+            (0..N + 2).collect()
+        }
     }
 
     /// Moves the channels last.
@@ -50,8 +56,17 @@ impl<const N: usize> Layout<N> {
     }
 
     /// The spatial entries of a list with one per axis. Those of the batch and the channels must be `neutral`.
-    pub fn spatial<T: Copy + PartialEq>(self, name: &str, values: &[T], neutral: T) -> Result<[T; N]> {
-        ensure!(values.len() == N + 2, "'{name}' must have an entry for each of {} axes", N + 2);
+    pub fn spatial<T: Copy + PartialEq>(
+        self,
+        name: &str,
+        values: &[T],
+        neutral: T,
+    ) -> Result<[T; N]> {
+        ensure!(
+            values.len() == N + 2,
+            "'{name}' must have an entry for each of {} axes",
+            N + 2
+        );
         let order = self.order();
         if values[0] != neutral || values[order[N + 1]] != neutral {
             unsupported!("'{name}' acts on the batch or the channels, which TFLite cannot do");
@@ -63,7 +78,9 @@ impl<const N: usize> Layout<N> {
     pub fn steps(self, n: &Node, name: &str) -> Result<[i64; N]> {
         let steps = self.spatial(name, &n.attr_or(name, vec![1; N + 2])?, 1)?;
         ensure!(
-            steps.iter().all(|&step| step > 0 && step <= i32::MAX.into()),
+            steps
+                .iter()
+                .all(|&step| step > 0 && step <= i32::MAX.into()),
             "'{name}' must be from 1 to 2^31 - 1, not {steps:?}"
         );
         Ok(steps)
@@ -74,7 +91,11 @@ impl<const N: usize> Layout<N> {
         Ok(match n.attr::<String>("padding")?.as_str() {
             "SAME" => Border::Implied(Padding::Same),
             "VALID" => Border::Implied(Padding::Valid),
-            "EXPLICIT" => Border::Explicit(self.spatial("explicit_paddings", amounts.as_chunks().0, [0, 0])?),
+            "EXPLICIT" => Border::Explicit(self.spatial(
+                "explicit_paddings",
+                amounts.as_chunks().0,
+                [0, 0],
+            )?),
             other => bail!("'{}' is not a kind of padding", printable(other)),
         })
     }
@@ -86,7 +107,10 @@ impl<const N: usize> Border<N> {
         match self {
             Border::Implied(padding) => Ok((x, padding)),
             Border::Explicit(amounts) => {
-                let amounts = b.indices(&[N + 2, 2], [&[[0, 0]], &amounts[..], &[[0, 0]]].concat().as_flattened());
+                let amounts = b.indices(
+                    &[N + 2, 2],
+                    [&[[0, 0]], &amounts[..], &[[0, 0]]].concat().as_flattened(),
+                );
                 let filler = b.scalar_like(x, filler);
                 Ok((b.apply(Code::Padv2, &[x, amounts, filler])?, Padding::Valid))
             }

@@ -12,7 +12,10 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             let [matrix, sides] = n.inputs()?;
             solve(b, n, matrix, sides)
         }),
-        one("MatrixTriangularSolve BatchMatrixTriangularSolve", triangular_solve),
+        one(
+            "MatrixTriangularSolve BatchMatrixTriangularSolve",
+            triangular_solve,
+        ),
         one("MatrixDeterminant BatchMatrixDeterminant", |b, n| {
             let factors = determinant_factors(b, n.input()?)?;
             b.reduce(Code::ReduceProd, factors, &[-1], false)
@@ -25,10 +28,18 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 
 /// The number of rows and of columns.
 fn order(b: &Builder, matrix: Value) -> Result<i64> {
-    let [.., rows, columns] = b.dims(matrix)?[..] else { bail!("it needs at least two axes") };
-    let size = b.known(rows.merge(columns).context("the matrices must be square")?, "the size of the matrices")?;
+    let [.., rows, columns] = b.dims(matrix)?[..] else {
+        bail!("it needs at least two axes")
+    };
+    let size = b.known(
+        rows.merge(columns).context("the matrices must be square")?,
+        "the size of the matrices",
+    )?;
     if b.dtype(matrix).is_complex() || !(1..=MOST_COLUMNS).contains(&size) {
-        unsupported!("tf2lite converts it only for real matrices of 1 to {MOST_COLUMNS} rows, not {}", b.ty(matrix));
+        unsupported!(
+            "tf2lite converts it only for real matrices of 1 to {MOST_COLUMNS} rows, not {}",
+            b.ty(matrix)
+        );
     }
     Ok(size)
 }
@@ -68,13 +79,24 @@ fn raise_pivot(b: &mut Builder, matrix: Value, step: i64, size: i64) -> Result<(
     let sources = b.select(is_best, step, numbers)?;
     let sources = b.select(is_step, best, sources)?;
     let batch = rank as i64 - 2;
-    Ok((b.emit(Code::Gather, &[matrix, sources], attrs![AXIS = batch, BATCH_DIMS = batch])?, best))
+    Ok((
+        b.emit(
+            Code::Gather,
+            &[matrix, sources],
+            attrs![AXIS = batch, BATCH_DIMS = batch],
+        )?,
+        best,
+    ))
 }
 
 /// Gauss-Jordan elimination with partial pivoting, which turns `[A | B]` into `[I | A⁻¹ B]`.
 fn solve(b: &mut Builder, n: &Node, matrix: Value, sides: Value) -> Result<Value> {
     let size = order(b, matrix)?;
-    let matrix = if n.flag("adjoint")? { transposed(b, matrix)? } else { matrix };
+    let matrix = if n.flag("adjoint")? {
+        transposed(b, matrix)?
+    } else {
+        matrix
+    };
     let (mut system, numbers) = (b.concat(&[matrix, sides], -1)?, row_numbers(b, size));
     for step in 0..size {
         if step + 1 < size {
@@ -114,7 +136,11 @@ fn determinant_factors(b: &mut Builder, mut matrix: Value) -> Result<Value> {
         let divisor = b.select(is_zero, 1.0, pivot)?;
         let ratios = b.div(entries, divisor)?;
         let (cleared, rank) = (less_outer_product(b, raised, ratios, top)?, b.rank(raised)?);
-        matrix = b.slice(cleared, &[vec![0; rank - 2], vec![1, 1]].concat(), &vec![-1; rank])?;
+        matrix = b.slice(
+            cleared,
+            &[vec![0; rank - 2], vec![1, 1]].concat(),
+            &vec![-1; rank],
+        )?;
     }
     factors.push(b.squeeze(matrix, &[-1])?);
     b.concat(&factors, -1)
@@ -124,14 +150,21 @@ fn log_determinant(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let factors = determinant_factors(b, n.input()?)?;
     let (signs, sizes) = (b.sign(factors)?, b.abs(factors)?);
     let logs = b.log(sizes)?;
-    Ok(vec![b.reduce(Code::ReduceProd, signs, &[-1], false)?, b.reduce(Code::Sum, logs, &[-1], false)?])
+    Ok(vec![
+        b.reduce(Code::ReduceProd, signs, &[-1], false)?,
+        b.reduce(Code::Sum, logs, &[-1], false)?,
+    ])
 }
 
 /// Substitution. Whatever the other triangle holds reaches only rows that are already done.
 fn triangular_solve(b: &mut Builder, n: &Node) -> Result<Value> {
     let ([matrix, mut sides], is_adjoint) = (n.inputs()?, n.flag("adjoint")?);
     let (size, is_lower) = (order(b, matrix)?, n.attr_or("lower", true)? != is_adjoint);
-    let matrix = if is_adjoint { transposed(b, matrix)? } else { matrix };
+    let matrix = if is_adjoint {
+        transposed(b, matrix)?
+    } else {
+        matrix
+    };
     let mut solution = vec![sides; size as usize];
     for step in (0..size).map(|done| if is_lower { done } else { size - 1 - done }) {
         let (side, entries) = (row(b, sides, step)?, column(b, matrix, step)?);

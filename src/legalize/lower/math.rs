@@ -68,8 +68,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Ndtri", Code::Ndtri),
         direct("BesselI0e", Code::BesselI0e),
         direct("BesselI1e", Code::BesselI1e),
-        one("BesselI0", |b, n| unscaled_bessel(b, n.input()?, Code::BesselI0e)),
-        one("BesselI1", |b, n| unscaled_bessel(b, n.input()?, Code::BesselI1e)),
+        one("BesselI0", |b, n| {
+            unscaled_bessel(b, n.input()?, Code::BesselI0e)
+        }),
+        one("BesselI1", |b, n| {
+            unscaled_bessel(b, n.input()?, Code::BesselI1e)
+        }),
         direct("Digamma", Code::Digamma),
         direct("Expm1", Code::Expm1),
         direct("Log1p", Code::Log1p),
@@ -79,28 +83,49 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Mod TruncateMod", truncate_mod),
         one("ClipByValue", |b, n| {
             let [x, low, high] = n.inputs()?;
-            b.minimum(high, x).and_then(|lowered| b.maximum(low, lowered))
+            b.minimum(high, x)
+                .and_then(|lowered| b.maximum(low, lowered))
         }),
         one("ApproximateEqual", |b, n| {
             let difference = b.apply(Code::Sub, n.all_inputs())?;
             let distance = b.abs(difference)?;
             b.less(distance, f64::from(n.attr_or("tolerance", 1e-5f32)?))
         }),
-        one("DivNoNan", |b, n| zero_where_zero(b, n, 1, |b, x, y| b.div(x, y))),
-        one("MulNoNan", |b, n| zero_where_zero(b, n, 1, |b, x, y| b.mul(x, y))),
-        one("Xdivy", |b, n| zero_where_zero(b, n, 0, |b, x, y| b.div(x, y))),
-        one("Xlogy", |b, n| zero_where_zero(b, n, 0, |b, x, y| b.log(y).and_then(|log| b.mul(x, log)))),
+        one("DivNoNan", |b, n| {
+            zero_where_zero(b, n, 1, |b, x, y| b.div(x, y))
+        }),
+        one("MulNoNan", |b, n| {
+            zero_where_zero(b, n, 1, |b, x, y| b.mul(x, y))
+        }),
+        one("Xdivy", |b, n| {
+            zero_where_zero(b, n, 0, |b, x, y| b.div(x, y))
+        }),
+        one("Xlogy", |b, n| {
+            zero_where_zero(b, n, 0, |b, x, y| b.log(y).and_then(|log| b.mul(x, log)))
+        }),
         one("Xlog1py", |b, n| {
-            zero_where_zero(b, n, 0, |b, x, y| b.apply(Code::Log1p, &[y]).and_then(|log| b.mul(x, log)))
+            zero_where_zero(b, n, 0, |b, x, y| {
+                b.apply(Code::Log1p, &[y]).and_then(|log| b.mul(x, log))
+            })
         }),
         one("IsNan", |b, n| b.not_equal(n.input()?, n.input()?)),
-        one("IsInf", |b, n| b.abs(n.input()?).and_then(|size| b.equal(size, f64::INFINITY))),
-        one("IsFinite", |b, n| b.abs(n.input()?).and_then(|size| b.less(size, f64::INFINITY))),
+        one("IsInf", |b, n| {
+            b.abs(n.input()?)
+                .and_then(|size| b.equal(size, f64::INFINITY))
+        }),
+        one("IsFinite", |b, n| {
+            b.abs(n.input()?)
+                .and_then(|size| b.less(size, f64::INFINITY))
+        }),
         one("SqrtGrad", sqrt_grad),
         one("RsqrtGrad", rsqrt_grad),
         one(COMPOSITION, unary_composition),
         one("AddN AccumulateNV2", |b, n| {
-            if let &[only] = n.all_inputs() { Ok(only) } else { b.apply(Code::AddN, n.all_inputs()) }
+            if let &[only] = n.all_inputs() {
+                Ok(only)
+            } else {
+                b.apply(Code::AddN, n.all_inputs())
+            }
         })
         .ignoring(&["shape"]),
     ];
@@ -124,21 +149,32 @@ fn select(b: &mut Builder, n: &Node) -> Result<Value> {
     let [condition, x, y] = n.inputs()?;
     let rank = b.ty(condition).rank();
     let may_pick_rows = rank.is_none_or(|rank| rank == 1 && b.ty(x).rank() != Some(1));
-    let same_shapes = [x, y].iter().all(|&choice| b.ty(choice).same_shape(b.ty(condition)));
+    let same_shapes = [x, y]
+        .iter()
+        .all(|&choice| b.ty(choice).same_shape(b.ty(condition)));
     let broadcasting_agrees = !may_pick_rows && (rank == Some(0) || same_shapes);
     if broadcasting_agrees {
         return b.select(condition, x, y);
     }
     let chosen = b.apply(Code::Select, &[condition, x, y])?;
     // The kernel leaves a result of one element in its declared shape, which for an unknown rank is a scalar's.
-    if b.ty(chosen).rank().is_some() { Ok(chosen) } else { b.shape(x).and_then(|shape| b.reshape(chosen, shape)) }
+    if b.ty(chosen).rank().is_some() {
+        Ok(chosen)
+    } else {
+        b.shape(x).and_then(|shape| b.reshape(chosen, shape))
+    }
 }
 
 fn cast(b: &mut Builder, n: &Node) -> Result<Value> {
     let (x, to): (_, DType) = (n.input()?, n.attr("DstT")?);
     let from = b.dtype(x);
     let has_mantissa = |dtype: DType| dtype.is_float() || dtype.is_complex();
-    if n.flag("Truncate")? && has_mantissa(from) && has_mantissa(to) && from != to && to.size() <= from.size() {
+    if n.flag("Truncate")?
+        && has_mantissa(from)
+        && has_mantissa(to)
+        && from != to
+        && to.size() <= from.size()
+    {
         unsupported!("TFLite rounds when it casts {from} to {to}, and cannot truncate");
     }
     b.cast(x, to)
@@ -164,7 +200,11 @@ fn truncate_div(b: &mut Builder, n: &Node) -> Result<Value> {
     if b.dtype(quotient).is_integer() {
         return Ok(quotient);
     }
-    let (negative, up, down) = (b.less(quotient, 0.0)?, b.apply(Code::Ceil, &[quotient])?, b.floor(quotient)?);
+    let (negative, up, down) = (
+        b.less(quotient, 0.0)?,
+        b.apply(Code::Ceil, &[quotient])?,
+        b.floor(quotient)?,
+    );
     b.select(negative, up, down)
 }
 
@@ -197,7 +237,11 @@ fn zero_where_zero(
     let inputs @ [x, y] = n.inputs()?;
     ensure!(b.dtype(x).size() > 0, "it does not take {}", b.dtype(x));
     let (is_zero, result) = (b.equal(inputs[decisive], 0.0)?, formula(b, x, y)?);
-    if b.uniform_value(is_zero) == Some(0.0) { Ok(result) } else { b.select(is_zero, 0.0, result) }
+    if b.uniform_value(is_zero) == Some(0.0) {
+        Ok(result)
+    } else {
+        b.select(is_zero, 0.0, result)
+    }
 }
 
 fn sqrt_grad(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -215,11 +259,16 @@ fn rsqrt_grad(b: &mut Builder, n: &Node) -> Result<Value> {
 
 /// TensorFlow's graph optimizer joins a chain of unary ops into one node.
 fn unary_composition(b: &mut Builder, n: &Node) -> Result<Value> {
-    n.attr::<Vec<String>>("op_names")?.iter().try_fold(n.input()?, |x, name| {
-        match registry::find(name).filter(|_| name != COMPOSITION).map(|lowering| lowering.lower) {
-            Some(Lower::Direct(code)) => b.apply(code, &[x]),
-            Some(Lower::One(lower)) => lower(b, &Node::new(n.definition, &[], vec![x])),
-            _ => unsupported!("tf2lite cannot convert the op {name} in it"),
-        }
-    })
+    n.attr::<Vec<String>>("op_names")?
+        .iter()
+        .try_fold(n.input()?, |x, name| {
+            match registry::find(name)
+                .filter(|_| name != COMPOSITION)
+                .map(|lowering| lowering.lower)
+            {
+                Some(Lower::Direct(code)) => b.apply(code, &[x]),
+                Some(Lower::One(lower)) => lower(b, &Node::new(n.definition, &[], vec![x])),
+                _ => unsupported!("tf2lite cannot convert the op {name} in it"),
+            }
+        })
 }

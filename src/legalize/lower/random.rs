@@ -25,11 +25,17 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 }
 
 fn seeds(n: &Node) -> Result<Attrs> {
-    Ok(attrs![SEED = n.attr_or("seed", 0)?, SEED2 = n.attr_or("seed2", 0)?])
+    Ok(attrs![
+        SEED = n.attr_or("seed", 0)?,
+        SEED2 = n.attr_or("seed2", 0)?
+    ])
 }
 
 fn uniform(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (samples, dtype) = (b.emit(Code::RandomUniform, &[n.input()?], seeds(n)?)?, n.attr("dtype")?);
+    let (samples, dtype) = (
+        b.emit(Code::RandomUniform, &[n.input()?], seeds(n)?)?,
+        n.attr("dtype")?,
+    );
     // A plain cast to a short float could round up to 1, which the range excludes.
     let steps = match dtype {
         DType::F16 => 1024.0,
@@ -50,8 +56,10 @@ fn uniform_integers(b: &mut Builder, n: &Node) -> Result<Value> {
     let shape = b.concat(&parts, 0)?;
     let samples = b.emit(Code::RandomUniform, &[shape], seeds(n)?)?;
     let scaled = b.mul(samples, 1i64 << BITS)?;
-    let (digits, weights) =
-        (b.cast(scaled, DType::I64)?, b.constant(Tensor::vector(vec![1i64, 1 << BITS, 1 << (2 * BITS)])));
+    let (digits, weights) = (
+        b.cast(scaled, DType::I64)?,
+        b.constant(Tensor::vector(vec![1i64, 1 << BITS, 1 << (2 * BITS)])),
+    );
     let terms = b.mul(digits, weights)?;
     let (low, high) = (b.cast(low, DType::I64)?, b.cast(high, DType::I64)?);
     let (bits, span) = (b.reduce(Code::Sum, terms, &[-1], false)?, b.sub(high, low)?);
@@ -77,7 +85,9 @@ fn shuffle(b: &mut Builder, n: &Node) -> Result<Value> {
         return Ok(x);
     }
     let rows = b.dim(x, 0)?;
-    let keys = b.vector(&[rows]).and_then(|shape| b.emit(Code::RandomUniform, &[shape], seeds))?;
+    let keys = b
+        .vector(&[rows])
+        .and_then(|shape| b.emit(Code::RandomUniform, &[shape], seeds))?;
     let order = b.emit_several(Code::TopkV2, &[keys, rows], attrs![])?[1];
     b.gather(x, order, 0)
 }

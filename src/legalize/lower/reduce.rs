@@ -15,7 +15,14 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Any", |b, n| reduce(b, n, Code::ReduceAny)),
         one("All", |b, n| reduce(b, n, Code::ReduceAll)),
         one("Cumsum", |b, n| {
-            b.emit(Code::Cumsum, n.all_inputs(), attrs![EXCLUSIVE = n.flag("exclusive")?, REVERSE = n.flag("reverse")?])
+            b.emit(
+                Code::Cumsum,
+                n.all_inputs(),
+                attrs![
+                    EXCLUSIVE = n.flag("exclusive")?,
+                    REVERSE = n.flag("reverse")?
+                ],
+            )
         }),
         one("Cumprod", scan::cumprod),
         one("CumulativeLogsumexp", scan::cumulative_logsumexp),
@@ -27,7 +34,11 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 
 fn reduce(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
     let ([x, axes], keep_dims) = (n.inputs()?, n.flag("keep_dims")?);
-    if b.ty(axes).count() == Some(0) { Ok(x) } else { b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims]) }
+    if b.ty(axes).count() == Some(0) {
+        Ok(x)
+    } else {
+        b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims])
+    }
 }
 
 fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -36,9 +47,17 @@ fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {
     if dtype.is_integer() {
         unsupported!("TFLite has no exact square root of integers");
     }
-    let sizes = if dtype.is_complex() { b.apply(Code::ComplexAbs, &[x])? } else { x };
+    let sizes = if dtype.is_complex() {
+        b.apply(Code::ComplexAbs, &[x])?
+    } else {
+        x
+    };
     let squares = b.square(sizes)?;
-    let sum = b.emit(Code::Sum, &[squares, axes], attrs![KEEP_DIMS = n.flag("keep_dims")?])?;
+    let sum = b.emit(
+        Code::Sum,
+        &[squares, axes],
+        attrs![KEEP_DIMS = n.flag("keep_dims")?],
+    )?;
     let norm = b.sqrt(sum)?;
     b.cast(norm, dtype)
 }
@@ -49,7 +68,11 @@ fn l2_loss(b: &mut Builder, n: &Node) -> Result<Value> {
         squares = b.reshape_to(squares, &[-1])?;
     }
     let axes: Vec<_> = (0..b.rank(squares)? as i64).collect();
-    let total = if axes.is_empty() { squares } else { b.reduce(Code::Sum, squares, &axes, false)? };
+    let total = if axes.is_empty() {
+        squares
+    } else {
+        b.reduce(Code::Sum, squares, &axes, false)?
+    };
     b.div(total, 2.0)
 }
 

@@ -10,18 +10,41 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     let scatters = vec![
         direct("ScatterNd", Code::ScatterNd),
         direct("XlaDynamicUpdateSlice", Code::DynamicUpdateSlice),
-        one("SparseToDense", |b, n| b.apply(Code::SparseToDense, n.all_inputs())).ignoring(&["validate_indices"]),
+        one("SparseToDense", |b, n| {
+            b.apply(Code::SparseToDense, n.all_inputs())
+        })
+        .ignoring(&["validate_indices"]),
         one("TensorScatterUpdate", |b, n| scatter_update(b, n.inputs()?)),
-        one("TensorScatterAdd", |b, n| scatter_sum(b, Code::Add, n.inputs()?)),
-        one("TensorScatterSub", |b, n| scatter_sum(b, Code::Sub, n.inputs()?)),
-        one("TensorScatterMax", |b, n| scatter_extreme(b, Code::UnsortedSegmentMax, Code::Maximum, n.inputs()?)),
-        one("TensorScatterMin", |b, n| scatter_extreme(b, Code::UnsortedSegmentMin, Code::Minimum, n.inputs()?)),
+        one("TensorScatterAdd", |b, n| {
+            scatter_sum(b, Code::Add, n.inputs()?)
+        }),
+        one("TensorScatterSub", |b, n| {
+            scatter_sum(b, Code::Sub, n.inputs()?)
+        }),
+        one("TensorScatterMax", |b, n| {
+            scatter_extreme(b, Code::UnsortedSegmentMax, Code::Maximum, n.inputs()?)
+        }),
+        one("TensorScatterMin", |b, n| {
+            scatter_extreme(b, Code::UnsortedSegmentMin, Code::Minimum, n.inputs()?)
+        }),
         one("DynamicStitch ParallelDynamicStitch", stitch),
         one("InvertPermutation", |b, n| inverse(b, n.input()?)),
-        one("InplaceUpdate", |b, n| by_rows(b, n.inputs()?, scatter_update)),
-        one("InplaceAdd", |b, n| by_rows(b, n.inputs()?, |b, operands| scatter_sum(b, Code::Add, operands))),
-        one("InplaceSub", |b, n| by_rows(b, n.inputs()?, |b, operands| scatter_sum(b, Code::Sub, operands))),
-        one("TensorStridedSliceUpdate", |b, n| replace_slice(b, n, n.inputs()?)),
+        one("InplaceUpdate", |b, n| {
+            by_rows(b, n.inputs()?, scatter_update)
+        }),
+        one("InplaceAdd", |b, n| {
+            by_rows(b, n.inputs()?, |b, operands| {
+                scatter_sum(b, Code::Add, operands)
+            })
+        }),
+        one("InplaceSub", |b, n| {
+            by_rows(b, n.inputs()?, |b, operands| {
+                scatter_sum(b, Code::Sub, operands)
+            })
+        }),
+        one("TensorStridedSliceUpdate", |b, n| {
+            replace_slice(b, n, n.inputs()?)
+        }),
         one("StridedSliceGrad", |b, n| {
             let [shape, begin, end, strides, gradient] = n.inputs()?;
             let zero = b.zero_like(gradient);
@@ -45,10 +68,20 @@ pub(in crate::legalize) fn scatter_sum(
 }
 
 /// Replaces slices of `x`. The last axis of `indices` holds coordinates. Where they repeat, the last update stays.
-pub(in crate::legalize) fn scatter_update(b: &mut Builder, [x, indices, updates]: [Value; 3]) -> Result<Value> {
-    let Slots { depth, count, targets } = Slots::of(b, x, indices)?;
+pub(in crate::legalize) fn scatter_update(
+    b: &mut Builder,
+    [x, indices, updates]: [Value; 3],
+) -> Result<Value> {
+    let Slots {
+        depth,
+        count,
+        targets,
+    } = Slots::of(b, x, indices)?;
     let (slice, writes) = (b.shape_part(x, depth, None)?, b.dim(targets, 0)?);
-    let rows = [as_rows(b, x, count, slice)?, as_rows(b, updates, writes, slice)?];
+    let rows = [
+        as_rows(b, x, count, slice)?,
+        as_rows(b, updates, writes, slice)?,
+    ];
     let pool = b.concat(&rows, 0)?;
     // The updates follow the old rows in the pool, so the highest number that a slot gets is the row to keep.
     let (old, new) = (b.iota(count)?, b.iota(writes)?);
@@ -69,7 +102,11 @@ pub(in crate::legalize) fn by_rows(
     let mut extents = b.dim_values(x)?;
     *extents.first_mut().context("a scalar has no rows")? = b.dim(rows, 0)?;
     let shape = b.pack(&extents, 0)?;
-    let code = if b.ty(updates).rank() == Some(0) { Code::BroadcastTo } else { Code::Reshape };
+    let code = if b.ty(updates).rank() == Some(0) {
+        Code::BroadcastTo
+    } else {
+        Code::Reshape
+    };
     let updates = b.apply(code, &[updates, shape])?;
     scatter(b, [x, rows, updates])
 }
@@ -82,7 +119,9 @@ pub(in crate::legalize) fn replace_slice(
 ) -> Result<Value> {
     let places = b.positions(x)?;
     let places = super::slicing::strided_slice(b, n, [places, begin, end, strides])?;
-    let new = b.shape(places).and_then(|shape| b.broadcast_to(new, shape))?;
+    let new = b
+        .shape(places)
+        .and_then(|shape| b.broadcast_to(new, shape))?;
     let (operands, shape) = ([b.flatten(x)?, places, new], b.shape(x)?);
     let updated = by_rows(b, operands, scatter_update)?;
     b.reshape(updated, shape)
@@ -92,9 +131,13 @@ pub(in crate::legalize) fn replace_slice(
 fn mirror_pad_gradient(b: &mut Builder, n: &Node) -> Result<Value> {
     let [gradient, amounts] = n.inputs()?;
     let (amounts, padded) = (b.narrow_indices(amounts)?, b.shape(gradient)?);
-    let shape = b.reduce(Code::Sum, amounts, &[1], false).and_then(|added| b.sub(padded, added))?;
+    let shape = b
+        .reduce(Code::Sum, amounts, &[1], false)
+        .and_then(|added| b.sub(padded, added))?;
     let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
-    let places = b.iota(count).and_then(|numbers| b.reshape(numbers, shape))?;
+    let places = b
+        .iota(count)
+        .and_then(|numbers| b.reshape(numbers, shape))?;
     let places = super::slicing::mirror_pad(b, n, [places, amounts])?;
     let sums = b.apply(Code::UnsortedSegmentSum, &[gradient, places, count])?;
     b.reshape(sums, shape)
@@ -106,10 +149,17 @@ fn scatter_extreme(
     pairwise: Code,
     [x, indices, updates]: [Value; 3],
 ) -> Result<Value> {
-    let Slots { depth, count, targets } = Slots::of(b, x, indices)?;
+    let Slots {
+        depth,
+        count,
+        targets,
+    } = Slots::of(b, x, indices)?;
     let (slice, writes) = (b.shape_part(x, depth, None)?, b.dim(targets, 0)?);
     let rows = as_rows(b, updates, writes, slice)?;
-    let (extremes, shape) = (unsorted(b, by_segment, [rows, targets, count])?, b.shape(x)?);
+    let (extremes, shape) = (
+        unsorted(b, by_segment, [rows, targets, count])?,
+        b.shape(x)?,
+    );
     let extremes = b.reshape(extremes, shape)?;
     b.apply(pairwise, &[x, extremes])
 }
@@ -125,10 +175,19 @@ struct Slots {
 
 impl Slots {
     fn of(b: &mut Builder, x: Value, indices: Value) -> Result<Slots> {
-        let depth = *b.dims(indices)?.last().context("the indices must not be a scalar")?;
+        let depth = *b
+            .dims(indices)?
+            .last()
+            .context("the indices must not be a scalar")?;
         let depth = b.known(depth, "the number of coordinates in an index")?;
-        let extents: Vec<_> = (0..depth).map(|axis| b.dim(x, axis)).collect::<Result<_>>()?;
-        Ok(Slots { depth, count: b.product(&extents)?, targets: b.flat_indices(indices, &extents)? })
+        let extents: Vec<_> = (0..depth)
+            .map(|axis| b.dim(x, axis))
+            .collect::<Result<_>>()?;
+        Ok(Slots {
+            depth,
+            count: b.product(&extents)?,
+            targets: b.flat_indices(indices, &extents)?,
+        })
     }
 }
 
@@ -141,7 +200,10 @@ fn as_rows(b: &mut Builder, x: Value, count: Value, slice: Value) -> Result<Valu
 
 fn stitch(b: &mut Builder, n: &Node) -> Result<Value> {
     let (indices, parts) = n.all_inputs().split_at(n.all_inputs().len() / 2);
-    ensure!(!parts.is_empty() && indices.len() == parts.len(), "it needs as many index tensors as data tensors");
+    ensure!(
+        !parts.is_empty() && indices.len() == parts.len(),
+        "it needs as many index tensors as data tensors"
+    );
     let slice = b.shape_part(parts[0], b.rank(indices[0])? as i64, None)?;
     let (mut targets, mut rows) = (Vec::new(), Vec::new());
     for (&indices, &part) in indices.iter().zip(parts) {

@@ -5,7 +5,9 @@ use super::prelude::*;
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         one("Shape VariableShape", |b, n| shape(b, n, n.input()?)),
-        several("ShapeN", |b, n| n.all_inputs().iter().map(|&x| shape(b, n, x)).collect()),
+        several("ShapeN", |b, n| {
+            n.all_inputs().iter().map(|&x| shape(b, n, x)).collect()
+        }),
         direct("Rank", Code::Rank),
         one("Size", |b, n| {
             let shape = shape(b, n, n.input()?)?;
@@ -14,7 +16,11 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Reshape", reshape),
         direct("ExpandDims", Code::ExpandDims),
         one("Squeeze", |b, n| {
-            b.emit(Code::Squeeze, &[n.input()?], attrs![SQUEEZE_DIMS = n.attr_or("squeeze_dims", vec![])?])
+            b.emit(
+                Code::Squeeze,
+                &[n.input()?],
+                attrs![SQUEEZE_DIMS = n.attr_or("squeeze_dims", vec![])?],
+            )
         }),
         direct("Transpose", Code::Transpose),
         direct("BroadcastTo", Code::BroadcastTo),
@@ -39,12 +45,20 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 }
 
 fn shape(b: &mut Builder, n: &Node, x: Value) -> Result<Value> {
-    b.emit(Code::Shape, &[x], attrs![OUT_TYPE = n.attr_or("out_type", DType::I32)?])
+    b.emit(
+        Code::Shape,
+        &[x],
+        attrs![OUT_TYPE = n.attr_or("out_type", DType::I32)?],
+    )
 }
 
 /// TensorFlow takes a scalar for a shape of one axis.
 fn as_vector(b: &mut Builder, shape: Value) -> Result<Value> {
-    if b.ty(shape).rank().is_some_and(|rank| rank != 1) { b.reshape_to(shape, &[-1]) } else { Ok(shape) }
+    if b.ty(shape).rank().is_some_and(|rank| rank != 1) {
+        b.reshape_to(shape, &[-1])
+    } else {
+        Ok(shape)
+    }
 }
 
 fn reshape(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -74,7 +88,10 @@ fn broadcast_axes(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     };
     let shapes = [aligned(x, x_len)?, aligned(y, y_len)?];
     let sizes_differ = b.not_equal(shapes[0], shapes[1])?;
-    let (any_size, length) = (b.reduce(Code::ReduceAny, sizes_differ, &[0], false)?, b.not_equal(x_len, y_len)?);
+    let (any_size, length) = (
+        b.reduce(Code::ReduceAny, sizes_differ, &[0], false)?,
+        b.not_equal(x_len, y_len)?,
+    );
     let differ = b.or(any_size, length)?;
     let axes = |shape| {
         let is_one = b.equal(shape, 1)?;
@@ -89,7 +106,10 @@ fn evenly_spaced(b: &mut Builder, n: &Node) -> Result<Value> {
     let count = b.narrow_indices(count)?;
     let (places, gaps) = (b.iota(count)?, b.sub(count, 1)?);
     let gaps = b.maximum(gaps, 1)?;
-    let (steps, divisor) = (b.cast(places, b.dtype(start))?, b.cast(gaps, b.dtype(start))?);
+    let (steps, divisor) = (
+        b.cast(places, b.dtype(start))?,
+        b.cast(gaps, b.dtype(start))?,
+    );
     let span = b.sub(stop, start)?;
     let step = b.div(span, divisor)?;
     let distances = b.mul(steps, step)?;

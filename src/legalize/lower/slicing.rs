@@ -11,12 +11,26 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Slice", Code::Slice),
         one("XlaDynamicSlice", clamped_slice),
         one("StridedSlice", |b, n| strided_slice(b, n, n.inputs()?)),
-        several("Split", |b, n| b.emit_several(Code::Split, n.all_inputs(), attrs![NUM_SPLITS = n.attr("num_split")?])),
+        several("Split", |b, n| {
+            b.emit_several(
+                Code::Split,
+                n.all_inputs(),
+                attrs![NUM_SPLITS = n.attr("num_split")?],
+            )
+        }),
         several("SplitV", |b, n| {
-            b.emit_several(Code::SplitV, n.all_inputs(), attrs![NUM_SPLITS = n.attr("num_split")?])
+            b.emit_several(
+                Code::SplitV,
+                n.all_inputs(),
+                attrs![NUM_SPLITS = n.attr("num_split")?],
+            )
         }),
         several("Unpack", |b, n| {
-            b.emit_several(Code::Unpack, n.all_inputs(), attrs![NUM = n.attr("num")?, AXIS = n.attr_or("axis", 0)?])
+            b.emit_several(
+                Code::Unpack,
+                n.all_inputs(),
+                attrs![NUM = n.attr("num")?, AXIS = n.attr_or("axis", 0)?],
+            )
         }),
         one("Pack", |b, n| b.pack(n.all_inputs(), n.attr_or("axis", 0)?)),
         one("Concat", |b, n| concat(b, n.all_inputs().split_first())),
@@ -37,9 +51,20 @@ fn clamped_slice(b: &mut Builder, n: &Node) -> Result<Value> {
     b.apply(Code::Slice, &[x, start, size])
 }
 
-pub(super) fn strided_slice(b: &mut Builder, n: &Node, [x, begin, end, strides]: [Value; 4]) -> Result<Value> {
-    let bounds = [clamp_bounds(b, begin)?, clamp_bounds(b, end)?, clamp_bounds(b, strides)?];
-    let (operands, masks) = ([x, bounds[0], bounds[1], bounds[2]], masks(n, b.ty(begin).count())?);
+pub(super) fn strided_slice(
+    b: &mut Builder,
+    n: &Node,
+    [x, begin, end, strides]: [Value; 4],
+) -> Result<Value> {
+    let bounds = [
+        clamp_bounds(b, begin)?,
+        clamp_bounds(b, end)?,
+        clamp_bounds(b, strides)?,
+    ];
+    let (operands, masks) = (
+        [x, bounds[0], bounds[1], bounds[2]],
+        masks(n, b.ty(begin).count())?,
+    );
     let has_ellipsis = masks.get(ELLIPSIS_MASK) != 0;
     let Some(steps) = slice_steps(&Site::new(b, &operands, &masks))? else {
         return if has_ellipsis {
@@ -54,10 +79,22 @@ pub(super) fn strided_slice(b: &mut Builder, n: &Node, [x, begin, end, strides]:
     if !has_empty_ellipsis && !is_free {
         return b.emit(Code::StridedSlice, &operands, masks);
     }
-    let own: Vec<_> = steps.iter().copied().filter(|step| step.axis().is_some()).collect();
-    let part = if own.is_empty() { x } else { b.slice_by_steps(x, &own, bounds)? };
-    let result_axes = steps.iter().filter(|step| !matches!(step, Step::Index { .. }));
-    let mut new_axes = (0..).zip(result_axes).filter(|(_, step)| **step == Step::NewAxis);
+    let own: Vec<_> = steps
+        .iter()
+        .copied()
+        .filter(|step| step.axis().is_some())
+        .collect();
+    let part = if own.is_empty() {
+        x
+    } else {
+        b.slice_by_steps(x, &own, bounds)?
+    };
+    let result_axes = steps
+        .iter()
+        .filter(|step| !matches!(step, Step::Index { .. }));
+    let mut new_axes = (0..)
+        .zip(result_axes)
+        .filter(|(_, step)| **step == Step::NewAxis);
     new_axes.try_fold(part, |part, (axis, _)| b.expand_dims(part, axis))
 }
 
@@ -80,7 +117,10 @@ fn masks(n: &Node, entries: Option<usize>) -> Result<Attrs> {
 fn slice_unranked(b: &mut Builder, mut operands: [Value; 4], masks: Attrs) -> Result<Value> {
     let before = (1 << masks.get(ELLIPSIS_MASK).trailing_zeros()) - 1;
     let place_without = |mask| i64::from((before & !masks.get::<i64>(mask)).count_ones());
-    let (in_operand, in_result) = (place_without(NEW_AXIS_MASK), place_without(SHRINK_AXIS_MASK));
+    let (in_operand, in_result) = (
+        place_without(NEW_AXIS_MASK),
+        place_without(SHRINK_AXIS_MASK),
+    );
     operands[0] = b.expand_dims(operands[0], in_operand)?;
     let part = b.emit(Code::StridedSlice, &operands, masks)?;
     b.squeeze(part, &[in_result])
@@ -89,8 +129,13 @@ fn slice_unranked(b: &mut Builder, mut operands: [Value; 4], masks: Attrs) -> Re
 /// Exporters write the largest int64 for "to the end". No axis is longer than the largest int32, so that means the same.
 fn clamp_bounds(b: &mut Builder, bounds: Value) -> Result<Value> {
     let most = i64::from(i32::MAX);
-    let fits = |element: &Option<Dim>| element.is_some_and(|dim| (-most..=most).contains(&dim.factored().0));
-    let is_small = b.dtype(bounds) != DType::I64 || b.fact(bounds).elements().is_some_and(|all| all.iter().all(fits));
+    let fits = |element: &Option<Dim>| {
+        element.is_some_and(|dim| (-most..=most).contains(&dim.factored().0))
+    };
+    let is_small = b.dtype(bounds) != DType::I64
+        || b.fact(bounds)
+            .elements()
+            .is_some_and(|all| all.iter().all(fits));
     if is_small && b.as_constant(bounds).is_none() {
         return b.cast(bounds, DType::I32);
     }
@@ -107,7 +152,9 @@ fn concat(b: &mut Builder, axis_and_parts: Option<(&Value, &[Value])>) -> Result
     }
     let (&first, rest) = parts.split_first().context("it has nothing to join")?;
     let is_axis = axis_mask(b, axis, b.rank(first)?)?;
-    rest.iter().try_fold(first, |joined, &part| append_along(b, joined, part, is_axis))
+    rest.iter().try_fold(first, |joined, &part| {
+        append_along(b, joined, part, is_axis)
+    })
 }
 
 /// An int32 vector with an entry per axis: 1 for `axis`, and 0 for the others.
@@ -115,7 +162,12 @@ fn axis_mask(b: &mut Builder, axis: Value, rank: usize) -> Result<Value> {
     ensure!(rank > 0, "scalars have no axis");
     let axis = b.narrow_indices(axis)?;
     let axis = b.reshape_to(axis, &[])?;
-    let operands = [b.floor_mod(axis, rank as i64)?, b.int(rank as i64), b.int(1), b.int(0)];
+    let operands = [
+        b.floor_mod(axis, rank as i64)?,
+        b.int(rank as i64),
+        b.int(1),
+        b.int(0),
+    ];
     b.apply(Code::OneHot, &operands)
 }
 
@@ -130,8 +182,13 @@ fn append_along(b: &mut Builder, x: Value, part: Value, is_axis: Value) -> Resul
 }
 
 fn concat_offsets(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let [axis, first, ..] = *n.all_inputs() else { bail!("it needs an axis and shapes") };
-    let rank = b.known(*b.dims(first)?.first().context("a shape must be a vector")?, "the length of the shapes")?;
+    let [axis, first, ..] = *n.all_inputs() else {
+        bail!("it needs an axis and shapes")
+    };
+    let rank = b.known(
+        *b.dims(first)?.first().context("a shape must be a vector")?,
+        "the length of the shapes",
+    )?;
     let is_axis = axis_mask(b, axis, rank as usize)?;
     let (is_axis, mut offset) = (b.cast(is_axis, b.dtype(first))?, b.fill_like(first, 0.0)?);
     let advance = |&shape: &Value| {

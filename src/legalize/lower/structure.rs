@@ -34,9 +34,14 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 fn placeholder(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     ensure!(
         s.cx.feeds_placeholders,
-        error!(InvalidOptions, "the outputs need it, but it is not an input\nadd it to --inputs")
+        error!(
+            InvalidOptions,
+            "the outputs need it, but it is not an input\nadd it to --inputs"
+        )
     );
-    let ty = n.attr_or("shape", Shape(None))?.with_dtype(n.attr("dtype")?);
+    let ty = n
+        .attr_or("shape", Shape(None))?
+        .with_dtype(n.attr("dtype")?);
     Ok(vec![Item::Tensor(s.b.add_input(ty))])
 }
 
@@ -46,7 +51,11 @@ fn identity(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let reads = matches!(item, Item::Variable(_))
         && n.op() == "Identity"
         && n.attr_or("T", DType::Resource)? != DType::Resource;
-    Ok(vec![if reads { Item::Tensor(s.tensor(item)?) } else { item.clone() }])
+    Ok(vec![if reads {
+        Item::Tensor(s.tensor(item)?)
+    } else {
+        item.clone()
+    }])
 }
 
 fn ensure_shape(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -56,6 +65,10 @@ fn ensure_shape(b: &mut Builder, n: &Node) -> Result<Value> {
 
 fn call(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let library = &s.cx.program.library;
-    let name = if library.has_function(n.op()) { n.op().into() } else { n.attr::<FunctionRef>("f")?.name };
+    let name = if library.has_function(n.op()) {
+        n.op().into()
+    } else {
+        n.attr::<FunctionRef>("f")?.name
+    };
     s.call(&*library.function(&name)?, n.definition, n.all_items())
 }

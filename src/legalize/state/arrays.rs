@@ -28,29 +28,51 @@ pub(super) fn rows() -> Vec<Lowering> {
         structural("TensorArrayScatterV3", |s, n| {
             let (list, [indices, rows]) = operands(s, n)?;
             let own = list.len(&mut s.b)?;
-            let len = if grows(n) { len_covering(&mut s.b, indices, own)? } else { own };
+            let len = if grows(n) {
+                len_covering(&mut s.b, indices, own)?
+            } else {
+                own
+            };
             one_list(list.scatter(&mut s.b, indices, rows, len)?)
         }),
         structural("TensorArrayGatherV3", |s, n| {
             let (list, [indices]) = operands(s, n)?;
-            let element = n.attr_or("element_shape", Shape(None))?.with_dtype(list.dtype());
+            let element = n
+                .attr_or("element_shape", Shape(None))?
+                .with_dtype(list.dtype());
             one_tensor(list.declaring(&element).gather(&mut s.b, indices)?)
         }),
         structural("TensorArraySplitV3", |s, n| {
             let (_, [joined, lengths]) = operands(s, n)?;
             one_list(split(&mut s.b, joined, lengths)?)
         }),
-        structural("TensorArrayConcatV3", |s, n| Ok(operands::<0>(s, n)?.0.concat(&mut s.b)?.map(Item::Tensor).into()))
-            .ignoring(&["element_shape_except0"]),
-        structural("TensorArraySizeV3", |s, n| one_tensor(operands::<0>(s, n)?.0.len(&mut s.b)?)),
+        structural("TensorArrayConcatV3", |s, n| {
+            Ok(operands::<0>(s, n)?
+                .0
+                .concat(&mut s.b)?
+                .map(Item::Tensor)
+                .into())
+        })
+        .ignoring(&["element_shape_except0"]),
+        structural("TensorArraySizeV3", |s, n| {
+            one_tensor(operands::<0>(s, n)?.0.len(&mut s.b)?)
+        }),
         structural("TensorArrayCloseV3", |_, _| Ok(Vec::new())),
     ]
 }
 
 fn create(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let ([len], element) =
-        (s.tensors(n.items()?)?, n.attr_or("element_shape", Shape(None))?.with_dtype(n.attr("dtype")?));
-    Ok(vec![Item::Array { grows: n.flag("dynamic_size")? }, Item::List(Rc::new(List::reserve(&s.b, element, len)?))])
+    let ([len], element) = (
+        s.tensors(n.items()?)?,
+        n.attr_or("element_shape", Shape(None))?
+            .with_dtype(n.attr("dtype")?),
+    );
+    Ok(vec![
+        Item::Array {
+            grows: n.flag("dynamic_size")?,
+        },
+        Item::List(Rc::new(List::reserve(&s.b, element, len)?)),
+    ])
 }
 
 fn grows(n: &Node) -> bool {
@@ -59,5 +81,8 @@ fn grows(n: &Node) -> bool {
 
 /// The contents, which come last, and the tensors between the handle and them.
 fn operands<const N: usize>(s: &mut Scope, n: &Node) -> Result<(Rc<List>, [Value; N])> {
-    Ok((as_list(n.all_items().last())?, s.tensors(n.items_at(1, N + 2)?)?))
+    Ok((
+        as_list(n.all_items().last())?,
+        s.tensors(n.items_at(1, N + 2)?)?,
+    ))
 }

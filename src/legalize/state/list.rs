@@ -37,28 +37,51 @@ impl List {
             unsupported!("a list of lists has no dense form");
         }
         let known = b.fact(len).int();
-        ensure!(known.is_none_or(|len| len >= 0), "a list cannot have a negative length");
-        let separate = known.filter(|&len| len <= MOST_SEPARATE).map(|len| Content::Separate(vec![None; len as usize]));
-        Ok(List { element, content: separate.unwrap_or(Content::Unwritten { len }) })
+        ensure!(
+            known.is_none_or(|len| len >= 0),
+            "a list cannot have a negative length"
+        );
+        let separate = known
+            .filter(|&len| len <= MOST_SEPARATE)
+            .map(|len| Content::Separate(vec![None; len as usize]));
+        Ok(List {
+            element,
+            content: separate.unwrap_or(Content::Unwritten { len }),
+        })
     }
 
     pub fn from_tensor(b: &Builder, element: Type, buffer: Value) -> Result<List> {
-        ensure!(b.ty(buffer).rank() != Some(0), "a scalar cannot be split into a list");
-        Ok(List { element, content: Content::Dense(Dense::even(buffer)) })
+        ensure!(
+            b.ty(buffer).rank() != Some(0),
+            "a scalar cannot be split into a list"
+        );
+        Ok(List {
+            element,
+            content: Content::Dense(Dense::even(buffer)),
+        })
     }
 
     pub fn of_values(element: Type, values: Vec<Value>) -> List {
-        List { element, content: Content::Separate(values.into_iter().map(Some).collect()) }
+        List {
+            element,
+            content: Content::Separate(values.into_iter().map(Some).collect()),
+        }
     }
 
     fn with(&self, content: Content) -> List {
-        List { element: self.element.clone(), content }
+        List {
+            element: self.element.clone(),
+            content,
+        }
     }
 
     /// Adds what an op says of the elements' shape.
     pub fn declaring(&self, element: &Type) -> List {
         List {
-            element: self.element.merge(element).unwrap_or_else(|| self.element.clone()),
+            element: self
+                .element
+                .merge(element)
+                .unwrap_or_else(|| self.element.clone()),
             content: self.content.clone(),
         }
     }
@@ -84,15 +107,25 @@ impl List {
 
     /// The same list with carriers.
     pub fn portable(&self, b: &mut Builder) -> Result<List> {
-        let Content::Separate(values) = &self.content else { return Ok(self.clone()) };
-        let (len, written) = (self.len(b)?, values.iter().flatten().copied().collect::<Vec<_>>());
-        let Some(&first) = written.first() else { return Ok(self.with(Content::Unwritten { len })) };
+        let Content::Separate(values) = &self.content else {
+            return Ok(self.clone());
+        };
+        let (len, written) = (
+            self.len(b)?,
+            values.iter().flatten().copied().collect::<Vec<_>>(),
+        );
+        let Some(&first) = written.first() else {
+            return Ok(self.with(Content::Unwritten { len }));
+        };
         if written.iter().all(|&value| b.ty(value) == b.ty(first)) {
             return Ok(self.with(Content::Dense(Dense::even(self.stack(b)?))));
         }
         let extents = [vec![len], b.dim_values(first)?].concat();
         let mut dense = Dense::blank(b, &extents, self.dtype(), &BTreeSet::new())?;
-        for (index, value) in (0..).zip(values).filter_map(|(index, value)| Some((index, (*value)?))) {
+        for (index, value) in (0..)
+            .zip(values)
+            .filter_map(|(index, value)| Some((index, (*value)?)))
+        {
             let index = b.int(index);
             dense = dense.set(b, index, value, &self.element)?;
         }
@@ -101,12 +134,17 @@ impl List {
 
     /// `None` for a list that has no buffer.
     pub fn layout(&self, graph: &Graph) -> Option<Layout> {
-        if let Content::Dense(dense) = &self.content { Some(dense.layout(graph)) } else { None }
+        if let Content::Dense(dense) = &self.content {
+            Some(dense.layout(graph))
+        } else {
+            None
+        }
     }
 
     /// Whether the list has a place for each carrier of a list with `layout`.
     pub fn covers(&self, graph: &Graph, layout: &Layout) -> bool {
-        self.layout(graph).is_some_and(|own| own.uneven.is_superset(&layout.uneven))
+        self.layout(graph)
+            .is_some_and(|own| own.uneven.is_superset(&layout.uneven))
     }
 
     /// This portable list in a form that [covers](Self::covers) `layout`, which may be of another graph.
@@ -119,21 +157,33 @@ impl List {
 
     /// This list, declared to hold the elements of `other` too.
     pub fn admitting(&self, other: &List) -> Option<List> {
-        Some(List { element: self.element.join(&other.element)?, content: self.content.clone() })
+        Some(List {
+            element: self.element.join(&other.element)?,
+            content: self.content.clone(),
+        })
     }
 
     /// A buffer for a list without content. An extent that nothing here tells is 1, and a write widens it.
     fn blank(&self, b: &mut Builder, layout: &Layout) -> Result<Dense> {
-        let declared = self.element.merge(&layout.element).unwrap_or_else(|| layout.element.clone());
-        let (Some(stored), Some(declared)) = (layout.element.merge(&declared).and_then(|ty| ty.dims), declared.dims)
-        else {
+        let declared = self
+            .element
+            .merge(&layout.element)
+            .unwrap_or_else(|| layout.element.clone());
+        let (Some(stored), Some(declared)) = (
+            layout.element.merge(&declared).and_then(|ty| ty.dims),
+            declared.dims,
+        ) else {
             unsupported!(
                 "the shape of the list's elements is unknown\ngive the list an element_shape, or the inputs a shape with --shape"
             );
         };
         let mut extents = vec![self.len(b)?];
         for (stored, declared) in stored.into_iter().zip(declared) {
-            extents.push(b.find_extent(stored)?.or(b.find_extent(declared)?).unwrap_or_else(|| b.int(1)));
+            extents.push(
+                b.find_extent(stored)?
+                    .or(b.find_extent(declared)?)
+                    .unwrap_or_else(|| b.int(1)),
+            );
         }
         Dense::blank(b, &extents, self.dtype(), &layout.uneven)
     }
@@ -142,7 +192,13 @@ impl List {
     fn dense(&self, b: &mut Builder, element: Type) -> Result<Dense> {
         match self.portable(b)?.content {
             Content::Dense(dense) => Ok(dense),
-            _ => self.blank(b, &Layout { element, uneven: BTreeSet::new() }),
+            _ => self.blank(
+                b,
+                &Layout {
+                    element,
+                    uneven: BTreeSet::new(),
+                },
+            ),
         }
     }
 
@@ -163,7 +219,13 @@ impl List {
         match &self.content {
             Content::Separate(values) if let Some(&written) = values.iter().flatten().next() => {
                 let zeros = b.fill_like(written, 0.0).unwrap_or(written);
-                b.pack(&values.iter().map(|value| value.unwrap_or(zeros)).collect::<Vec<_>>(), 0)
+                b.pack(
+                    &values
+                        .iter()
+                        .map(|value| value.unwrap_or(zeros))
+                        .collect::<Vec<_>>(),
+                    0,
+                )
             }
             _ => self.readable(b)?.stack(b),
         }
@@ -171,8 +233,9 @@ impl List {
 
     pub fn get(&self, b: &mut Builder, index: Value) -> Result<Value> {
         if let (Content::Separate(values), Some(index)) = (&self.content, b.fact(index).int())
-            && let Some(value) =
-                values.get(index as usize).with_context(|| format!("the list has no element {index}"))?
+            && let Some(value) = values
+                .get(index as usize)
+                .with_context(|| format!("the list has no element {index}"))?
         {
             return Ok(*value);
         }
@@ -181,10 +244,20 @@ impl List {
 
     /// `grows` lets an index past the end lengthen the list.
     pub fn set(&self, b: &mut Builder, index: Value, value: Value, grows: bool) -> Result<List> {
-        ensure!(self.element.merge(b.ty(value)).is_some(), "a list of {} cannot hold {}", self.element, b.ty(value));
-        if let (Content::Separate(values), Some(index @ 0..MOST_SEPARATE)) = (&self.content, b.fact(index).int()) {
+        ensure!(
+            self.element.merge(b.ty(value)).is_some(),
+            "a list of {} cannot hold {}",
+            self.element,
+            b.ty(value)
+        );
+        if let (Content::Separate(values), Some(index @ 0..MOST_SEPARATE)) =
+            (&self.content, b.fact(index).int())
+        {
             let (mut values, index) = (values.clone(), index as usize);
-            ensure!(grows || index < values.len(), "the list has no element {index}");
+            ensure!(
+                grows || index < values.len(),
+                "the list has no element {index}"
+            );
             values.resize(values.len().max(index + 1), None);
             values[index] = Some(value);
             return Ok(self.with(Content::Separate(values)));
@@ -202,7 +275,13 @@ impl List {
             let end = b.int(values.len() as i64);
             return self.set(b, end, value, true);
         }
-        Ok(self.with(Content::Dense(self.dense(b, b.ty(value).clone())?.push(b, value, &self.element)?)))
+        Ok(
+            self.with(Content::Dense(self.dense(b, b.ty(value).clone())?.push(
+                b,
+                value,
+                &self.element,
+            )?)),
+        )
     }
 
     /// The list without its last element, and that element.
@@ -218,9 +297,16 @@ impl List {
     }
 
     pub fn resize(&self, b: &mut Builder, len: Value) -> Result<List> {
-        if let (Content::Separate(values), Some(len @ 0..=MOST_SEPARATE)) = (&self.content, b.fact(len).int()) {
+        if let (Content::Separate(values), Some(len @ 0..=MOST_SEPARATE)) =
+            (&self.content, b.fact(len).int())
+        {
             return Ok(self.with(Content::Separate(
-                values.iter().copied().chain(std::iter::repeat(None)).take(len as usize).collect(),
+                values
+                    .iter()
+                    .copied()
+                    .chain(std::iter::repeat(None))
+                    .take(len as usize)
+                    .collect(),
             )));
         }
         Ok(self.with(match self.portable(b)?.content {
@@ -230,28 +316,50 @@ impl List {
     }
 
     /// Writes each row of `rows` at its index, in a list of `len` elements.
-    pub fn scatter(&self, b: &mut Builder, indices: Value, rows: Value, len: Value) -> Result<List> {
+    pub fn scatter(
+        &self,
+        b: &mut Builder,
+        indices: Value,
+        rows: Value,
+        len: Value,
+    ) -> Result<List> {
         ensure!(b.ty(rows).rank() != Some(0), "a scalar has no rows");
         let (resized, only_rows) = (self.resize(b, len)?.portable(b)?, Dense::even(rows));
         if resized.layout(b).is_none() && counts_up_to(b, indices, len) {
             return Ok(self.with(Content::Dense(only_rows)));
         }
         let dense = resized.dense(b, only_rows.layout(b).element)?;
-        Ok(self.with(Content::Dense(dense.scatter(b, indices, rows, &self.element)?)))
+        Ok(self.with(Content::Dense(dense.scatter(
+            b,
+            indices,
+            rows,
+            &self.element,
+        )?)))
     }
 
     pub fn gather(&self, b: &mut Builder, indices: Value) -> Result<Value> {
         let len = self.len(b)?;
-        if counts_up_to(b, indices, len) { self.stack(b) } else { self.readable(b)?.select(b, indices)?.stack(b) }
+        if counts_up_to(b, indices, len) {
+            self.stack(b)
+        } else {
+            self.readable(b)?.select(b, indices)?.stack(b)
+        }
     }
 
     /// The elements joined along their own first axis, and the length of each as int64.
     pub fn concat(&self, b: &mut Builder) -> Result<[Value; 2]> {
         let (joined, lengths) = match &self.content {
             Content::Separate(values)
-                if let Some(values @ [_, ..]) = values.iter().copied().collect::<Option<Vec<_>>>().as_deref() =>
+                if let Some(values @ [_, ..]) = values
+                    .iter()
+                    .copied()
+                    .collect::<Option<Vec<_>>>()
+                    .as_deref() =>
             {
-                let lengths: Vec<_> = values.iter().map(|&value| b.dim(value, 0)).collect::<Result<_>>()?;
+                let lengths: Vec<_> = values
+                    .iter()
+                    .map(|&value| b.dim(value, 0))
+                    .collect::<Result<_>>()?;
                 (b.concat(values, 0)?, b.pack(&lengths, 0)?)
             }
             _ => self.readable(b)?.concat(b)?,
@@ -262,18 +370,38 @@ impl List {
     /// As TensorFlow reports it: -1 for an unknown extent, or alone for an unknown rank.
     pub fn element_shape(&self, b: &mut Builder) -> Result<Value> {
         let sizes = self.element.sizes();
-        Ok(if let Some(sizes) = sizes { b.ints(&sizes) } else { b.int(-1) })
+        Ok(if let Some(sizes) = sizes {
+            b.ints(&sizes)
+        } else {
+            b.int(-1)
+        })
     }
 }
 
 /// Whether `indices` is certain to be 0, 1, ... `len` - 1.
 fn counts_up_to(b: &Builder, indices: Value, len: Value) -> bool {
-    let extent = |value: Value| b.fact(value).elements().and_then(|elements| elements.first().copied()?);
+    let extent = |value: Value| {
+        b.fact(value)
+            .elements()
+            .and_then(|elements| elements.first().copied()?)
+    };
     if let Some(values) = b.fact(indices).ints() {
         return extent(len) == Some(Dim::from(values.len()))
-            && values.into_iter().zip(0..).all(|(index, place)| index == place);
+            && values
+                .into_iter()
+                .zip(0..)
+                .all(|(index, place)| index == place);
     }
-    let Some(range) = b.producer(indices).map(|id| b.op(id)).filter(|op| op.code == Code::Range) else { return false };
-    let ends_at_len = range.inputs[1] == len || extent(len).is_some_and(|len| extent(range.inputs[1]) == Some(len));
-    ends_at_len && b.fact(range.inputs[0]).int() == Some(0) && b.fact(range.inputs[2]).int() == Some(1)
+    let Some(range) = b
+        .producer(indices)
+        .map(|id| b.op(id))
+        .filter(|op| op.code == Code::Range)
+    else {
+        return false;
+    };
+    let ends_at_len = range.inputs[1] == len
+        || extent(len).is_some_and(|len| extent(range.inputs[1]) == Some(len));
+    ends_at_len
+        && b.fact(range.inputs[0]).int() == Some(0)
+        && b.fact(range.inputs[2]).int() == Some(1)
 }

@@ -46,19 +46,31 @@ pub(super) struct State {
 
 impl State {
     pub fn knowing(knowledge: Knowledge) -> State {
-        State { knowledge, ..State::default() }
+        State {
+            knowledge,
+            ..State::default()
+        }
     }
 }
 
 /// Interprets the model's init op. It emits nothing: it only tells what tables and variables start with.
 pub(super) fn interpret_init(cx: &mut Context) -> Result<()> {
     let (program, mut graph) = (cx.program, Graph::new(""));
-    let Some(init) = program.init else { return Ok(()) };
-    let mut scope = Scope { cx, b: Builder::new(&mut graph, Origin::default()) };
+    let Some(init) = program.init else {
+        return Ok(());
+    };
+    let mut scope = Scope {
+        cx,
+        b: Builder::new(&mut graph, Origin::default()),
+    };
     let attempt = scope.cx.begin_attempt();
     scope.cx.state.is_initializing = true;
     let fed = scope.asset_paths();
-    scope.run(&*program.root_for(&[init], &fed)?, fed, &[Port::first(init)])?;
+    scope.run(
+        &*program.root_for(&[init], &fed)?,
+        fed,
+        &[Port::first(init)],
+    )?;
     cx.state.is_initializing = false;
     // Most of what an init op does is of no concern to the signatures.
     cx.state.tables.init_failures = cx.failures.take_needed_since(attempt.needed_failures);
@@ -68,7 +80,10 @@ pub(super) fn interpret_init(cx: &mut Context) -> Result<()> {
 /// Makes every entry first run a graph that gives the run-time variables and tables their initial contents, once.
 pub(super) fn add_initializer(cx: &mut Context) -> Result<()> {
     let mut graph = Graph::new("init");
-    let mut scope = Scope { cx, b: Builder::new(&mut graph, Origin::default()) };
+    let mut scope = Scope {
+        cx,
+        b: Builder::new(&mut graph, Origin::default()),
+    };
     scope.initialize_variables()?;
     scope.initialize_tables()?;
     if graph.ops().next().is_some() {
@@ -94,7 +109,13 @@ impl Scope<'_, '_> {
         let mut assets: Vec<_> = self.cx.program.assets.iter().collect();
         assets.sort();
         let path = |(&node, name): (&usize, &String)| {
-            (Port::first(node), Item::Tensor(self.b.constant(Tensor::from_strings(&[], vec![name.clone().into()]))))
+            (
+                Port::first(node),
+                Item::Tensor(
+                    self.b
+                        .constant(Tensor::from_strings(&[], vec![name.clone().into()])),
+                ),
+            )
         };
         assets.into_iter().map(path).collect()
     }
@@ -108,7 +129,11 @@ struct Cell {
 
 impl Cell {
     fn handle(&self, b: &mut Builder) -> Result<Value> {
-        b.emit(Code::VarHandle, &[], attrs![CONTAINER = String::new(), SHARED_NAME = self.name.clone()])
+        b.emit(
+            Code::VarHandle,
+            &[],
+            attrs![CONTAINER = String::new(), SHARED_NAME = self.name.clone()],
+        )
     }
 
     /// XNNPACK takes over assignments of floats, and assumes that their shape never changes. It leaves integers alone.
@@ -123,15 +148,27 @@ impl Cell {
     fn read(&self, b: &mut Builder) -> Result<Value> {
         let handle = self.handle(b)?;
         // The kernel follows a variable's changing shape only for a result that is declared without one.
-        let declared = if self.ty.shape().is_some() { self.ty.clone() } else { Type::unranked(self.stored_dtype()) };
+        let declared = if self.ty.shape().is_some() {
+            self.ty.clone()
+        } else {
+            Type::unranked(self.stored_dtype())
+        };
         let stored = b.emit_declared(Code::ReadVariable, &[handle], attrs![], vec![declared])?[0];
-        let shaped = b.assume_type(stored, &Shape(self.ty.sizes()).with_dtype(self.stored_dtype()))?;
+        let shaped = b.assume_type(
+            stored,
+            &Shape(self.ty.sizes()).with_dtype(self.stored_dtype()),
+        )?;
         b.bitcast(shaped, self.ty.dtype)
     }
 
     fn write(&self, b: &mut Builder, value: Value) -> Result<()> {
-        let value = if self.ty.shape().is_some() { b.assume_type(value, &self.ty)? } else { value };
+        let value = if self.ty.shape().is_some() {
+            b.assume_type(value, &self.ty)?
+        } else {
+            value
+        };
         let operands = [self.handle(b)?, b.bitcast(value, self.stored_dtype())?];
-        b.emit_declared(Code::AssignVariable, &operands, attrs![], Vec::new()).map(drop)
+        b.emit_declared(Code::AssignVariable, &operands, attrs![], Vec::new())
+            .map(drop)
     }
 }

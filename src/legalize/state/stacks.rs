@@ -33,8 +33,15 @@ pub(super) struct Stack {
 
 fn create(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (origin, stacks) = (s.b.origin.clone(), &mut s.cx.state.stacks);
-    let cell = |part, dtype| Cell { name: format!("{}:{part}", origin.path()), ty: Type::of_rank(dtype, Some(1)) };
-    let stack = Stack { data: cell("data", n.attr("elem_type")?), shapes: cell("shapes", DType::I32), origin };
+    let cell = |part, dtype| Cell {
+        name: format!("{}:{part}", origin.path()),
+        ty: Type::of_rank(dtype, Some(1)),
+    };
+    let stack = Stack {
+        data: cell("data", n.attr("elem_type")?),
+        shapes: cell("shapes", DType::I32),
+        origin,
+    };
     for cell in [&stack.data, &stack.shapes] {
         let dummy = s.b.constant(Tensor::zeros(cell.ty.dtype, &[1]));
         cell.write(&mut s.b, dummy)?;
@@ -55,9 +62,21 @@ fn push(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [handle, value] = n.items()?;
     let (value, b, state) = (s.tensor(value)?, &mut s.b, &mut s.cx.state);
     let stack = &state.stacks[index(handle)?];
-    let known = state.knowledge.stack_shapes.entry(stack.origin.clone()).or_insert_with(|| Shape(b.ty(value).sizes()));
-    *known = Shape(known.with_dtype(b.dtype(value)).join(b.ty(value)).and_then(|ty| ty.sizes()));
-    for (cell, entry) in [(&stack.data, b.reshape_to(value, &[-1])?), (&stack.shapes, b.shape(value)?)] {
+    let known = state
+        .knowledge
+        .stack_shapes
+        .entry(stack.origin.clone())
+        .or_insert_with(|| Shape(b.ty(value).sizes()));
+    *known = Shape(
+        known
+            .with_dtype(b.dtype(value))
+            .join(b.ty(value))
+            .and_then(|ty| ty.sizes()),
+    );
+    for (cell, entry) in [
+        (&stack.data, b.reshape_to(value, &[-1])?),
+        (&stack.shapes, b.shape(value)?),
+    ] {
         let old = cell.read(b)?;
         let new = b.concat(&[old, entry], 0)?;
         cell.write(b, new)?;
@@ -67,7 +86,8 @@ fn push(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn pop(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (b, stack) = (&mut s.b, &s.cx.state.stacks[index(&n.items::<1>()?[0])?]);
-    let Some(known @ Shape(Some(sizes))) = s.cx.state.knowledge.stack_shapes.get(&stack.origin) else {
+    let Some(known @ Shape(Some(sizes))) = s.cx.state.knowledge.stack_shapes.get(&stack.origin)
+    else {
         unsupported!("the rank of the stack's elements is unknown");
     };
     let rank = b.int(sizes.len() as i64);

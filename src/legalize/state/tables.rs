@@ -18,9 +18,19 @@ const FIRST_TABLE_ID: i64 = 1 << 24;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
-        structural("HashTable HashTableV2", handle).ignoring(&["container", "shared_name", "use_node_name_sharing"]),
-        structural("LookupTableImport LookupTableImportV2 InitializeTable InitializeTableV2", import),
-        structural("InitializeTableFromTextFile InitializeTableFromTextFileV2", import_file),
+        structural("HashTable HashTableV2", handle).ignoring(&[
+            "container",
+            "shared_name",
+            "use_node_name_sharing",
+        ]),
+        structural(
+            "LookupTableImport LookupTableImportV2 InitializeTable InitializeTableV2",
+            import,
+        ),
+        structural(
+            "InitializeTableFromTextFile InitializeTableFromTextFileV2",
+            import_file,
+        ),
         structural("LookupTableFind LookupTableFindV2", find),
         structural("LookupTableSize LookupTableSizeV2", size),
     ]
@@ -57,37 +67,74 @@ enum Contents {
 impl Table {
     /// Whether the runtime's table can hold the values themselves. Otherwise it holds their positions.
     fn is_native(&self) -> bool {
-        matches!((self.key, self.value), (DType::String, DType::I64) | (DType::I32 | DType::I64, DType::String))
+        matches!(
+            (self.key, self.value),
+            (DType::String, DType::I64) | (DType::I32 | DType::I64, DType::String)
+        )
     }
 
     fn stored_dtypes(&self) -> [DType; 2] {
-        if self.key == DType::String { [DType::String, DType::I64] } else { [DType::I64, DType::String] }
+        if self.key == DType::String {
+            [DType::String, DType::I64]
+        } else {
+            [DType::I64, DType::String]
+        }
     }
 
     fn handle(&self, b: &mut Builder) -> Result<Value> {
         let [key, value] = self.stored_dtypes();
-        b.emit(Code::Hashtable, &[], attrs![TABLE_ID = self.id, KEY_DTYPE = key, VALUE_DTYPE = value])
+        b.emit(
+            Code::Hashtable,
+            &[],
+            attrs![TABLE_ID = self.id, KEY_DTYPE = key, VALUE_DTYPE = value],
+        )
     }
 
     fn import(&self, b: &mut Builder, keys: Value, values: Value) -> Result<()> {
-        let operands = [self.handle(b)?, b.cast(keys, self.stored_dtypes()[0])?, values];
-        b.emit_declared(Code::HashtableImport, &operands, attrs![], Vec::new()).map(drop)
+        let operands = [
+            self.handle(b)?,
+            b.cast(keys, self.stored_dtypes()[0])?,
+            values,
+        ];
+        b.emit_declared(Code::HashtableImport, &operands, attrs![], Vec::new())
+            .map(drop)
     }
 
     fn find(&self, b: &mut Builder, keys: Value, default: Value) -> Result<Value> {
-        let operands = [self.handle(b)?, b.cast(keys, self.stored_dtypes()[0])?, default];
+        let operands = [
+            self.handle(b)?,
+            b.cast(keys, self.stored_dtypes()[0])?,
+            default,
+        ];
         b.apply(Code::HashtableFind, &operands)
     }
 }
 
 fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (name, tables) = (n.definition.resource_name(), &mut s.cx.state.tables.all);
-    let (key, value, id) = (n.attr("key_dtype")?, n.attr("value_dtype")?, FIRST_TABLE_ID + tables.len() as i64);
-    ensure!(matches!(key, DType::String | DType::I32 | DType::I64), "a table cannot have keys of {key}");
-    let index = tables.iter().position(|table| table.name == name).unwrap_or_else(|| {
-        tables.push(Table { name, id, key, value, contents: Contents::Empty, is_in_runtime: false });
-        tables.len() - 1
-    });
+    let (key, value, id) = (
+        n.attr("key_dtype")?,
+        n.attr("value_dtype")?,
+        FIRST_TABLE_ID + tables.len() as i64,
+    );
+    ensure!(
+        matches!(key, DType::String | DType::I32 | DType::I64),
+        "a table cannot have keys of {key}"
+    );
+    let index = tables
+        .iter()
+        .position(|table| table.name == name)
+        .unwrap_or_else(|| {
+            tables.push(Table {
+                name,
+                id,
+                key,
+                value,
+                contents: Contents::Empty,
+                is_in_runtime: false,
+            });
+            tables.len() - 1
+        });
     Ok(vec![Item::Table(index)])
 }
 
@@ -100,23 +147,36 @@ fn table<'a>(s: &'a mut Scope, item: &Item) -> Result<&'a mut Table> {
 }
 
 fn fill(table: &mut Table, keys: Tensor, values: Tensor) -> Result<Vec<Item>> {
-    let fits = keys.len() == values.len() && [keys.dtype(), values.dtype()] == [table.key, table.value];
-    ensure!(fits, "its keys and values do not match each other or the table");
-    table.contents = Contents::Known { keys: keys.reshaped(&[keys.len()]), values: values.reshaped(&[values.len()]) };
+    let fits =
+        keys.len() == values.len() && [keys.dtype(), values.dtype()] == [table.key, table.value];
+    ensure!(
+        fits,
+        "its keys and values do not match each other or the table"
+    );
+    table.contents = Contents::Known {
+        keys: keys.reshaped(&[keys.len()]),
+        values: values.reshaped(&[values.len()]),
+    };
     Ok(Vec::new())
 }
 
 fn import(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [handle, keys, values] = n.items()?;
     let (keys, values) = (s.tensor(keys)?, s.tensor(values)?);
-    if let (Some(keys), Some(values)) = (s.b.as_constant(keys).cloned(), s.b.as_constant(values).cloned()) {
+    if let (Some(keys), Some(values)) = (
+        s.b.as_constant(keys).cloned(),
+        s.b.as_constant(values).cloned(),
+    ) {
         return fill(table(s, handle)?, keys, values);
     }
     if s.cx.state.is_initializing || !table(s, handle)?.is_native() {
         unsupported!("the table's contents must be constant");
     }
     table(s, handle)?.contents = Contents::Computed;
-    table(s, handle)?.clone().import(&mut s.b, keys, values).map(|()| Vec::new())
+    table(s, handle)?
+        .clone()
+        .import(&mut s.b, keys, values)
+        .map(|()| Vec::new())
 }
 
 fn import_file(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
@@ -129,28 +189,55 @@ fn import_file(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let text = s.cx.program.asset(&path)?;
     let mut lines: Vec<_> = text
         .split_inclusive(|&byte| byte == b'\n')
-        .map(|line| line.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Bytes>())
+        .map(|line| {
+            line.iter()
+                .copied()
+                .filter(|byte| !b"\r\n".contains(byte))
+                .collect::<Bytes>()
+        })
         .collect();
     if let Ok(size) = usize::try_from(n.attr_or("vocab_size", -1)?) {
-        ensure!(size <= lines.len(), "'{path}' has {} lines, not {size}", lines.len());
+        ensure!(
+            size <= lines.len(),
+            "'{path}' has {} lines, not {size}",
+            lines.len()
+        );
         lines.truncate(size);
     }
-    let (delimiter, offset, table) =
-        (n.text_or("delimiter", "\t")?.bytes().next(), n.attr_or("offset", 0)?, table(s, handle)?);
+    let (delimiter, offset, table) = (
+        n.text_or("delimiter", "\t")?.bytes().next(),
+        n.attr_or("offset", 0)?,
+        table(s, handle)?,
+    );
     let column = |name, dtype| {
-        column(&lines, n.attr(name)?, dtype, delimiter, offset).with_context(|| format!("asset '{path}'"))
+        column(&lines, n.attr(name)?, dtype, delimiter, offset)
+            .with_context(|| format!("asset '{path}'"))
     };
-    fill(table, column("key_index", table.key)?, column("value_index", table.value)?)
+    fill(
+        table,
+        column("key_index", table.key)?,
+        column("value_index", table.value)?,
+    )
 }
 
 /// `index` is a column, -1 for the line's number or -2 for the whole line.
-fn column(lines: &[Bytes], index: i64, dtype: DType, delimiter: Option<u8>, offset: i64) -> Result<Tensor> {
+fn column(
+    lines: &[Bytes],
+    index: i64,
+    dtype: DType,
+    delimiter: Option<u8>,
+    offset: i64,
+) -> Result<Tensor> {
     let field = |(number, line): (i64, &Bytes)| match index {
         -1 => Ok(number.saturating_add(offset).to_string().into()),
         -2 => Ok(line.clone()),
         _ => {
-            let field = line.split(|&byte| Some(byte) == delimiter).nth(index as usize);
-            Ok(line.slice_ref(field.with_context(|| format!("line {} has no column {index}", number + 1))?))
+            let field = line
+                .split(|&byte| Some(byte) == delimiter)
+                .nth(index as usize);
+            Ok(line.slice_ref(
+                field.with_context(|| format!("line {} has no column {index}", number + 1))?,
+            ))
         }
     };
     let fields: Vec<Bytes> = (0..).zip(lines).map(field).collect::<Result<_>>()?;
@@ -159,7 +246,9 @@ fn column(lines: &[Bytes], index: i64, dtype: DType, delimiter: Option<u8>, offs
         fields
             .iter()
             .enumerate()
-            .map(|(line, field)| number(field).with_context(|| format!("line {} has no number", line + 1)))
+            .map(|(line, field)| {
+                number(field).with_context(|| format!("line {} has no number", line + 1))
+            })
             .collect()
     }
     Ok(match dtype {
@@ -173,8 +262,15 @@ fn column(lines: &[Bytes], index: i64, dtype: DType, delimiter: Option<u8>, offs
 fn filled(s: &mut Scope, handle: &Item) -> Result<Table> {
     let table = table(s, handle)?.clone();
     if let Contents::Empty = table.contents {
-        s.cx.state.tables.init_failures.iter().for_each(|&failure| s.cx.failures.mark_needed(failure));
-        bail!("nothing fills table '{}'\nexport the model with its init op", table.name);
+        s.cx.state
+            .tables
+            .init_failures
+            .iter()
+            .for_each(|&failure| s.cx.failures.mark_needed(failure));
+        bail!(
+            "nothing fills table '{}'\nexport the model with its init op",
+            table.name
+        );
     }
     Ok(table)
 }
@@ -183,15 +279,21 @@ fn size(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let table = filled(s, &n.items::<1>()?[0])?;
     let Contents::Known { keys, .. } = &table.contents else {
         let handle = table.handle(&mut s.b)?;
-        let size =
-            s.b.emit_declared(Code::HashtableSize, &[handle], attrs![], vec![Type::new(DType::I64, [Dim::ONE])])?[0];
+        let size = s.b.emit_declared(
+            Code::HashtableSize,
+            &[handle],
+            attrs![],
+            vec![Type::new(DType::I64, [Dim::ONE])],
+        )?[0];
         return Ok(vec![Item::Tensor(s.b.reshape_to(size, &[])?)]);
     };
     let distinct = match table.key {
         DType::String => keys.strings().iter().collect::<FxHashSet<_>>().len(),
         _ => keys.values::<i64>().iter().collect::<FxHashSet<_>>().len(),
     };
-    Ok(vec![Item::Tensor(s.b.constant(Tensor::scalar(distinct as i64)))])
+    Ok(vec![Item::Tensor(
+        s.b.constant(Tensor::scalar(distinct as i64)),
+    )])
 }
 
 fn find(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
@@ -209,8 +311,11 @@ fn find(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     };
     // The default follows the values, so that a missing key has a position too.
     let missing = b.constant(Tensor::vector(vec![values.len() as i64]));
-    let positions =
-        if found.key == DType::String { found.find(b, wanted, missing)? } else { bisect(b, &keys.values(), wanted)? };
+    let positions = if found.key == DType::String {
+        found.find(b, wanted, missing)?
+    } else {
+        bisect(b, &keys.values(), wanted)?
+    };
     let values = b.constant(values.clone());
     let choices = b.concat(&[values, default], 0)?;
     Ok(vec![Item::Tensor(b.gather(choices, positions, 0)?)])
@@ -218,7 +323,11 @@ fn find(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 impl Table {
     fn known(&self) -> Option<(&Tensor, &Tensor)> {
-        if let Contents::Known { keys, values } = &self.contents { Some((keys, values)) } else { None }
+        if let Contents::Known { keys, values } = &self.contents {
+            Some((keys, values))
+        } else {
+            None
+        }
     }
 }
 
@@ -230,10 +339,18 @@ fn bisect(b: &mut Builder, keys: &[i64], wanted: Value) -> Result<Value> {
     let len = keys.len().next_power_of_two();
     let at_rank = |rank: usize| order.get(rank).or(order.last()).copied();
     let sorted = b.constant(
-        Tensor::vector((0..len).map(|rank| at_rank(rank).map_or(0, |position| keys[position])).collect())
-            .cast(b.dtype(wanted)),
+        Tensor::vector(
+            (0..len)
+                .map(|rank| at_rank(rank).map_or(0, |position| keys[position]))
+                .collect(),
+        )
+        .cast(b.dtype(wanted)),
     );
-    let positions = b.ints(&(0..len).map(|rank| at_rank(rank).unwrap_or(0) as i64).collect::<Vec<_>>());
+    let positions = b.ints(
+        &(0..len)
+            .map(|rank| at_rank(rank).unwrap_or(0) as i64)
+            .collect::<Vec<_>>(),
+    );
     let mut rank = b.int(0);
     for step in (0..len.ilog2()).rev().map(|bit| 1i64 << bit) {
         let probe = b.add(rank, step)?;
@@ -248,10 +365,22 @@ fn bisect(b: &mut Builder, keys: &[i64], wanted: Value) -> Result<Value> {
 
 impl Scope<'_, '_> {
     pub(super) fn initialize_tables(&mut self) -> Result<()> {
-        for table in self.cx.state.tables.all.iter().filter(|table| table.is_in_runtime) {
-            let Some((keys, values)) = table.known() else { continue };
-            let stored =
-                if table.is_native() { values.clone() } else { Tensor::vector((0..keys.len() as i64).collect()) };
+        for table in self
+            .cx
+            .state
+            .tables
+            .all
+            .iter()
+            .filter(|table| table.is_in_runtime)
+        {
+            let Some((keys, values)) = table.known() else {
+                continue;
+            };
+            let stored = if table.is_native() {
+                values.clone()
+            } else {
+                Tensor::vector((0..keys.len() as i64).collect())
+            };
             let (keys, stored) = (self.b.constant(keys.clone()), self.b.constant(stored));
             table.import(&mut self.b, keys, stored)?;
         }

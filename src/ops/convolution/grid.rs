@@ -17,11 +17,21 @@ struct Axis {
 }
 
 impl Axis {
-    const UNIT: Axis = Axis { input: 1, output: 1, size: 1, stride: 1, dilation: 1, margin: 0 };
+    const UNIT: Axis = Axis {
+        input: 1,
+        output: 1,
+        size: 1,
+        stride: 1,
+        dilation: 1,
+        margin: 0,
+    };
 
     /// The taps that fall within the input.
     fn taps(&self, position: usize) -> Range<usize> {
-        let first_from = |edge: usize| edge.saturating_sub(position * self.stride).div_ceil(self.dilation);
+        let first_from = |edge: usize| {
+            edge.saturating_sub(position * self.stride)
+                .div_ceil(self.dilation)
+        };
         first_from(self.margin)..first_from(self.margin + self.input).min(self.size)
     }
 
@@ -37,8 +47,13 @@ impl Grid {
     /// `input` and `output` are whole shapes, and `size` has the spatial axes only.
     pub fn new(attrs: &Attrs, input: &[usize], output: &[usize], size: &[usize]) -> Grid {
         let mut axes = [Axis::UNIT; 3];
-        for (axis, window) in Window::per_axis(attrs, &dims_of(size)).into_iter().enumerate() {
-            let same = window.same_padding(Dim::from(input[axis + 1])).filter(|_| window.padding == Padding::Same);
+        for (axis, window) in Window::per_axis(attrs, &dims_of(size))
+            .into_iter()
+            .enumerate()
+        {
+            let same = window
+                .same_padding(Dim::from(input[axis + 1]))
+                .filter(|_| window.padding == Padding::Same);
             axes[3 - size.len() + axis] = Axis {
                 input: input[axis + 1],
                 output: output[axis + 1],
@@ -70,9 +85,13 @@ impl Grid {
         let (rows, columns) = (down.taps(y), across.taps(x));
         for i in deep.taps(z) {
             for j in rows.clone() {
-                let source_row = (image * deep.input + deep.source(z, i)) * down.input + down.source(y, j);
+                let source_row =
+                    (image * deep.input + deep.source(z, i)) * down.input + down.source(y, j);
                 for k in columns.clone() {
-                    visit((i * down.size + j) * across.size + k, source_row * across.input + across.source(x, k));
+                    visit(
+                        (i * down.size + j) * across.size + k,
+                        source_row * across.input + across.source(x, k),
+                    );
                 }
             }
         }

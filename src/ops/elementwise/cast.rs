@@ -17,34 +17,51 @@ pub fn rows() -> Vec<Row> {
             .partial(extents::cast)
             .limit(cast_limit)
             .version(cast_version),
-        Row::new(Code::Bitcast, 1..=1, infer_bitcast)
-            .eval(|s| Tensor::from_bytes(s.result_dtype(), &s.output_shape()?, s.tensor(0).bytes())),
+        Row::new(Code::Bitcast, 1..=1, infer_bitcast).eval(|s| {
+            Tensor::from_bytes(s.result_dtype(), &s.output_shape()?, s.tensor(0).bytes())
+        }),
     ]
 }
 
 fn infer_bitcast(s: &Site) -> Result<Type> {
     let (from, to) = (s.dtype(0), s.result_dtype());
-    ensure!(from.size() > 0 && to.size() > 0, "{from} cannot be read as {to}");
-    let Some(mut dims) = s.ty(0).dims.clone() else { return Ok(Type::unranked(to)) };
+    ensure!(
+        from.size() > 0 && to.size() > 0,
+        "{from} cannot be read as {to}"
+    );
+    let Some(mut dims) = s.ty(0).dims.clone() else {
+        return Ok(Type::unranked(to));
+    };
     if from.size() > to.size() {
         dims.push(Dim::from(from.size() / to.size()));
     } else if from.size() < to.size() {
         let parts = to.size() / from.size();
-        let fits = dims.pop().and_then(|last| last.merge(parts.into())).is_some();
-        ensure!(fits, "{} needs a last axis of size {parts} to be read as {to}", s.ty(0));
+        let fits = dims
+            .pop()
+            .and_then(|last| last.merge(parts.into()))
+            .is_some();
+        ensure!(
+            fits,
+            "{} needs a last axis of size {parts} to be read as {to}",
+            s.ty(0)
+        );
     }
     Ok(Type::new(to, dims))
 }
 
 fn infer_cast(s: &Site) -> Result<Type> {
     let (from, to) = (s.dtype(0), s.attr(OUT_DATA_TYPE));
-    ensure!(from.size() > 0 && to.size() > 0, "{from} cannot be cast to {to}");
+    ensure!(
+        from.size() > 0 && to.size() > 0,
+        "{from} cannot be cast to {to}"
+    );
     Ok(s.ty(0).with_dtype(to))
 }
 
 fn cast_limit(s: &Site) -> Option<Limit> {
     let is_missing = |dtype: DType| matches!(dtype, U64 | C128);
-    (is_missing(s.dtype(0)) || is_missing(s.outputs[0].dtype)).then_some(Limit::Other("has no uint64 or complex128"))
+    (is_missing(s.dtype(0)) || is_missing(s.outputs[0].dtype))
+        .then_some(Limit::Other("has no uint64 or complex128"))
 }
 
 fn cast_version(s: &Site) -> u32 {

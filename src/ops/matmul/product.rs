@@ -22,16 +22,38 @@ pub struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     /// The row-major matrix at the start of `values`.
     pub fn new(values: &'a [f32], rows: usize, columns: usize) -> Self {
-        Matrix { values: &values[..rows * columns], rows, columns, row_stride: columns, column_stride: 1 }
+        Matrix {
+            values: &values[..rows * columns],
+            rows,
+            columns,
+            row_stride: columns,
+            column_stride: 1,
+        }
     }
 
     pub fn transposed(self) -> Self {
-        let Matrix { values, rows, columns, row_stride, column_stride } = self;
-        Matrix { values, rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride }
+        let Matrix {
+            values,
+            rows,
+            columns,
+            row_stride,
+            column_stride,
+        } = self;
+        Matrix {
+            values,
+            rows: columns,
+            columns: rows,
+            row_stride: column_stride,
+            column_stride: row_stride,
+        }
     }
 
     fn band(self, first: usize) -> Self {
-        Matrix { values: &self.values[first * self.row_stride..], rows: BAND.min(self.rows - first), ..self }
+        Matrix {
+            values: &self.values[first * self.row_stride..],
+            rows: BAND.min(self.rows - first),
+            ..self
+        }
     }
 }
 
@@ -48,7 +70,9 @@ pub fn repeated_bias(s: &Site, operand: usize) -> Result<Vec<f32>> {
     if !s.has(operand) || len == 0 {
         return Ok(vec![0.0; len]);
     }
-    Ok(s.tensor(operand).values::<f32>().repeat(len / s.tensor(operand).len()))
+    Ok(s.tensor(operand)
+        .values::<f32>()
+        .repeat(len / s.tensor(operand).len()))
 }
 
 /// Adds the product to `out`, whose rows start `stride` apart.
@@ -58,32 +82,34 @@ pub fn multiply(x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
     }
     assert!(x.columns == y.rows && y.columns <= stride);
     let out = &mut out[..(x.rows - 1) * stride + y.columns];
-    out.par_chunks_mut(BAND * stride).enumerate().for_each(|(index, out)| {
-        let x = x.band(index * BAND);
-        // SAFETY: a `Matrix` holds every element that its extents and strides reach, and `out` was cut to hold
-        // `x.rows` rows that do not overlap.
-        unsafe {
-            gemm::gemm(
-                x.rows,
-                y.columns,
-                x.columns,
-                out.as_mut_ptr(),
-                1,
-                stride as isize,
-                true,
-                x.values.as_ptr(),
-                x.column_stride as isize,
-                x.row_stride as isize,
-                y.values.as_ptr(),
-                y.column_stride as isize,
-                y.row_stride as isize,
-                1.0,
-                1.0,
-                false,
-                false,
-                false,
-                gemm::Parallelism::None,
-            );
-        }
-    });
+    out.par_chunks_mut(BAND * stride)
+        .enumerate()
+        .for_each(|(index, out)| {
+            let x = x.band(index * BAND);
+            // SAFETY: a `Matrix` holds every element that its extents and strides reach, and `out` was cut to hold
+            // `x.rows` rows that do not overlap.
+            unsafe {
+                gemm::gemm(
+                    x.rows,
+                    y.columns,
+                    x.columns,
+                    out.as_mut_ptr(),
+                    1,
+                    stride as isize,
+                    true,
+                    x.values.as_ptr(),
+                    x.column_stride as isize,
+                    x.row_stride as isize,
+                    y.values.as_ptr(),
+                    y.column_stride as isize,
+                    y.row_stride as isize,
+                    1.0,
+                    1.0,
+                    false,
+                    false,
+                    false,
+                    gemm::Parallelism::None,
+                );
+            }
+        });
 }

@@ -47,6 +47,9 @@ impl Builder<'_> {
 
     /// The parts of `exp(i angle)`.
     pub fn rotation(&mut self, angle: Value) -> Result<[Value; 2]> {
-        Ok([self.apply(Code::Cos, &[angle])?, self.apply(Code::Sin, &[angle])?])
+        Ok([
+            self.apply(Code::Cos, &[angle])?,
+            self.apply(Code::Sin, &[angle])?,
+        ])
     }
 }

@@ -17,7 +17,8 @@ pub type Name = (String, String);
 /// `None` for a handle that was passed in from another graph.
 fn name(graph: &Graph, op: &Op) -> Option<Name> {
     let handle = graph.op(graph.producer(*op.inputs.first()?)?);
-    (handle.code == Code::VarHandle).then(|| (handle.attrs.get(CONTAINER), handle.attrs.get(SHARED_NAME)))
+    (handle.code == Code::VarHandle)
+        .then(|| (handle.attrs.get(CONTAINER), handle.attrs.get(SHARED_NAME)))
 }
 
 impl Plan<'_> {
@@ -26,24 +27,42 @@ impl Plan<'_> {
     pub(super) fn stored_variables(&self) -> FxHashMap<Name, Parameters> {
         let mut ranges = FxHashMap::<Name, Option<Range>>::default();
         let is_use = |op: &Op| matches!(op.code, Code::ReadVariable | Code::AssignVariable);
-        for ((index, _), graph, op) in places(self.module).filter(|(.., op)| self.settings.integer_only && is_use(op)) {
-            let Some(name) = name(graph, op) else { return FxHashMap::default() };
-            let content = op.outputs.first().or(op.inputs.get(1)).filter(|&&value| is_float(graph, value));
-            let own = content.filter(|_| !op.is_pinned()).and_then(|&value| self.range(index, value));
+        for ((index, _), graph, op) in
+            places(self.module).filter(|(.., op)| self.settings.integer_only && is_use(op))
+        {
+            let Some(name) = name(graph, op) else {
+                return FxHashMap::default();
+            };
+            let content = op
+                .outputs
+                .first()
+                .or(op.inputs.get(1))
+                .filter(|&&value| is_float(graph, value));
+            let own = content
+                .filter(|_| !op.is_pinned())
+                .and_then(|&value| self.range(index, value));
             let all = ranges.entry(name).or_insert(own);
             *all = all.zip(own).map(|(all, own)| all.union(own));
         }
-        ranges.into_iter().filter_map(|(name, range)| Some((name, Parameters::covering(range?, self.dtype)))).collect()
+        ranges
+            .into_iter()
+            .filter_map(|(name, range)| Some((name, Parameters::covering(range?, self.dtype))))
+            .collect()
     }
 
     pub(super) fn variable_parameters(&self, index: usize, op: &Op) -> Option<Parameters> {
-        self.variables.get(&name(&self.module.graphs[index], op)?).copied()
+        self.variables
+            .get(&name(&self.module.graphs[index], op)?)
+            .copied()
     }
 }
 
 impl Rebuild<'_> {
     pub(super) fn variable(&mut self, op: &Op, attrs: Attrs) -> Result<()> {
-        let parameters = self.plan.variable_parameters(self.index, op).context("the variable has no range")?;
+        let parameters = self
+            .plan
+            .variable_parameters(self.index, op)
+            .context("the variable has no range")?;
         let inputs = self.passed(&op.inputs, &[None, Some(parameters)])?;
         self.emit(op, &inputs, attrs, &[Some(parameters)]);
         Ok(())

@@ -4,7 +4,9 @@ use super::{Compressor, LEAST_INTEGER_ELEMENTS, float_constant, pinned, replace,
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Type, Value};
 use crate::ops::{self, Builder, Site};
 use crate::quantize::{label, places, unquoted, weights};
-use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, AXIS, BATCH_DIMS, FUSED_ACTIVATION_FUNCTION};
+use crate::schema::keys::{
+    ASYMMETRIC_QUANTIZE_INPUTS, AXIS, BATCH_DIMS, FUSED_ACTIVATION_FUNCTION,
+};
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::Result;
@@ -22,8 +24,12 @@ impl Compressor<'_> {
             Code::Gather if picks_rows(b, op) => 0,
             _ => return Ok(false),
         };
-        let Some(real) = float_constant(b, op.inputs[operand], LEAST_INTEGER_ELEMENTS) else { return Ok(false) };
-        let Some(by) = self.four_bit_scales(op, &real) else { return Ok(false) };
+        let Some(real) = float_constant(b, op.inputs[operand], LEAST_INTEGER_ELEMENTS) else {
+            return Ok(false);
+        };
+        let Some(by) = self.four_bit_scales(op, &real) else {
+            return Ok(false);
+        };
         let (is_in_blocks, mut inputs) = (by.block_size.is_some(), op.inputs.clone());
         inputs[operand] = stored_constant(b, &real, by, DType::I4);
         // No version stands for blocks. The newest ones make a runtime that would misread them refuse the file.
@@ -32,7 +38,8 @@ impl Compressor<'_> {
                 b.set_inputs(id, &inputs);
                 b.set_attrs(
                     id,
-                    pinned(&op.attrs, if is_in_blocks { 14 } else { 12 }).with(ASYMMETRIC_QUANTIZE_INPUTS, true),
+                    pinned(&op.attrs, if is_in_blocks { 14 } else { 12 })
+                        .with(ASYMMETRIC_QUANTIZE_INPUTS, true),
                 );
                 if is_in_blocks {
                     unfuse_activation(b, id)?;
@@ -44,7 +51,13 @@ impl Compressor<'_> {
             }
             _ => {
                 let ty = b.ty(op.output()).clone();
-                let rows = look_up(b, inputs[operand], inputs[1 - operand], ty, if is_in_blocks { 5 } else { 4 })?;
+                let rows = look_up(
+                    b,
+                    inputs[operand],
+                    inputs[1 - operand],
+                    ty,
+                    if is_in_blocks { 5 } else { 4 },
+                )?;
                 replace(b, id, rows);
             }
         }
@@ -53,16 +66,30 @@ impl Compressor<'_> {
 
     fn four_bit_scales(&self, op: &Op, real: &Tensor) -> Option<Quantization> {
         // Two values share a byte, and the kernels want each row to start at one.
-        real.shape().last().filter(|last| real.rank() > 1 && last.is_multiple_of(2))?;
+        real.shape()
+            .last()
+            .filter(|last| real.rank() > 1 && last.is_multiple_of(2))?;
         let takes_blocks = real.rank() == 2 && real.shape()[0] >= LEAST_UNITS_IN_BLOCKS;
-        let blocks = self.settings.block_size.filter(|_| takes_blocks).and_then(|size| weights::in_blocks(real, size));
-        blocks.or_else(|| weights::symmetric(real, Some(0).filter(|_| !self.settings.is_per_tensor(op)), DType::I4))
+        let blocks = self
+            .settings
+            .block_size
+            .filter(|_| takes_blocks)
+            .and_then(|size| weights::in_blocks(real, size));
+        blocks.or_else(|| {
+            weights::symmetric(
+                real,
+                Some(0).filter(|_| !self.settings.is_per_tensor(op)),
+                DType::I4,
+            )
+        })
     }
 }
 
 /// Whether a GATHER is an embedding.
 fn picks_rows(graph: &Graph, op: &Op) -> bool {
-    op.attrs.get(AXIS) == 0 && op.attrs.get(BATCH_DIMS) == 0 && graph.ty(op.inputs[1]).rank().is_some()
+    op.attrs.get(AXIS) == 0
+        && op.attrs.get(BATCH_DIMS) == 0
+        && graph.ty(op.inputs[1]).rank().is_some()
 }
 
 /// The built-in kernel for blocks leaves out a fused activation.
@@ -75,27 +102,42 @@ fn unfuse_activation(b: &mut Builder, id: OpId) -> Result<()> {
         Activation::Tanh => Code::Tanh,
         _ => return Ok(()),
     };
-    let (attrs, facts) = (op.attrs.clone().without(FUSED_ACTIVATION_FUNCTION), vec![b.fact(op.output()).clone()]);
+    let (attrs, facts) = (
+        op.attrs.clone().without(FUSED_ACTIVATION_FUNCTION),
+        vec![b.fact(op.output()).clone()],
+    );
     let linear = b.insert(id, op.code, &op.inputs, attrs, facts, op.origin.clone());
     let linear = b.op(linear).output();
-    b.apply(activation, &[linear]).map(|result| replace(b, id, result))
+    b.apply(activation, &[linear])
+        .map(|result| replace(b, id, result))
 }
 
 /// Unlike GATHER, EMBEDDING_LOOKUP takes a scale per row. It takes only a vector of int32 indices.
 fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type, version: u32) -> Result<Value> {
     let (row, is_vector) = (b.dims(table)?[1..].to_vec(), b.rank(indices)? == 1);
-    let flat = if is_vector { indices } else { b.reshape_to(indices, &[-1])? };
+    let flat = if is_vector {
+        indices
+    } else {
+        b.reshape_to(indices, &[-1])?
+    };
     let flat = b.cast(flat, DType::I32)?;
     let rows = Type::new(DType::F32, [b.dims(flat)?, row.clone()].concat());
-    let rows =
-        b.emit_declared(Code::EmbeddingLookup, &[flat, table], pinned(&Attrs::default(), version), vec![rows])?[0];
+    let rows = b.emit_declared(
+        Code::EmbeddingLookup,
+        &[flat, table],
+        pinned(&Attrs::default(), version),
+        vec![rows],
+    )?[0];
     if is_vector {
         return Ok(rows);
     }
     let shape = match b.constant_shape(&[b.dims(indices)?, row.clone()].concat()) {
         Some(shape) => shape,
         None => {
-            let parts = [b.shape(indices)?, b.ints(&row.iter().filter_map(|dim| dim.value()).collect::<Vec<_>>())];
+            let parts = [
+                b.shape(indices)?,
+                b.ints(&row.iter().filter_map(|dim| dim.value()).collect::<Vec<_>>()),
+            ];
             b.concat(&parts, 0)?
         }
     };
@@ -105,11 +147,17 @@ fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type, version: u32
 /// A warning that names the dense layers and embeddings whose weights are not in blocks.
 pub fn without_blocks(module: &Module, size: usize) -> Option<String> {
     let lacks = |graph: &Graph, op: &Op| {
-        let stored = op.inputs.get(1).and_then(|&weights| graph.quantization(weights));
+        let stored = op
+            .inputs
+            .get(1)
+            .and_then(|&weights| graph.quantization(weights));
         matches!(op.code, Code::FullyConnected | Code::EmbeddingLookup)
             && stored.is_some_and(|by| by.block_size.is_none())
     };
-    let labels: Vec<_> = places(module).filter(|(_, graph, op)| lacks(graph, op)).map(|(.., op)| label(op)).collect();
+    let labels: Vec<_> = places(module)
+        .filter(|(_, graph, op)| lacks(graph, op))
+        .map(|(.., op)| label(op))
+        .collect();
     (!labels.is_empty()).then(|| {
         format!(
             "these ops have a scale per channel, since blocks of {size} do not fit their weights: {}",
@@ -119,7 +167,11 @@ pub fn without_blocks(module: &Module, size: usize) -> Option<String> {
 }
 
 pub fn slow_convolutions(module: &Module) -> Option<String> {
-    let is_int4 = |graph: &Graph, op: &Op| op.inputs.get(1).is_some_and(|&weights| graph.dtype(weights) == DType::I4);
+    let is_int4 = |graph: &Graph, op: &Op| {
+        op.inputs
+            .get(1)
+            .is_some_and(|&weights| graph.dtype(weights) == DType::I4)
+    };
     places(module).any(|(_, graph, op)| op.code == Code::Conv2d && is_int4(graph, op)).then(|| {
         "XNNPACK leaves int4 convolutions to the slower built-in kernel, and they can cost much accuracy: \
          check with verify --data, or use --quantize dynamic"

@@ -22,7 +22,11 @@ pub struct Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
-    pub fn collect(source: &'a Function, results: &[Port], classify: &'a dyn Fn(Port) -> Edge) -> Piece<'a> {
+    pub fn collect(
+        source: &'a Function,
+        results: &[Port],
+        classify: &'a dyn Fn(Port) -> Edge,
+    ) -> Piece<'a> {
         let mut piece = Piece {
             source,
             classify,
@@ -36,7 +40,9 @@ impl<'a> Piece<'a> {
             let node = &source.nodes[port.node];
             match classify(port) {
                 Edge::Argument(outer) => {
-                    piece.outer_controls.extend(node.controls.iter().filter(|_| outer != port));
+                    piece
+                        .outer_controls
+                        .extend(node.controls.iter().filter(|_| outer != port));
                     if is_data {
                         piece.captures.insert(outer);
                     } else {
@@ -45,7 +51,11 @@ impl<'a> Piece<'a> {
                 }
                 Edge::Inside if piece.nodes.insert(port.node) => {
                     pending.extend(node.inputs.iter().map(|&input| (input, true)));
-                    pending.extend(node.controls.iter().map(|&control| (Port::first(control), false)));
+                    pending.extend(
+                        node.controls
+                            .iter()
+                            .map(|&control| (Port::first(control), false)),
+                    );
                 }
                 Edge::Inside => {}
             }
@@ -59,17 +69,29 @@ impl<'a> Piece<'a> {
         let copies: BTreeMap<_, _> = self.nodes.iter().copied().zip(parameters.len()..).collect();
         let port = |&port: &Port| match (self.classify)(port) {
             Edge::Argument(outer) => Port::first(arguments[&outer]),
-            Edge::Inside => Port { node: copies[&port.node], ..port },
+            Edge::Inside => Port {
+                node: copies[&port.node],
+                ..port
+            },
         };
         let is_result = |index: usize| self.results.contains(&Port::first(index));
         let copy = |&index: &usize| {
             let node = &self.source.nodes[index];
             // The nodes that end a loop's two parts pass their input on; those of inner loops stay as they are.
-            let ends_part = matches!(Role::of(node), Role::NextIteration | Role::LoopCond) && is_result(index);
+            let ends_part =
+                matches!(Role::of(node), Role::NextIteration | Role::LoopCond) && is_result(index);
             Node {
-                op: if ends_part { "RefIdentity".into() } else { node.op.clone() },
+                op: if ends_part {
+                    "RefIdentity".into()
+                } else {
+                    node.op.clone()
+                },
                 inputs: node.inputs.iter().map(port).collect(),
-                controls: node.controls.iter().filter_map(|control| copies.get(control).copied()).collect(),
+                controls: node
+                    .controls
+                    .iter()
+                    .filter_map(|control| copies.get(control).copied())
+                    .collect(),
                 ..node.clone()
             }
         };
@@ -80,7 +102,11 @@ impl<'a> Piece<'a> {
         };
         Function {
             arity: parameters.len(),
-            nodes: parameters.iter().map(argument).chain(self.nodes.iter().map(copy)).collect(),
+            nodes: parameters
+                .iter()
+                .map(argument)
+                .chain(self.nodes.iter().map(copy))
+                .collect(),
             results: self.results.iter().map(port).collect(),
             ..Function::default()
         }

@@ -19,7 +19,10 @@ pub enum Role {
 impl Role {
     /// The forms for reference variables act like the plain ones.
     pub fn of(node: &Node) -> Role {
-        match (node.op.strip_prefix("Ref").unwrap_or(&node.op), node.inputs.len()) {
+        match (
+            node.op.strip_prefix("Ref").unwrap_or(&node.op),
+            node.inputs.len(),
+        ) {
             ("Switch", 2) => Role::Switch,
             ("Merge", _) => Role::Merge,
             ("Enter", 1) => Role::Enter,
@@ -37,8 +40,14 @@ const TOP: usize = 0;
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Kind {
     Top,
-    Loop { frame: String },
-    Branch { within: usize, pred: Port, side: usize },
+    Loop {
+        frame: String,
+    },
+    Branch {
+        within: usize,
+        pred: Port,
+        side: usize,
+    },
 }
 
 struct Region {
@@ -61,19 +70,29 @@ pub struct Regions {
 
 impl Regions {
     pub fn find(function: &Function, roots: &[usize], is_cut: &dyn Fn(Port) -> bool) -> Regions {
-        let edges = function
-            .nodes
-            .iter()
-            .flat_map(|node| node.inputs.iter().copied().chain(node.controls.iter().copied().map(Port::first)));
+        let edges = function.nodes.iter().flat_map(|node| {
+            node.inputs
+                .iter()
+                .copied()
+                .chain(node.controls.iter().copied().map(Port::first))
+        });
         let mut regions = Regions {
-            regions: vec![Region { kind: Kind::Top, parent: TOP, depth: 0 }],
+            regions: vec![Region {
+                kind: Kind::Top,
+                parent: TOP,
+                depth: 0,
+            }],
             by_kind: FxHashMap::default(),
             order: forward_order(function, &function.reachable(roots.iter().copied(), is_cut)),
             places: vec![TOP; function.nodes.len()],
             crossings: FxHashMap::default(),
             cuts: edges.filter(|&port| is_cut(port)).collect(),
         };
-        regions.order.clone().into_iter().for_each(|node| regions.place(function, node));
+        regions
+            .order
+            .clone()
+            .into_iter()
+            .for_each(|node| regions.place(function, node));
         regions
     }
 
@@ -81,13 +100,20 @@ impl Regions {
         if self.cuts.contains(&port) {
             TOP
         } else {
-            self.crossings.get(&port).copied().unwrap_or(self.places[port.node])
+            self.crossings
+                .get(&port)
+                .copied()
+                .unwrap_or(self.places[port.node])
         }
     }
 
     fn intern(&mut self, kind: Kind, parent: usize) -> usize {
         *self.by_kind.entry(kind).or_insert_with_key(|kind| {
-            self.regions.push(Region { kind: kind.clone(), parent, depth: self.regions[parent].depth + 1 });
+            self.regions.push(Region {
+                kind: kind.clone(),
+                parent,
+                depth: self.regions[parent].depth + 1,
+            });
             self.regions.len() - 1
         })
     }
@@ -95,27 +121,60 @@ impl Regions {
     fn place(&mut self, function: &Function, index: usize) {
         let node = &function.nodes[index];
         // A control edge waits for a Switch itself, not for one of its sides.
-        let controls = node.controls.iter().map(|&control| match Role::of(&function.nodes[control]) {
-            Role::Switch => self.places[control],
-            _ => self.of(Port::first(control)),
-        });
-        let sources = node.inputs.iter().map(|&port| self.of(port)).chain(controls);
-        let deepest = sources.max_by_key(|&region| self.regions[region].depth).unwrap_or(TOP);
+        let controls =
+            node.controls
+                .iter()
+                .map(|&control| match Role::of(&function.nodes[control]) {
+                    Role::Switch => self.places[control],
+                    _ => self.of(Port::first(control)),
+                });
+        let sources = node
+            .inputs
+            .iter()
+            .map(|&port| self.of(port))
+            .chain(controls);
+        let deepest = sources
+            .max_by_key(|&region| self.regions[region].depth)
+            .unwrap_or(TOP);
         self.places[index] = deepest;
         match Role::of(node) {
             Role::Enter => {
-                self.places[index] =
-                    self.intern(Kind::Loop { frame: node.attr("frame_name").unwrap_or_default() }, deepest)
+                self.places[index] = self.intern(
+                    Kind::Loop {
+                        frame: node.attr("frame_name").unwrap_or_default(),
+                    },
+                    deepest,
+                )
             }
-            Role::Exit => drop(self.crossings.insert(Port::first(index), self.regions[deepest].parent)),
+            Role::Exit => drop(
+                self.crossings
+                    .insert(Port::first(index), self.regions[deepest].parent),
+            ),
             Role::Switch if Role::of(&function.nodes[node.inputs[1].node]) != Role::LoopCond => {
                 let pred = self.behind_identities(function, node.inputs[1]);
                 for side in 0..2 {
-                    let branch = self.intern(Kind::Branch { within: deepest, pred, side }, deepest);
-                    self.crossings.insert(Port { node: index, output: side }, branch);
+                    let branch = self.intern(
+                        Kind::Branch {
+                            within: deepest,
+                            pred,
+                            side,
+                        },
+                        deepest,
+                    );
+                    self.crossings.insert(
+                        Port {
+                            node: index,
+                            output: side,
+                        },
+                        branch,
+                    );
                 }
             }
-            Role::Merge => self.places[index] = self.joined_branches(node).map_or(deepest, |(within, _)| within),
+            Role::Merge => {
+                self.places[index] = self
+                    .joined_branches(node)
+                    .map_or(deepest, |(within, _)| within)
+            }
             _ => {}
         }
     }
@@ -126,14 +185,27 @@ impl Regions {
             let node = &function.nodes[port.node];
             (Role::of(node) == Role::Identity && !self.cuts.contains(port)).then(|| node.inputs[0])
         };
-        std::iter::successors(Some(port), source).take(function.nodes.len()).last().unwrap_or(port)
+        std::iter::successors(Some(port), source)
+            .take(function.nodes.len())
+            .last()
+            .unwrap_or(port)
     }
 
     /// Where a Merge that joins the two sides of one predicate is, and that predicate.
     fn joined_branches(&self, merge: &Node) -> Option<(usize, Port)> {
-        let [first, second] = merge.inputs[..] else { return None };
-        let Kind::Branch { within, pred, side } = self.regions[self.of(first)].kind else { return None };
-        (self.regions[self.of(second)].kind == Kind::Branch { within, pred, side: 1 - side }).then_some((within, pred))
+        let [first, second] = merge.inputs[..] else {
+            return None;
+        };
+        let Kind::Branch { within, pred, side } = self.regions[self.of(first)].kind else {
+            return None;
+        };
+        (self.regions[self.of(second)].kind
+            == Kind::Branch {
+                within,
+                pred,
+                side: 1 - side,
+            })
+        .then_some((within, pred))
     }
 
     pub fn is_outside(&self, port: Port) -> bool {
@@ -147,19 +219,31 @@ impl Regions {
 
     /// 1 for a port on the true side of its predicate.
     pub fn side(&self, port: Port) -> usize {
-        if let Kind::Branch { side, .. } = self.regions[self.of(port)].kind { side } else { 0 }
+        if let Kind::Branch { side, .. } = self.regions[self.of(port)].kind {
+            side
+        } else {
+            0
+        }
     }
 
     /// For each, the nodes directly inside it.
     pub fn outermost_loops(&self, function: &Function) -> Vec<Vec<usize>> {
         let mut loops = BTreeMap::<_, Vec<_>>::new();
         for &node in &self.order {
-            if let Region { kind: Kind::Loop { .. }, parent: TOP, .. } = self.regions[self.places[node]] {
+            if let Region {
+                kind: Kind::Loop { .. },
+                parent: TOP,
+                ..
+            } = self.regions[self.places[node]]
+            {
                 loops.entry(self.places[node]).or_default().push(node);
             }
         }
-        let has_exit =
-            |members: &Vec<usize>| members.iter().any(|&member| Role::of(&function.nodes[member]) == Role::Exit);
+        let has_exit = |members: &Vec<usize>| {
+            members
+                .iter()
+                .any(|&member| Role::of(&function.nodes[member]) == Role::Exit)
+        };
         loops.into_values().filter(has_exit).collect()
     }
 
@@ -169,23 +253,36 @@ impl Regions {
         let mut groups = Groups((0..function.nodes.len()).collect());
         let is_free_to_copy = |index: usize| {
             let node = &function.nodes[index];
-            let is_pivot =
-                Role::of(node) == Role::Identity && self.opens_branch(node.inputs[0].node) && node.controls.is_empty();
+            let is_pivot = Role::of(node) == Role::Identity
+                && self.opens_branch(node.inputs[0].node)
+                && node.controls.is_empty();
             is_pivot || self.opens_branch(index) || &*node.op == "Const"
         };
         for &node in &self.order {
             let inner = function.nodes[node]
                 .predecessors()
                 .filter(|&source| self.places[source] != TOP && !is_free_to_copy(source));
-            inner.filter(|&source| !self.is_outside(Port::first(source))).for_each(|source| groups.join(node, source));
+            inner
+                .filter(|&source| !self.is_outside(Port::first(source)))
+                .for_each(|source| groups.join(node, source));
         }
         let mut conditionals = BTreeMap::<_, Vec<_>>::new();
-        for &node in self.order.iter().filter(|&&node| Role::of(&function.nodes[node]) == Role::Merge) {
+        for &node in self
+            .order
+            .iter()
+            .filter(|&&node| Role::of(&function.nodes[node]) == Role::Merge)
+        {
             if let Some((TOP, pred)) = self.joined_branches(&function.nodes[node]) {
-                conditionals.entry((groups.root(node), pred)).or_default().push(node);
+                conditionals
+                    .entry((groups.root(node), pred))
+                    .or_default()
+                    .push(node);
             }
         }
-        conditionals.into_iter().map(|((_, pred), merges)| (pred, merges)).collect()
+        conditionals
+            .into_iter()
+            .map(|((_, pred), merges)| (pred, merges))
+            .collect()
     }
 }
 
@@ -200,7 +297,11 @@ fn forward_order(function: &Function, needed: &[bool]) -> Vec<usize> {
             let sources = function.nodes[node]
                 .predecessors()
                 .filter(|&source| Role::of(&function.nodes[source]) != Role::NextIteration);
-            pending.extend([(node, true)].into_iter().chain(sources.map(|source| (source, false))));
+            pending.extend(
+                [(node, true)]
+                    .into_iter()
+                    .chain(sources.map(|source| (source, false))),
+            );
         }
     }
     order

@@ -13,7 +13,10 @@ impl<'a> Lexer<'a> {
     }
 
     pub fn line(&self) -> usize {
-        1 + self.text[..self.at].iter().filter(|&&byte| byte == b'\n').count()
+        1 + self.text[..self.at]
+            .iter()
+            .filter(|&&byte| byte == b'\n')
+            .count()
     }
 
     /// The first byte of the next token.
@@ -36,7 +39,9 @@ impl<'a> Lexer<'a> {
     /// An identifier or a number.
     pub fn word(&mut self) -> Result<&'a [u8]> {
         let first = self.peek().context("the text ends too early")?;
-        let word = self.take_while(usize::MAX, |byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte));
+        let word = self.take_while(usize::MAX, |byte| {
+            byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte)
+        });
         ensure!(!word.is_empty(), "unexpected '{}'", first.escape_ascii());
         Ok(word)
     }
@@ -53,12 +58,17 @@ impl<'a> Lexer<'a> {
 
     /// Adjacent quoted parts, joined.
     pub fn string(&mut self) -> Result<Vec<u8>> {
-        ensure!(matches!(self.peek(), Some(b'"' | b'\'')), "expected a quoted string");
+        ensure!(
+            matches!(self.peek(), Some(b'"' | b'\'')),
+            "expected a quoted string"
+        );
         let mut bytes = Vec::new();
         while let Some(quote @ (b'"' | b'\'')) = self.peek() {
             self.at += 1;
             loop {
-                bytes.extend(self.take_while(usize::MAX, |byte| ![quote, b'\\', b'\n'].contains(&byte)));
+                bytes.extend(
+                    self.take_while(usize::MAX, |byte| ![quote, b'\\', b'\n'].contains(&byte)),
+                );
                 match self.take_while(1, |byte| byte != b'\n') {
                     b"\\" => self.escape(&mut bytes)?,
                     [] => bail!("a string is not closed"),
@@ -77,12 +87,21 @@ impl<'a> Lexer<'a> {
         match self.take_while(1, |_| true) {
             b"x" | b"X" => bytes.push(self.digits(16, 2).context("\\x needs a hex digit")? as u8),
             letter @ (b"u" | b"U") => {
-                let character = self.digits(16, if letter == b"u" { 4 } else { 8 }).and_then(char::from_u32);
-                bytes.extend(character.context("an invalid Unicode escape")?.encode_utf8(&mut [0; 4]).bytes());
+                let character = self
+                    .digits(16, if letter == b"u" { 4 } else { 8 })
+                    .and_then(char::from_u32);
+                bytes.extend(
+                    character
+                        .context("an invalid Unicode escape")?
+                        .encode_utf8(&mut [0; 4])
+                        .bytes(),
+                );
             }
             letter => {
-                let index =
-                    b"abfnrtv\\'\"?".iter().position(|known| [*known] == letter).context("an unknown escape")?;
+                let index = b"abfnrtv\\'\"?"
+                    .iter()
+                    .position(|known| [*known] == letter)
+                    .context("an unknown escape")?;
                 bytes.push(b"\x07\x08\x0c\n\r\t\x0b\\'\"?"[index]);
             }
         }
@@ -91,12 +110,19 @@ impl<'a> Lexer<'a> {
 
     fn digits(&mut self, radix: u32, most: usize) -> Option<u32> {
         let digits = self.take_while(most, |byte| char::from(byte).is_digit(radix));
-        digits.iter().filter_map(|&byte| char::from(byte).to_digit(radix)).reduce(|value, digit| value * radix + digit)
+        digits
+            .iter()
+            .filter_map(|&byte| char::from(byte).to_digit(radix))
+            .reduce(|value, digit| value * radix + digit)
     }
 
     fn take_while(&mut self, most: usize, wanted: impl Fn(u8) -> bool) -> &'a [u8] {
         let rest = &self.text[self.at..];
-        let len = rest.iter().take(most).take_while(|&&byte| wanted(byte)).count();
+        let len = rest
+            .iter()
+            .take(most)
+            .take_while(|&&byte| wanted(byte))
+            .count();
         self.at += len;
         &rest[..len]
     }

@@ -6,8 +6,8 @@ use super::archive;
 use super::table::{File, Table};
 use crate::error::unsupported;
 use crate::ir::{
-    Attr, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Entry, Fact, Graph, INTERMEDIATES, Module, OpId, Origin, PINNED_VERSION,
-    Value,
+    Attr, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Entry, Fact, Graph, INTERMEDIATES, Module, OpId,
+    Origin, PINNED_VERSION, Value,
 };
 use crate::schema::keys::{IN_DATA_TYPE, NEW_SHAPE, OUT_DATA_TYPE, OUT_TYPE};
 use crate::schema::{Code, Field, Scalar, slot};
@@ -31,28 +31,55 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
         .into_iter()
         .map(|buffer| buffer_data(&file, buffer))
         .collect::<Result<_>>()?;
-    let opcodes = model.tables(slot::model::OPERATOR_CODES)?.into_iter().map(opcode).collect();
-    let mut reader = Reader { file: &file, buffers: &buffers, opcodes, notes: Vec::new() };
-    let (mut module, mut values) = (Module { archive: archive::find(&file.bytes), ..Module::default() }, Vec::new());
-    for (index, subgraph) in model.tables(slot::model::SUBGRAPHS)?.into_iter().enumerate() {
-        let (graph, own) = reader.graph(subgraph).with_context(|| format!("subgraph {index}"))?;
+    let opcodes = model
+        .tables(slot::model::OPERATOR_CODES)?
+        .into_iter()
+        .map(opcode)
+        .collect();
+    let mut reader = Reader {
+        file: &file,
+        buffers: &buffers,
+        opcodes,
+        notes: Vec::new(),
+    };
+    let (mut module, mut values) = (
+        Module {
+            archive: archive::find(&file.bytes),
+            ..Module::default()
+        },
+        Vec::new(),
+    );
+    for (index, subgraph) in model
+        .tables(slot::model::SUBGRAPHS)?
+        .into_iter()
+        .enumerate()
+    {
+        let (graph, own) = reader
+            .graph(subgraph)
+            .with_context(|| format!("subgraph {index}"))?;
         module.graphs.push(graph);
         values.push(own);
     }
     ensure!(!module.graphs.is_empty(), "it has no subgraph");
     check_calls(&module)?;
     for signature in model.tables(slot::model::SIGNATURE_DEFS)? {
-        module.entries.push(signed_entry(signature, &module, &values)?);
+        module
+            .entries
+            .push(signed_entry(signature, &module, &values)?);
     }
     if module.entries.iter().all(|entry| entry.graph != 0) {
-        module.entries.insert(0, entry(None, 0, &module.graphs[0], [Vec::new(), Vec::new()]));
+        module.entries.insert(
+            0,
+            entry(None, 0, &module.graphs[0], [Vec::new(), Vec::new()]),
+        );
     }
     // The first subgraph is the one that apps without signatures call.
     module.entries.sort_by_key(|entry| entry.graph);
     for item in model.tables(slot::model::METADATA)? {
-        module
-            .metadata
-            .push((item.text(slot::metadata::NAME)?, buffer(&buffers, item.scalar(slot::metadata::BUFFER, 0)?)?));
+        module.metadata.push((
+            item.text(slot::metadata::NAME)?,
+            buffer(&buffers, item.scalar(slot::metadata::BUFFER, 0)?)?,
+        ));
     }
     reader.notes.dedup();
     Ok((module, reader.notes))
@@ -61,50 +88,81 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
 fn buffer_data(file: &File, buffer: Table) -> Result<Bytes> {
     match buffer.scalar(slot::buffer::OFFSET, 0u64)? {
         0 | 1 => buffer.bytes(slot::buffer::DATA),
-        offset => file.slice(offset as usize, buffer.scalar(slot::buffer::SIZE, 0u64)? as usize),
+        offset => file.slice(
+            offset as usize,
+            buffer.scalar(slot::buffer::SIZE, 0u64)? as usize,
+        ),
     }
 }
 
 /// The op, and the options that every use of it has.
 fn opcode(table: Table) -> Result<(Code, Attrs)> {
     use slot::operator_code as field;
-    let number =
-        table.scalar(field::BUILTIN_CODE, 0i32)?.max(table.scalar(field::DEPRECATED_BUILTIN_CODE, 0i8)?.into());
-    let Some(code) = Code::all().nth(number as usize).filter(|code| !code.is_internal()) else {
+    let number = table
+        .scalar(field::BUILTIN_CODE, 0i32)?
+        .max(table.scalar(field::DEPRECATED_BUILTIN_CODE, 0i8)?.into());
+    let Some(code) = Code::all()
+        .nth(number as usize)
+        .filter(|code| !code.is_internal())
+    else {
         unsupported!("builtin number {number} is newer than tf2lite");
     };
-    let attrs = Attrs::default().with(PINNED_VERSION, table.scalar(field::VERSION, 1i32)?.max(1).into());
-    Ok((code, if code == Code::Custom { attrs.with(CUSTOM_CODE, table.text(field::CUSTOM_CODE)?) } else { attrs }))
+    let attrs = Attrs::default().with(
+        PINNED_VERSION,
+        table.scalar(field::VERSION, 1i32)?.max(1).into(),
+    );
+    Ok((
+        code,
+        if code == Code::Custom {
+            attrs.with(CUSTOM_CODE, table.text(field::CUSTOM_CODE)?)
+        } else {
+            attrs
+        },
+    ))
 }
 
 /// Every later stage follows calls, so they must lead to graphs of the right form, and never in a circle.
 fn check_calls(module: &Module) -> Result<()> {
     let callees = |graph: usize| {
-        module.graphs[graph].ops().flat_map(|op| op.callees().map(move |(option, callee)| (op, option, callee)))
+        module.graphs[graph].ops().flat_map(|op| {
+            op.callees()
+                .map(move |(option, callee)| (op, option, callee))
+        })
     };
     let mut callers = vec![0; module.graphs.len()];
     for (op, option, callee) in (0..module.graphs.len()).flat_map(callees) {
-        let graph =
-            module.graphs.get(callee).with_context(|| format!("{} runs a subgraph that does not exist", op.origin))?;
-        let (own, counts) = ((op.inputs.len(), op.outputs.len()), (graph.inputs.len(), graph.outputs().len()));
+        let graph = module
+            .graphs
+            .get(callee)
+            .with_context(|| format!("{} runs a subgraph that does not exist", op.origin))?;
+        let (own, counts) = (
+            (op.inputs.len(), op.outputs.len()),
+            (graph.inputs.len(), graph.outputs().len()),
+        );
         let fits = match op.code {
             Code::If => own == (counts.0 + 1, counts.1),
             Code::While => {
-                own == (counts.0, counts.0) && counts.1 == if option.starts_with("cond") { 1 } else { own.0 }
+                own == (counts.0, counts.0)
+                    && counts.1 == if option.starts_with("cond") { 1 } else { own.0 }
             }
             _ => true,
         };
         ensure!(fits, "{} does not match subgraph {callee}", op.origin);
         callers[callee] += 1;
     }
-    let mut ready: Vec<_> = (0..callers.len()).filter(|&graph| callers[graph] == 0).collect();
+    let mut ready: Vec<_> = (0..callers.len())
+        .filter(|&graph| callers[graph] == 0)
+        .collect();
     while let Some(graph) = ready.pop() {
         for (.., callee) in callees(graph) {
             callers[callee] -= 1;
             ready.extend((callers[callee] == 0).then_some(callee));
         }
     }
-    ensure!(callers.iter().all(|&count| count == 0), "its subgraphs run each other in a circle");
+    ensure!(
+        callers.iter().all(|&count| count == 0),
+        "its subgraphs run each other in a circle"
+    );
     Ok(())
 }
 
@@ -117,16 +175,26 @@ fn signed_entry(signature: Table, module: &Module, values: &[Vec<Value>]) -> Res
     let own = values.get(graph).with_context(missing)?;
     let port = |port: Table| {
         Ok((
-            *own.get(port.scalar(slot::tensor_map::TENSOR_INDEX, 0u32)? as usize).with_context(missing)?,
+            *own.get(port.scalar(slot::tensor_map::TENSOR_INDEX, 0u32)? as usize)
+                .with_context(missing)?,
             port.text(slot::tensor_map::NAME)?,
         ))
     };
-    let ports = |slot| signature.tables(slot)?.into_iter().map(port).collect::<Result<Vec<_>>>();
+    let ports = |slot| {
+        signature
+            .tables(slot)?
+            .into_iter()
+            .map(port)
+            .collect::<Result<Vec<_>>>()
+    };
     Ok(entry(
         Some(key.clone()),
         graph,
         &module.graphs[graph],
-        [ports(slot::signature_def::INPUTS)?, ports(slot::signature_def::OUTPUTS)?],
+        [
+            ports(slot::signature_def::INPUTS)?,
+            ports(slot::signature_def::OUTPUTS)?,
+        ],
     ))
 }
 
@@ -169,11 +237,16 @@ struct Tensors<'a> {
 
 impl Tensors<'_> {
     fn table(&self, index: i64) -> Result<Table<'_>> {
-        self.tables.get(index as usize).copied().with_context(|| format!("there is no tensor {index}"))
+        self.tables
+            .get(index as usize)
+            .copied()
+            .with_context(|| format!("there is no tensor {index}"))
     }
 
     fn declared(&self, index: i64) -> Result<Fact> {
-        tensors::ty(self.table(index)?).map(Fact::from).with_context(|| format!("tensor {index}"))
+        tensors::ty(self.table(index)?)
+            .map(Fact::from)
+            .with_context(|| format!("tensor {index}"))
     }
 
     fn constant(&self, index: i64) -> Result<Tensor> {
@@ -185,8 +258,9 @@ impl Tensors<'_> {
     fn bind(&mut self, graph: &mut Graph, index: i64, value: Value) -> Result<Value> {
         let table = self.table(index)?;
         graph.set_value_name(value, table.text(slot::tensor::NAME)?.into());
-        if let Some(quantization) = tensors::quantization(table, graph.ty(value), |other| self.constant(other))
-            .with_context(|| format!("tensor {index}"))?
+        if let Some(quantization) =
+            tensors::quantization(table, graph.ty(value), |other| self.constant(other))
+                .with_context(|| format!("tensor {index}"))?
         {
             graph.set_quantization(value, quantization.into());
         }
@@ -202,21 +276,35 @@ fn buffer(buffers: &[Bytes], index: u32) -> Result<Bytes> {
     if index == 0 {
         Ok(Bytes::new())
     } else {
-        buffers.get(index as usize).cloned().with_context(|| format!("there is no buffer {index}"))
+        buffers
+            .get(index as usize)
+            .cloned()
+            .with_context(|| format!("there is no buffer {index}"))
     }
 }
 
 impl Reader<'_> {
     fn graph(&mut self, subgraph: Table) -> Result<(Graph, Vec<Value>)> {
-        let (mut graph, tables) =
-            (Graph::new(subgraph.text(slot::sub_graph::NAME)?), subgraph.tables(slot::sub_graph::TENSORS)?);
-        let mut tensors = Tensors { values: vec![Value::ABSENT; tables.len()], tables, buffers: self.buffers };
+        let (mut graph, tables) = (
+            Graph::new(subgraph.text(slot::sub_graph::NAME)?),
+            subgraph.tables(slot::sub_graph::TENSORS)?,
+        );
+        let mut tensors = Tensors {
+            values: vec![Value::ABSENT; tables.len()],
+            tables,
+            buffers: self.buffers,
+        };
         for index in subgraph.ints(slot::sub_graph::INPUTS)? {
             let input = graph.add_input(tensors.declared(index)?.ty);
             tensors.bind(&mut graph, index, input)?;
         }
-        for (index, operator) in subgraph.tables(slot::sub_graph::OPERATORS)?.into_iter().enumerate() {
-            self.operator(&mut graph, &mut tensors, operator).with_context(|| format!("operator {index}"))?;
+        for (index, operator) in subgraph
+            .tables(slot::sub_graph::OPERATORS)?
+            .into_iter()
+            .enumerate()
+        {
+            self.operator(&mut graph, &mut tensors, operator)
+                .with_context(|| format!("operator {index}"))?;
         }
         let outputs = subgraph
             .ints(slot::sub_graph::OUTPUTS)?
@@ -233,12 +321,19 @@ impl Reader<'_> {
         if tensors.values[index as usize] != Value::ABSENT {
             return Ok(tensors.values[index as usize]);
         }
-        let (declared, data) =
-            (tensors.declared(index)?, buffer(self.buffers, table.scalar(slot::tensor::BUFFER, 0)?)?);
+        let (declared, data) = (
+            tensors.declared(index)?,
+            buffer(self.buffers, table.scalar(slot::tensor::BUFFER, 0)?)?,
+        );
         let fact = if !data.is_empty() || declared.ty.count() == Some(0) {
-            self.notes
-                .extend(table.has(slot::tensor::SPARSITY)?.then(|| "sparse weights are read as dense ones".into()));
-            tensors::constant(table, declared.ty.dtype, data).with_context(|| format!("tensor {index}"))?.into()
+            self.notes.extend(
+                table
+                    .has(slot::tensor::SPARSITY)?
+                    .then(|| "sparse weights are read as dense ones".into()),
+            );
+            tensors::constant(table, declared.ty.dtype, data)
+                .with_context(|| format!("tensor {index}"))?
+                .into()
         } else if table.scalar(slot::tensor::IS_VARIABLE, 0u8)? != 0 {
             declared
         } else {
@@ -248,22 +343,45 @@ impl Reader<'_> {
         tensors.bind(graph, index, value)
     }
 
-    fn operator(&mut self, graph: &mut Graph, tensors: &mut Tensors, operator: Table) -> Result<()> {
+    fn operator(
+        &mut self,
+        graph: &mut Graph,
+        tensors: &mut Tensors,
+        operator: Table,
+    ) -> Result<()> {
         let opcode = self
             .opcodes
             .get(operator.scalar(slot::operator::OPCODE_INDEX, 0u32)? as usize)
             .context("its op code does not exist")?;
-        let (code, attrs) = opcode.as_ref().map_err(|error| crate::error::error!(Unsupported, "{error}"))?.clone();
+        let (code, attrs) = opcode
+            .as_ref()
+            .map_err(|error| crate::error::error!(Unsupported, "{error}"))?
+            .clone();
         let mut attrs = self.options(operator, code, attrs)?;
-        let operand = |index| if index == -1 { Ok(Value::ABSENT) } else { self.value(graph, tensors, index) };
-        let mut inputs = operator.ints(slot::operator::INPUTS)?.into_iter().map(operand).collect::<Result<Vec<_>>>()?;
-        let (mut outputs, intermediates) =
-            (operator.ints(slot::operator::OUTPUTS)?, operator.ints(slot::operator::INTERMEDIATES)?);
+        let operand = |index| {
+            if index == -1 {
+                Ok(Value::ABSENT)
+            } else {
+                self.value(graph, tensors, index)
+            }
+        };
+        let mut inputs = operator
+            .ints(slot::operator::INPUTS)?
+            .into_iter()
+            .map(operand)
+            .collect::<Result<Vec<_>>>()?;
+        let (mut outputs, intermediates) = (
+            operator.ints(slot::operator::OUTPUTS)?,
+            operator.ints(slot::operator::INTERMEDIATES)?,
+        );
         if !intermediates.is_empty() {
             attrs = attrs.with(INTERMEDIATES, intermediates.len() as i64);
             outputs.extend(intermediates);
         }
-        let facts = outputs.iter().map(|&index| tensors.declared(index)).collect::<Result<Vec<_>>>()?;
+        let facts = outputs
+            .iter()
+            .map(|&index| tensors.declared(index))
+            .collect::<Result<Vec<_>>>()?;
 
         // The IR spells out what a file may leave to the tensors' types or to an older form of the op.
         match (code, &inputs[..], &facts[..]) {
@@ -272,14 +390,22 @@ impl Reader<'_> {
                 return Ok(());
             }
             (Code::Cast, &[from], [to]) => {
-                attrs = attrs.with(IN_DATA_TYPE, graph.dtype(from)).with(OUT_DATA_TYPE, to.ty.dtype)
+                attrs = attrs
+                    .with(IN_DATA_TYPE, graph.dtype(from))
+                    .with(OUT_DATA_TYPE, to.ty.dtype)
             }
             (Code::Bitcast | Code::Multinomial, _, [to]) | (Code::TopkV2, _, [_, to]) => {
                 attrs = attrs.with(OUT_TYPE, to.ty.dtype)
             }
             (Code::Reshape, [_], _) => {
-                let sizes = attrs.get(NEW_SHAPE).into_iter().map(|size| size as i32).collect::<Vec<_>>();
-                inputs.push(graph.add_value(Tensor::vector(if sizes == [0] { Vec::new() } else { sizes }).into()));
+                let sizes = attrs
+                    .get(NEW_SHAPE)
+                    .into_iter()
+                    .map(|size| size as i32)
+                    .collect::<Vec<_>>();
+                inputs.push(graph.add_value(
+                    Tensor::vector(if sizes == [0] { Vec::new() } else { sizes }).into(),
+                ));
             }
             _ => {}
         }
@@ -288,7 +414,10 @@ impl Reader<'_> {
             .map(|&index| tensors.table(index)?.text(slot::tensor::NAME))
             .transpose()?
             .unwrap_or_default();
-        let origin = Origin::default().child(name.split(';').next().unwrap_or("").into(), code.name().into());
+        let origin = Origin::default().child(
+            name.split(';').next().unwrap_or("").into(),
+            code.name().into(),
+        );
         let id = graph.insert(OpId::RETURN, code, &inputs, attrs, facts, origin);
         outputs
             .into_iter()
@@ -311,19 +440,38 @@ impl Reader<'_> {
             };
             return Ok(attrs.with(self::CUSTOM_OPTIONS, options));
         }
-        let Some(descriptor) = code.options() else { return Ok(attrs) };
-        let slot = if descriptor.second_union { BUILTIN_OPTIONS_2 } else { BUILTIN_OPTIONS };
-        let table = if operator.scalar(slot - 2, 0u8)? == descriptor.id { operator.table(slot)? } else { None };
+        let Some(descriptor) = code.options() else {
+            return Ok(attrs);
+        };
+        let slot = if descriptor.second_union {
+            BUILTIN_OPTIONS_2
+        } else {
+            BUILTIN_OPTIONS
+        };
+        let table = if operator.scalar(slot - 2, 0u8)? == descriptor.id {
+            operator.table(slot)?
+        } else {
+            None
+        };
         for field in descriptor.fields {
             // Without its table a kernel sees zeros, not the schema's defaults.
-            let attr = table.map_or(Ok((field.default != 0).then_some(Attr::Int(0))), |table| option(table, field))?;
-            let names_graph = field.name.ends_with("subgraph_index").then_some(Attr::Int(0));
-            attr.or(names_graph).into_iter().for_each(|attr| attrs.insert(field.name, attr));
+            let attr = table.map_or(Ok((field.default != 0).then_some(Attr::Int(0))), |table| {
+                option(table, field)
+            })?;
+            let names_graph = field
+                .name
+                .ends_with("subgraph_index")
+                .then_some(Attr::Int(0));
+            attr.or(names_graph)
+                .into_iter()
+                .for_each(|attr| attrs.insert(field.name, attr));
         }
         if let (Some(table), Some(last)) = (table, descriptor.fields.last())
             && table.has_any_after(last.slot)?
         {
-            self.notes.push(format!("{code} has an option that is newer than tf2lite, which is not kept"));
+            self.notes.push(format!(
+                "{code} has an option that is newer than tf2lite, which is not kept"
+            ));
         }
         Ok(attrs)
     }
@@ -336,12 +484,23 @@ fn option(table: Table, field: &Field) -> Result<Option<Attr>> {
         (Scalar::Float, true) => Attr::Floats(table.vector(field.slot)?),
         (Scalar::Long, true) => Attr::Ints(table.vector(field.slot)?),
         (Scalar::Int | Scalar::Uint, true) => Attr::Ints(table.ints(field.slot)?),
-        (_, true) => Attr::Ints(table.vector::<i8>(field.slot)?.into_iter().map(i64::from).collect()),
+        (_, true) => Attr::Ints(
+            table
+                .vector::<i8>(field.slot)?
+                .into_iter()
+                .map(i64::from)
+                .collect(),
+        ),
         (Scalar::Float, false) => Attr::Float(table.scalar(field.slot, 0.0)?),
         (Scalar::Long, false) => Attr::Int(table.scalar(field.slot, 0)?),
         (Scalar::Int | Scalar::Uint, false) => Attr::Int(table.scalar(field.slot, 0i32)?.into()),
         (_, false) => Attr::Int(table.scalar(field.slot, 0i8)?.into()),
     };
-    let is_default = [Attr::Int(field.default), Attr::Float(0.0), Attr::Ints(Vec::new())].contains(&attr);
+    let is_default = [
+        Attr::Int(field.default),
+        Attr::Float(0.0),
+        Attr::Ints(Vec::new()),
+    ]
+    .contains(&attr);
     Ok((!is_default).then_some(attr))
 }

@@ -17,7 +17,8 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Replacement {
     use Code::*;
     let row = ops::row(op.code)?;
     let moves_whole = dtype == C64 && row.dtypes.contains(&DType::I64);
-    let copies = matches!(row.class, Class::View | Class::Move) || matches!(op.code, Select | SelectV2);
+    let copies =
+        matches!(row.class, Class::View | Class::Move) || matches!(op.code, Select | SelectV2);
     let result = match (op.code, &op.inputs[..]) {
         (Add | Sub | Neg, _) => on_halves(b, op, part_dtype(dtype))?,
         (Square, &[x]) => b.mul(x, x)?,
@@ -30,10 +31,18 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Replacement {
         }
         (Equal | NotEqual, _) => {
             let [reals, imaginaries] = on_parts(b, op)?[0];
-            if op.code == Equal { b.and(reals, imaginaries)? } else { b.or(reals, imaginaries)? }
+            if op.code == Equal {
+                b.and(reals, imaginaries)?
+            } else {
+                b.or(reals, imaginaries)?
+            }
         }
         _ if is_linear(op.code) || (copies && !moves_whole) => {
-            return on_parts(b, op)?.into_iter().map(|parts| b.complex(parts)).collect::<Result<_>>().map(Some);
+            return on_parts(b, op)?
+                .into_iter()
+                .map(|parts| b.complex(parts))
+                .collect::<Result<_>>()
+                .map(Some);
         }
         _ => match arithmetic(b, op)? {
             Some(parts) => b.complex(parts)?,
@@ -45,12 +54,19 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Replacement {
 
 fn is_linear(code: Code) -> bool {
     use Code::*;
-    matches!(code, Sum | Mean | Cumsum | ScatterNd | UnsortedSegmentSum | MatrixDiag | MatrixSetDiag | Pad)
+    matches!(
+        code,
+        Sum | Mean | Cumsum | ScatterNd | UnsortedSegmentSum | MatrixDiag | MatrixSetDiag | Pad
+    )
 }
 
 /// Runs an elementwise op on both halves of each element, along a last axis that BITCAST adds and removes.
 pub fn on_halves(b: &mut Builder, op: &Op, half: DType) -> Result<Value> {
-    let inputs: Vec<_> = op.inputs.iter().map(|&x| b.bitcast(x, half)).collect::<Result<_>>()?;
+    let inputs: Vec<_> = op
+        .inputs
+        .iter()
+        .map(|&x| b.bitcast(x, half))
+        .collect::<Result<_>>()?;
     let halves = b.emit(op.code, &inputs, op.attrs.clone())?;
     b.bitcast(halves, b.dtype(op.output()))
 }
@@ -65,7 +81,11 @@ fn on_parts(b: &mut Builder, op: &Op) -> Result<Vec<Parts>> {
         }
         b.emit_several(op.code, &inputs, op.attrs.clone())
     };
-    Ok(run(Code::Real)?.into_iter().zip(run(Code::Imag)?).map(Parts::from).collect())
+    Ok(run(Code::Real)?
+        .into_iter()
+        .zip(run(Code::Imag)?)
+        .map(Parts::from)
+        .collect())
 }
 
 fn arithmetic(b: &mut Builder, op: &Op) -> Result<Option<Parts>> {
@@ -108,7 +128,10 @@ fn power(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
 /// The magnitude and the angle.
 fn polar(b: &mut Builder, z: Value) -> Result<[Value; 2]> {
     let [real, imaginary] = b.parts(z)?;
-    Ok([b.apply(Code::ComplexAbs, &[z])?, b.apply(Code::Atan2, &[imaginary, real])?])
+    Ok([
+        b.apply(Code::ComplexAbs, &[z])?,
+        b.apply(Code::Atan2, &[imaginary, real])?,
+    ])
 }
 
 /// Divides by the magnitude twice, since its square may overflow or vanish.

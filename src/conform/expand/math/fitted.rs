@@ -63,7 +63,9 @@ const QUANTILE: [f64; 15] = [
 ];
 
 pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else { return Ok(None) };
+    let Some(&x) = op.inputs.first() else {
+        return Ok(None);
+    };
     Ok(Some(match op.code {
         Code::BesselI0e => bessel(b, x, &I0E)?.0,
         Code::BesselI1e => {
@@ -91,8 +93,14 @@ fn bessel(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<(Value, Val
     let ratio = b.div(8.0, shifted)?;
     let place = b.sub(1.0, ratio)?;
     // XNNPACK's square root is wrong in the top quarter of the float range.
-    let (quarter, halved) = (b.mul(shifted, 0.25)?, coefficients.iter().map(|coefficient| coefficient / 2.0));
-    let (series, root) = (polynomial(b, place, &halved.collect::<Vec<_>>())?, b.sqrt(quarter)?);
+    let (quarter, halved) = (
+        b.mul(shifted, 0.25)?,
+        coefficients.iter().map(|coefficient| coefficient / 2.0),
+    );
+    let (series, root) = (
+        polynomial(b, place, &halved.collect::<Vec<_>>())?,
+        b.sqrt(quarter)?,
+    );
     Ok((b.div(series, root)?, shifted))
 }
 

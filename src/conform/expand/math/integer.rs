@@ -12,7 +12,9 @@ use anyhow::Result;
 const TWO_TO_THE_64: f64 = (1u128 << 64) as f64;
 
 pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else { return Ok(None) };
+    let Some(&x) = op.inputs.first() else {
+        return Ok(None);
+    };
     Ok(Some(match (op.code, dtype) {
         (Code::Round, _) => x,
         (Code::Abs | Code::Relu, _) if dtype.is_unsigned() => x,
@@ -21,13 +23,17 @@ pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
         (Code::Relu6, _) => clamp(b, x, 0.0, 6.0)?,
         (Code::Sign, I64) => clamp(b, x, -1.0, 1.0)?,
         (Code::Abs, I64) => b.neg(x).and_then(|negated| b.maximum(x, negated))?,
-        (Code::SquaredDifference, I64) => b.sub(x, op.inputs[1]).and_then(|difference| b.square(difference))?,
+        (Code::SquaredDifference, I64) => b
+            .sub(x, op.inputs[1])
+            .and_then(|difference| b.square(difference))?,
         (Code::BitwiseXor | Code::BitwiseAnd, I64 | U64) => on_halves(b, op, I32)?,
         (Code::BitwiseAnd, U32) => cast_and_compute(b, op, I32)?,
         (Code::RightShift, U64) => unsigned_right_shift(b, x, op.inputs[1])?,
         (Code::RightShift, I64) => right_shift(b, x, op.inputs[1])?,
         (Code::Div | Code::FloorDiv, U32) => cast_and_compute(b, op, I64)?,
-        (Code::Div | Code::FloorDiv, I64) if op.inputs.iter().all(|&operand| fits_int32(b, operand)) => {
+        (Code::Div | Code::FloorDiv, I64)
+            if op.inputs.iter().all(|&operand| fits_int32(b, operand)) =>
+        {
             cast_and_compute(b, op, I32)?
         }
         (Code::FloorDiv, I64) => floor_div(b, x, op.inputs[1])?.0,
@@ -52,9 +58,9 @@ fn fits_int32(b: &Builder, x: Value) -> bool {
     match (b.fact(x).ints(), &b.fact(x).partial) {
         (Some(values), _) => values.into_iter().all(fits),
         // A known factor may carry an extent past 32 bits.
-        (_, Some(elements)) => {
-            elements.iter().all(|dim| dim.is_some_and(|dim| dim.value().map_or(dim.factored().0 == 1, fits)))
-        }
+        (_, Some(elements)) => elements
+            .iter()
+            .all(|dim| dim.is_some_and(|dim| dim.value().map_or(dim.factored().0 == 1, fits))),
         _ => false,
     }
 }
@@ -96,7 +102,11 @@ fn right_shift(b: &mut Builder, x: Value, count: Value) -> Result<Value> {
 
 /// Shifts as int64, and adds what clears the copies of the sign bit.
 fn unsigned_right_shift(b: &mut Builder, x: Value, count: Value) -> Result<Value> {
-    let carries = b.constant(Tensor::vector((0..64).map(|count| (1i128 << (64 - count)) as i64).collect()));
+    let carries = b.constant(Tensor::vector(
+        (0..64)
+            .map(|count| (1i128 << (64 - count)) as i64)
+            .collect(),
+    ));
     let count = b.minimum(count, 63.0)?;
     let (signed, count) = (b.bitcast(x, I64)?, b.bitcast(count, I64)?);
     let (shifted, is_negative) = (right_shift(b, signed, count)?, b.less(signed, 0.0)?);
@@ -109,8 +119,14 @@ fn unsigned_right_shift(b: &mut Builder, x: Value, count: Value) -> Result<Value
 /// `x + y = (x ^ y) + 2 (x & y)`. On halved operands nothing overflows, and only the lowest bit is left to add.
 pub fn bitwise_and(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
     let one = b.scalar_like(x, 1.0);
-    let halves = [b.apply(Code::RightShift, &[x, one])?, b.apply(Code::RightShift, &[y, one])?];
-    let (sum, differing) = (b.add(halves[0], halves[1])?, b.apply(Code::BitwiseXor, &halves)?);
+    let halves = [
+        b.apply(Code::RightShift, &[x, one])?,
+        b.apply(Code::RightShift, &[y, one])?,
+    ];
+    let (sum, differing) = (
+        b.add(halves[0], halves[1])?,
+        b.apply(Code::BitwiseXor, &halves)?,
+    );
     let parities = [b.floor_mod(x, 2.0)?, b.floor_mod(y, 2.0)?];
     let (upper, lowest) = (b.sub(sum, differing)?, b.mul(parities[0], parities[1])?);
     b.add(upper, lowest)
@@ -150,7 +166,10 @@ pub fn cast_from_uint64(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
 
 pub fn cast_to_uint64(b: &mut Builder, mut x: Value) -> Result<Value> {
     if b.dtype(x).is_float() {
-        let (too_large, wrapped) = (b.greater_equal(x, TWO_TO_THE_64 / 2.0)?, b.sub(x, TWO_TO_THE_64)?);
+        let (too_large, wrapped) = (
+            b.greater_equal(x, TWO_TO_THE_64 / 2.0)?,
+            b.sub(x, TWO_TO_THE_64)?,
+        );
         x = b.select(too_large, wrapped, x)?;
     }
     let signed = b.cast(x, I64)?;

@@ -11,16 +11,23 @@ const SIGN_BIT: i64 = i64::MIN;
 const INFINITY_BITS: i64 = f64::INFINITY.to_bits() as i64;
 
 pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else { return Ok(None) };
+    let Some(&x) = op.inputs.first() else {
+        return Ok(None);
+    };
     Ok(Some(match (op.code, dtype) {
-        (Code::Less | Code::LessEqual | Code::Greater | Code::GreaterEqual, _) | (Code::Equal, F64) => {
-            compare(b, op.code, x, op.inputs[1])?
-        }
+        (Code::Less | Code::LessEqual | Code::Greater | Code::GreaterEqual, _)
+        | (Code::Equal, F64) => compare(b, op.code, x, op.inputs[1])?,
         (Code::NotEqual, F64) => b.equal(x, op.inputs[1]).and_then(|equal| b.not(equal))?,
-        (Code::Maximum, _) => b.less(x, op.inputs[1]).and_then(|less| b.select(less, op.inputs[1], x))?,
-        (Code::Minimum, _) => b.greater(x, op.inputs[1]).and_then(|more| b.select(more, op.inputs[1], x))?,
+        (Code::Maximum, _) => b
+            .less(x, op.inputs[1])
+            .and_then(|less| b.select(less, op.inputs[1], x))?,
+        (Code::Minimum, _) => b
+            .greater(x, op.inputs[1])
+            .and_then(|more| b.select(more, op.inputs[1], x))?,
         (Code::Relu, F64) => b.maximum(x, 0.0)?,
-        (Code::Relu6, F64) => b.maximum(x, 0.0).and_then(|positive| b.minimum(positive, 6.0))?,
+        (Code::Relu6, F64) => b
+            .maximum(x, 0.0)
+            .and_then(|positive| b.minimum(positive, 6.0))?,
         (Code::Neg, F64) => flip_top_bit(b, x).and_then(|bits| b.bitcast(bits, F64))?,
         (Code::Abs, F64) => sign_and_magnitude(b, x).and_then(|(_, bits)| b.bitcast(bits, F64))?,
         _ => return Ok(None),
@@ -42,7 +49,10 @@ fn sign_and_magnitude(b: &mut Builder, x: Value) -> Result<(Value, Value)> {
 fn float_key(b: &mut Builder, x: Value) -> Result<(Value, Value)> {
     let (negative, magnitude) = sign_and_magnitude(b, x)?;
     let negated = b.neg(magnitude)?;
-    Ok((b.select(negative, negated, magnitude)?, b.less_equal(magnitude, INFINITY_BITS)?))
+    Ok((
+        b.select(negative, negated, magnitude)?,
+        b.less_equal(magnitude, INFINITY_BITS)?,
+    ))
 }
 
 fn compare(b: &mut Builder, code: Code, x: Value, y: Value) -> Result<Value> {

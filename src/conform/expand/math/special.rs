@@ -51,10 +51,12 @@ pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
 /// The highest power comes first.
 pub fn polynomial(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<Value> {
     let leading = b.scalar_like(x, coefficients[0]);
-    coefficients[1..].iter().try_fold(leading, |sum, &coefficient| {
-        let raised = b.mul(x, sum)?;
-        b.add(raised, coefficient)
-    })
+    coefficients[1..]
+        .iter()
+        .try_fold(leading, |sum, &coefficient| {
+            let raised = b.mul(x, sum)?;
+            b.add(raised, coefficient)
+        })
 }
 
 /// The kernels of MINIMUM and MAXIMUM pass on a NaN only from their second operand.
@@ -126,7 +128,10 @@ fn lgamma(b: &mut Builder, x: Value) -> Result<Value> {
     let (log_sine, log_size) = (b.log(sine)?, b.log(size)?);
     let divisor = b.apply(Code::AddN, &[direct, log_sine, log_size])?;
     let (is_pole, reflected) = (b.equal(fraction, 0.0)?, b.sub(PI.ln(), divisor)?);
-    let (not_positive, reflected) = (b.less_equal(x, 0.0)?, b.select(is_pole, f64::INFINITY, reflected)?);
+    let (not_positive, reflected) = (
+        b.less_equal(x, 0.0)?,
+        b.select(is_pole, f64::INFINITY, reflected)?,
+    );
     b.select(not_positive, reflected, direct)
 }
 
@@ -135,7 +140,10 @@ fn lgamma_of_positive(b: &mut Builder, x: Value) -> Result<Value> {
     let shifted = b.add(x, 4.0)?;
     let (log, weight, inverse) = (b.log(shifted)?, b.add(x, 3.5)?, b.div(1.0, shifted)?);
     let (log_less_one, inverse_square) = (b.sub(log, 1.0)?, b.square(inverse)?);
-    let (leading, series) = (b.mul(weight, log_less_one)?, polynomial(b, inverse_square, &STIRLING)?);
+    let (leading, series) = (
+        b.mul(weight, log_less_one)?,
+        polynomial(b, inverse_square, &STIRLING)?,
+    );
     let series = b.mul(series, inverse)?;
     let rest = b.add(series, (TAU.ln() - 1.0) / 2.0)?;
     // Past this bound the product would overflow, and its logarithm is lost in rounding anyway.

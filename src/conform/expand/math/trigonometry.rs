@@ -12,7 +12,9 @@ const LOGARITHMIC: f64 = 4096.0;
 const REDUCIBLE: f64 = 12_000.0;
 
 pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else { return Ok(None) };
+    let Some(&x) = op.inputs.first() else {
+        return Ok(None);
+    };
     Ok(Some(match op.code {
         Code::Tan => tan(b, x)?,
         Code::Asin => other_leg(b, x).and_then(|cosine| b.apply(Code::Atan2, &[x, cosine]))?,
@@ -69,7 +71,11 @@ fn sinh(b: &mut Builder, x: Value) -> Result<Value> {
 }
 
 /// `log(1 + excess(x))`, for a function that doubles `x` once that is large, where squaring it would overflow.
-fn log_of_excess(b: &mut Builder, x: Value, excess: fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn log_of_excess(
+    b: &mut Builder,
+    x: Value,
+    excess: fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let bounded = b.minimum(LOGARITHMIC, x)?;
     let (excess, ratio) = (excess(b, bounded)?, b.mul(x, 1.0 / LOGARITHMIC)?);
     let ratio = b.maximum(1.0, ratio)?;

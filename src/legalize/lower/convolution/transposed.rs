@@ -9,7 +9,10 @@ pub fn lower<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
     let ([sizes, filter, x], layout) = (n.inputs()?, Layout::<N>::of(n)?);
     let (x, sliding) = (layout.enter(b, x)?, Sliding::of(n, layout)?);
     let shape = output_shape(b, layout, sizes, x, filter)?;
-    let channels = b.fact(shape).elements().and_then(|dims| (*dims.last()?)?.value());
+    let channels = b
+        .fact(shape)
+        .elements()
+        .and_then(|dims| (*dims.last()?)?.value());
     let groups = group_count(channels, known_dim(b, filter, N));
     let shape = if groups == 1 {
         shape
@@ -17,9 +20,11 @@ pub fn lower<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
         let divisors = b.ints(&[vec![1; N + 1], vec![groups]].concat());
         b.floor_div(shape, divisors)?
     };
-    let y = per_group(b, groups, [x, filter], |b, x, filter| match sliding.border {
-        Border::Implied(padding) => emit(b, [shape, filter, x], sliding, padding),
-        Border::Explicit(amounts) => cropped(b, [shape, filter, x], sliding, amounts),
+    let y = per_group(b, groups, [x, filter], |b, x, filter| {
+        match sliding.border {
+            Border::Implied(padding) => emit(b, [shape, filter, x], sliding, padding),
+            Border::Explicit(amounts) => cropped(b, [shape, filter, x], sliding, amounts),
+        }
     })?;
     layout.leave(b, y)
 }
@@ -44,7 +49,13 @@ fn output_shape<const N: usize>(
     if layout.order().is_sorted() {
         return Ok(sizes);
     }
-    let order = b.ints(&layout.order().into_iter().map(|axis| axis as i64).collect::<Vec<_>>());
+    let order = b.ints(
+        &layout
+            .order()
+            .into_iter()
+            .map(|axis| axis as i64)
+            .collect::<Vec<_>>(),
+    );
     b.gather(sizes, order, 0)
 }
 
@@ -70,10 +81,24 @@ fn emit<const N: usize>(
     padding: Padding,
 ) -> Result<Value> {
     if N == 3 {
-        return b.emit(Code::Conv3dTranspose, &[shape, filter, x], sliding.options(padding));
+        return b.emit(
+            Code::Conv3dTranspose,
+            &[shape, filter, x],
+            sliding.options(padding),
+        );
     }
     // The 2-D kernel has no dilation, so the filter gets the gaps.
-    let filter = (0..N).try_fold(filter, |filter, axis| spread(b, filter, axis, sliding.dilations[axis]))?;
+    let filter = (0..N).try_fold(filter, |filter, axis| {
+        spread(b, filter, axis, sliding.dilations[axis])
+    })?;
     let filter = b.transpose(filter, &[2, 0, 1, 3])?;
-    b.emit(Code::TransposeConv, &[shape, filter, x], Sliding { dilations: [1; N], ..sliding }.options(padding))
+    b.emit(
+        Code::TransposeConv,
+        &[shape, filter, x],
+        Sliding {
+            dilations: [1; N],
+            ..sliding
+        }
+        .options(padding),
+    )
 }

@@ -5,7 +5,12 @@ use crate::legalize::lower::prelude::*;
 fn channels(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
     let last = b.int(-1);
     let parts = b.emit_several(Code::Split, &[last, x], attrs![NUM_SPLITS = 3])?;
-    ensure!(b.dim(x, -1).map(|depth| b.fact(depth).int())?.is_none_or(|depth| depth == 3), "it needs three channels");
+    ensure!(
+        b.dim(x, -1)
+            .map(|depth| b.fact(depth).int())?
+            .is_none_or(|depth| depth == 3),
+        "it needs three channels"
+    );
     Ok([parts[0], parts[1], parts[2]])
 }
 
@@ -27,7 +32,12 @@ impl Pixels {
         let rgb @ [red, green, blue] = channels(b, x)?;
         let (most, least) = (b.maximum(red, green)?, b.minimum(red, green)?);
         let (most, least) = (b.maximum(most, blue)?, b.minimum(least, blue)?);
-        Ok(Pixels { rgb, most, least, range: b.sub(most, least)? })
+        Ok(Pixels {
+            rgb,
+            most,
+            least,
+            range: b.sub(most, least)?,
+        })
     }
 
     /// In turns, from -1/6 to 5/6.
@@ -38,9 +48,15 @@ impl Pixels {
             b.add(start, lean)
         };
         let [near_red, near_green, near_blue] = [around(0)?, around(1)?, around(2)?];
-        let (is_red, is_green) = (b.equal(self.rgb[0], self.most)?, b.equal(self.rgb[1], self.most)?);
+        let (is_red, is_green) = (
+            b.equal(self.rgb[0], self.most)?,
+            b.equal(self.rgb[1], self.most)?,
+        );
         let otherwise = b.select(is_green, near_green, near_blue)?;
-        let (arc, circle) = (b.select(is_red, near_red, otherwise)?, b.mul(self.range, 6)?);
+        let (arc, circle) = (
+            b.select(is_red, near_red, otherwise)?,
+            b.mul(self.range, 6)?,
+        );
         ratio(b, arc, circle)
     }
 }
@@ -62,7 +78,11 @@ pub fn rgb_to_hsv(b: &mut Builder, n: &Node) -> Result<Value> {
     let pixels = Pixels::of(b, n.input()?)?;
     let hue = pixels.hue(b)?;
     let (is_negative, turned) = (b.less(hue, 0)?, b.add(hue, 1)?);
-    let parts = [b.select(is_negative, turned, hue)?, ratio(b, pixels.range, pixels.most)?, pixels.most];
+    let parts = [
+        b.select(is_negative, turned, hue)?,
+        ratio(b, pixels.range, pixels.most)?,
+        pixels.most,
+    ];
     b.concat(&parts, -1)
 }
 
@@ -75,7 +95,11 @@ pub fn hsv_to_rgb(b: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 /// Adjusts an image by a float32 amount, in float32.
-pub fn adjust(b: &mut Builder, n: &Node, change: fn(&mut Builder, Value, Value) -> Result<Value>) -> Result<Value> {
+pub fn adjust(
+    b: &mut Builder,
+    n: &Node,
+    change: fn(&mut Builder, Value, Value) -> Result<Value>,
+) -> Result<Value> {
     let [image, amount] = n.inputs()?;
     let x = b.cast(image, DType::F32)?;
     let y = change(b, x, amount)?;

@@ -53,9 +53,12 @@ impl Filter {
                 b.exp(exponent)?
             }
             Filter::KeysCubic => keys_cubic(b, x, -0.5)?,
-            Filter::MitchellCubic => {
-                spline(b, x, [7.0 / 6.0, -2.0, 0.0, 8.0 / 9.0], [-7.0 / 18.0, 2.0, -10.0 / 3.0, 16.0 / 9.0])?
-            }
+            Filter::MitchellCubic => spline(
+                b,
+                x,
+                [7.0 / 6.0, -2.0, 0.0, 8.0 / 9.0],
+                [-7.0 / 18.0, 2.0, -10.0 / 3.0, 16.0 / 9.0],
+            )?,
             Filter::Lanczos(radius) => {
                 let (wave, window) = (sinc(b, x, PI)?, sinc(b, x, PI / radius)?);
                 let (is_central, product) = (b.less_equal(x, 1e-3)?, b.mul(wave, window)?);
@@ -69,20 +72,31 @@ impl Filter {
 
 /// For distances up to two. `slope` is that of the curve at one.
 pub fn keys_cubic(b: &mut Builder, x: Value, slope: f64) -> Result<Value> {
-    spline(b, x, [slope + 2.0, -slope - 3.0, 0.0, 1.0], [1.0, -5.0, 8.0, -4.0].map(|factor| factor * slope))
+    spline(
+        b,
+        x,
+        [slope + 2.0, -slope - 3.0, 0.0, 1.0],
+        [1.0, -5.0, 8.0, -4.0].map(|factor| factor * slope),
+    )
 }
 
 fn spline(b: &mut Builder, x: Value, below_one: [f64; 4], from_one: [f64; 4]) -> Result<Value> {
-    let (is_inner, inner, outer) = (b.less(x, 1)?, polynomial(b, x, &below_one)?, polynomial(b, x, &from_one)?);
+    let (is_inner, inner, outer) = (
+        b.less(x, 1)?,
+        polynomial(b, x, &below_one)?,
+        polynomial(b, x, &from_one)?,
+    );
     b.select(is_inner, inner, outer)
 }
 
 /// The highest power comes first.
 fn polynomial(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<Value> {
-    coefficients[1..].iter().try_fold(b.scalar_like(x, coefficients[0]), |sum, &coefficient| {
-        let product = b.mul(sum, x)?;
-        b.add(product, coefficient)
-    })
+    coefficients[1..]
+        .iter()
+        .try_fold(b.scalar_like(x, coefficients[0]), |sum, &coefficient| {
+            let product = b.mul(sum, x)?;
+            b.add(product, coefficient)
+        })
 }
 
 fn sinc(b: &mut Builder, x: Value, frequency: f64) -> Result<Value> {

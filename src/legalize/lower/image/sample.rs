@@ -26,17 +26,33 @@ impl Source {
         let (images, area) = (b.cast(images, DType::F32)?, b.mul(height, width)?);
         let (outside, starts, one) = (b.mul(batch, area)?, b.mul(chosen, area)?, b.int(1));
         let row = b.vector(&[one, channels])?;
-        let parts = [b.reshape_by(images, &[outside, channels])?, b.apply(Code::Fill, &[row, filler])?];
-        let [rows, columns] = [height, width].map(|extent| b.cast(extent, DType::F32).and_then(|all| b.sub(all, 1)));
+        let parts = [
+            b.reshape_by(images, &[outside, channels])?,
+            b.apply(Code::Fill, &[row, filler])?,
+        ];
+        let [rows, columns] =
+            [height, width].map(|extent| b.cast(extent, DType::F32).and_then(|all| b.sub(all, 1)));
         let starts = b.reshape_to(starts, &[-1, 1, 1])?;
-        Ok(Source { pixels: b.concat(&parts, 0)?, outside, width, last: [rows?, columns?], starts })
+        Ok(Source {
+            pixels: b.concat(&parts, 0)?,
+            outside,
+            width,
+            last: [rows?, columns?],
+            starts,
+        })
     }
 
     /// The coordinates are whole floats, which broadcast to a result's number, row and column.
     fn read(&self, b: &mut Builder, y: Value, x: Value) -> Result<Value> {
-        let (has_row, has_column) = (is_within(b, y, self.last[0])?, is_within(b, x, self.last[1])?);
+        let (has_row, has_column) = (
+            is_within(b, y, self.last[0])?,
+            is_within(b, x, self.last[1])?,
+        );
         let (row, column) = (b.cast(y, DType::I32)?, b.cast(x, DType::I32)?);
-        let (row, column) = (b.select(has_row, row, 0)?, b.select(has_column, column, self.outside)?);
+        let (row, column) = (
+            b.select(has_row, row, 0)?,
+            b.select(has_column, column, self.outside)?,
+        );
         let row = b.mul(row, self.width)?;
         let row = b.add(row, self.starts)?;
         let row = b.select(has_row, row, self.outside)?;
@@ -95,7 +111,10 @@ fn mix_by_weights(b: &mut Builder, [from, to]: [Value; 2], fraction: Value) -> R
 /// The `count` columns of a matrix, each with three axes.
 fn columns(b: &mut Builder, matrix: Value, count: i64) -> Result<Vec<Value>> {
     let width = b.dim(matrix, 1)?;
-    ensure!(b.fact(width).int().is_none_or(|width| width == count), "each box or transform must have {count} numbers");
+    ensure!(
+        b.fact(width).int().is_none_or(|width| width == count),
+        "each box or transform must have {count} numbers"
+    );
     let (rows, last) = (b.reshape_to(matrix, &[-1, 1, count])?, b.int(2));
     b.emit_several(Code::Split, &[last, rows], attrs![NUM_SPLITS = count])
 }
@@ -103,22 +122,44 @@ fn columns(b: &mut Builder, matrix: Value, count: i64) -> Result<Vec<Value>> {
 /// Numbers the rows of a result for `axis` 0, and its columns for 1.
 fn grid_line(b: &mut Builder, count: Value, axis: usize) -> Result<Value> {
     let numbers = float_iota(b, count)?;
-    if axis == 0 { b.expand_dims(numbers, 1) } else { Ok(numbers) }
+    if axis == 0 {
+        b.expand_dims(numbers, 1)
+    } else {
+        Ok(numbers)
+    }
 }
 
 pub fn crop_and_resize(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([images, boxes, chosen, size], outside) = (n.inputs()?, f64::from(n.attr_or("extrapolation_value", 0f32)?));
-    let (filler, corners, size) = (b.scalar(DType::F32, outside), columns(b, boxes, 4)?, extents_in(b, size, 2)?);
+    let ([images, boxes, chosen, size], outside) = (
+        n.inputs()?,
+        f64::from(n.attr_or("extrapolation_value", 0f32)?),
+    );
+    let (filler, corners, size) = (
+        b.scalar(DType::F32, outside),
+        columns(b, boxes, 4)?,
+        extents_in(b, size, 2)?,
+    );
     let source = Source::new(b, images, chosen, filler)?;
     let [y, x] = [0, 1].map(|axis| {
         let numbers = grid_line(b, size[axis], axis)?;
-        crop_line(b, [corners[axis], corners[axis + 2]], numbers, size[axis], source.last[axis])
+        crop_line(
+            b,
+            [corners[axis], corners[axis + 2]],
+            numbers,
+            size[axis],
+            source.last[axis],
+        )
     });
     let at = [y?, x?];
     match n.text_or("method", "bilinear")?.as_str() {
         "nearest" => source.nearest(b, at),
         "bilinear" => {
-            let crops = source.bilinear(b, at, |b, at, _| b.apply(Code::Ceil, &[at]), mix_by_difference)?;
+            let crops = source.bilinear(
+                b,
+                at,
+                |b, at, _| b.apply(Code::Ceil, &[at]),
+                mix_by_difference,
+            )?;
             if !outside.is_infinite() {
                 return Ok(crops);
             }
@@ -133,9 +174,22 @@ pub fn crop_and_resize(b: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 /// `count` coordinates from one edge of each box to the other, or its middle for one. They are -1 outside the image.
-fn crop_line(b: &mut Builder, [from, to]: [Value; 2], numbers: Value, count: Value, last: Value) -> Result<Value> {
-    ensure!(b.fact(count).int().is_none_or(|count| count > 0), "the crops' size must be positive");
-    let (side, both, count) = (b.sub(to, from)?, b.add(from, to)?, b.cast(count, DType::F32)?);
+fn crop_line(
+    b: &mut Builder,
+    [from, to]: [Value; 2],
+    numbers: Value,
+    count: Value,
+    last: Value,
+) -> Result<Value> {
+    ensure!(
+        b.fact(count).int().is_none_or(|count| count > 0),
+        "the crops' size must be positive"
+    );
+    let (side, both, count) = (
+        b.sub(to, from)?,
+        b.add(from, to)?,
+        b.cast(count, DType::F32)?,
+    );
     let (span, gaps, middle) = (b.mul(side, last)?, b.sub(count, 1)?, b.mul(both, 0.5)?);
     let (has_gaps, gaps) = (b.greater(gaps, 0)?, b.maximum(gaps, 1)?);
     let (first, step) = (b.select(has_gaps, from, middle)?, b.div(span, gaps)?);
@@ -150,7 +204,11 @@ pub fn projective_transform(b: &mut Builder, n: &Node) -> Result<Value> {
         [images, transforms, size] => (images, transforms, size, b.scalar(DType::F32, 0.0)),
         _ => n.inputs().map(<(_, _, _, _)>::from)?,
     };
-    let (dtype, batch, mode) = (b.dtype(images), b.dim(images, 0)?, n.text_or("fill_mode", "CONSTANT")?);
+    let (dtype, batch, mode) = (
+        b.dtype(images),
+        b.dim(images, 0)?,
+        n.text_or("fill_mode", "CONSTANT")?,
+    );
     let (filler, each) = (b.cast(filler, dtype)?, b.iota(batch)?);
     let filler = b.cast(filler, DType::F32)?;
     let source = Source::new(b, images, each, filler)?;
@@ -177,7 +235,11 @@ fn project(b: &mut Builder, transforms: Value, size: Value) -> Result<([Value; 2
         let linear = b.add(across, down)?;
         b.add(linear, row[2])
     };
-    let (x, y, depth) = (apply(&matrix[..3])?, apply(&matrix[3..6])?, apply(&matrix[6..])?);
+    let (x, y, depth) = (
+        apply(&matrix[..3])?,
+        apply(&matrix[3..6])?,
+        apply(&matrix[6..])?,
+    );
     Ok(([b.div(y, depth)?, b.div(x, depth)?], b.equal(depth, 0)?))
 }
 
@@ -191,8 +253,15 @@ fn fold_back(b: &mut Builder, mode: &str, at: Value, last: Value) -> Result<Valu
             let (period, size) = (b.mul(extent, 2)?, b.abs(at)?);
             let phase = b.floor_mod(size, period)?;
             let (rest, is_first_half) = (b.sub(period, phase)?, b.less(phase, extent)?);
-            let (near, far, is_near) = (b.sub(phase, 1)?, b.sub(rest, 1)?, b.less_equal(phase, extent)?);
-            let (before, after) = (b.select(is_near, near, rest)?, b.select(is_first_half, phase, far)?);
+            let (near, far, is_near) = (
+                b.sub(phase, 1)?,
+                b.sub(rest, 1)?,
+                b.less_equal(phase, extent)?,
+            );
+            let (before, after) = (
+                b.select(is_near, near, rest)?,
+                b.select(is_first_half, phase, far)?,
+            );
             b.select(is_before, before, after)?
         }
         "WRAP" => {

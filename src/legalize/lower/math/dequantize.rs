@@ -5,9 +5,16 @@ use crate::legalize::lower::prelude::*;
 pub fn dequantize(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, min, max] = n.inputs()?;
     let (dtype, axis, narrow_range) = (b.dtype(x), n.attr_or("axis", -1)?, n.flag("narrow_range")?);
-    ensure!(dtype.is_integer(), "it needs quantized integers, not {dtype}");
+    ensure!(
+        dtype.is_integer(),
+        "it needs quantized integers, not {dtype}"
+    );
     let steps = (8.0 * dtype.size() as f64).exp2() - 1.0;
-    let lowest = if dtype.is_unsigned() { 0.0 } else { -(steps + 1.0) / 2.0 };
+    let lowest = if dtype.is_unsigned() {
+        0.0
+    } else {
+        -(steps + 1.0) / 2.0
+    };
     let (min, max) = (along_axis(b, min, x, axis)?, along_axis(b, max, x, axis)?);
     let levels = b.cast(x, DType::F32)?;
     let values = match n.text_or("mode", "MIN_COMBINED")?.as_str() {
@@ -22,7 +29,11 @@ pub fn dequantize(b: &mut Builder, n: &Node) -> Result<Value> {
         mode @ ("MIN_COMBINED" | "MIN_FIRST") => {
             let span = b.sub(max, min)?;
             let scale = b.div(span, steps)?;
-            let start = if mode == "MIN_FIRST" { nearest_multiple(b, min, scale)? } else { min };
+            let start = if mode == "MIN_FIRST" {
+                nearest_multiple(b, min, scale)?
+            } else {
+                min
+            };
             let (scaled, bias) = (b.mul(levels, scale)?, b.mul(scale, -lowest)?);
             let offset = b.add(start, bias)?;
             b.add(scaled, offset)?

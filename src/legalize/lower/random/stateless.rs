@@ -16,12 +16,22 @@ pub fn rows() -> Vec<Lowering> {
         several("StatelessRandomGetKeyCounter", |b, n| {
             let Stream { key, counter } = Stream::seeded(b, n.input()?)?;
             let (key, counter) = (b.reshape_to(key, &[1, 2])?, b.reshape_to(counter, &[2, 2])?);
-            Ok(vec![b.bitcast(key, DType::U64)?, b.bitcast(counter, DType::U64)?])
+            Ok(vec![
+                b.bitcast(key, DType::U64)?,
+                b.bitcast(counter, DType::U64)?,
+            ])
         }),
         one("StatelessRandomGetAlg", |b, _| Ok(b.int(ALGORITHMS[0]))),
-        one("StatelessRandomUniform StatelessRandomUniformV2", |b, n| sample(b, n, fractions)),
-        one("StatelessRandomNormal StatelessRandomNormalV2", |b, n| sample(b, n, normals)),
-        one("StatelessRandomUniformInt StatelessRandomUniformIntV2", integers),
+        one("StatelessRandomUniform StatelessRandomUniformV2", |b, n| {
+            sample(b, n, fractions)
+        }),
+        one("StatelessRandomNormal StatelessRandomNormalV2", |b, n| {
+            sample(b, n, normals)
+        }),
+        one(
+            "StatelessRandomUniformInt StatelessRandomUniformIntV2",
+            integers,
+        ),
     ]
 }
 
@@ -33,11 +43,17 @@ struct Stream {
 
 impl Stream {
     fn seeded(b: &mut Builder, seed: Value) -> Result<Stream> {
-        let (seed, key) = (b.cast(seed, DType::I64)?, b.constant(Tensor::vector(SEEDING_KEY.to_vec())));
+        let (seed, key) = (
+            b.cast(seed, DType::I64)?,
+            b.constant(Tensor::vector(SEEDING_KEY.to_vec())),
+        );
         let counter = words(b, seed).and_then(|words| b.reshape_to(words, &[1, 4]))?;
         let mixed = philox(b, counter, key).and_then(|block| b.flatten(block))?;
         let upper = b.narrow(mixed, 0, 2, 2)?;
-        Ok(Stream { key: b.narrow(mixed, 0, 0, 2)?, counter: b.pad(upper, &[[2, 0]])? })
+        Ok(Stream {
+            key: b.narrow(mixed, 0, 0, 2)?,
+            counter: b.pad(upper, &[[2, 0]])?,
+        })
     }
 
     /// The shape that a node asks for, its stream, and its remaining operands.
@@ -48,7 +64,14 @@ impl Stream {
                 if !ALGORITHMS.contains(&b.known_int(algorithm, "the algorithm")?) {
                     unsupported!("tf2lite has only the Philox generator");
                 }
-                Ok((shape, Stream { key: words(b, key)?, counter: words(b, counter)? }, rest))
+                Ok((
+                    shape,
+                    Stream {
+                        key: words(b, key)?,
+                        counter: words(b, counter)?,
+                    },
+                    rest,
+                ))
             }
             _ => bail!("it has too few inputs"),
         }
@@ -56,11 +79,19 @@ impl Stream {
 
     /// Enough blocks of four words, one to a row. The counter's upper half stays: no stream is long enough to reach it.
     fn blocks(&self, b: &mut Builder, words_needed: Value) -> Result<Value> {
-        let count = b.add(words_needed, 3).and_then(|rounded| b.floor_div(rounded, 4))?;
+        let count = b
+            .add(words_needed, 3)
+            .and_then(|rounded| b.floor_div(rounded, 4))?;
         let steps = b.iota(count).and_then(|steps| b.cast(steps, DType::I64))?;
-        let steps = b.expand_dims(steps, 1).and_then(|steps| b.pad(steps, &[[0, 0], [0, 1]]))?;
-        let start = b.reshape_to(self.counter, &[2, 2]).and_then(|halves| b.bitcast(halves, DType::I64))?;
-        let counters = b.add(start, steps).and_then(|counters| words(b, counters))?;
+        let steps = b
+            .expand_dims(steps, 1)
+            .and_then(|steps| b.pad(steps, &[[0, 0], [0, 1]]))?;
+        let start = b
+            .reshape_to(self.counter, &[2, 2])
+            .and_then(|halves| b.bitcast(halves, DType::I64))?;
+        let counters = b
+            .add(start, steps)
+            .and_then(|counters| words(b, counters))?;
         let counters = b.reshape_to(counters, &[-1, 4])?;
         philox(b, counters, self.key)
     }
@@ -84,15 +115,25 @@ fn philox(b: &mut Builder, counters: Value, key: Value) -> Result<Value> {
         b.gather(x, picks, 1)
     };
     let (mut even, mut odd) = (columns(b, counters, [0, 2])?, columns(b, counters, [1, 3])?);
-    let (key, multipliers) = (unsigned(b, key)?, b.constant(Tensor::vector(MULTIPLIERS.to_vec())));
+    let (key, multipliers) = (
+        unsigned(b, key)?,
+        b.constant(Tensor::vector(MULTIPLIERS.to_vec())),
+    );
     for round in 0..ROUNDS as i64 {
         let advance = b.constant(Tensor::vector(KEY_STEPS.map(|step| step * round).to_vec()));
-        let key = b.add(key, advance).and_then(|key| b.cast(key, DType::I32))?;
+        let key = b
+            .add(key, advance)
+            .and_then(|key| b.cast(key, DType::I32))?;
         let products = unsigned(b, even).and_then(|factors| b.mul(factors, multipliers))?;
-        let halves = b.bitcast(products, DType::I32).and_then(|halves| b.reshape_to(halves, &[-1, 4]))?;
+        let halves = b
+            .bitcast(products, DType::I32)
+            .and_then(|halves| b.reshape_to(halves, &[-1, 4]))?;
         let high = columns(b, halves, [3, 1])?;
         let mixed = b.apply(Code::BitwiseXor, &[high, odd])?;
-        (even, odd) = (b.apply(Code::BitwiseXor, &[mixed, key])?, columns(b, halves, [2, 0])?);
+        (even, odd) = (
+            b.apply(Code::BitwiseXor, &[mixed, key])?,
+            columns(b, halves, [2, 0])?,
+        );
     }
     let pairs = b.pack(&[even, odd], 2)?;
     b.reshape_to(pairs, &[-1, 4])
@@ -106,22 +147,32 @@ fn draw(
 ) -> Result<Value> {
     let shape = b.narrow_indices(shape)?;
     let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
-    let samples = stream.blocks(b, count).and_then(|blocks| shape_words(b, blocks))?;
+    let samples = stream
+        .blocks(b, count)
+        .and_then(|blocks| shape_words(b, blocks))?;
     let operands = [b.flatten(samples)?, b.ints(&[0]), b.vector(&[count])?];
     let samples = b.apply(Code::Slice, &operands)?;
     b.reshape(samples, shape)
 }
 
-fn sample(b: &mut Builder, n: &Node, distribution: fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn sample(
+    b: &mut Builder,
+    n: &Node,
+    distribution: fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let ((shape, stream, _), dtype) = (Stream::of(b, n)?, n.attr_or("dtype", DType::F32)?);
     if dtype != DType::F32 {
-        unsupported!("tf2lite draws seeded samples in float32, not {dtype}\ndraw float32 and cast it");
+        unsupported!(
+            "tf2lite draws seeded samples in float32, not {dtype}\ndraw float32 and cast it"
+        );
     }
     draw(b, (shape, stream), distribution)
 }
 
 fn fractions(b: &mut Builder, words: Value) -> Result<Value> {
-    let mantissas = b.floor_mod(words, MANTISSA_STEPS).and_then(|low_bits| b.cast(low_bits, DType::F32))?;
+    let mantissas = b
+        .floor_mod(words, MANTISSA_STEPS)
+        .and_then(|low_bits| b.cast(low_bits, DType::F32))?;
     b.div(mantissas, MANTISSA_STEPS)
 }
 
@@ -129,22 +180,34 @@ fn fractions(b: &mut Builder, words: Value) -> Result<Value> {
 fn normals(b: &mut Builder, words: Value) -> Result<Value> {
     let pairs = fractions(b, words).and_then(|fractions| b.reshape_to(fractions, &[-1, 2]))?;
     let (first, second) = (b.narrow(pairs, 1, 0, 1)?, b.narrow(pairs, 1, 1, 1)?);
-    let log = b.maximum(first, 1e-7).and_then(|positive| b.log(positive))?;
-    let (radius, angle) = (b.mul(log, -2).and_then(|square| b.sqrt(square))?, b.mul(second, std::f64::consts::TAU)?);
+    let log = b
+        .maximum(first, 1e-7)
+        .and_then(|positive| b.log(positive))?;
+    let (radius, angle) = (
+        b.mul(log, -2).and_then(|square| b.sqrt(square))?,
+        b.mul(second, std::f64::consts::TAU)?,
+    );
     let waves = [b.apply(Code::Sin, &[angle])?, b.apply(Code::Cos, &[angle])?];
     let waves = b.concat(&waves, 1)?;
     b.mul(waves, radius)
 }
 
 fn integers(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (shape, stream, &[low, high]) = Stream::of(b, n)? else { bail!("it needs a lower and an upper bound") };
+    let (shape, stream, &[low, high]) = Stream::of(b, n)? else {
+        bail!("it needs a lower and an upper bound")
+    };
     if b.dtype(low) != DType::I32 {
-        unsupported!("tf2lite draws seeded integers in int32, not {}\ndraw int32 and cast it", b.dtype(low));
+        unsupported!(
+            "tf2lite draws seeded integers in int32, not {}\ndraw int32 and cast it",
+            b.dtype(low)
+        );
     }
     let (low, high) = (b.cast(low, DType::I64)?, b.cast(high, DType::I64)?);
     draw(b, (shape, stream), |b, words| {
         let (numbers, span) = (unsigned(b, words)?, b.sub(high, low)?);
-        let samples = b.floor_mod(numbers, span).and_then(|offsets| b.add(low, offsets))?;
+        let samples = b
+            .floor_mod(numbers, span)
+            .and_then(|offsets| b.add(low, offsets))?;
         b.cast(samples, DType::I32)
     })
 }

@@ -9,14 +9,20 @@ const LONGEST: i64 = i32::MAX as i64 / RADIX;
 
 pub fn cumprod(b: &mut Builder, n: &Node) -> Result<Value> {
     let ([x, axis], scan) = (n.inputs()?, Scan::of(b, n)?);
-    let products = scan.run(b, x, 1.0, |b, windows, axis| b.reduce(Code::ReduceProd, windows, &[axis], false))?;
+    let products = scan.run(b, x, 1.0, |b, windows, axis| {
+        b.reduce(Code::ReduceProd, windows, &[axis], false)
+    })?;
     if scan.longest <= RADIX || !b.dtype(x).is_float() {
         return Ok(products);
     }
     // A stretch after a zero may overflow on its own, and would turn the zero into NaN.
     let is_zero = b.equal(x, 0.0)?;
     let operands = [b.cast(is_zero, DType::I32)?, axis];
-    let zeros = b.emit(Code::Cumsum, &operands, attrs![EXCLUSIVE = scan.exclusive, REVERSE = scan.reverse])?;
+    let zeros = b.emit(
+        Code::Cumsum,
+        &operands,
+        attrs![EXCLUSIVE = scan.exclusive, REVERSE = scan.reverse],
+    )?;
     let has_zero = b.greater(zeros, 0)?;
     b.select(has_zero, 0.0, products)
 }
@@ -24,7 +30,14 @@ pub fn cumprod(b: &mut Builder, n: &Node) -> Result<Value> {
 pub fn cumulative_logsumexp(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, _] = n.inputs()?;
     let dtype = b.dtype(x);
-    let wide = b.cast(x, if dtype == DType::F64 { dtype } else { DType::F32 })?;
+    let wide = b.cast(
+        x,
+        if dtype == DType::F64 {
+            dtype
+        } else {
+            DType::F32
+        },
+    )?;
     let result = Scan::of(b, n)?.run(b, wide, f64::NEG_INFINITY, logsumexp)?;
     b.cast(result, dtype)
 }
@@ -54,7 +67,12 @@ impl Scan {
         let [x, axis] = n.inputs()?;
         let axis = axis_index(b.known_int(axis, "the axis")?, b.rank(x)?)?;
         let longest = b.dims(x)?[axis].value().unwrap_or(LONGEST);
-        Ok(Scan { axis, longest, exclusive: n.flag("exclusive")?, reverse: n.flag("reverse")? })
+        Ok(Scan {
+            axis,
+            longest,
+            exclusive: n.flag("exclusive")?,
+            reverse: n.flag("reverse")?,
+        })
     }
 
     /// Puts `neutral` before the first element, where every window that reaches too far back ends up.
@@ -83,12 +101,29 @@ impl Scan {
     }
 
     /// Adds an axis with the partial results that lead up to each place, `reach` apart and the earliest first.
-    fn windows(&self, b: &mut Builder, partial: Value, places: Value, len: Value, reach: i64) -> Result<Value> {
-        let distances = (0..RADIX).rev().map(|step| step * reach).filter(|&distance| distance < self.longest.max(1));
-        let (distances, places) = (b.ints(&distances.collect::<Vec<_>>()), b.expand_dims(places, 1)?);
+    fn windows(
+        &self,
+        b: &mut Builder,
+        partial: Value,
+        places: Value,
+        len: Value,
+        reach: i64,
+    ) -> Result<Value> {
+        let distances = (0..RADIX)
+            .rev()
+            .map(|step| step * reach)
+            .filter(|&distance| distance < self.longest.max(1));
+        let (distances, places) = (
+            b.ints(&distances.collect::<Vec<_>>()),
+            b.expand_dims(places, 1)?,
+        );
         let sources = match self.reverse {
-            true => b.add(places, distances).and_then(|sources| b.minimum(sources, len))?,
-            false => b.sub(places, distances).and_then(|sources| b.maximum(sources, 0))?,
+            true => b
+                .add(places, distances)
+                .and_then(|sources| b.minimum(sources, len))?,
+            false => b
+                .sub(places, distances)
+                .and_then(|sources| b.maximum(sources, 0))?,
         };
         b.gather(partial, sources, self.axis as i64)
     }

@@ -4,26 +4,49 @@ use crate::legalize::lower::prelude::*;
 
 pub(super) fn rows() -> Vec<Lowering> {
     vec![
-        one("UnsortedSegmentSum SegmentSumV2", |b, n| unsorted(b, Code::UnsortedSegmentSum, n.inputs()?)),
-        one("UnsortedSegmentProd SegmentProdV2", |b, n| unsorted(b, Code::UnsortedSegmentProd, n.inputs()?)),
-        one("UnsortedSegmentMax SegmentMaxV2", |b, n| unsorted(b, Code::UnsortedSegmentMax, n.inputs()?)),
-        one("UnsortedSegmentMin SegmentMinV2", |b, n| unsorted(b, Code::UnsortedSegmentMin, n.inputs()?)),
-        one("SegmentSum", |b, n| sorted(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentSum, &operands))),
-        one("SegmentProd", |b, n| sorted(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentProd, &operands))),
-        one("SegmentMax", |b, n| sorted_extreme(b, n, Code::UnsortedSegmentMax)),
-        one("SegmentMin", |b, n| sorted_extreme(b, n, Code::UnsortedSegmentMin)),
-        one("SegmentMean", |b, n| sorted(b, n).and_then(|operands| scaled_sum(b, operands, |_, size| Ok(size)))),
-        one("SparseSegmentSum SparseSegmentSumWithNumSegments", |b, n| {
-            sparse(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentSum, &operands))
-        })
+        one("UnsortedSegmentSum SegmentSumV2", |b, n| {
+            unsorted(b, Code::UnsortedSegmentSum, n.inputs()?)
+        }),
+        one("UnsortedSegmentProd SegmentProdV2", |b, n| {
+            unsorted(b, Code::UnsortedSegmentProd, n.inputs()?)
+        }),
+        one("UnsortedSegmentMax SegmentMaxV2", |b, n| {
+            unsorted(b, Code::UnsortedSegmentMax, n.inputs()?)
+        }),
+        one("UnsortedSegmentMin SegmentMinV2", |b, n| {
+            unsorted(b, Code::UnsortedSegmentMin, n.inputs()?)
+        }),
+        one("SegmentSum", |b, n| {
+            sorted(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentSum, &operands))
+        }),
+        one("SegmentProd", |b, n| {
+            sorted(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentProd, &operands))
+        }),
+        one("SegmentMax", |b, n| {
+            sorted_extreme(b, n, Code::UnsortedSegmentMax)
+        }),
+        one("SegmentMin", |b, n| {
+            sorted_extreme(b, n, Code::UnsortedSegmentMin)
+        }),
+        one("SegmentMean", |b, n| {
+            sorted(b, n).and_then(|operands| scaled_sum(b, operands, |_, size| Ok(size)))
+        }),
+        one(
+            "SparseSegmentSum SparseSegmentSumWithNumSegments",
+            |b, n| sparse(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentSum, &operands)),
+        )
         .ignoring(&["sparse_gradient"]),
-        one("SparseSegmentMean SparseSegmentMeanWithNumSegments", |b, n| {
-            sparse(b, n).and_then(|operands| scaled_sum(b, operands, |_, size| Ok(size)))
-        })
+        one(
+            "SparseSegmentMean SparseSegmentMeanWithNumSegments",
+            |b, n| sparse(b, n).and_then(|operands| scaled_sum(b, operands, |_, size| Ok(size))),
+        )
         .ignoring(&["sparse_gradient"]),
-        one("SparseSegmentSqrtN SparseSegmentSqrtNWithNumSegments", |b, n| {
-            sparse(b, n).and_then(|operands| scaled_sum(b, operands, |b, size| b.sqrt(size)))
-        })
+        one(
+            "SparseSegmentSqrtN SparseSegmentSqrtNWithNumSegments",
+            |b, n| {
+                sparse(b, n).and_then(|operands| scaled_sum(b, operands, |b, size| b.sqrt(size)))
+            },
+        )
         .ignoring(&["sparse_gradient"]),
         one("Bincount", |b, n| {
             let [values, bins, weights] = n.inputs()?;
@@ -47,7 +70,11 @@ pub(super) fn unsorted(b: &mut Builder, code: Code, operands: Operands) -> Resul
         return Ok(result);
     }
     // The kernel will run in another dtype, and put that one's limit in the empty segments.
-    let nothing = [b.constant(Tensor::zeros(dtype, &[0])), b.ints(&[]), b.int(1)];
+    let nothing = [
+        b.constant(Tensor::zeros(dtype, &[0])),
+        b.ints(&[]),
+        b.int(1),
+    ];
     let limit = b.apply(code, &nothing)?;
     fill_empty(b, result, operands, limit)
 }
@@ -102,7 +129,11 @@ fn sorted_extreme(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
 }
 
 /// Each segment's sum over a function of its size.
-fn scaled_sum(b: &mut Builder, operands: Operands, divisor: fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+fn scaled_sum(
+    b: &mut Builder,
+    operands: Operands,
+    divisor: fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let sums = b.apply(Code::UnsortedSegmentSum, &operands)?;
     let sizes = sizes(b, sums, operands)?;
     let sizes = b.maximum(sizes, 1)?;
@@ -133,17 +164,30 @@ fn count_into(b: &mut Builder, ids: Value, bins: Value, weights: Value) -> Resul
 
 /// Decides at run time: the weights are followed by ones, and as many are taken as there are ids.
 fn weights_or_ones(b: &mut Builder, weights: Value, ids: Value) -> Result<Value> {
-    let (places, flat, one) = (b.positions(ids)?, b.flatten(weights)?, b.scalar_like(weights, 1.0));
+    let (places, flat, one) = (
+        b.positions(ids)?,
+        b.flatten(weights)?,
+        b.scalar_like(weights, 1.0),
+    );
     let (one, last) = (b.reshape_to(one, &[1])?, b.dim(flat, 0)?);
     let (pool, places) = (b.concat(&[flat, one], 0)?, b.minimum(places, last)?);
     b.gather(pool, places, 0)
 }
 
 /// `rows` holds the row of each value and the number of rows, if each row is counted on its own.
-fn bincount(b: &mut Builder, n: &Node, [values, bins, weights]: [Value; 3], rows: Option<[Value; 2]>) -> Result<Value> {
+fn bincount(
+    b: &mut Builder,
+    n: &Node,
+    [values, bins, weights]: [Value; 3],
+    rows: Option<[Value; 2]>,
+) -> Result<Value> {
     let (ids, bins) = (bin_ids(b, values, bins)?, b.narrow_indices(bins)?);
     let is_binary = n.flag("binary_output")?;
-    let weights = if is_binary { b.constant(Tensor::zeros(b.dtype(weights), &[0])) } else { weights };
+    let weights = if is_binary {
+        b.constant(Tensor::zeros(b.dtype(weights), &[0]))
+    } else {
+        weights
+    };
     let counts = if let Some([row, rows]) = rows {
         let (first, total) = (b.mul(row, bins)?, b.mul(rows, bins)?);
         let ids = b.add(ids, first)?;
@@ -152,7 +196,11 @@ fn bincount(b: &mut Builder, n: &Node, [values, bins, weights]: [Value; 3], rows
     } else {
         count_into(b, ids, bins, weights)?
     };
-    if is_binary { b.minimum(counts, 1) } else { Ok(counts) }
+    if is_binary {
+        b.minimum(counts, 1)
+    } else {
+        Ok(counts)
+    }
 }
 
 fn dense_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -180,27 +228,45 @@ fn sparse_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
 
 fn ragged_bincount(b: &mut Builder, n: &Node) -> Result<Value> {
     let [splits, values, bins, weights] = n.inputs()?;
-    let (splits, len, starts) = (b.narrow_indices(splits)?, b.dim(values, 0)?, b.dim(splits, 0)?);
+    let (splits, len, starts) = (
+        b.narrow_indices(splits)?,
+        b.dim(values, 0)?,
+        b.dim(splits, 0)?,
+    );
     let rows = [rows_of_values(b, splits, len)?, b.sub(starts, 1)?];
     bincount(b, n, [values, bins, weights], Some(rows))
 }
 
 /// The row of each of `len` values in a ragged tensor: the number of rows that end at or before it.
-pub(in crate::legalize) fn rows_of_values(b: &mut Builder, splits: Value, len: Value) -> Result<Value> {
+pub(in crate::legalize) fn rows_of_values(
+    b: &mut Builder,
+    splits: Value,
+    len: Value,
+) -> Result<Value> {
     let (ends, places) = (b.narrow(splits, 0, 1, -1)?, b.add(len, 1)?);
     let operands = [counts(b, ends, places)?, b.int(0)];
-    let operands = [b.apply(Code::Cumsum, &operands)?, b.ints(&[0]), b.vector(&[len])?];
+    let operands = [
+        b.apply(Code::Cumsum, &operands)?,
+        b.ints(&[0]),
+        b.vector(&[len])?,
+    ];
     b.apply(Code::Slice, &operands)
 }
 
 /// Values outside the range count in the first and the last bin.
 fn histogram(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, range, bins] = n.inputs()?;
-    let (x, range, width) = (b.cast(x, DType::F32)?, b.cast(range, DType::F32)?, b.cast(bins, DType::F32)?);
+    let (x, range, width) = (
+        b.cast(x, DType::F32)?,
+        b.cast(range, DType::F32)?,
+        b.cast(bins, DType::F32)?,
+    );
     let (low, high, last) = (b.element(range, 0)?, b.element(range, 1)?, b.sub(width, 1)?);
     let step = b.sub(high, low).and_then(|span| b.div(span, width))?;
     let places = b.sub(x, low).and_then(|offsets| b.div(offsets, step))?;
-    let ids = b.clamp(places, 0, last).and_then(|places| b.cast(places, DType::I32))?;
+    let ids = b
+        .clamp(places, 0, last)
+        .and_then(|places| b.cast(places, DType::I32))?;
     let counts = counts(b, ids, bins)?;
     b.cast(counts, n.attr_or("dtype", DType::I32)?)
 }

@@ -34,7 +34,9 @@ impl Length {
             Some(0) => unsupported!("tf2lite cannot convert a transform of length 0"),
             Some(len @ 2..) if len.count_ones() == 1 => Method::Kernel,
             Some(len @ ..=LONGEST_BY_MATRIX) => Method::Matrix(len as usize),
-            len => len.and_then(factors).map_or(Method::Convolution, Method::Factors),
+            len => len
+                .and_then(factors)
+                .map_or(Method::Convolution, Method::Factors),
         };
         Ok(Length { extent, method })
     }
@@ -78,7 +80,10 @@ fn times(b: &mut Builder, x: Parts, y: Parts) -> Result<Parts> {
 /// `x[..., :len]`.
 fn crop(b: &mut Builder, x: Value, len: Value) -> Result<Value> {
     let own = b.ty(x).dims.as_ref().and_then(|dims| dims.last().copied());
-    let wanted = b.fact(len).elements().and_then(|elements| *elements.first()?);
+    let wanted = b
+        .fact(len)
+        .elements()
+        .and_then(|elements| *elements.first()?);
     if own.is_some() && own == wanted {
         return Ok(x);
     }
@@ -101,15 +106,22 @@ pub fn by_kernel(b: &mut Builder, x: Value, length: Length) -> Result<Value> {
 /// The parts of the matrix `exp(-2πi row column / len)`.
 fn matrix(b: &mut Builder, dtype: DType, [rows, columns]: [usize; 2], len: usize) -> Parts {
     [libm::cos, libm::sin].map(|part| {
-        let turn: Vec<_> = (0..len).map(|step| part(-TAU * step as f64 / len as f64)).collect();
-        let entries = (0..rows * columns).map(|index| turn[index / columns * (index % columns) % len]);
+        let turn: Vec<_> = (0..len)
+            .map(|step| part(-TAU * step as f64 / len as f64))
+            .collect();
+        let entries =
+            (0..rows * columns).map(|index| turn[index / columns * (index % columns) % len]);
         b.constant(Tensor::from_vec(&[rows, columns], entries.collect()).cast(dtype))
     })
 }
 
 fn apply_matrix(b: &mut Builder, x: Value, matrix: Value) -> Result<Value> {
     b.rank(x)?;
-    b.emit(Code::FullyConnected, &[x, matrix], attrs![KEEP_NUM_DIMS = true])
+    b.emit(
+        Code::FullyConnected,
+        &[x, matrix],
+        attrs![KEEP_NUM_DIMS = true],
+    )
 }
 
 /// Of a real signal.
@@ -117,7 +129,10 @@ pub fn half_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts>
     match length.method {
         Method::Kernel => by_kernel(b, x, length).and_then(|spectrum| b.parts(spectrum)),
         Method::Matrix(len) => {
-            let (x, matrix) = (crop(b, x, length.extent)?, matrix(b, b.dtype(x), [len / 2 + 1, len], len));
+            let (x, matrix) = (
+                crop(b, x, length.extent)?,
+                matrix(b, b.dtype(x), [len / 2 + 1, len], len),
+            );
             each(matrix, |part| apply_matrix(b, x, part))
         }
         Method::Factors(_) | Method::Convolution => {
@@ -130,7 +145,9 @@ pub fn half_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts>
 /// Of a real signal, whose upper frequencies are the conjugates of the lower ones.
 fn whole_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts> {
     let [sources, lead] = length.mirrored_places(b)?;
-    let [real, imaginary] = each(half_spectrum(b, x, length)?, |part| b.gather(part, sources, -1))?;
+    let [real, imaginary] = each(half_spectrum(b, x, length)?, |part| {
+        b.gather(part, sources, -1)
+    })?;
     let lead = b.cast(lead, b.dtype(x))?;
     let signs = b.sign(lead)?;
     Ok([real, b.mul(imaginary, signs)?])
@@ -139,10 +156,18 @@ fn whole_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts> {
 pub fn forward(b: &mut Builder, z: Parts, length: Length) -> Result<Parts> {
     match length.method {
         Method::Kernel => {
-            let (of_real, of_imaginary) = (whole_spectrum(b, z[0], length)?, whole_spectrum(b, z[1], length)?);
-            Ok([b.sub(of_real[0], of_imaginary[1])?, b.add(of_real[1], of_imaginary[0])?])
+            let (of_real, of_imaginary) = (
+                whole_spectrum(b, z[0], length)?,
+                whole_spectrum(b, z[1], length)?,
+            );
+            Ok([
+                b.sub(of_real[0], of_imaginary[1])?,
+                b.add(of_real[1], of_imaginary[0])?,
+            ])
         }
-        Method::Matrix(len) => each(z, |part| crop(b, part, length.extent)).and_then(|z| by_matrix(b, z, len)),
+        Method::Matrix(len) => {
+            each(z, |part| crop(b, part, length.extent)).and_then(|z| by_matrix(b, z, len))
+        }
         Method::Factors(factors) => {
             each(z, |part| crop(b, part, length.extent)).and_then(|z| by_factors(b, z, factors))
         }
@@ -158,8 +183,13 @@ fn by_matrix(b: &mut Builder, z: Parts, len: usize) -> Result<Parts> {
 /// One step of Cooley and Tukey's method: with the signal as a grid, transforms the columns and then the rows.
 fn by_factors(b: &mut Builder, z: Parts, [rows, columns]: [usize; 2]) -> Result<Parts> {
     let flip = |b: &mut Builder, z| each(z, |part| b.transpose(part, &[0, 2, 1]));
-    let (shape, twiddles) = (b.shape(z[0])?, matrix(b, b.dtype(z[0]), [columns, rows], rows * columns));
-    let grid = each(z, |part| b.reshape_to(part, &[-1, rows as i64, columns as i64]))?;
+    let (shape, twiddles) = (
+        b.shape(z[0])?,
+        matrix(b, b.dtype(z[0]), [columns, rows], rows * columns),
+    );
+    let grid = each(z, |part| {
+        b.reshape_to(part, &[-1, rows as i64, columns as i64])
+    })?;
     let by_column = flip(b, grid).and_then(|z| by_matrix(b, z, rows))?;
     let turned = times(b, by_column, twiddles)?;
     let by_row = flip(b, turned).and_then(|z| by_matrix(b, z, columns))?;
@@ -186,7 +216,10 @@ pub fn real_inverse(b: &mut Builder, spectrum: Parts, length: Length) -> Result<
     let imaginary = b.mul(imaginary, mask)?;
     let transformed = hartley(b, [real, imaginary], length)?;
     let spectrum = half_spectrum(b, transformed, length)?;
-    let (signal, count) = (hartley(b, spectrum, length)?, b.cast(length.extent, b.dtype(real))?);
+    let (signal, count) = (
+        hartley(b, spectrum, length)?,
+        b.cast(length.extent, b.dtype(real))?,
+    );
     b.div(signal, count)
 }
 
@@ -195,7 +228,10 @@ fn hartley(b: &mut Builder, [real, imaginary]: Parts, length: Length) -> Result<
     let ([mirrored, lead], bins) = (length.mirrored_places(b)?, length.bins(b)?);
     let (is_upper, shifted) = (b.less(lead, 0)?, b.add(mirrored, bins)?);
     let halves = [b.sub(real, imaginary)?, b.add(real, imaginary)?];
-    let (pool, sources) = (b.concat(&halves, -1)?, b.select(is_upper, shifted, mirrored)?);
+    let (pool, sources) = (
+        b.concat(&halves, -1)?,
+        b.select(is_upper, shifted, mirrored)?,
+    );
     b.gather(pool, sources, -1)
 }
 
@@ -203,12 +239,17 @@ fn hartley(b: &mut Builder, [real, imaginary]: Parts, length: Length) -> Result<
 fn by_convolution(b: &mut Builder, z: Parts, length: Length) -> Result<Parts> {
     let (padded, dtype) = (padded_length(b, length)?, b.dtype(z[0]));
     let (places, [distances, _]) = (b.iota(length.extent)?, padded.mirrored_places(b)?);
-    let (weights, filter) = (chirp(b, places, length, -PI, dtype)?, chirp(b, distances, length, PI, dtype)?);
+    let (weights, filter) = (
+        chirp(b, places, length, -PI, dtype)?,
+        chirp(b, distances, length, PI, dtype)?,
+    );
     let z = each(z, |part| crop(b, part, length.extent))?;
     let weighted = times(b, z, weights)?;
     let (spectrum, response) = (forward(b, weighted, padded)?, forward(b, filter, padded)?);
     let filtered = times(b, spectrum, response)?;
-    let convolved = each(inverse(b, filtered, padded)?, |part| crop(b, part, length.extent))?;
+    let convolved = each(inverse(b, filtered, padded)?, |part| {
+        crop(b, part, length.extent)
+    })?;
     times(b, convolved, weights)
 }
 
@@ -218,7 +259,10 @@ fn padded_length(b: &mut Builder, length: Length) -> Result<Length> {
     let is_enough = b.greater_equal(powers, length.extent)?;
     let candidates = b.select(is_enough, powers, 1i64 << 29)?;
     let least = b.reduce(Code::ReduceMin, candidates, &[0], false)?;
-    Ok(Length { extent: b.mul(least, 2)?, method: Method::Kernel })
+    Ok(Length {
+        extent: b.mul(least, 2)?,
+        method: Method::Kernel,
+    })
 }
 
 /// `exp(i half_turn k² / length)`. Whole turns are dropped in integers, where that is exact.

@@ -37,7 +37,11 @@ fn enumerate(b: &mut Builder, lengths: Value) -> Result<[Value; 3]> {
 /// The int32 splits of each ragged axis, however the node describes its rows.
 fn partitions(b: &mut Builder, n: &Node, tensors: &[Value]) -> Result<Vec<Value>> {
     let (mut splits, mut rows) = (Vec::new(), None);
-    for (kind, &tensor) in n.attr::<Vec<String>>("row_partition_types")?.iter().zip(tensors) {
+    for (kind, &tensor) in n
+        .attr::<Vec<String>>("row_partition_types")?
+        .iter()
+        .zip(tensors)
+    {
         let tensor = b.narrow_indices(tensor)?;
         match (kind.as_str(), rows) {
             ("FIRST_DIM_SIZE", None) => rows = Some(tensor),
@@ -48,7 +52,9 @@ fn partitions(b: &mut Builder, n: &Node, tensors: &[Value]) -> Result<Vec<Value>
             }
             _ => unsupported!("tf2lite does not implement rows that are given as {kind} here"),
         }
-        rows = splits.last().map_or(Ok(rows), |&latest| b.element(latest, -1).map(Some))?;
+        rows = splits
+            .last()
+            .map_or(Ok(rows), |&latest| b.element(latest, -1).map(Some))?;
     }
     ensure!(!splits.is_empty(), "it has no row partition");
     Ok(splits)
@@ -56,7 +62,9 @@ fn partitions(b: &mut Builder, n: &Node, tensors: &[Value]) -> Result<Vec<Value>
 
 /// Works out which value each place takes, an axis at a time. Padding takes the one after the last: the default.
 fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [shape, values, default, ref tensors @ ..] = *n.all_inputs() else { bail!("it needs at least 4 inputs") };
+    let [shape, values, default, ref tensors @ ..] = *n.all_inputs() else {
+        bail!("it needs at least 4 inputs")
+    };
     let (splits, shape) = (partitions(b, n, tensors)?, b.narrow_indices(shape)?);
     let rank = splits.len() + b.rank(values)?;
     // A scalar -1 leaves every extent open.
@@ -79,14 +87,22 @@ fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
         let [_, lengths] = spans(b, splits, every_row)?;
         let longest = b.reduce(Code::ReduceMax, lengths, &[0], false)?;
         let (width, rows) = (extent(b, level + 1, longest)?, b.expand_dims(sources, -1)?);
-        let ([starts, lengths], places, end) = (spans(b, splits, rows)?, b.iota(width)?, b.element(splits, -1)?);
+        let ([starts, lengths], places, end) = (
+            spans(b, splits, rows)?,
+            b.iota(width)?,
+            b.element(splits, -1)?,
+        );
         let (is_inside, inside) = (b.less(places, lengths)?, b.add(starts, places)?);
         sources = b.select(is_inside, inside, end)?;
     }
     let mut row_shape = b.dim_values(values)?;
     for (axis, &own) in row_shape.iter().enumerate().skip(1) {
         let wanted = extent(b, splits.len() + axis, own)?;
-        if wanted != own && b.fact(wanted).int().is_none_or(|size| b.fact(own).int() != Some(size)) {
+        if wanted != own
+            && b.fact(wanted)
+                .int()
+                .is_none_or(|size| b.fact(own).int() != Some(size))
+        {
             unsupported!("tf2lite pads and cuts only the ragged axes and the first");
         }
     }
@@ -105,28 +121,47 @@ fn range(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let lengths = b.neg(negated).and_then(|lengths| b.maximum(lengths, 0))?;
     let lengths = b.cast(lengths, DType::I32)?;
     let ([splits, rows, places], shape) = (enumerate(b, lengths)?, b.shape(lengths)?);
-    let [start, step] = [start, step].map(|x| b.broadcast_to(x, shape).and_then(|all| b.gather(all, rows, 0)));
+    let [start, step] = [start, step].map(|x| {
+        b.broadcast_to(x, shape)
+            .and_then(|all| b.gather(all, rows, 0))
+    });
     let places = b.cast(places, b.dtype(limit))?;
     let advance = b.mul(places, step?)?;
-    Ok(vec![b.cast(splits, n.attr_or("Tsplits", DType::I64)?)?, b.add(start?, advance)?])
+    Ok(vec![
+        b.cast(splits, n.attr_or("Tsplits", DType::I64)?)?,
+        b.add(start?, advance)?,
+    ])
 }
 
 fn gather(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let [ref nested @ .., values, indices] = *n.all_inputs() else { bail!("it needs at least 3 inputs") };
+    let [ref nested @ .., values, indices] = *n.all_inputs() else {
+        bail!("it needs at least 3 inputs")
+    };
     let (extents, mut results) = (b.dim_values(indices)?, Vec::new());
     for axis in 1..extents.len() {
-        let starts = b.product(&extents[..axis]).and_then(|rows| b.add(rows, 1))?;
+        let starts = b
+            .product(&extents[..axis])
+            .and_then(|rows| b.add(rows, 1))?;
         results.push(b.iota(starts).and_then(|rows| b.mul(rows, extents[axis]))?);
     }
-    let mut wanted = b.narrow_indices(indices).and_then(|indices| b.flatten(indices))?;
+    let mut wanted = b
+        .narrow_indices(indices)
+        .and_then(|indices| b.flatten(indices))?;
     for &splits in nested {
-        let [starts, lengths] = b.narrow_indices(splits).and_then(|splits| spans(b, splits, wanted))?;
+        let [starts, lengths] = b
+            .narrow_indices(splits)
+            .and_then(|splits| spans(b, splits, wanted))?;
         let [splits, rows, places] = enumerate(b, lengths)?;
-        wanted = b.gather(starts, rows, 0).and_then(|starts| b.add(starts, places))?;
+        wanted = b
+            .gather(starts, rows, 0)
+            .and_then(|starts| b.add(starts, places))?;
         results.push(splits);
     }
     let dtype = n.attr_or("Tsplits", DType::I64)?;
-    let mut results: Vec<_> = results.into_iter().map(|splits| b.cast(splits, dtype)).collect::<Result<_>>()?;
+    let mut results: Vec<_> = results
+        .into_iter()
+        .map(|splits| b.cast(splits, dtype))
+        .collect::<Result<_>>()?;
     results.push(b.gather(values, wanted, 0)?);
     Ok(results)
 }

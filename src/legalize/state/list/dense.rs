@@ -26,32 +26,71 @@ pub struct Layout {
 
 impl Dense {
     pub fn even(buffer: Value) -> Dense {
-        Dense { buffer, uneven: BTreeMap::new() }
+        Dense {
+            buffer,
+            uneven: BTreeMap::new(),
+        }
     }
 
     /// Nothing is written yet. `extents` are those of the buffer.
-    pub fn blank(b: &mut Builder, extents: &[Value], dtype: DType, uneven: &BTreeSet<usize>) -> Result<Dense> {
-        let uneven = uneven.iter().map(|&axis| Ok((axis, fill_zeros(b, &extents[..1], DType::I32)?)));
-        Ok(Dense { uneven: uneven.collect::<Result<_>>()?, buffer: fill_zeros(b, extents, dtype)? })
+    pub fn blank(
+        b: &mut Builder,
+        extents: &[Value],
+        dtype: DType,
+        uneven: &BTreeSet<usize>,
+    ) -> Result<Dense> {
+        let uneven = uneven
+            .iter()
+            .map(|&axis| Ok((axis, fill_zeros(b, &extents[..1], DType::I32)?)));
+        Ok(Dense {
+            uneven: uneven.collect::<Result<_>>()?,
+            buffer: fill_zeros(b, extents, dtype)?,
+        })
     }
 
     pub fn layout(&self, graph: &Graph) -> Layout {
         let ty = graph.ty(self.buffer);
-        let dims = ty.dims.as_ref().map(|dims| dims.iter().skip(1).copied().collect());
-        Layout { element: Type { dims, dtype: ty.dtype }, uneven: self.uneven.keys().copied().collect() }
+        let dims = ty
+            .dims
+            .as_ref()
+            .map(|dims| dims.iter().skip(1).copied().collect());
+        Layout {
+            element: Type {
+                dims,
+                dtype: ty.dtype,
+            },
+            uneven: self.uneven.keys().copied().collect(),
+        }
     }
 
     pub fn carriers(&self) -> Vec<Value> {
-        [self.buffer].into_iter().chain(self.uneven.values().copied()).collect()
+        [self.buffer]
+            .into_iter()
+            .chain(self.uneven.values().copied())
+            .collect()
     }
 
     pub fn with_carriers(&self, carriers: &[Value]) -> Dense {
-        Dense { buffer: carriers[0], uneven: self.uneven.keys().copied().zip(carriers[1..].iter().copied()).collect() }
+        Dense {
+            buffer: carriers[0],
+            uneven: self
+                .uneven
+                .keys()
+                .copied()
+                .zip(carriers[1..].iter().copied())
+                .collect(),
+        }
     }
 
     /// Does the same to the buffer and to each vector of extents.
     fn map(&self, change: impl FnMut(Value) -> Result<Value>) -> Result<Dense> {
-        Ok(self.with_carriers(&self.carriers().into_iter().map(change).collect::<Result<Vec<_>>>()?))
+        Ok(self.with_carriers(
+            &self
+                .carriers()
+                .into_iter()
+                .map(change)
+                .collect::<Result<Vec<_>>>()?,
+        ))
     }
 
     pub fn len(&self, b: &mut Builder) -> Result<Value> {
@@ -62,7 +101,9 @@ impl Dense {
     pub fn tracking(&self, b: &mut Builder, axes: &BTreeSet<usize>) -> Result<Dense> {
         let mut tracked = self.clone();
         for &axis in axes.iter().filter(|axis| !self.uneven.contains_key(axis)) {
-            tracked.uneven.insert(axis, extents_of_rows(b, self.buffer, axis)?);
+            tracked
+                .uneven
+                .insert(axis, extents_of_rows(b, self.buffer, axis)?);
         }
         Ok(tracked)
     }
@@ -73,10 +114,19 @@ impl Dense {
         if own.len() != new.len() {
             unsupported!("the list's elements differ in rank, which no dense tensor can hold");
         }
-        let promised = |axis: usize| declared.dims.as_ref().and_then(|dims| dims.get(axis - 1).copied());
-        let differing = (1..own.len()).filter(|&axis| own[axis] != new[axis] && Some(own[axis]) != promised(axis));
+        let promised = |axis: usize| {
+            declared
+                .dims
+                .as_ref()
+                .and_then(|dims| dims.get(axis - 1).copied())
+        };
+        let differing = (1..own.len())
+            .filter(|&axis| own[axis] != new[axis] && Some(own[axis]) != promised(axis));
         let tracked = self.tracking(b, &differing.collect())?;
-        Ok(Dense { buffer: tracked.pad_like(b, tracked.buffer, rows)?, ..tracked })
+        Ok(Dense {
+            buffer: tracked.pad_like(b, tracked.buffer, rows)?,
+            ..tracked
+        })
     }
 
     /// Pads `x` along the uneven axes, until it is as large as `other`.
@@ -112,12 +162,19 @@ impl Dense {
         Ok(written)
     }
 
-    pub fn set(&self, b: &mut Builder, index: Value, value: Value, declared: &Type) -> Result<Dense> {
+    pub fn set(
+        &self,
+        b: &mut Builder,
+        index: Value,
+        value: Value,
+        declared: &Type,
+    ) -> Result<Dense> {
         let row = b.expand_dims(value, 0)?;
-        self.admitting(b, row, declared)?.writing(b, [row, row], |b, all, row| {
-            let corner = b.row_start(all, index)?;
-            b.apply(Code::DynamicUpdateSlice, &[all, row, corner])
-        })
+        self.admitting(b, row, declared)?
+            .writing(b, [row, row], |b, all, row| {
+                let corner = b.row_start(all, index)?;
+                b.apply(Code::DynamicUpdateSlice, &[all, row, corner])
+            })
     }
 
     pub fn push(&self, b: &mut Builder, value: Value, declared: &Type) -> Result<Dense> {
@@ -127,10 +184,21 @@ impl Dense {
         roomy.writing(b, [row, padded], |b, all, row| b.concat(&[all, row], 0))
     }
 
-    pub fn scatter(&self, b: &mut Builder, indices: Value, rows: Value, declared: &Type) -> Result<Dense> {
-        let (roomy, indices) = (self.admitting(b, rows, declared)?, b.expand_dims(indices, -1)?);
+    pub fn scatter(
+        &self,
+        b: &mut Builder,
+        indices: Value,
+        rows: Value,
+        declared: &Type,
+    ) -> Result<Dense> {
+        let (roomy, indices) = (
+            self.admitting(b, rows, declared)?,
+            b.expand_dims(indices, -1)?,
+        );
         let padded = roomy.pad_like(b, rows, roomy.buffer)?;
-        roomy.writing(b, [rows, padded], |b, all, rows| scatter_update(b, [all, indices, rows]))
+        roomy.writing(b, [rows, padded], |b, all, rows| {
+            scatter_update(b, [all, indices, rows])
+        })
     }
 
     /// Appends unwritten elements where there are fewer than `len`.
@@ -154,7 +222,10 @@ impl Dense {
 
     pub fn get(&self, b: &mut Builder, index: Value) -> Result<Value> {
         let one = self.select(b, index)?;
-        let sizes = one.uneven.iter().map(|(axis, &extent)| Ok((axis - 1, b.sub(extent, 1)?)));
+        let sizes = one
+            .uneven
+            .iter()
+            .map(|(axis, &extent)| Ok((axis - 1, b.sub(extent, 1)?)));
         let sizes = sizes.collect::<Result<_>>()?;
         cut(b, one.buffer, &sizes)
     }
@@ -206,12 +277,17 @@ fn cut(b: &mut Builder, x: Value, sizes: &BTreeMap<usize, Value>) -> Result<Valu
         return Ok(x);
     }
     let (rank, whole) = (b.rank(x)?, b.int(-1));
-    let sizes: Vec<_> = (0..rank).map(|axis| sizes.get(&axis).copied().unwrap_or(whole)).collect();
+    let sizes: Vec<_> = (0..rank)
+        .map(|axis| sizes.get(&axis).copied().unwrap_or(whole))
+        .collect();
     let operands = [x, b.ints(&vec![0; rank]), b.pack(&sizes, 0)?];
     b.apply(Code::Slice, &operands)
 }
 
 fn fill_zeros(b: &mut Builder, extents: &[Value], dtype: DType) -> Result<Value> {
-    let operands = [b.pack(extents, 0)?, b.constant(crate::tensor::Tensor::zeros(dtype, &[]))];
+    let operands = [
+        b.pack(extents, 0)?,
+        b.constant(crate::tensor::Tensor::zeros(dtype, &[])),
+    ];
     b.apply(Code::Fill, &operands)
 }
