@@ -303,10 +303,7 @@ fn transform(
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
-        // A device plans its memory itself.
-        if platform.device.is_none() {
-            conform::guard_shared_memory(&mut module);
-        }
+        conform::guard_shared_memory(&mut module, platform);
     }
     ops::verify(&module)?;
     stopwatch.lap("check");

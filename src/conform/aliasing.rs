@@ -5,10 +5,15 @@
 
 use crate::ir::{Dim, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
 use crate::schema::Code;
+use crate::target::Platform;
 use crate::tensor::DType;
 
 /// It must come after every stage that erases unused ops.
-pub fn guard_shared_memory(module: &mut Module) {
+pub fn guard_shared_memory(module: &mut Module, platform: &Platform) {
+    // A device plans its memory itself.
+    if platform.device.is_some() {
+        return;
+    }
     for graph in &mut module.graphs {
         let mut is_exposed = vec![false; graph.value_capacity()];
         for id in graph.op_ids().collect::<Vec<_>>() {
