@@ -303,7 +303,7 @@ fn transform(
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
-        conform::guard_shared_memory(&mut module, platform);
+        conform::guard_shared_memory(&mut module, platform)?;
     }
     ops::verify(&module)?;
     stopwatch.lap("check");

@@ -2,55 +2,52 @@
 //!
 //! It lets views share their operand's memory, and lets a few ops work in place. Before such a write it counts the readers
 //! of the first and the last tensor in that memory, but not of those between. A second reader of the last one stops it.
+//! Where the platform has no op to be that reader, the op that writes gets a copy instead.
+//!
+//! A device plans its memory itself, but its files are guarded too: they are tested on a CPU, and apps fall back on one.
 
+use crate::error::unsupported;
 use crate::ir::{Dim, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
 use crate::schema::Code;
 use crate::target::Platform;
 use crate::tensor::DType;
+use anyhow::Result;
+
+/// The runtime never works in place on a tensor this small.
+const SCALAR_BYTES: usize = 4;
 
 /// It must come after every stage that erases unused ops.
-pub fn guard_shared_memory(module: &mut Module, platform: &Platform) {
-    // A device plans its memory itself.
-    if platform.device.is_some() {
-        return;
-    }
+pub fn guard_shared_memory(module: &mut Module, platform: &Platform) -> Result<()> {
     for graph in &mut module.graphs {
-        let mut is_exposed = vec![false; graph.value_capacity()];
-        for id in graph.op_ids().collect::<Vec<_>>() {
-            let op = graph.op(id).clone();
-            let Some(&result) = op.outputs.first() else {
-                continue;
-            };
-            let taken: Vec<_> = taken_over(graph, &op).collect();
-            for &operand in taken
-                .iter()
-                .filter(|operand| is_exposed[operand.index()] && !is_view(&op))
-            {
-                // SHAPE costs nothing: it runs once, as the model is prepared.
-                let shape = Type::new(
-                    DType::I32,
-                    [graph.ty(operand).rank().map_or_else(Dim::fresh, Into::into)],
-                );
-                let options = attrs![OUT_TYPE = DType::I32].with(PINNED_VERSION, 1);
-                graph.insert(
-                    id,
-                    Code::Shape,
-                    &[operand],
-                    options,
-                    vec![shape.into()],
-                    op.origin.clone(),
-                );
-            }
-            // A tensor is exposed if it, or one that it is a view of, has several readers and lives in another's memory.
-            let inherits = is_view(&op)
-                && op
-                    .inputs
-                    .first()
-                    .is_some_and(|operand| is_exposed[operand.index()]);
-            is_exposed[result.index()] =
-                inherits || (!taken.is_empty() && graph.users(result).len() > 1);
+        for (writer, operand) in harmful_writes(graph) {
+            guard(graph, writer, operand, platform)?;
         }
     }
+    Ok(())
+}
+
+/// The ops that may overwrite a tensor that has other readers, each with the operand in whose memory it would do so.
+fn harmful_writes(graph: &Graph) -> Vec<(OpId, Value)> {
+    // A tensor is exposed if it, or one that it is a view of, has several readers and lives in another's memory.
+    let mut is_exposed = vec![false; graph.value_capacity()];
+    let mut writes = Vec::new();
+    for id in graph.op_ids() {
+        let op = graph.op(id);
+        let Some(&result) = op.outputs.first() else {
+            continue;
+        };
+        let taken: Vec<_> = taken_over(graph, op).collect();
+        let exposed = |operand: &Value| is_exposed[operand.index()];
+        if !is_view(op) {
+            let overwritten = taken.iter().copied().filter(exposed);
+            writes.extend(overwritten.map(|operand| (id, operand)));
+        }
+
+        let inherits = is_view(op) && op.inputs.first().is_some_and(exposed);
+        let is_shared = !taken.is_empty() && graph.users(result).len() > 1;
+        is_exposed[result.index()] = inherits || is_shared;
+    }
+    writes
 }
 
 fn is_view(op: &Op) -> bool {
@@ -75,7 +72,7 @@ fn taken_over(graph: &Graph, op: &Op) -> impl Iterator<Item = Value> {
             let sizes = graph.ty(operand).count().zip(graph.ty(op.output()).count());
             let may_fit = is_view(op)
                 || sizes.is_none_or(|(own, other)| {
-                    own == other && own * graph.dtype(operand).size() > 4
+                    own == other && own * graph.dtype(operand).size() > SCALAR_BYTES
                 });
             let is_result = || graph.users(op.output()).any(|user| user == OpId::RETURN);
             may_fit
@@ -83,4 +80,54 @@ fn taken_over(graph: &Graph, op: &Op) -> impl Iterator<Item = Value> {
                 && graph.users(operand).len() == 1
                 && !is_result()
         })
+}
+
+fn guard(graph: &mut Graph, writer: OpId, operand: Value, platform: &Platform) -> Result<()> {
+    let reader = insert_reader(graph, writer, operand);
+    if platform.lack(graph, graph.op(reader)).is_none() {
+        return Ok(());
+    }
+    graph.erase(reader);
+
+    let copier = insert_copy(graph, writer, operand);
+    let op = graph.op(writer).clone();
+    if platform.lack(graph, graph.op(copier)).is_some() {
+        unsupported!(
+            "{}: LiteRT's {} would overwrite a tensor that is still needed, and {platform} cannot copy it\nconvert without {}",
+            op.origin,
+            op.code,
+            platform.flags()
+        );
+    }
+    let copy = graph.op(copier).output();
+    let redirected = |&input: &Value| if input == operand { copy } else { input };
+    let inputs: Vec<_> = op.inputs.iter().map(redirected).collect();
+    graph.set_inputs(writer, &inputs);
+    Ok(())
+}
+
+/// SHAPE costs nothing: it runs once, as the model is prepared.
+fn insert_reader(graph: &mut Graph, before: OpId, operand: Value) -> OpId {
+    let rank = graph.ty(operand).rank().map_or_else(Dim::fresh, Into::into);
+    let results = vec![Type::new(DType::I32, [rank]).into()];
+    let options = attrs![OUT_TYPE = DType::I32].with(PINNED_VERSION, 1);
+    let origin = graph.op(before).origin.clone();
+    graph.insert(before, Code::Shape, &[operand], options, results, origin)
+}
+
+/// An op that changes no value and never shares its operand's memory: a QUANTIZE to the same scale, or a CONCATENATION
+/// of one tensor.
+fn insert_copy(graph: &mut Graph, before: OpId, operand: Value) -> OpId {
+    let results = vec![graph.ty(operand).clone().into()];
+    let origin = graph.op(before).origin.clone();
+    let quantization = graph.quantization(operand).cloned();
+    let Some(quantization) = quantization.filter(|_| graph.dtype(operand).is_integer()) else {
+        let code = Code::Concatenation;
+        return graph.insert(before, code, &[operand], attrs![], results, origin);
+    };
+
+    let options = attrs![].with(PINNED_VERSION, 1);
+    let copier = graph.insert(before, Code::Quantize, &[operand], options, results, origin);
+    graph.set_quantization(graph.op(copier).output(), quantization);
+    copier
 }

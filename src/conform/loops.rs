@@ -1,6 +1,8 @@
 //! What the runtime's WHILE, IF and LSTM kernels need beyond their operands' types.
+//!
+//! TFLite Micro copies all that goes into and out of a subgraph, but its files must be right on LiteRT too.
 
-use crate::ir::{Graph, Module, Op, OpId, Type, Value, attrs};
+use crate::ir::{Attrs, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
 use crate::ops::{Builder, lstm};
 use crate::schema::Code;
 use crate::target::Platform;
@@ -13,14 +15,18 @@ pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
         for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
             let op = module.graphs[index].op(id).clone();
             match op.code {
-                _ if op.is_pinned() => {}
-                // A device has fixed shapes, and copies what goes into and out of a subgraph.
-                Code::While | Code::If if platform.device.is_some() => {}
-                Code::While => prepare_loop(module, index, id, &op)?,
-                Code::If => op
-                    .callees()
-                    .try_for_each(|(_, branch)| own_results(&mut module.graphs[branch]))?,
-                Code::UnidirectionalSequenceLstm => {
+                Code::While => {
+                    let [_, body] = op.loop_parts();
+                    separate_results(&mut module.graphs[body])?;
+                    // On a device no shape changes.
+                    if !op.is_pinned() && platform.device.is_none() {
+                        allow_growth(module, index, id, &op)?;
+                    }
+                }
+                Code::If => op.callees().try_for_each(|(_, branch)| {
+                    own_results(&mut module.graphs[branch], platform)
+                })?,
+                Code::UnidirectionalSequenceLstm if !op.is_pinned() => {
                     reset_states(&mut module.graphs[index], id, &op)?
                 }
                 _ => {}
@@ -30,9 +36,8 @@ pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
     Ok(())
 }
 
-fn prepare_loop(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
+fn allow_growth(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
     let [cond, body] = op.loop_parts();
-    separate_results(&mut module.graphs[body])?;
     let Some(growing) = first_growing(&module.graphs[body]) else {
         return Ok(());
     };
@@ -94,12 +99,14 @@ fn separate_results(body: &mut Graph) -> Result<()> {
 
 /// IF makes a branch write straight into its results. That loses a tensor that is returned twice, and one that the
 /// runtime has already computed while it prepared the branch.
-fn own_results(branch: &mut Graph) -> Result<()> {
-    let (mut outputs, early, mut seen) = (
-        branch.outputs().to_vec(),
-        known_from_shapes(branch),
-        FxHashSet::default(),
-    );
+fn own_results(branch: &mut Graph, platform: &Platform) -> Result<()> {
+    let mut outputs = branch.outputs().to_vec();
+    let mut seen = FxHashSet::default();
+    // A device lacks BITCAST, and with its fixed shapes such tensors have been folded into constants.
+    let early = match platform.device {
+        Some(_) => FxHashSet::default(),
+        None => known_from_shapes(branch),
+    };
     let mut b = Builder::new(branch, Default::default());
     for output in &mut outputs {
         let is_repeated = !seen.insert(*output);
@@ -117,7 +124,7 @@ fn own_results(branch: &mut Graph) -> Result<()> {
 }
 
 /// The results that depend on nothing but shapes and constants.
-fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
+pub(super) fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
     let mut known = FxHashSet::default();
     for op in graph.ops().filter(|op| !op.inputs.is_empty()) {
         let is_known = |input: &Value| {
@@ -132,18 +139,25 @@ fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
 
 /// Unlike RESHAPE, BITCAST never runs early.
 fn late_copy(b: &mut Builder, value: Value) -> Result<Value> {
-    let ty = b.ty(value).clone();
-    Ok(b.emit_declared(
-        Code::Bitcast,
-        &[value],
-        attrs![OUT_TYPE = ty.dtype],
-        vec![ty],
-    )?[0])
+    let options = attrs![OUT_TYPE = b.dtype(value)];
+    emit_copy(b, Code::Bitcast, &[value], options)
 }
 
 fn copy(b: &mut Builder, value: Value) -> Result<Value> {
-    let (shape, ty) = (b.shape(value)?, b.ty(value).clone());
-    Ok(b.emit_declared(Code::Reshape, &[value, shape], attrs![], vec![ty])?[0])
+    let shape = b.shape(value)?;
+    emit_copy(b, Code::Reshape, &[value, shape], attrs![])
+}
+
+/// The result has the type and the quantization of the first operand.
+fn emit_copy(b: &mut Builder, code: Code, operands: &[Value], options: Attrs) -> Result<Value> {
+    let types = vec![b.ty(operands[0]).clone()];
+    let Some(quantization) = b.quantization(operands[0]).cloned() else {
+        return Ok(b.emit_declared(code, operands, options, types)?[0]);
+    };
+    let options = options.with(PINNED_VERSION, 1);
+    let copy = b.emit_declared(code, operands, options, types)?[0];
+    b.set_quantization(copy, quantization);
+    Ok(copy)
 }
 
 /// The kernel keeps its state between calls. An op whose result is the state tensor sets it afresh before each.
