@@ -1,5 +1,7 @@
 //! What a caller can choose.
 
+use crate::conform::Narrowing;
+
 /// How to convert. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -18,6 +20,8 @@ pub struct Options {
     pub allow_custom_ops: bool,
     /// Writes an op that has no builtin form as a Flex op, where the Flex delegate has it.
     pub allow_flex: bool,
+    /// Computes float64 in float32, and int64 in int32, where the kernels lack the wide type and results may change.
+    pub allow_narrowing: bool,
     /// Converts annotated functions through their bodies, instead of fusing each into one op.
     pub no_composites: bool,
     /// The caller's own custom ops.
@@ -63,6 +67,17 @@ pub struct Options {
 }
 
 impl Options {
+    /// What becomes of a node whose result may change in a narrower type.
+    pub(super) fn narrowing(&self) -> Narrowing {
+        if self.allow_narrowing {
+            Narrowing::Allow
+        } else if self.allow_flex && self.target.is_none() {
+            Narrowing::LeaveToFlex
+        } else {
+            Narrowing::Refuse
+        }
+    }
+
     /// Whether only a part of the model is meant, or other shapes.
     pub(super) fn selects(&self) -> bool {
         !self.shapes.is_empty()

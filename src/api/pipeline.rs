@@ -275,7 +275,7 @@ fn transform(
             conform::unroll(&mut module);
         }
         optimize::optimize(&mut module, &steps);
-        if conform::narrow_int64(&mut module, platform, &mut findings.warnings) {
+        if conform::narrow(&mut module, platform, findings) {
             optimize::optimize(&mut module, &steps);
         }
         if !platform.is_restricted() {
@@ -291,6 +291,7 @@ fn transform(
             &steps,
             findings,
         )?;
+        conform::settle_narrowing(findings, options.narrowing())?;
         stopwatch.lap("conform");
         measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");

@@ -26,6 +26,9 @@ pub struct SourceFlags {
     /// Write ops that have no builtin form as Flex ops, which need the Flex delegate
     #[arg(long)]
     allow_flex: bool,
+    /// Compute float64 in float32, and int64 in int32, even where that may change results
+    #[arg(long)]
+    allow_narrowing: bool,
     /// Convert annotated functions through their bodies, so that the app registers nothing
     #[arg(long)]
     no_composites: bool,
@@ -64,6 +67,7 @@ impl SourceFlags {
         options.tags = trimmed(&self.tags);
         options.allow_custom_ops = self.allow_custom_ops;
         options.allow_flex = self.allow_flex;
+        options.allow_narrowing = self.allow_narrowing;
         options.no_composites = self.no_composites;
         options.target = self
             .target

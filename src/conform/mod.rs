@@ -6,6 +6,7 @@ mod expand;
 mod finish;
 mod int64;
 mod loops;
+mod narrowing;
 mod rank;
 mod restrict;
 mod sizes;
@@ -13,7 +14,7 @@ mod unroll;
 
 pub use aliasing::guard_shared_memory;
 pub use finish::finish;
-pub use int64::narrow_int64;
+pub use narrowing::{Narrowing, narrow, settle_narrowing};
 pub use restrict::{Floats, restrict, restrict_ideal_ops};
 pub use sizes::{device_sizes, fix_sizes};
 pub use unroll::unroll;
@@ -37,6 +38,8 @@ pub struct Findings {
     pub warnings: Vec<String>,
     /// The nodes behind the ops that cannot be made to run.
     pub refused: Vec<Origin>,
+    /// What has been computed in a narrower type with no proof that it is harmless.
+    losses: Vec<narrowing::Loss>,
 }
 
 pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
