@@ -101,10 +101,7 @@ pub fn verify(
         match compare(&reference.module) {
             // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
             Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
-                let mut findings = Findings {
-                    warnings: Vec::new(),
-                    refused: Vec::new(),
-                };
+                let mut findings = Findings::default();
                 conform::conform(&mut reference.module, &mut findings).map_err(|_| error)?;
                 compare(&reference.module)
             }
