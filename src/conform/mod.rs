@@ -1,6 +1,7 @@
 //! Rewrites ideal ops into ones that the runtime's kernels really run, or says why that cannot be done.
 
 mod aliasing;
+mod deferral;
 mod dtype;
 mod expand;
 mod finish;
@@ -13,6 +14,7 @@ mod sizes;
 mod unroll;
 
 pub use aliasing::guard_shared_memory;
+pub use deferral::defer_preparation;
 pub use finish::finish;
 pub use narrowing::{Narrowing, narrow, settle_narrowing};
 pub use restrict::{Floats, restrict, restrict_ideal_ops};

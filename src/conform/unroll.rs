@@ -39,6 +39,17 @@ pub fn unroll(module: &mut Module) {
     module.compact();
 }
 
+/// Whether the condition of a WHILE in `graph` holds at first, whatever the model is fed.
+pub(super) fn surely_starts(graph: &Graph, op: &Op, cond: &Graph) -> bool {
+    let mut scratch = Graph::new("");
+    let copy = |&input: &Value| scratch.add_value(graph.fact(input).clone());
+    let arguments: Vec<_> = op.inputs.iter().map(copy).collect();
+    let mut b = Builder::new(&mut scratch, op.origin.clone());
+    let results = inline(&mut b, cond, &arguments, &mut FxHashMap::default()).unwrap_or_default();
+    let goes_on = results.first().and_then(|&result| b.uniform_value(result));
+    goes_on.is_some_and(|truth| truth != 0.0)
+}
+
 fn iterate(
     module: &Module,
     graph: &mut Graph,
