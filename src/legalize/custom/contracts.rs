@@ -3,7 +3,7 @@
 use super::{attrs_as_map, detection, emit, float_dims};
 use crate::flexbuffer::Flex;
 use crate::ir::{Dim, Type, Value, attrs};
-use crate::legalize::lower::detection::with_area;
+use crate::legalize::lower::detection::{ranks, with_area};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::DType;
@@ -178,12 +178,13 @@ fn padded_suppression(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
     // The function takes a box without any positive coordinate for padding, and never chooses it.
     let farthest = b.reduce(Code::ReduceMax, boxes, &[1], false)?;
     let is_real = b.greater(farthest, 0.0)?;
+    let scores = b.select(is_real, scores, f64::NEG_INFINITY)?;
     let operands = [
-        with_area(b, boxes)?,
-        b.select(is_real, scores, f64::NEG_INFINITY)?,
+        with_area(b, boxes, None)?,
+        ranks(b, scores, least_score)?,
         most,
         b.minimum(overlap, 1.0)?,
-        least_score,
+        b.scalar(DType::F32, 0.0),
     ];
     b.emit_several(Code::NonMaxSuppressionV4, &operands, attrs![])
 }

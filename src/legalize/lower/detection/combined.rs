@@ -44,10 +44,10 @@ pub fn lower(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let candidates = b.dim(scores, 1)?;
     let limits = [
         b.minimum(per_class, candidates)?,
-        overlap_limit(b, overlap, None)?,
+        overlap_limit(b, overlap)?,
         least_score,
     ];
-    let chosen = suppress_each(s, boxes, scores, limits)?;
+    let chosen = suppress_each(s, boxes, scores, overlap, limits)?;
     let mut results = best(&mut s.b, boxes, [chosen[0], chosen[1], chosen[2]], total)?;
     if n.attr_or("clip_boxes", true)? {
         results[0] = s.b.clamp(results[0], 0, 1)?;
@@ -60,6 +60,7 @@ fn suppress_each(
     s: &mut Scope,
     boxes: Value,
     scores: Value,
+    overlap: Value,
     limits: [Value; 3],
 ) -> Result<Vec<Value>> {
     let b = &mut s.b;
@@ -72,7 +73,7 @@ fn suppress_each(
         b.reshape_to(boxes, &[-1, 4])?,
         b.dim(scores, 1)?,
     );
-    let list = with_area(b, list)?;
+    let list = with_area(b, list, Some(overlap))?;
     let boxes = b.reshape(list, shape)?;
     let results = |extents: &[Value]| {
         let lists = extents.to_vec();
