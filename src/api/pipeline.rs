@@ -295,6 +295,7 @@ fn transform(
         stopwatch.lap("conform");
         measurement = super::quantization::quantize(&mut module, options, &mut findings.warnings)?;
         stopwatch.lap("quantize");
+        conform::guard_corners(&mut module, findings)?;
         conform::restrict(
             &mut module,
             platform,

@@ -1,6 +1,7 @@
 //! Rewrites ideal ops into ones that the runtime's kernels really run, or says why that cannot be done.
 
 mod aliasing;
+mod corners;
 mod deferral;
 mod dtype;
 mod expand;
@@ -14,6 +15,7 @@ mod sizes;
 mod unroll;
 
 pub use aliasing::guard_shared_memory;
+pub use corners::guard_corners;
 pub use deferral::defer_preparation;
 pub use finish::finish;
 pub use narrowing::{Narrowing, narrow, settle_narrowing};

@@ -40,7 +40,7 @@ pub fn rows() -> Vec<Row> {
             let lowest = Tensor::scalar(f64::NEG_INFINITY).cast(s.dtype(0)).values()[0];
             reduce(
                 s,
-                |run| run.iter().copied().fold(f64::NEG_INFINITY, f64::max),
+                |run| extreme(run, f64::NEG_INFINITY, f64::max),
                 |run| run.iter().copied().fold(lowest, i64::max),
             )
         }),
@@ -48,7 +48,7 @@ pub fn rows() -> Vec<Row> {
             let highest = Tensor::scalar(f64::INFINITY).cast(s.dtype(0)).values()[0];
             reduce(
                 s,
-                |run| run.iter().copied().fold(f64::INFINITY, f64::min),
+                |run| extreme(run, f64::INFINITY, f64::min),
                 |run| run.iter().copied().fold(highest, i64::min),
             )
         }),
@@ -67,6 +67,14 @@ pub fn rows() -> Vec<Row> {
                 dtype => unsupported!("it cannot be evaluated for {dtype}"),
             }),
     ]
+}
+
+/// As in TensorFlow, one NaN makes the result NaN.
+fn extreme(run: &[f64], of_none: f64, pick: fn(f64, f64) -> f64) -> f64 {
+    if run.iter().any(|x| x.is_nan()) {
+        return f64::NAN;
+    }
+    run.iter().copied().fold(of_none, pick)
 }
 
 fn wrapping_sum(run: &[i64]) -> i64 {
