@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check, convert, normal, save
+from consumers import old_runtime
+from harness import assert_close, check, convert, freeze, normal, save
 
 WEIGHTS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 FILTER = np.linspace(-1, 1, 36, dtype=np.float32).reshape(4, 3, 3)
@@ -125,7 +126,7 @@ def test_a_list_of_no_rows(walk):
     assert check_rows(lambda x: total(walk(x)), 0, 5, 0, 300).ops["UNIQUE"] == 1
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantize", "float16"], ["--min-runtime", "2.14"]])
+@pytest.mark.parametrize("flags", [[], ["--quantize", "float16"]])
 def test_the_guard_survives_another_conversion(flags):
     model = in_a_branch(NEEDS_FOUR_ROWS["reshape"], lambda x: tf.equal(rows(x), 4))
     assert convert(check_rows(model, 3, 4).path, *flags).ops["UNIQUE"] == 1
@@ -142,3 +143,31 @@ def test_fixed_sizes_and_loops_that_always_start_need_no_guard():
     work = NEEDS_FOUR_ROWS["reshape"]
     assert "UNIQUE" not in check(in_a_branch(work, lambda x: x[0, 0] > 0), normal(4, 3)).ops
     assert "UNIQUE" not in check_rows(in_a_loop(work, lambda x: True), 4, 2).ops
+
+
+@guards
+@pytest.mark.parametrize("name", ["reshape", "broadcast", "convolution"])
+def test_a_size_that_is_fixed_later_and_ruled_out(name, guarded):
+    model = guarded(NEEDS_FOUR_ROWS[name], lambda x: tf.equal(rows(x), 4))
+    converted = check(lambda x: x + model(x), normal(3, 3), shapes=[[None, 3]], flags=["--shape", "x0=3,3"])
+    assert converted.ops == {"ADD": 1}
+
+
+RESIZED_ON_AN_OLD_RUNTIME = {
+    "branch": in_a_branch(NEEDS_FOUR_ROWS["reshape"], lambda x: rows(x) % 2 == 0),
+    "loop": in_a_loop(NEEDS_A_ROW["dense"], lambda x: rows(x) > 1),
+    "halves": lambda x: tf.tanh(tf.cast(tf.cast(x, tf.float16), tf.float32) @ WEIGHTS.T),
+    "weights": lambda x: tf.tanh(x @ np.tile(WEIGHTS.T, 128)),
+}
+
+
+@pytest.mark.parametrize("name", RESIZED_ON_AN_OLD_RUNTIME)
+def test_an_old_runtime_resizes_the_inputs(name):
+    model, inputs = RESIZED_ON_AN_OLD_RUNTIME[name], [normal(count, 3) for count in (3, 4, 1, 6)]
+    flags = ["--quantize", "float16"] if name == "weights" else []
+    converted = convert(*freeze(model, inputs[0], shapes=[[None, 3]]), "--min-runtime", "2.14", *flags)
+    # Weights in float16 do not upset it, so they keep XNNPACK.
+    assert ("UNIQUE" in converted.ops) == ("without XNNPACK" in converted.warnings) == (name != "weights")
+    for results in old_runtime.run(converted.path, [[x] for x in inputs]):
+        for (got,), x in zip(results, inputs, strict=True):
+            assert_close(got, model(tf.constant(x)), 1e-2)

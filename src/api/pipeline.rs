@@ -305,7 +305,7 @@ fn transform(
         conform::check(&module)?;
         platform.admit(&module, |_| true)?;
         findings.warnings.extend(platform.caveats(&module));
-        conform::defer_preparation(&mut module)?;
+        conform::defer_preparation(&mut module, platform)?;
         conform::guard_shared_memory(&mut module, platform)?;
     }
     ops::verify(&module)?;

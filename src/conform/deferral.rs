@@ -4,6 +4,9 @@
 //! shapes that the condition rules out. But the runtime prepares a graph only as far as its first op whose result has a
 //! shape that depends on data, and the rest when it gets there. A graph that may not run, and that has an op that may
 //! fail, therefore starts with a UNIQUE of a constant, whose results nothing reads.
+//!
+//! The same barrier in the first graph makes an old runtime leave the model to its own kernels: its XNNPACK takes no graph
+//! with such a shape.
 
 mod shapes;
 
@@ -12,12 +15,17 @@ use super::unroll::surely_starts;
 use crate::ir::{Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
+use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
 /// It must come after every stage that erases unused ops.
-pub fn defer_preparation(module: &mut Module) -> Result<()> {
+pub fn defer_preparation(module: &mut Module, platform: &Platform) -> Result<()> {
+    if platform.must_decline_xnnpack(module) {
+        insert_barrier(&mut module.graphs[0])?;
+    }
+
     let calls = calls_by_callee(module);
     let is_fragile = |&index: &usize| !calls[index].is_empty() && may_fail(&module.graphs[index]);
     let mut pending: Vec<_> = (0..module.graphs.len()).filter(is_fragile).collect();

@@ -108,7 +108,7 @@ impl Platform {
         Err(anyhow::Error::new(Blocked(obstacles)).context(verdict))
     }
 
-    /// What the app must see to, although the module has no obstacle.
+    /// What the user should know, although the module has no obstacle.
     pub fn caveats(&self, module: &Module) -> Vec<String> {
         let is_foreign = |op: &Op| {
             op.code == Code::Custom
@@ -127,24 +127,26 @@ impl Platform {
             .map(register)
             .collect();
 
-        // Resizing takes XNNPACK's changes back, and an old runtime does that wrongly around these ops.
-        let reads_halves = |usage: &Usage| {
-            usage
-                .operands()
-                .any(|input| usage.graph.dtype(input) == DType::F16)
-        };
-        let is_fragile =
-            |usage: Usage| matches!(usage.op.code, Code::While | Code::If) || reads_halves(&usage);
-        let is_resizable = ports(module).any(|(_, _, ty)| ty.shape().is_none());
-        if self.release.is_some_and(Release::is_old)
-            && is_resizable
-            && usages(module).any(is_fragile)
-        {
+        if self.must_decline_xnnpack(module) {
             caveats.push(format!(
-                "with XNNPACK, {self} may fail to resize the inputs of a model that has loops, branches or float16 tensors; fix them with --shape, or turn XNNPACK off"
+                "{self} will run the model without XNNPACK, with which it may fail to resize the inputs of one that has loops, branches or float16 tensors; for more speed, fix their sizes with --shape"
             ));
         }
         caveats
+    }
+
+    /// Resizing an input takes XNNPACK's changes back, and an old runtime does that wrongly around some ops.
+    pub fn must_decline_xnnpack(&self, module: &Module) -> bool {
+        let is_fragile = |usage: Usage| match usage.op.code {
+            Code::While | Code::If => true,
+            Code::Dequantize => false,
+            _ => usage
+                .operands()
+                .any(|input| usage.graph.dtype(input) == DType::F16),
+        };
+        let is_resizable =
+            ports(module).any(|(role, _, ty)| role == "input" && ty.shape().is_none());
+        self.release.is_some_and(Release::is_old) && is_resizable && usages(module).any(is_fragile)
     }
 
     /// A string that no op touches would escape the tables.

@@ -2,12 +2,15 @@
 
 use super::{Body, carriers, facts, truth, types};
 use crate::error::error;
-use crate::ir::{Dim, Fact, Graph, Type, attrs};
+use crate::ir::{Dim, Fact, Graph, Op, Type, attrs};
 use crate::legalize::node::Node;
 use crate::legalize::{Item, Scope};
+use crate::ops::{self, Purity};
 use crate::schema::Code;
+use crate::tensor::Tensor;
 use crate::tf::{Function, Shape};
 use anyhow::{Result, ensure};
+use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
@@ -54,6 +57,10 @@ pub fn lower_while(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         widened: None,
     };
     let mut variables: Vec<_> = s.portable(n.all_items()).into_iter().map(new).collect();
+    if never_starts(s, &cond, &variables)? {
+        return Ok(n.all_items().to_vec());
+    }
+
     let mut declared: Vec<Shape> = n.attr_or("output_shapes", Vec::new())?;
     let body = loop {
         let attempt = s.cx.begin_attempt();
@@ -74,6 +81,31 @@ pub fn lower_while(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     };
     let cond = lower_part(s, "cond", &cond, &variables, true)?;
     emit(s, &variables, cond, body)
+}
+
+/// Whether the condition is false from the start and has no effect. The body then need not suit the variables' shapes.
+fn never_starts(s: &mut Scope, cond: &Function, variables: &[Variable]) -> Result<bool> {
+    let as_given = |variable: &Variable| Variable {
+        given: variable.given.clone(),
+        initial: variable.initial.clone(),
+        change: Change::Never,
+        widened: None,
+    };
+    let variables: Vec<_> = variables.iter().map(as_given).collect();
+    let attempt = s.cx.begin_attempt();
+    let first = lower_part(s, "cond", cond, &variables, true)?;
+    let has_failed = s.cx.failures.needed_count() > attempt.needed_failures;
+    s.cx.discard(attempt);
+
+    let Item::Tensor(goes_on) = first.results[0] else {
+        return Ok(false);
+    };
+    let is_pure = |op: &Arc<Op>| ops::row(op.code).is_ok_and(|row| row.purity == Purity::Pure);
+    let truth = first
+        .graph
+        .as_constant(goes_on)
+        .and_then(Tensor::uniform_value);
+    Ok(truth == Some(0.0) && !has_failed && first.graph.ops().all(is_pure))
 }
 
 fn lower_part(
