@@ -122,6 +122,26 @@ def test_signatures_share_their_weights():
     assert_refused(path, "--signature", "did you mean 'linear'", flags=["--signature", "liner"])
 
 
+@pytest.mark.parametrize("difference", ["none", "op", "constant", "variable", "order"])
+def test_serve_is_dropped_only_if_it_computes_the_same(difference):
+    module = tf.Module()
+    module.gains = [tf.Variable(2.0), tf.Variable(3.0)]
+
+    def signature(change):
+        def function(a, b):
+            a, b = (b, a) if change == "order" else (a, b)
+            activation = tf.sigmoid if change == "op" else tf.tanh
+            return {"y": activation(a - b) * module.gains[change == "variable"] + (change == "constant")}
+
+        specs = [tf.TensorSpec(X.shape, name=name) for name in "ab"]
+        return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    tf.saved_model.save(module, path := str(scratch_path()), {"serving_default": signature(""), "serve": signature(difference)})
+    keys = ["serving_default"] if difference == "none" else ["serving_default", "serve"]
+    converted = check_saved(path, *[(key, {"a": X, "b": X * X}) for key in keys])
+    assert [signature["key"] for signature in converted.report["signatures"]] == keys
+
+
 def test_outputs_are_in_natural_order():
     converted = convert(save(lambda x: [x + float(i) for i in range(12)], X))
     compare(converted.path, [(None, {"0": X})], [{str(i): X + i for i in range(12)}])
@@ -164,7 +184,9 @@ SPELLINGS = {
     "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "comments": lambda text: ("# modèle {\n" + text.replace("{\n", '{ # "\n')).encode("cp1252"),
     "one line": lambda text: text.replace("\n", "\t").encode(),
-    "unknown fields": lambda text: text.replace("node {", 'node { new: [1, 2] newer < a: "}" b { c: D } >').encode(),
+    "unneeded fields": lambda text: text.replace(
+        "node {", 'node { device: "}" experimental_debug_info < original_node_names: ["a", "b"] >'
+    ).encode(),
 }
 
 
@@ -172,6 +194,39 @@ SPELLINGS = {
 def test_text_graphs(spelling):
     graph, want = dense_graph()
     assert_gives(write(SPELLINGS[spelling](text_format.MessageToString(graph)), ".txt"), want)
+
+
+@pytest.mark.parametrize("right, wrong", [("float_val", "float_vals"), ("dim", "dims"), ("input", "inptu")])
+def test_a_misspelt_field_is_named(right, wrong):
+    text = INPUT + constant("gain", [1]) + node("y", "Mul", "x", "gain", T="type: DT_FLOAT")
+    assert_refused(write(text.replace(right, wrong)), f"'{wrong}'", f"did you mean '{right}'", "line ")
+
+
+def test_every_field_that_tensorflow_has_is_known():
+    """Each message that conversion reads, with all its fields set."""
+
+    def filled(message, depth):
+        for field in message.DESCRIPTOR.fields:
+            value = getattr(message, field.name)
+            if field.message_type is None:
+                scalar = {field.CPPTYPE_STRING: b"a", field.CPPTYPE_BOOL: True}.get(field.cpp_type, 1)
+                value.append(scalar) if hasattr(value, "append") else setattr(message, field.name, scalar)
+            elif depth and field.message_type.GetOptions().map_entry:
+                if field.message_type.fields_by_name["value"].message_type:
+                    filled(value["a" if field.message_type.fields[0].cpp_type == field.CPPTYPE_STRING else 1], depth - 1)
+            elif depth:
+                filled(value.add() if hasattr(value, "add") else value, depth - 1)
+        return message
+
+    model = filled(saved_model_pb2.SavedModel(), 7)
+    meta = model.meta_graphs[0]
+    filled(meta.graph_def.node[0].attr["b"].tensor, 2)
+    filled(meta.graph_def.node[0].attr["c"].list, 2)
+    filled(meta.signature_def["a"].inputs["b"].coo_sparse, 1)
+    for kind in ("node_list", "bytes_list", "int64_list", "float_list"):
+        filled(getattr(meta.collection_def[kind], kind), 1)
+    message = refusal(write(str(model)))
+    assert "has no field" not in message and "line " not in message, message
 
 
 def test_missing_default_attributes():
@@ -344,7 +399,7 @@ def test_a_call_tree_that_doubles():
 def test_deep_nesting():
     assert_gives(calls([*(step("r", f"f{i + 1}") for i in range(900)), step("r", "Tanh")]), np.tanh(X))
     assert_refused(calls([*(step("r", f"f{i + 1}") for i in range(1100)), step("r", "Tanh")]), "limit of 1000 levels")
-    assert_refused(write("node { " + "a { " * 100_000), "limit of 100 levels")
+    assert_refused(write("debug_info { " + "a { " * 100_000), "limit of 100 levels")
 
 
 def test_huge_constants():

@@ -2,6 +2,7 @@
 
 mod attr;
 mod checkpoint;
+mod equivalence;
 mod function;
 mod library;
 mod locate;

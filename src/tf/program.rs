@@ -63,7 +63,13 @@ impl Program {
         };
         let assets = asset_files(&meta).filter_map(asset).collect();
         let mut warnings = Vec::new();
-        let signatures = signature::select(&meta.signature_def, &names, selection, &mut warnings)?;
+        let signatures = signature::select(
+            &meta.signature_def,
+            &names,
+            &library,
+            selection,
+            &mut warnings,
+        )?;
         Ok(Program {
             signatures,
             init,

@@ -1,6 +1,8 @@
 //! Decides what a model's inputs and outputs are, from its signatures, the options or the graph itself.
 
+use super::equivalence::compute_alike;
 use super::function::split_tensor_name;
+use super::library::Library;
 use super::proto::{self, SignatureEntry, TensorInfoEntry};
 use super::{Function, Node, Port, Selection, Shape, tensor};
 use crate::error::{error, listed, printable, suggestion, unsupported};
@@ -104,6 +106,7 @@ impl<'a> Names<'a> {
 pub fn select(
     stored: &[SignatureEntry],
     names: &Names,
+    library: &Library,
     selection: &Selection,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Signature>> {
@@ -132,6 +135,9 @@ pub fn select(
                 signatures.push(signature);
             }
         }
+        if selection.signatures.is_empty() {
+            drop_duplicate_serve(&mut signatures, names.graph, library);
+        }
         if signatures.is_empty() {
             unsupported!(
                 "every signature parses tf.Example records\nname the parsed tensors with --inputs"
@@ -158,12 +164,6 @@ fn choose<'a>(
         .collect();
     all.sort_by_key(|(key, _)| (*key != "serving_default", natural_order(key)));
     if keys.is_empty() {
-        // Keras exports one function under both keys.
-        let default = all
-            .first()
-            .filter(|(key, _)| *key == "serving_default")
-            .map(|(_, signature)| interface(signature));
-        all.retain(|(key, signature)| *key != "serve" || default != Some(interface(signature)));
         return Ok(all);
     }
     let mut seen = FxHashSet::default();
@@ -196,19 +196,18 @@ fn sorted(entries: &[TensorInfoEntry]) -> Vec<(&str, proto::TensorInfo)> {
     entries
 }
 
-/// A signature without the names of the tensors behind it.
-fn interface(signature: &proto::Signature) -> [Vec<(&str, proto::TensorInfo)>; 2] {
-    let unnamed = |(key, info)| {
-        (
-            key,
-            proto::TensorInfo {
-                name: String::new(),
-                ..info
-            },
-        )
+/// Keras exports one function under both `serving_default` and `serve`.
+fn drop_duplicate_serve(signatures: &mut Vec<Signature>, root: &Function, library: &Library) {
+    let position = |key: &str| {
+        signatures
+            .iter()
+            .position(|signature| signature.key.as_deref() == Some(key))
     };
-    [&signature.inputs, &signature.outputs]
-        .map(|entries| sorted(entries).into_iter().map(unnamed).collect())
+    if let (Some(default), Some(serve)) = (position("serving_default"), position("serve"))
+        && compute_alike(&signatures[default], &signatures[serve], root, library)
+    {
+        signatures.remove(serve);
+    }
 }
 
 /// A sort key that puts `output_2` before `output_10`.

@@ -1,8 +1,12 @@
-//! Transcodes protobuf's text format to the binary one, skipping the fields that `schema/` does not declare.
+//! Transcodes protobuf's text format to the binary one.
+//!
+//! `schema/tensorflow.proto` declares the fields that conversion needs, and names the others, which are skipped. Any
+//! other name is an error, as it is for TensorFlow: skipping a misspelt `float_val` would make a constant zero.
 
 mod lexer;
 
 use super::proto::DataType;
+use crate::error::suggestion;
 use anyhow::{Result, anyhow, bail, ensure};
 use lexer::Lexer;
 use prost::encoding::{WireType, encode_key, encode_varint};
@@ -13,8 +17,52 @@ pub use descriptors::{GRAPH, NAMEATTRLIST, SAVEDMODEL};
 /// The same limit as the binary decoder's.
 const MAX_NESTING: usize = 100;
 
-/// A message's fields: name, number and kind.
-pub struct Descriptor(&'static [(&'static str, u32, Kind)]);
+/// What a message may hold.
+pub struct Descriptor {
+    fields: &'static [Field],
+    /// The names of the real fields that conversion does not need.
+    unused: &'static [&'static str],
+}
+
+#[derive(Clone, Copy)]
+struct Field {
+    name: &'static str,
+    number: u32,
+    kind: Kind,
+}
+
+impl Descriptor {
+    /// `None` for a field that is skipped.
+    fn field(&self, name: &[u8]) -> Result<Option<Field>> {
+        if let Some(field) = self
+            .fields
+            .iter()
+            .find(|field| field.name.as_bytes() == name)
+        {
+            return Ok(Some(*field));
+        }
+        let name = String::from_utf8_lossy(name);
+        if self.unused.contains(&&*name) {
+            return Ok(None);
+        }
+        if std::ptr::eq(self, &descriptors::ANY) && name.contains('/') {
+            return Ok(name
+                .ends_with("/tensorflow.AssetFileDef")
+                .then_some(EXPANDED_ASSET));
+        }
+
+        let declared = self.fields.iter().map(|field| field.name);
+        let nearest = suggestion(&name, declared.chain(self.unused.iter().copied()));
+        bail!("TensorFlow has no field '{name}' here; correct or remove it{nearest}")
+    }
+}
+
+/// Text may spell out the content of an `Any` under its type's URL. Assets are the only such content that matters.
+static EXPANDED_ASSET: Field = Field {
+    name: "value",
+    number: 2,
+    kind: Kind::Message(&descriptors::ASSETFILE),
+};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -33,11 +81,9 @@ enum Kind {
     reason = "every message gets a descriptor, whether or not it can appear as text"
 )]
 mod descriptors {
-    use super::{Descriptor, Kind};
+    use super::{Descriptor, Field, Kind};
     include!(concat!(env!("OUT_DIR"), "/descriptors.rs"));
 }
-
-static UNKNOWN: Descriptor = Descriptor(&[]);
 
 /// The file as UTF-8 without a byte order mark, or `None` if it is binary.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, [u8]>> {
@@ -67,7 +113,7 @@ pub fn to_binary(text: &[u8], root: &'static Descriptor) -> Result<Vec<u8>> {
         out: Vec::new(),
         depth: 0,
     };
-    match transcoder.fields(root, None) {
+    match transcoder.fields(Some(root), None) {
         Ok(()) => Ok(transcoder.out),
         Err(error) => Err(error.context(format!("line {}", transcoder.lexer.line()))),
     }
@@ -80,48 +126,66 @@ struct Transcoder<'a> {
 }
 
 impl Transcoder<'_> {
-    /// Reads up to `closer`, or to the end of the text.
-    fn fields(&mut self, message: &Descriptor, closer: Option<u8>) -> Result<()> {
+    /// Reads up to `closer`, or to the end of the text. Inside a message that is skipped, `message` is `None`.
+    fn fields(&mut self, message: Option<&Descriptor>, closer: Option<u8>) -> Result<()> {
         while self.lexer.peek() != closer {
             ensure!(
                 self.lexer.peek().is_some(),
                 "the text ends inside a message"
             );
             let name = self.lexer.field_name()?;
-            let field = message
-                .0
-                .iter()
-                .find(|field| field.0.as_bytes() == name)
-                .map(|field| (field.1, field.2));
+            let field = match message {
+                Some(message) => message.field(name)?,
+                None => None,
+            };
             self.lexer.eat(b':');
-            if self.lexer.eat(b'[') {
-                while !self.lexer.eat(b']') {
-                    self.value(field)?;
-                    self.lexer.eat(b',');
-                }
-            } else {
-                self.value(field)?;
+            self.values(field)?;
+            if !self.lexer.eat(b',') {
+                self.lexer.eat(b';');
             }
-            let _ = self.lexer.eat(b',') || self.lexer.eat(b';');
         }
-        closer.map(|closer| self.lexer.eat(closer));
+        if let Some(closer) = closer {
+            self.lexer.eat(closer);
+        }
         Ok(())
     }
 
-    fn value(&mut self, field: Option<(u32, Kind)>) -> Result<()> {
-        match (field, self.lexer.peek()) {
-            (Some((number, Kind::Message(message))), _) => self.message(number, message),
-            (Some((number, kind)), _) => self.scalar(number, kind),
-            (None, Some(b'{' | b'<')) => {
-                let kept = self.out.len();
-                self.message(1, &UNKNOWN).map(|()| self.out.truncate(kept))
-            }
-            (None, Some(b'"' | b'\'')) => self.lexer.string().map(drop),
-            (None, _) => self.lexer.word().map(drop),
+    /// One value, or a list in brackets.
+    fn values(&mut self, field: Option<Field>) -> Result<()> {
+        if !self.lexer.eat(b'[') {
+            return self.value(field);
+        }
+        while !self.lexer.eat(b']') {
+            self.value(field)?;
+            self.lexer.eat(b',');
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, field: Option<Field>) -> Result<()> {
+        let Some(field) = field else {
+            return self.skip_value();
+        };
+        match field.kind {
+            Kind::Message(message) => self.message(field.number, Some(message)),
+            kind => self.scalar(field.number, kind),
         }
     }
 
-    fn message(&mut self, number: u32, message: &Descriptor) -> Result<()> {
+    fn skip_value(&mut self) -> Result<()> {
+        match self.lexer.peek() {
+            Some(b'{' | b'<') => {
+                let kept = self.out.len();
+                self.message(1, None)?;
+                self.out.truncate(kept);
+                Ok(())
+            }
+            Some(b'"' | b'\'') => self.lexer.string().map(drop),
+            _ => self.lexer.word().map(drop),
+        }
+    }
+
+    fn message(&mut self, number: u32, message: Option<&Descriptor>) -> Result<()> {
         let closer = match () {
             () if self.lexer.eat(b'{') => b'}',
             () if self.lexer.eat(b'<') => b'>',
