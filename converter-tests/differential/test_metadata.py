@@ -35,6 +35,7 @@ def quantized(low, high, *flags):
     return ["--quantize", "int8", "--calibration", save_data(arr_0=samples), *flags]
 
 
+CENTRED = {"mean": 127.5, "std": 127.5}
 UINT8 = ["--input-type", "uint8", "--output-type", "uint8"]
 
 
@@ -74,18 +75,18 @@ def changes(first, second):
 
 def test_mediapipe_classifies_as_tensorflow_does(classifier):
     plain, labelled = convert(classifier).path, described({"labels": LABELS})
+    centred = described({"labels": LABELS} | CENTRED)
     shifted = described({"labels": LABELS, "mean": 100, "std": [50, 50, 50]})
     # The model, its flags, the normalization that MediaPipe must apply, and the tolerance.
     cases = [
-        (classifier, labelled, (127.5, 127.5), 1e-4),
+        (classifier, centred, (127.5, 127.5), 1e-4),
         (classifier, shifted, (100, 50), 1e-4),
         (convert(plain, *described({"labels": list("abcde")})).path, shifted, (100, 50), 1e-4),
-        (classifier, [*labelled, *quantized(0, 1)], (0, 255), 0.02),
+        (classifier, [*described({"labels": LABELS, "mean": 0, "std": 255}), *quantized(0, 1)], (0, 255), 0.02),
         (classifier, [*labelled, *quantized(0, 1, *UINT8)], (0, 255), 0.02),
         (plain, [*shifted, *quantized(-2, 3, *UINT8, "--input-range", "x0=-2,3.1")], (100, 50), 0.03),
     ]
     converted = [convert(model, *flags) for model, flags, *_ in cases]
-    assert ["assumes" in each.warnings for each in converted] == [True, False, False, True, False, False]
     assert not any("MediaPipe" in each.warnings for each in converted)
     results = tasks.classify([plain] + [each.path for each in converted], PIXELS)
     assert "NormalizationOptions" in results[0]
@@ -102,7 +103,7 @@ def test_heads_keep_their_labels_thresholds_and_translations_when_reordered(two_
         "animal": {"labels": LABELS, "display_names": {"de": list("vwxyz"), "fr": french}},
         "other": {"labels": list("abcde"), "score_threshold": threshold},
     }
-    paths = [convert(two_heads, "--match", model, *described({"outputs": heads})).path for model in (old, swapped)]
+    paths = [convert(two_heads, "--match", model, *described({"outputs": heads} | CENTRED)).path for model in (old, swapped)]
     results = tasks.classify(paths, PIXELS, display_names_locale="fr")
     assert list(results[0]) == list(results[1])[::-1]
     for result in results:
@@ -110,6 +111,8 @@ def test_heads_keep_their_labels_thresholds_and_translations_when_reordered(two_
         assert [name for _, _, name, _ in sorted(result["animal"])] == french
         assert [label for _, label, *_ in result["other"]] == ["abcde"[index] for index in np.argsort(-other)[:2]]
     assert "pass --metadata" in refusal(paths[0], "--match", swapped)
+    moved = convert(paths[0], "--match", swapped, "--metadata", "{}").path
+    assert tasks.classify([moved], PIXELS, display_names_locale="fr") == results[1:]
 
 
 def test_what_mediapipe_refuses_has_a_warning(classifier, two_heads):
@@ -120,6 +123,7 @@ def test_what_mediapipe_refuses_has_a_warning(classifier, two_heads):
     cases = {
         "--input-type uint8": (classifier, {}, quantized(-1, 1, "--input-type", "int8")),
         "--output-type uint8": (classifier, {}, quantized(-1, 1, "--output-type", "int8")),
+        "only with 'mean' and 'std'": (classifier, {}, []),
         "one mean": (classifier, {"mean": [124, 116, 104], "std": 58}, []),
         "one image at a time": (classifier, {}, ["--shape", "x0=2,32,32,3"]),
         "colour": (ROOT / "models/digits", {}, []),
@@ -128,8 +132,12 @@ def test_what_mediapipe_refuses_has_a_warning(classifier, two_heads):
     converted = [convert(model, *described(about), *flags) for model, about, flags in cases.values()]
     for advice, each, result in zip(cases, converted, tasks.classify([c.path for c in converted], PIXELS), strict=True):
         assert advice in each.warnings and isinstance(result, str), (advice, result)
-    [normalization] = stored(converted[0].path)["subgraph_metadata"][0]["input_tensor_metadata"][0]["process_units"]
-    np.testing.assert_allclose(list(normalization["options"].values()), [[127.5], [127.5]], atol=0.6)
+
+
+@pytest.mark.parametrize("flags", [[], ["--input-type", "int8"], UINT8])
+def test_no_normalization_is_guessed(classifier, flags):
+    for path in (convert(classifier, "--metadata", "{}", *more).path for more in ([], quantized(0, 1, *flags))):
+        assert "process_units" not in stored(path)["subgraph_metadata"][0]["input_tensor_metadata"][0]
 
 
 def test_what_mediapipe_would_run_wrongly_is_refused(classifier):
@@ -153,9 +161,9 @@ def test_mediapipe_detects_as_litert_does():
     def reorder(model):
         model.subgraphs[0].outputs = model.subgraphs[0].outputs[[1, 3, 0, 2]]
 
-    labelled = described({"labels": "things.txt"}, {"things.txt": "\n".join(THINGS).encode()})
+    labelled = described({"labels": "things.txt"} | CENTRED, {"things.txt": "\n".join(THINGS).encode()})
     roles = {"a": {"role": "scores"}, "b": {"role": "count"}, "c": {"role": "boxes"}, "d": {"role": "classes"}}
-    by_hand = described({"labels": THINGS, "outputs": roles, "box_order": ["left", "top", "right", "bottom"]})
+    by_hand = described({"labels": THINGS, "outputs": roles, "box_order": ["left", "top", "right", "bottom"]} | CENTRED)
     int8, uint8 = (convert(SSD, *labelled, *quantized(-1, 1, *flags)).path for flags in ([], UINT8))
     # The file for MediaPipe, and the one that LiteRT runs.
     cases = [
@@ -165,7 +173,7 @@ def test_mediapipe_detects_as_litert_does():
         (convert(save(renamed, normal(1, 32, 32, 3), holds=loaded), *by_hand).path, plain),
         (int8, int8),
         (uint8, uint8),
-        (convert(SSD, "--metadata", "{}").path, plain),
+        (convert(SSD, *described(CENTRED)).path, plain),
     ]
     for (path, reference), found in zip(cases, tasks.detect([path for path, _ in cases], PIXELS), strict=True):
         image = PIXELS[None] if reference == uint8 else real(127.5, 127.5)
@@ -205,11 +213,14 @@ def test_files_work_as_editors_save_them(classifier, encoding):
     assert member.date_time[0] == 1980 and zipfile.ZipFile(saved).read(member).decode().splitlines() == LABELS
 
 
-def test_new_metadata_leaves_nothing_of_the_old(classifier):
-    old = convert(classifier, *described({"labels": LABELS, "author": "old"})).path
-    assert (
-        convert(old, "--metadata", "{}").path.read_bytes() == convert(classifier, "--metadata", "{}").path.read_bytes()
-    )
+def test_metadata_added_in_steps_is_as_if_given_at_once(classifier):
+    steps = [{"labels": list("abcde"), "mean": 0, "std": 1}, {"author": "Ann"}, {"labels": LABELS} | CENTRED, {}]
+    steps += [{"display_names": {"fr": list("vwxyz")}, "score_threshold": 0.5}]
+    path = classifier
+    for step in steps:
+        path = convert(path, *described(step)).path
+    at_once = convert(classifier, *described({key: value for step in steps for key, value in step.items()})).path
+    assert stored(path) == stored(at_once)
 
 
 MISTAKES = [
@@ -283,7 +294,8 @@ def foreign_metadata(table):
     return table("ModelMetadata", name="theirs", subgraph_metadata=[subgraph], min_parser_version="1.4.1")
 
 
-def test_inspect_and_diff_read_another_writers_metadata(classifier):
+@pytest.fixture
+def theirs(classifier):
     def annotate(model):
         buffer = tasks.pack_metadata(foreign_metadata(lambda name, /, **fields: {"table": name, **fields}))
         model.metadata.append(schema.MetadataT(name="TFLITE_METADATA", buffer=len(model.buffers)))
@@ -293,8 +305,23 @@ def test_inspect_and_diff_read_another_writers_metadata(classifier):
     with zipfile.ZipFile(theirs, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("names.txt", "\n".join(LABELS))
         archive.writestr("fit.csv", "1,1,0\n" * len(LABELS))
+        archive.writestr("labels.txt", "of something else")
+    return theirs
+
+
+def test_adding_to_another_writers_metadata_keeps_all_of_it(theirs):
+    added = convert(theirs, *described({"author": "Ann", "labels": list("abcde")})).path
+    assert all(detail.startswith("added") for subject, detail in changes(theirs, added).items() if "labels" not in subject)
+    with zipfile.ZipFile(theirs) as old, zipfile.ZipFile(added) as new:
+        assert sorted(new.namelist()) == ["fit.csv", "labels-2.txt", "labels.txt"]
+        assert all(new.read(name) == old.read(name) for name in ("fit.csv", "labels.txt"))
+        assert new.read("labels-2.txt").split() == [b"a", b"b", b"c", b"d", b"e"]
+
+
+def test_inspect_and_diff_read_another_writers_metadata(classifier, theirs):
     read = stored(theirs)
-    assert {name: file["labels"] for name, file in read.pop("files").items()} == {"names.txt": LABELS, "fit.csv": None}
+    labels = {name: file["labels"] for name, file in read.pop("files").items()}
+    assert labels == {"names.txt": LABELS, "fit.csv": None, "labels.txt": None}
     assert read == foreign_metadata(lambda _, /, **fields: fields)
     text = tf2lite("inspect", theirs).stdout
     assert "normalization.mean: 127.5" in text and f"labels: {', '.join(LABELS)}" in text

@@ -61,7 +61,7 @@ fn the_layout_for_huge_files_reads_back_equal() {
             std::fs::read(&file).unwrap() == bytes,
             "the two ways of writing differ"
         );
-        tflite::read(bytes.into()).unwrap().0
+        tflite::read(bytes.into()).unwrap().module
     });
     let is_marked = |module: &Module| {
         module

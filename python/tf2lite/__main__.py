@@ -7,9 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import _export, _native
+from . import _export, _keras_files, _native
 
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+
+
+def _export_file(path: str, folder: Path) -> None:
+    # Not every release of Keras would refuse these itself.
+    if code := _keras_files.code_in(path):
+        sys.exit(
+            f"error: {path} holds code, which tf2lite never runs: {', '.join(map(repr, code))}\n"
+            "if you trust the file, load it in Python, call model.export(FOLDER), and convert that folder"
+        )
+    _export.keras_model(_keras_files.load(path), folder)
 
 
 def _with_keras_exported(argument: str, scratch: Path) -> str:
@@ -18,7 +28,7 @@ def _with_keras_exported(argument: str, scratch: Path) -> str:
         return argument
     folder = Path(tempfile.mkdtemp(dir=scratch)) / Path(value).stem
     try:
-        _export.keras_model(_export.load_keras_file(value), folder)
+        _export_file(value, folder)
     except Exception as error:
         sys.exit(f"error: Keras cannot load and export {value}: {error}")
     return f"{flag}{equals}{folder}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import _export
+from . import _export, _keras_files
 from ._functions import Model, convert, inspect
 from ._settings import OpsSet, TargetSpec, name_of, names_of
 
@@ -105,7 +105,7 @@ class TFLiteConverter:
         custom_objects: Any = None,
     ) -> "TFLiteConverter":
         os.stat(model_file)
-        model = _export.load_keras_file(model_file, custom_objects)
+        model = _keras_files.load(model_file, custom_objects)
         cut = _cut(input_arrays, output_arrays, input_shapes)
         return cls._exported(lambda folder: _export.keras_model(model, folder), **cut)
 

@@ -21,16 +21,6 @@ def keras_model(model: Any, folder: Path) -> None:
         model.save(str(folder), save_format="tf", include_optimizer=False)
 
 
-def load_keras_file(path: Any, custom_objects: Any = None) -> Any:
-    """Keras 3 cannot read every file of Keras 2, so that gets a try too where it is installed."""
-    try:
-        return importlib.import_module("keras").models.load_model(path, custom_objects, compile=False)
-    except Exception as error:
-        with contextlib.suppress(Exception):
-            return importlib.import_module("tf_keras").models.load_model(path, custom_objects, compile=False)
-        raise error
-
-
 def concrete_functions(functions: Sequence[Any], trackable: Any, folder: Path) -> None:
     tf = importlib.import_module("tensorflow")
     if not functions or not all(hasattr(function, "graph") for function in functions):

@@ -67,6 +67,11 @@ impl Source {
         }
     }
 
+    /// Whether this is a `.tflite` file that tf2lite wrote.
+    pub fn is_written_by_tf2lite(&self) -> bool {
+        matches!(&self.form, Form::Tflite(bytes) if tflite::is_own_file(bytes))
+    }
+
     /// Converts the graph. The weights are not computed until the [`Model`] is stored.
     pub fn convert(&self, options: &Options) -> Result<Model, Error> {
         pipeline::guarded(|| self.model(options))
@@ -76,20 +81,25 @@ impl Source {
         // A typing mistake must not wait for calibration to end.
         let request = options.metadata.as_ref().map(Request::read).transpose()?;
         let mut outcome = pipeline::run(self, options, Stage::Conform)?;
-        match (request, &self.form) {
-            (Some(request), _) => {
-                metadata::attach(&mut outcome.module, &request, &mut outcome.warnings)?
-            }
-            (None, Form::Tflite(bytes))
-                if outcome
-                    .module
-                    .metadata
-                    .iter()
-                    .any(|(name, _)| name == metadata::BUFFER) =>
-            {
-                metadata::check_carried(&self.read(bytes)?.module, &outcome.module)?
-            }
-            (None, _) => {}
+
+        let has_metadata = outcome
+            .module
+            .metadata
+            .iter()
+            .any(|(name, _)| name == metadata::BUFFER);
+        let described = match &self.form {
+            Form::Tflite(bytes) if has_metadata => Some(self.read(bytes)?.module),
+            _ => None,
+        };
+        if let Some(request) = request {
+            metadata::attach(
+                &mut outcome.module,
+                described.as_ref(),
+                &request,
+                &mut outcome.warnings,
+            )?;
+        } else if let Some(described) = described {
+            metadata::check_carried(&described, &outcome.module)?;
         }
         Model::new(outcome)
     }
@@ -126,11 +136,12 @@ impl Source {
                 ),
             )
         };
-        let (module, warnings) = tflite::read(bytes.clone()).map_err(located)?;
+        let contents = tflite::read(bytes.clone()).map_err(located)?;
         Ok(File {
-            module,
+            module: contents.module,
             bytes: bytes.len() as u64,
-            warnings,
+            warnings: [contents.warnings, contents.unknown_options.clone()].concat(),
+            unknown_options: contents.unknown_options,
         })
     }
 }
@@ -139,4 +150,6 @@ pub(super) struct File {
     pub module: Module,
     pub bytes: u64,
     pub warnings: Vec<String>,
+    /// Those of the warnings that rule out converting the file.
+    pub unknown_options: Vec<String>,
 }

@@ -72,10 +72,10 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         Source::open(&arguments.model)?,
         arguments.job.conversion.options(),
     );
-    let out = arguments
-        .out
-        .clone()
-        .unwrap_or_else(|| default_output(&arguments.model));
+    let out = match &arguments.out {
+        Some(out) => out.clone(),
+        None => default_output(&arguments.model)?,
+    };
     if let Some(stage) = arguments.dump_after {
         say(&source.dump(&options, stage)?);
     }
@@ -148,6 +148,9 @@ impl Job {
             .as_ref()
             .map(|path| model.to_c_array(path))
             .transpose()?;
+        if let Some(array) = &array {
+            array.check_header_path()?;
+        }
         if let Some(page) = &self.conversion.quantization.html {
             let unmeasured = || {
                 Failure::usage(
@@ -260,16 +263,24 @@ fn warn(warnings: &[String]) {
     }
 }
 
-fn default_output(model: &Path) -> PathBuf {
+/// The user has not named this file, so it may replace only one that tf2lite wrote.
+fn default_output(model: &Path) -> Result<PathBuf, Failure> {
     let model = model.canonicalize().unwrap_or_else(|_| model.into());
     let name = if model.is_dir() {
         model.file_name()
     } else {
         model.file_stem()
     };
-    format!(
-        "{}.tflite",
-        name.map_or("model".into(), |name| name.to_string_lossy())
-    )
-    .into()
+    let name = name.map_or("model".into(), |name| name.to_string_lossy());
+    let out = PathBuf::from(format!("{name}.tflite"));
+
+    let is_own = || Source::open(&out).is_ok_and(|earlier| earlier.is_written_by_tf2lite());
+    let is_source = out.canonicalize().is_ok_and(|out| out == model);
+    if out.is_file() && !is_source && !is_own() {
+        let out = out.display();
+        return Err(Failure::usage(format!(
+            "{out} exists, and tf2lite did not write it\nname another file with -o, or replace it with -o {out}"
+        )));
+    }
+    Ok(out)
 }

@@ -7,6 +7,11 @@ use std::io::{self, Write};
 
 const BANNER: &str = "// A model for TensorFlow Lite for Microcontrollers, written by tf2lite.\n";
 
+/// Whether a file starts as tf2lite's do. Version control may have changed its line endings.
+pub fn is_own_header(text: &[u8]) -> bool {
+    text.starts_with(BANNER.trim_end().as_bytes())
+}
+
 /// The start of every name in the files. Each gets a suffix, so none is a keyword.
 pub fn prefix(stem: &str) -> String {
     let spell = |c: char| match c {

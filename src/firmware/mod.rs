@@ -52,7 +52,7 @@ impl CArray {
             ));
         };
         // The file itself is read back, so that all figures are about what the device gets.
-        let (module, _) = tflite::read(model.clone())?;
+        let module = tflite::read(model.clone())?.module;
         admit(&module)?;
         let (prefix, arena_bytes) = (
             cpp::prefix(&stem.to_string_lossy()),
@@ -112,8 +112,25 @@ impl CArray {
         cpp::write_source(&mut BufWriter::new(writer), &self.prefix, &self.model)
     }
 
-    /// Writes both files. Neither appears until both are complete.
+    /// Fails if [`CArray::save`] would have to replace a header that tf2lite did not write.
+    pub fn check_header_path(&self) -> Result<(), Error> {
+        if !self.header_path.is_file() {
+            return Ok(());
+        }
+        let earlier = files::map(&self.header_path).map_err(Error::from_internal)?;
+        if cpp::is_own_header(&earlier) {
+            return Ok(());
+        }
+        Err(Error::from_internal(error!(
+            InvalidOptions,
+            "--c-array: its header would replace {}, which tf2lite did not write\ngive the array another name, or move that file",
+            self.header_path.display()
+        )))
+    }
+
+    /// Writes both files. Neither appears until both are complete. A header that tf2lite did not write is never replaced.
     pub fn save(&self) -> Result<(), Error> {
+        self.check_header_path()?;
         let [source_failed, header_failed] = [&self.source_path, &self.header_path]
             .map(|path| move |cause| files::cannot_write(path, cause));
         let source = files::stage(&self.source_path, |file| self.write_source(file))

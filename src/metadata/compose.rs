@@ -1,248 +1,242 @@
-//! Joins what the user says with what the graph shows, and puts the result into a module.
+//! Joins what the source file said, what the user says and what the graph shows, and puts the result into a module.
+//!
+//! The user's word replaces the file's on the same subject. The graph only fills in what neither has said.
 //!
 //! A model that MediaPipe would refuse gets a warning, since other software reads metadata too. One that it would run
 //! with wrong results is an error.
 
-use super::request::{Given, Request};
+use super::archive::Archive;
+use super::description::Description;
+use super::normalization::Normalization;
+use super::port::{Port, by_port};
+use super::request::Request;
 use super::{BUFFER, inputs, outputs, wire};
-use crate::error::{error, listed, printable, suggestion};
-use crate::ir::{Graph, Module, Value};
-use crate::tensor::DType;
+use crate::error::error;
+use crate::ir::Module;
 use anyhow::{Context, Result};
-use serde_json::json;
-use std::io::{Cursor, Write};
+use bytes::Bytes;
+use serde_json::{Value, json};
 
-/// An input or an output of the first subgraph, which is the one that metadata describes.
-#[derive(Clone, Copy)]
-pub struct Port<'a> {
-    pub graph: &'a Graph,
-    pub name: &'a str,
-    pub value: Value,
-}
+const INPUTS: &str = "input_tensor_metadata";
+const OUTPUTS: &str = "output_tensor_metadata";
+const GROUPS: &str = "output_tensor_groups";
 
-impl Port<'_> {
-    pub fn dtype(&self) -> DType {
-        self.graph.dtype(self.value)
-    }
+/// Adds to the module's metadata and archive. `source` is the file that it has them from, if it is made from one.
+pub fn attach(
+    module: &mut Module,
+    source: Option<&Module>,
+    request: &Request,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let mut metadata = match source {
+        Some(source) => kept_metadata(source, module)?,
+        None => Value::Null,
+    };
+    let archive = Archive::new(module.archive.clone(), &metadata);
+    let mut archive = archive.context("the archive behind the model cannot be read")?;
+    compose(&mut metadata, &mut archive, module, request, warnings)
+        .with_context(|| request.origin.clone())?;
 
-    /// -1 for an open size, and none for an open rank.
-    pub fn sizes(&self) -> Vec<i64> {
-        self.graph.ty(self.value).sizes().unwrap_or_default()
-    }
-
-    /// The size of the last axis, if it is known.
-    pub fn depth(&self) -> Option<usize> {
-        usize::try_from(*self.sizes().last()?).ok()
-    }
-}
-
-impl std::fmt::Display for Port<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "'{}'", printable(self.name))
-    }
-}
-
-fn ports(module: &Module) -> [Vec<Port<'_>>; 2] {
-    let (entry, graph) = (&module.entries[0], &module.graphs[module.entries[0].graph]);
-    [
-        (&entry.inputs, &graph.inputs[..]),
-        (&entry.outputs, graph.outputs()),
-    ]
-    .map(|(names, values)| {
-        names
-            .iter()
-            .zip(values)
-            .map(|(name, &value)| Port { graph, name, value })
-            .collect()
-    })
-}
-
-/// Replaces any metadata that the module has.
-pub fn attach(module: &mut Module, request: &Request, warnings: &mut Vec<String>) -> Result<()> {
-    let (metadata, files) =
-        compose(module, request, warnings).with_context(|| request.origin.clone())?;
     module.metadata.retain(|(name, _)| name != BUFFER);
     module
         .metadata
         .push((BUFFER.into(), wire::encode(&metadata).into()));
-    module.archive = if files.is_empty() {
-        None
-    } else {
-        Some(archive(&files)?.into())
-    };
+    module.archive = archive.finish()?;
     Ok(())
 }
 
-/// A name in the archive, and the text.
-pub type Files = Vec<(String, String)>;
+fn buffer(module: &Module) -> Option<&Bytes> {
+    let (_, buffer) = module.metadata.iter().find(|(name, _)| name == BUFFER)?;
+    Some(buffer)
+}
+
+/// The source's metadata, with its tensors in the module's order.
+fn kept_metadata(source: &Module, module: &Module) -> Result<Value> {
+    let Some(buffer) = buffer(source) else {
+        return Ok(Value::Null);
+    };
+    let mut metadata = wire::decode_whole(buffer)
+        .with_context(|| format!("--metadata cannot add to the file's {BUFFER}"))?;
+
+    let before = &source.entries[0];
+    let after = &module.entries[0];
+    let Some(subgraph) = metadata["subgraph_metadata"].get_mut(0) else {
+        return Ok(metadata);
+    };
+    if before.key != after.key {
+        // It describes a signature that the user has left out.
+        *subgraph = json!({});
+        return Ok(metadata);
+    }
+    subgraph[INPUTS] = reordered(&subgraph[INPUTS], &before.inputs, &after.inputs);
+    subgraph[OUTPUTS] = reordered(&subgraph[OUTPUTS], &before.outputs, &after.outputs);
+    Ok(metadata)
+}
+
+fn reordered(tensors: &Value, old_names: &[String], new_names: &[String]) -> Value {
+    if old_names == new_names {
+        return tensors.clone();
+    }
+    let description = |name: &String| {
+        let position = old_names.iter().position(|own| own == name)?;
+        tensors.get(position).cloned()
+    };
+    new_names.iter().map(description).collect()
+}
+
+fn descriptions(tensors: &Value, count: usize) -> Vec<Description> {
+    (0..count)
+        .map(|position| Description(tensors[position].clone()))
+        .collect()
+}
 
 fn compose(
+    metadata: &mut Value,
+    archive: &mut Archive,
     module: &Module,
     request: &Request,
     warnings: &mut Vec<String>,
-) -> Result<(serde_json::Value, Files)> {
-    let [input_ports, output_ports] = ports(module);
-    let inputs = inputs::describe(
+) -> Result<()> {
+    if metadata["subgraph_metadata"].get(0).is_none() {
+        metadata["subgraph_metadata"] = json!([{}]);
+    }
+    let subgraph = &mut metadata["subgraph_metadata"][0];
+
+    let input_ports = Port::inputs(module);
+    let mut inputs = descriptions(&subgraph[INPUTS], input_ports.len());
+    let settings = by_port(&input_ports, &request.inputs)?;
+    inputs::describe(
+        &mut inputs,
         &input_ports,
-        by_port(&input_ports, &request.inputs)?,
+        settings,
         &request.any_input,
         warnings,
     )?;
-    let outputs::Outputs {
-        tensors,
-        group,
-        files,
-    } = outputs::describe(
+
+    let output_ports = Port::outputs(module);
+    let mut outputs = descriptions(&subgraph[OUTPUTS], output_ports.len());
+    let settings = by_port(&output_ports, &request.outputs)?;
+    let is_detector = outputs::describe(
+        &mut outputs,
         &output_ports,
-        by_port(&output_ports, &request.outputs)?,
+        settings,
         &request.any_output,
+        archive,
         warnings,
     )?;
-    if module.graphs.len() > 1 {
-        let fix = if module.entries.len() > 1 {
-            "pass --signature"
-        } else {
-            "loops, branches and state each add some"
-        };
-        warnings.push(format!(
-            "MediaPipe takes only a model with one subgraph, and this has {}; {fix}",
-            module.graphs.len()
-        ));
+    warnings.extend(too_many_subgraphs(module));
+
+    let task = Task::of(&inputs, &output_ports, is_detector);
+    subgraph[INPUTS] = inputs.into_iter().map(|input| input.0).collect();
+    subgraph[OUTPUTS] = outputs.into_iter().map(|output| output.0).collect();
+    if is_detector && subgraph[GROUPS].is_null() {
+        subgraph[GROUPS] = json!([outputs::detection_group()]);
     }
 
-    let takes = |content: &str| {
-        inputs
-            .iter()
-            .any(|input| input["content"]["content_properties_type"] == content)
-    };
-    let (takes_image, takes_audio) = (takes("ImageProperties"), takes("AudioProperties"));
-    let classifies = output_ports.iter().all(|port| {
-        port.sizes()
-            .iter()
-            .rev()
-            .skip(1)
-            .all(|size| size.abs() == 1)
-    });
-    let name = match group {
-        Some(_) => "object detector",
-        None if classifies && takes_image => "image classifier",
-        None if classifies && takes_audio => "audio classifier",
-        None => "model",
-    };
-    let oldest_parser = if takes_audio {
-        "1.3.0"
+    if metadata["name"].is_null() {
+        metadata["name"] = task.name.into();
+    }
+    let stated_parser = metadata["min_parser_version"].as_str();
+    if stated_parser.is_none_or(|stated| version(stated) < version(task.oldest_parser)) {
+        metadata["min_parser_version"] = task.oldest_parser.into();
+    }
+    for (key, text) in &request.about {
+        metadata[key] = text.clone();
+    }
+    Ok(())
+}
+
+fn version(text: &str) -> Vec<u32> {
+    text.split('.')
+        .map_while(|number| number.parse().ok())
+        .collect()
+}
+
+fn too_many_subgraphs(module: &Module) -> Option<String> {
+    let count = module.graphs.len();
+    let fix = if module.entries.len() > 1 {
+        "pass --signature"
     } else {
-        group.as_ref().map_or("1.0.0", |_| "1.2.0")
+        "loops, branches and state each add some"
     };
-    let subgraph = json!({
-        "input_tensor_metadata": inputs,
-        "output_tensor_metadata": tensors,
-        "output_tensor_groups": group.map(|group| [group]),
-    });
-    let mut metadata = json!({ "name": name, "subgraph_metadata": [subgraph], "min_parser_version": oldest_parser });
-    request
-        .about
-        .iter()
-        .for_each(|(key, text)| metadata[key] = text.clone());
-    Ok((metadata, files))
-}
-
-/// What the request says of each port, which it may call by its name in the signature or by its tensor's.
-fn by_port<T: Clone + Default>(ports: &[Port], named: &[Given<(String, T)>]) -> Result<Vec<T>> {
-    let mut found = vec![None; ports.len()];
-    for given in named {
-        let (name, names) = (given.value.0.as_str(), ports.iter().map(|port| port.name));
-        let by_tensor = || {
-            ports
-                .iter()
-                .position(|port| port.graph.value_name(port.value) == Some(name))
-        };
-        let Some(position) = names.clone().position(|own| own == name).or_else(by_tensor) else {
-            let (all, nearest) = (listed(names.clone()), suggestion(name, names));
-            return Err(given.error(format!(
-                "the model has no such tensor; it has {all}{nearest}"
-            )));
-        };
-        if found[position].replace(given.value.1.clone()).is_some() {
-            return Err(given.error(format!(
-                "it describes {} a second time; keep one",
-                ports[position]
-            )));
-        }
-    }
-    Ok(found.into_iter().map(Option::unwrap_or_default).collect())
-}
-
-/// Gives a key from the top of the JSON to the only port among `candidates`.
-pub fn inherit<S, T: Clone>(
-    top: &Option<Given<T>>,
-    (settings, candidates): (&mut [S], &[usize]),
-    section: &str,
-    field: fn(&mut S) -> &mut Option<Given<T>>,
-) -> Result<()> {
-    let Some(given) = top else { return Ok(()) };
-    let &[only] = candidates else {
-        return Err(given.error(format!(
-            "the model has {} {section} that it could mean\nput it under the one that it is for, as in \
-             {{\"{section}\": {{\"NAME\": {{\"{}\": ...}}}}}}",
-            candidates.len(),
-            given.key
-        )));
-    };
-    let earlier = field(&mut settings[only]).replace(given.clone());
-    earlier.map_or(Ok(()), |earlier| {
-        Err(earlier.error(format!("'{}' says this too; keep one", given.key)))
+    (count > 1).then(|| {
+        format!("MediaPipe takes only a model with one subgraph, and this has {count}; {fix}")
     })
 }
 
-/// MediaPipe reads the files in place, so they are not compressed. They have no date, so that the bytes repeat.
-fn archive(files: &Files) -> Result<Vec<u8>> {
-    let options =
-        zip::write::SimpleFileOptions::DEFAULT.compression_method(zip::CompressionMethod::Stored);
-    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    for (name, text) in files {
-        archive.start_file(name, options.system(zip::System::Unix))?;
-        archive.write_all(text.as_bytes())?;
-    }
-    Ok(archive.finish()?.into_inner())
+/// What a model is for, as far as its inputs and outputs show.
+struct Task {
+    name: &'static str,
+    /// The first version of the metadata's schema that has all that describes it.
+    oldest_parser: &'static str,
 }
 
-/// Checks that the metadata which `module` has kept from the file `old` is still true of it.
-pub fn check_carried(old: &Module, module: &Module) -> Result<()> {
-    let Some((_, buffer)) = module.metadata.iter().find(|(name, _)| name == BUFFER) else {
+impl Task {
+    fn of(inputs: &[Description], outputs: &[Port], is_detector: bool) -> Task {
+        let takes = |kind: &str| {
+            inputs
+                .iter()
+                .any(|input| input.content_kind() == Some(kind))
+        };
+        let is_one_row = |port: &Port| {
+            port.sizes()
+                .iter()
+                .rev()
+                .skip(1)
+                .all(|size| size.abs() == 1)
+        };
+        let classifies = outputs.iter().all(is_one_row);
+
+        let name = if is_detector {
+            "object detector"
+        } else if classifies && takes(inputs::IMAGE) {
+            "image classifier"
+        } else if classifies && takes(inputs::AUDIO) {
+            "audio classifier"
+        } else {
+            "model"
+        };
+        let oldest_parser = if takes(inputs::AUDIO) {
+            "1.3.0"
+        } else if is_detector {
+            "1.2.0"
+        } else {
+            "1.0.0"
+        };
+        Task {
+            name,
+            oldest_parser,
+        }
+    }
+}
+
+/// Checks that the metadata which `module` has kept unchanged from the file `source` is still true of it.
+pub fn check_carried(source: &Module, module: &Module) -> Result<()> {
+    let Some(buffer) = buffer(module) else {
         return Ok(());
     };
-    let stale = |problem: String| {
-        error!(
+    let before = &source.entries[0];
+    let after = &module.entries[0];
+    if before.key != after.key || before.inputs != after.inputs || before.outputs != after.outputs {
+        return Err(error!(
             InvalidOptions,
-            "{problem}\npass --metadata to replace the file's metadata"
-        )
-    };
-    let [before, after] = [old, module].map(|module| &module.entries[0]);
-    if (&before.key, &before.inputs, &before.outputs) != (&after.key, &after.inputs, &after.outputs)
-    {
-        return Err(stale(
-            "the metadata describes the first signature's tensors by position, and those change"
-                .into(),
+            "the metadata describes the first signature's tensors by position, and those change\npass --metadata '{{}}' to bring it up to date"
         ));
     }
+
     let metadata = wire::decode(buffer).unwrap_or_default();
-    let ([old_inputs, _], [inputs, _]) = (ports(old), ports(module));
-    for (index, port) in inputs
-        .iter()
-        .enumerate()
-        .filter(|(index, port)| port.dtype() != old_inputs[*index].dtype())
+    let ports = Port::inputs(module);
+    let descriptions = descriptions(&metadata["subgraph_metadata"][0][INPUTS], ports.len());
+    for ((port, old_port), description) in ports.iter().zip(Port::inputs(source)).zip(descriptions)
     {
-        let units =
-            metadata["subgraph_metadata"][0]["input_tensor_metadata"][index]["process_units"]
-                .as_array();
-        let normalization = units
-            .into_iter()
-            .flatten()
-            .find_map(|unit| inputs::Normalization::from_json(&unit["options"]));
-        if let Some(problem) = normalization.and_then(|normalization| normalization.conflict(port))
+        if port.dtype() != old_port.dtype()
+            && let Some(normalization) = Normalization::stated(&description)
+            && let Some(problem) = normalization.conflict(port)
         {
-            return Err(stale(problem));
+            return Err(error!(
+                InvalidOptions,
+                "{problem}, or pass --metadata with another 'mean' and 'std'"
+            ));
         }
     }
     Ok(())

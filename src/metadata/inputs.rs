@@ -1,53 +1,48 @@
 //! What each input holds, and how an app prepares it.
 
-use super::compose::{Port, inherit};
+use super::description::Description;
+use super::normalization::Normalization;
+use super::port::{Candidates, Port};
 use super::request::{Content, Input};
-use crate::error::error;
-use crate::ir::Value as IrValue;
-use crate::schema::Code;
+use crate::error::{error, printable};
 use crate::tensor::DType;
 use anyhow::Result;
-use serde_json::{Value, json};
 
-/// The usual ranges of an image's values, the narrowest first.
-const CONVENTIONS: [[f32; 2]; 3] = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
-/// How many of a pixel's 255 steps a quantized input may be off by. Rounding the zero point alone takes up to one.
-const PIXEL_TOLERANCE: f32 = 2.0;
+pub const IMAGE: &str = "ImageProperties";
+pub const AUDIO: &str = "AudioProperties";
+pub const FEATURE: &str = "FeatureProperties";
 
+/// Adds `settings`, and the keys from the `top` of the JSON, to the inputs' descriptions.
 pub fn describe(
+    descriptions: &mut [Description],
     ports: &[Port],
-    mut inputs: Vec<Input>,
+    mut settings: Vec<Input>,
     top: &Input,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Value>> {
+) -> Result<()> {
     let images: Vec<_> = (0..ports.len())
         .filter(|&index| is_image(&ports[index]))
         .collect();
-    let meant = if images.is_empty() {
+    let positions = if images.is_empty() {
         (0..ports.len()).collect()
     } else {
         images
     };
-    inherit(&top.content, (&mut inputs, &meant), "inputs", |input| {
-        &mut input.content
-    })?;
-    inherit(&top.mean, (&mut inputs, &meant), "inputs", |input| {
-        &mut input.mean
-    })?;
-    inherit(&top.std, (&mut inputs, &meant), "inputs", |input| {
-        &mut input.std
-    })?;
-    inherit(&top.sample_rate, (&mut inputs, &meant), "inputs", |input| {
-        &mut input.sample_rate
-    })?;
-    inherit(&top.channels, (&mut inputs, &meant), "inputs", |input| {
-        &mut input.channels
-    })?;
-    ports
-        .iter()
-        .zip(&inputs)
-        .map(|(port, input)| tensor(port, input, warnings))
-        .collect()
+    let mut candidates = Candidates {
+        settings: &mut settings,
+        positions,
+        section: "inputs",
+    };
+    candidates.inherit(&top.content, |input| &mut input.content)?;
+    candidates.inherit(&top.mean, |input| &mut input.mean)?;
+    candidates.inherit(&top.std, |input| &mut input.std)?;
+    candidates.inherit(&top.sample_rate, |input| &mut input.sample_rate)?;
+    candidates.inherit(&top.channels, |input| &mut input.channels)?;
+
+    for ((description, port), input) in descriptions.iter_mut().zip(ports).zip(&settings) {
+        describe_one(description, port, input, warnings)?;
+    }
+    Ok(())
 }
 
 fn is_image(port: &Port) -> bool {
@@ -58,221 +53,120 @@ fn is_image(port: &Port) -> bool {
         )
 }
 
-fn tensor(port: &Port, input: &Input, warnings: &mut Vec<String>) -> Result<Value> {
-    let mut normalization = Normalization::given(port, input)?;
-    let (kind, properties) = match content(port, input)? {
-        Content::Image => {
-            let pixels =
-                normalization.get_or_insert_with(|| Normalization::assumed(port, warnings));
-            ("ImageProperties", image(port, pixels, warnings)?)
-        }
-        Content::Audio => {
-            let channels = input.channels.as_ref().map_or(1, |given| given.value);
-            let rate = input.sample_rate.as_ref().map(|given| given.value);
-            (
-                "AudioProperties",
-                json!({ "sample_rate": rate, "channels": channels }),
-            )
-        }
-        Content::Feature => ("FeatureProperties", json!({})),
-    };
-    let unit = |Normalization { mean, std }| {
-        [json!({ "options_type": "NormalizationOptions", "options": { "mean": mean, "std": std } })]
-    };
-    Ok(json!({
-        "name": port.name,
-        "description": input.description,
-        "content": { "content_properties_type": kind, "content_properties": properties },
-        "process_units": normalization.map(unit),
-    }))
+fn describe_one(
+    description: &mut Description,
+    port: &Port,
+    input: &Input,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    description.fill("name", port.name);
+    if let Some(text) = &input.description {
+        description.set("description", text.as_str());
+    }
+    if let Some(normalization) = Normalization::given(port, input)? {
+        normalization.state(description);
+    }
+
+    match given_content(port, input, description)? {
+        Some(Content::Image) => description.set_content_kind(IMAGE),
+        Some(Content::Audio) => describe_audio(description, input),
+        Some(Content::Feature) => description.set_content_kind(FEATURE),
+        None if description.content_kind().is_some() => {}
+        None => description.set_content_kind(if is_image(port) { IMAGE } else { FEATURE }),
+    }
+    if description.content_kind() == Some(IMAGE) && is_image(port) {
+        describe_image(description, port, warnings)?;
+    }
+    Ok(())
 }
 
-fn content(port: &Port, input: &Input) -> Result<Content> {
-    match (&input.content, &input.sample_rate, &input.channels) {
-        (_, None, Some(channels)) => Err(channels.error("it is for audio, which needs 'sample_rate' too")),
-        (Some(content), Some(rate), _) if content.value != Content::Audio => {
-            Err(rate.error(format!("it is for audio; remove it, or '{}'", content.key)))
-        }
-        (_, Some(_), _) => Ok(Content::Audio),
-        (Some(content), ..) => match content.value {
-            Content::Audio => Err(content.error("audio needs 'sample_rate' too")),
-            Content::Image if !is_image(port) => Err(content.error(format!(
-                "input {port} is {}, and an image is [batch, height, width, 1, 3 or 4] in float32 or a quantized type",
-                port.graph.ty(port.value)
-            ))),
-            content => Ok(content),
-        },
-        (None, ..) => Ok(if is_image(port) { Content::Image } else { Content::Feature }),
+/// The kind of content that the request states or implies.
+fn given_content(port: &Port, input: &Input, description: &Description) -> Result<Option<Content>> {
+    let has_sample_rate = input.sample_rate.is_some() || description.content_kind() == Some(AUDIO);
+    if let Some(channels) = input.channels.as_ref().filter(|_| !has_sample_rate) {
+        return Err(channels.error("it is for audio, which needs 'sample_rate' too"));
+    }
+    let audio_key = input.sample_rate.as_ref().or(input.channels.as_ref());
+    let Some(content) = &input.content else {
+        return Ok(audio_key.map(|_| Content::Audio));
+    };
+    match (content.value, audio_key) {
+        (Content::Audio, _) if !has_sample_rate => Err(content.error("audio needs 'sample_rate' too")),
+        (Content::Image | Content::Feature, Some(key)) => Err(key.error(format!("it is for audio; remove it, or '{}'", content.key))),
+        (Content::Image, None) if !is_image(port) => Err(content.error(format!(
+            "input {port} is {}, and an image is [batch, height, width, 1, 3 or 4] in float32 or a quantized type",
+            port.graph.ty(port.value)
+        ))),
+        (content, _) => Ok(Some(content)),
     }
 }
 
-fn image(port: &Port, normalization: &Normalization, warnings: &mut Vec<String>) -> Result<Value> {
-    let (sizes, name) = (port.sizes(), crate::error::printable(port.name));
-    let fix = format!("pass --shape {name}=1,HEIGHT,WIDTH,{}", sizes[3]);
-    if sizes[1..3].contains(&-1) {
+fn describe_audio(description: &mut Description, input: &Input) {
+    description.set_content_kind(AUDIO);
+    if let Some(rate) = &input.sample_rate {
+        *description.property("sample_rate") = rate.value.into();
+    }
+    let channels = description.property("channels");
+    match &input.channels {
+        Some(given) => *channels = given.value.into(),
+        None if channels.is_null() => *channels = 1.into(),
+        None => {}
+    }
+}
+
+fn describe_image(
+    description: &mut Description,
+    port: &Port,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let sizes = port.sizes();
+    let &[batch, height, width, channels] = &sizes[..] else {
+        unreachable!("an image has four axes")
+    };
+    let fix_shape = format!(
+        "pass --shape {}=1,HEIGHT,WIDTH,{channels}",
+        printable(port.name)
+    );
+    if height == -1 || width == -1 {
         return Err(error!(
             InvalidOptions,
-            "input {port} has an open size, for which MediaPipe shrinks an image to one pixel\n{fix}"
+            "input {port} has an open size, for which MediaPipe shrinks an image to one pixel\n{fix_shape}"
         ));
     }
-    if let Some(problem) = normalization.conflict(port) {
+    let normalization = Normalization::stated(description);
+    if let Some(problem) = normalization.as_ref().and_then(|own| own.conflict(port)) {
         return Err(error!(
             InvalidOptions,
-            "{problem}, or leave out 'mean' and 'std'"
+            "{problem}, or give another 'mean' and 'std'"
         ));
     }
-    let is_uniform = [&normalization.mean, &normalization.std]
-        .iter()
-        .all(|all| all.iter().all(|&one| one == all[0]));
-    let limits = [
-        (sizes[0] > 1, format!("one image at a time; {fix}")),
-        (
-            sizes[3] == 1,
-            "only colour images, and this has one channel".into(),
-        ),
-        (
-            !matches!(port.dtype(), DType::F32 | DType::U8),
-            format!("no {} image; pass --input-type uint8", port.dtype()),
-        ),
-        (
-            !is_uniform,
-            "only one mean and one std for all channels; normalize inside the model".into(),
-        ),
-    ];
-    let broken = limits.into_iter().filter(|limit| limit.0);
-    warnings.extend(broken.map(|(_, limit)| format!("input {port}: MediaPipe takes {limit}")));
-    Ok(json!({ "color_space": if sizes[3] == 1 { "GRAYSCALE" } else { "RGB" } }))
-}
 
-/// The model is to get the real number `(pixel - mean) / std`. The two lists are equally long.
-pub struct Normalization {
-    mean: Vec<f32>,
-    std: Vec<f32>,
-}
-
-impl Normalization {
-    pub fn from_json(options: &Value) -> Option<Normalization> {
-        let [mean, std] =
-            ["mean", "std"].map(|key| serde_json::from_value(options[key].clone()).ok());
-        Some(Normalization {
-            mean: mean?,
-            std: std?,
-        })
+    let mut warn = |limit: &str| warnings.push(format!("input {port}: MediaPipe takes {limit}"));
+    if batch > 1 {
+        warn(&format!("one image at a time; {fix_shape}"));
     }
-
-    /// Maps the pixels 0 and 255 to the ends of a range.
-    fn onto([low, high]: [f32; 2]) -> Normalization {
-        let std = 255.0 / (high - low);
-        Normalization {
-            mean: vec![0.0 - low * std],
-            std: vec![std],
-        }
+    if channels == 1 {
+        warn("only colour images, and this has one channel");
     }
-
-    fn given(port: &Port, input: &Input) -> Result<Option<Normalization>> {
-        let (mean, std) = match (&input.mean, &input.std) {
-            (Some(mean), Some(std)) => (mean, std),
-            (None, None) => return Ok(None),
-            (Some(one), None) | (None, Some(one)) => {
-                return Err(
-                    one.error("give both 'mean' and 'std': the model gets (pixel - mean) / std")
-                );
-            }
-        };
-        let channels = port.depth().unwrap_or(1);
-        if let Some(wrong) = [mean, std]
-            .into_iter()
-            .find(|given| ![1, channels].contains(&given.value.len()))
-        {
-            return Err(wrong.error(format!(
-                "it has {} numbers, and input {port} has {channels} channel{}\ngive one number, or one for each channel",
-                wrong.value.len(),
-                if channels == 1 { "" } else { "s" }
-            )));
-        }
-        let len = mean.value.len().max(std.value.len());
-        let [mean, std] =
-            [mean, std].map(|given| given.value.iter().copied().cycle().take(len).collect());
-        Ok(Some(Normalization { mean, std }))
-    }
-
-    /// An 8-bit input takes pixels as they are. For another, the range that calibration saw is the only evidence.
-    fn assumed(port: &Port, warnings: &mut Vec<String>) -> Normalization {
-        if matches!(port.dtype(), DType::U8 | DType::I8) {
-            let (lowest, stored) = (port.dtype().limits().0, port.graph.quantization(port.value));
-            let stored = stored.filter(|stored| stored.scales[0].recip().is_finite());
-            let (scale, zero) =
-                stored.map_or((1.0, 0), |stored| (stored.scales[0], stored.zero_points[0]));
-            return Normalization {
-                mean: vec![zero.saturating_sub(lowest) as f32],
-                std: vec![1.0 / scale],
-            };
-        }
-        let quantizers = port
-            .graph
-            .users(port.value)
-            .map(|id| port.graph.op(id))
-            .filter(|op| op.code == Code::Quantize);
-        let seen = quantizers
-            .flat_map(|op| &op.outputs)
-            .find_map(|&value| real_range(port, value));
-        let holds_seen = |[low, high]: &[f32; 2]| {
-            let slack = 0.02 * (high - low);
-            seen.is_some_and(|[least, most]| low - slack <= least && most <= high + slack)
-        };
-        let range @ [low, high] = CONVENTIONS
-            .into_iter()
-            .find(holds_seen)
-            .unwrap_or([-1.0, 1.0]);
-        let assumed = Normalization::onto(range);
-        warnings.push(format!(
-            "the metadata assumes that input {port} takes pixels from {low} to {high}; if so, say \"mean\": {}, \"std\": {}",
-            assumed.mean[0], assumed.std[0]
+    if !matches!(port.dtype(), DType::F32 | DType::U8) {
+        warn(&format!(
+            "no {} image; pass --input-type uint8",
+            port.dtype()
         ));
-        assumed
+    }
+    match normalization {
+        Some(own) if !own.is_uniform() => {
+            warn("only one mean and one std for all channels; normalize inside the model")
+        }
+        None if port.dtype() == DType::F32 => {
+            warn("a float32 image only with 'mean' and 'std'; the model gets (pixel - mean) / std")
+        }
+        _ => {}
     }
 
-    /// MediaPipe does not normalize for a uint8 input, so its scale and zero point must do that.
-    pub fn conflict(&self, port: &Port) -> Option<String> {
-        let actual = real_range(port, port.value).unwrap_or([0.0, 255.0]);
-        let wanted = self
-            .mean
-            .iter()
-            .zip(&self.std)
-            .map(|(mean, std)| [0.0, 255.0].map(|pixel| (pixel - mean) / std));
-        let is_off = |wanted: &[f32; 2]| {
-            (0..2).any(|end| {
-                (wanted[end] - actual[end]).abs()
-                    > PIXEL_TOLERANCE * (wanted[1] - wanted[0]) / 255.0
-            })
-        };
-        let [low, high] = wanted
-            .clone()
-            .find(is_off)
-            .filter(|_| port.dtype() == DType::U8)?;
-        let fix = if port.graph.quantization(port.value).is_none()
-            || wanted.clone().any(|own| own != [low, high])
-        {
-            "normalize inside the model".into()
-        } else {
-            format!(
-                "quantize with --input-range {}={low},{high}",
-                crate::error::printable(port.name)
-            )
-        };
-        Some(format!(
-            "MediaPipe gives the uint8 input {port} raw pixels, which it reads as {} to {}, but 'mean' and 'std' ask for \
-             {low} to {high}\n{fix}",
-            actual[0], actual[1]
-        ))
+    let color_space = description.property("color_space");
+    if color_space.is_null() {
+        *color_space = if channels == 1 { "GRAYSCALE" } else { "RGB" }.into();
     }
-}
-
-/// The real numbers that a quantized tensor can hold.
-fn real_range(port: &Port, value: IrValue) -> Option<[f32; 2]> {
-    Some(
-        port.graph
-            .quantization(value)?
-            .bounds(port.graph.dtype(value)),
-    )
+    Ok(())
 }

@@ -1,9 +1,13 @@
 //! The description of a model that MediaPipe Tasks reads: a flatbuffer among the model's buffers, and the label files
 //! in a zip archive behind the model.
 
+mod archive;
 mod compose;
+mod description;
 mod inputs;
+mod normalization;
 mod outputs;
+mod port;
 mod request;
 mod stored;
 mod wire;

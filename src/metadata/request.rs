@@ -68,12 +68,19 @@ pub enum Role {
     Count,
 }
 
-pub const ROLES: [(&str, Role); 4] = [
-    ("boxes", Role::Boxes),
-    ("classes", Role::Classes),
-    ("scores", Role::Scores),
-    ("count", Role::Count),
-];
+impl Role {
+    pub const ALL: [Role; 4] = [Role::Boxes, Role::Classes, Role::Scores, Role::Count];
+
+    /// Its name in the JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Role::Boxes => "boxes",
+            Role::Classes => "classes",
+            Role::Scores => "scores",
+            Role::Count => "count",
+        }
+    }
+}
 
 pub type Labels = Given<Vec<String>>;
 
@@ -256,7 +263,9 @@ impl<'a> Node<'a> {
         };
         Ok(Output {
             description: None,
-            role: self.get("role", |node| node.choice(&ROLES))?,
+            role: self.get("role", |node| {
+                node.choice(&Role::ALL.map(|role| (role.key(), role)))
+            })?,
             labels: self.get("labels", |node| node.labels(folder))?,
             display_names: self.get("display_names", |node| {
                 node.members()?.into_iter().map(translation).collect()

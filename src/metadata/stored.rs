@@ -1,5 +1,6 @@
 //! The metadata that a file holds, whichever program wrote it.
 
+use super::description::is_label_file;
 use super::{BUFFER, wire};
 use crate::error::printable;
 use crate::ir::Module;
@@ -114,10 +115,6 @@ impl fmt::Display for Field {
             Ok(())
         }
     }
-}
-
-fn is_label_file(file: &Value) -> bool {
-    file["type"] == "TENSOR_AXIS_LABELS" || file["type"] == "TENSOR_VALUE_LABELS"
 }
 
 fn label_file_names<'a>(value: &'a Value, names: &mut FxHashSet<&'a str>) {

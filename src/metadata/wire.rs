@@ -1,6 +1,7 @@
 //! The metadata flatbuffer, to and from JSON with the names of `schema/metadata.fbs`. A union `x` is the table `x`, and
 //! the name of its type in `x_type`.
 
+use crate::error::unsupported;
 use crate::tflite::table::{File, Table};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -29,17 +30,34 @@ enum Kind {
 
 include!(concat!(env!("OUT_DIR"), "/metadata.rs"));
 
+/// For showing and comparing: raw bytes, and fields that are newer than tf2lite, appear as checksums.
 pub fn decode(bytes: &Bytes) -> Result<Value> {
+    decode_for(Purpose::Showing, bytes)
+}
+
+/// For changing: [`encode`] restores all of it. Fails for metadata that is newer than tf2lite.
+pub fn decode_whole(bytes: &Bytes) -> Result<Value> {
+    decode_for(Purpose::Changing, bytes)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Showing,
+    Changing,
+}
+
+fn decode_for(purpose: Purpose, bytes: &Bytes) -> Result<Value> {
     ensure!(
         bytes.get(4..8) == Some(IDENTIFIER.as_bytes()),
         "it lacks the identifier {IDENTIFIER}"
     );
     let file = File::new(bytes.clone());
-    Decoder {
+    let decoder = Decoder {
         file: &file,
+        purpose,
         whole: digest(bytes),
-    }
-    .table(file.root()?, MODELMETADATA)
+    };
+    decoder.table(file.root()?, MODELMETADATA)
 }
 
 /// Stands for bytes that have no form in JSON, so that a change in them still shows.
@@ -64,10 +82,20 @@ fn float(number: f32) -> Value {
 
 struct Decoder<'a> {
     file: &'a File,
+    purpose: Purpose,
+    /// The checksum of all of the metadata.
     whole: Value,
 }
 
 impl Decoder<'_> {
+    fn meet_newer_part(&self) -> Result<()> {
+        if self.purpose == Purpose::Changing {
+            unsupported!(
+                "it has parts that are newer than tf2lite, which would be lost\nuse a newer tf2lite, or leave out --metadata"
+            );
+        }
+        Ok(())
+    }
     fn table(&self, table: Table, fields: &[Field]) -> Result<Value> {
         let mut object = Map::new();
         for field in fields {
@@ -88,7 +116,12 @@ impl Decoder<'_> {
                 object.insert(field.name.into(), value?);
             }
         }
-        if table.has_any_after(fields.last().map_or(2, |field| field.slot))? {
+        if table.has_any_after(
+            fields
+                .last()
+                .map_or(Table::BEFORE_FIRST_SLOT, |field| field.slot),
+        )? {
+            self.meet_newer_part()?;
             object.insert("newer_fields".into(), self.whole.clone());
         }
         Ok(object.into())
@@ -103,6 +136,9 @@ impl Decoder<'_> {
         let Some(index) = table.scalar(field.slot - 2, 0u8)?.checked_sub(1) else {
             return Ok(Map::new());
         };
+        if usize::from(index) >= members.len() {
+            self.meet_newer_part()?;
+        }
         let (name, fields) = members
             .get(usize::from(index))
             .copied()
@@ -124,6 +160,9 @@ impl Decoder<'_> {
             Kind::Uint => table.scalar(slot, 0u32)?.into(),
             Kind::Enum(names) => {
                 let number = table.scalar(slot, 0u8)?;
+                if usize::from(number) >= names.len() {
+                    self.meet_newer_part()?;
+                }
                 names
                     .get(usize::from(number))
                     .map_or(number.into(), |&name| name.into())
@@ -142,6 +181,9 @@ impl Decoder<'_> {
             Kind::String => self.strings(table, slot),
             Kind::Float => Ok(table.vector(slot)?.into_iter().map(float).collect()),
             Kind::Uint => Ok(table.vector::<u32>(slot)?.into()),
+            Kind::Ubyte if self.purpose == Purpose::Changing => {
+                Ok(table.vector::<u8>(slot)?.into())
+            }
             Kind::Ubyte => Ok(digest(&table.vector(slot)?)),
             Kind::Table(fields) => table
                 .tables(slot)?
@@ -177,7 +219,8 @@ impl Decoder<'_> {
     }
 }
 
-/// `metadata` is tf2lite's own, so a value that does not fit the schema is a fault. A null is left out.
+/// `metadata` is tf2lite's own or comes from [`decode_whole`], so a value that does not fit the schema is a fault. A
+/// null is left out.
 pub fn encode(metadata: &Value) -> Vec<u8> {
     let mut out = FlatBufferBuilder::new();
     let root = encode_table(&mut out, metadata, MODELMETADATA);
@@ -233,6 +276,10 @@ fn encode_table(out: &mut FlatBufferBuilder, object: &Value, fields: &[Field]) -
 
 fn encode_vector(out: &mut FlatBufferBuilder, list: &Value, kind: &Kind) -> Offset {
     let items = list.as_array().expect("a list").iter();
+    if matches!(kind, Kind::Ubyte) {
+        let bytes: Vec<_> = items.map(|item| word(item, kind) as u8).collect();
+        return aligned_bytes(out, &bytes);
+    }
     if matches!(kind, Kind::String | Kind::Table(_)) {
         let parts: Vec<_> = items.map(|item| encode_part(out, item, kind)).collect();
         return out.create_vector(&parts).as_union_value();
@@ -250,9 +297,22 @@ fn encode_part(out: &mut FlatBufferBuilder, value: &Value, kind: &Kind) -> Offse
     }
 }
 
+/// Such bytes are a flatbuffer of their own, which is read in place.
+fn aligned_bytes(out: &mut FlatBufferBuilder, bytes: &[u8]) -> Offset {
+    let mut words = vec![0u64; bytes.len().div_ceil(8)];
+    bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+    out.start_vector::<u64>(words.len());
+    for &word in words.iter().rev() {
+        out.push(word);
+    }
+    out.end_vector::<u8>(bytes.len()).as_union_value()
+}
+
 fn word(value: &Value, kind: &Kind) -> u32 {
-    match kind {
-        Kind::Float => (value.as_f64().expect("a number") as f32).to_bits(),
+    match (kind, value.as_str()) {
+        // JSON has no number for an infinity or a NaN.
+        (Kind::Float, Some(text)) => text.parse::<f32>().expect("a number").to_bits(),
+        (Kind::Float, None) => (value.as_f64().expect("a number") as f32).to_bits(),
         _ => value.as_i64().expect("an integer") as u32,
     }
 }

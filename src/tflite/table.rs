@@ -78,6 +78,8 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
+    /// A vtable starts with two sizes, so the first field's slot is 4.
+    pub const BEFORE_FIRST_SLOT: u16 = 2;
     fn field(&self, slot: u16) -> Result<Option<usize>> {
         let offset: u16 = if slot + 2 <= self.vtable_len {
             self.file.scalar(self.vtable + usize::from(slot))?

@@ -132,7 +132,7 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
     let (buffers, places) = writer.buffer_tables(is_large);
 
     let out = &mut writer.out;
-    let description = out.create_string("tf2lite");
+    let description = out.create_string(super::DESCRIPTION);
     let lists = [
         (slot::model::OPERATOR_CODES, opcodes),
         (slot::model::SUBGRAPHS, subgraphs),

@@ -19,8 +19,25 @@ pub fn is_tflite(bytes: &[u8]) -> bool {
     bytes.get(4..8) == Some(b"TFL3")
 }
 
-/// Also returns what the module does not hold the way the file did.
-pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
+/// Whether the file's description says that tf2lite wrote it.
+pub fn is_own_file(bytes: &Bytes) -> bool {
+    let file = File::new(bytes.clone());
+    let description = file
+        .root()
+        .and_then(|model| model.text(slot::model::DESCRIPTION));
+    description.is_ok_and(|description| description == super::DESCRIPTION)
+}
+
+/// What a file holds.
+pub struct Contents {
+    pub module: Module,
+    /// What the module holds in another form than the file.
+    pub warnings: Vec<String>,
+    /// What the module lacks, because it is newer than tf2lite. A file with any can be looked at, but not converted.
+    pub unknown_options: Vec<String>,
+}
+
+pub fn read(bytes: Bytes) -> Result<Contents> {
     let file = File::new(bytes);
     let model = file.root()?;
     if !model.tables(slot::model::EXTERNAL_BUFFERS)?.is_empty() {
@@ -40,7 +57,8 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
         file: &file,
         buffers: &buffers,
         opcodes,
-        notes: Vec::new(),
+        warnings: Vec::new(),
+        unknown_options: Vec::new(),
     };
     let (mut module, mut values) = (
         Module {
@@ -81,8 +99,12 @@ pub fn read(bytes: Bytes) -> Result<(Module, Vec<String>)> {
             buffer(&buffers, item.scalar(slot::metadata::BUFFER, 0)?)?,
         ));
     }
-    reader.notes.dedup();
-    Ok((module, reader.notes))
+    reader.warnings.dedup();
+    Ok(Contents {
+        module,
+        warnings: reader.warnings,
+        unknown_options: reader.unknown_options,
+    })
 }
 
 fn buffer_data(file: &File, buffer: Table) -> Result<Bytes> {
@@ -225,7 +247,8 @@ struct Reader<'a> {
     buffers: &'a [Bytes],
     /// An op that tf2lite does not know matters only where it is used.
     opcodes: Vec<Result<(Code, Attrs)>>,
-    notes: Vec<String>,
+    warnings: Vec<String>,
+    unknown_options: Vec<String>,
 }
 
 /// A subgraph's tensors, and the value that each holds at the current op.
@@ -326,7 +349,7 @@ impl Reader<'_> {
             buffer(self.buffers, table.scalar(slot::tensor::BUFFER, 0)?)?,
         );
         let fact = if !data.is_empty() || declared.ty.count() == Some(0) {
-            self.notes.extend(
+            self.warnings.extend(
                 table
                     .has(slot::tensor::SPARSITY)?
                     .then(|| "sparse weights are read as dense ones".into()),
@@ -418,6 +441,12 @@ impl Reader<'_> {
             name.split(';').next().unwrap_or("").into(),
             code.name().into(),
         );
+        if has_unknown_option(operator, code, &attrs)? {
+            self.unknown_options.push(format!(
+                "{code} '{}' has an option that is newer than tf2lite",
+                origin.path()
+            ));
+        }
         let id = graph.insert(OpId::RETURN, code, &inputs, attrs, facts, origin);
         outputs
             .into_iter()
@@ -426,7 +455,7 @@ impl Reader<'_> {
     }
 
     /// Options that have their default are left out, so that equal ops have equal options whoever wrote them.
-    fn options(&mut self, operator: Table, code: Code, mut attrs: Attrs) -> Result<Attrs> {
+    fn options(&self, operator: Table, code: Code, mut attrs: Attrs) -> Result<Attrs> {
         use slot::operator::*;
         if code == Code::Custom {
             let (offset, size) = (
@@ -466,13 +495,6 @@ impl Reader<'_> {
                 .into_iter()
                 .for_each(|attr| attrs.insert(field.name, attr));
         }
-        if let (Some(table), Some(last)) = (table, descriptor.fields.last())
-            && table.has_any_after(last.slot)?
-        {
-            self.notes.push(format!(
-                "{code} has an option that is newer than tf2lite, which is not kept"
-            ));
-        }
         Ok(attrs)
     }
 }
@@ -503,4 +525,33 @@ fn option(table: Table, field: &Field) -> Result<Option<Attr>> {
     ]
     .contains(&attr);
     Ok((!is_default).then_some(attr))
+}
+
+/// Whether the file says something of an op that `attrs` leave out, or hold with no known meaning.
+fn has_unknown_option(operator: Table, code: Code, attrs: &Attrs) -> Result<bool> {
+    use slot::operator::*;
+    if operator.has_any_after(DEBUG_METADATA_INDEX)? {
+        return Ok(true);
+    }
+    for (slot, second_union) in [(BUILTIN_OPTIONS, false), (BUILTIN_OPTIONS_2, true)] {
+        let Some(table) = operator.table(slot)? else {
+            continue;
+        };
+        let id = operator.scalar(slot - 2, 0u8)?;
+        // A table that the schema leaves out had no fields when it was written.
+        let mut known = Code::all().filter_map(Code::options);
+        let descriptor = known.find(|own| own.id == id && own.second_union == second_union);
+        let last_known = descriptor.and_then(|own| own.fields.last());
+        if table.has_any_after(last_known.map_or(Table::BEFORE_FIRST_SLOT, |field| field.slot))? {
+            return Ok(true);
+        }
+    }
+
+    let has_unknown_value = |field: &Field| match attrs.by_name(field.name) {
+        Some(Attr::Int(number)) if !field.value_names.is_empty() => {
+            field.value_names.get(*number as usize).is_none()
+        }
+        _ => false,
+    };
+    Ok(code.fields().iter().any(has_unknown_value))
 }
