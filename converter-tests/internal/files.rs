@@ -20,9 +20,9 @@ const RESULT: &str = "---- becomes\n";
 #[test]
 fn optimize() {
     check_folder("optimize", |module| {
-        optimize::optimize(module, &Default::default());
-        optimize::nest_long_loops(module, &Default::default());
-        optimize::tidy(module, &Default::default());
+        optimize::Optimizer::default().optimize(module);
+        optimize::Optimizer::default().nest_long_loops(module);
+        optimize::Optimizer::default().tidy(module);
         Ok(())
     });
 }

@@ -25,8 +25,8 @@ fn optimizing_keeps_results() {
             text::print(&module),
             evaluate(&module.graphs[0], &inputs).unwrap(),
         );
-        optimize::optimize(&mut module, &Default::default());
-        optimize::tidy(&mut module, &Default::default());
+        optimize::Optimizer::default().optimize(&mut module);
+        optimize::Optimizer::default().tidy(&mut module);
         ops::verify(&module).unwrap();
         let found = evaluate(&module.graphs[0], &inputs);
         assert!(

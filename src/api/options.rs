@@ -55,8 +55,8 @@ pub struct Options {
     pub input_ranges: Vec<(String, [f32; 2])>,
     /// The range of every tensor that neither calibration nor training gives one.
     pub default_range: Option<[f32; 2]>,
-    /// Keeps the fewest ops in float that bring every output to this signal-to-noise ratio. By default that is done
-    /// only for a model that has collapsed.
+    /// The signal-to-noise ratio that every output must reach. The fewest ops that it takes stay in float, and the
+    /// conversion fails if that does not help. By default, a model below 16 dB is brought back to 28.
     pub min_snr_db: Option<f64>,
     /// Ops that stay in float: by op name, or by part of a node's name, in which `*` stands for anything.
     pub keep_float: Vec<String>,

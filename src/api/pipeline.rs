@@ -194,10 +194,17 @@ fn from_file(
     File {
         mut module,
         mut warnings,
+        unknown_options,
         ..
     }: File,
     mut job: Job,
 ) -> Result<Outcome> {
+    if let Some(first) = unknown_options.first() {
+        return Err(error!(
+            Unsupported,
+            "{first}, and converting would lose it\nuse a newer tf2lite, or convert the model that this file was made from"
+        ));
+    }
     let options = job.options;
     let cuts =
         !(options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty());
@@ -269,17 +276,21 @@ fn transform(
         stopwatch,
     }: &mut Job,
 ) -> Result<Outcome> {
-    let (steps, mut measurement) = (optimize::Steps::new(options.max_rewrites), None);
+    let optimizer = optimize::Optimizer {
+        steps: optimize::Steps::new(options.max_rewrites),
+        rounding: platform::rounding(options),
+    };
+    let mut measurement = None;
     if *last != Stage::Legalize {
         if !platform.has_loops() {
             conform::unroll(&mut module);
         }
-        optimize::optimize(&mut module, &steps);
+        optimizer.optimize(&mut module);
         if conform::narrow(&mut module, platform, findings) {
-            optimize::optimize(&mut module, &steps);
+            optimizer.optimize(&mut module);
         }
         if !platform.is_restricted() {
-            optimize::nest_long_loops(&mut module, &steps);
+            optimizer.nest_long_loops(&mut module);
         }
         stopwatch.lap("optimize");
     }
@@ -288,7 +299,7 @@ fn transform(
             &mut module,
             platform,
             platform::floats(options).0,
-            &steps,
+            &optimizer,
             findings,
         )?;
         conform::settle_narrowing(findings, options.narrowing())?;
@@ -311,7 +322,8 @@ fn transform(
     ops::verify(&module)?;
     stopwatch.lap("check");
     findings.warnings.extend(
-        steps
+        optimizer
+            .steps
             .last()
             .map(|rewrite| format!("the last rewrite within the limit was {rewrite}")),
     );
@@ -327,7 +339,7 @@ fn make_runnable(
     module: &mut Module,
     platform: &Platform,
     floats: Floats,
-    steps: &optimize::Steps,
+    optimizer: &optimize::Optimizer,
     findings: &mut Findings,
 ) -> Result<()> {
     let platform = &Platform {
@@ -336,7 +348,7 @@ fn make_runnable(
     };
     conform::restrict_ideal_ops(module, platform, floats, &mut findings.warnings);
     conform::conform(module, findings)?;
-    optimize::tidy(module, steps);
+    optimizer.tidy(module);
     // Only now, since the optimizer would fuse the pieces back.
     conform::restrict(module, platform, floats, &mut findings.warnings);
     conform::finish(module, platform)?;

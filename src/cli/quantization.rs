@@ -34,8 +34,8 @@ pub struct QuantizationFlags {
     /// The range of tensors that neither calibration nor training gives one; for trials only
     #[arg(long, value_name = "LOW,HIGH", value_parser = parse_range, allow_hyphen_values = true)]
     default_range: Option<[f32; 2]>,
-    /// Keep the fewest ops in float that bring every output to this ratio [default: only after a collapse]
-    #[arg(long, value_name = "DB")]
+    /// The ratio that every output must reach, with the fewest ops in float [default: refuse or repair below 16]
+    #[arg(long, value_name = "DB", allow_hyphen_values = true)]
     min_snr: Option<f64>,
     /// Keep ops in float by op name, or by part of a node's name with * for anything. Repeatable
     #[arg(

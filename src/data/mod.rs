@@ -6,7 +6,7 @@ mod rows;
 mod stream;
 
 pub use columns::{Columns, Runs};
-pub use rows::{keeps_rows_apart, takes_vectors};
+pub use rows::{Rows, keeps_rows_apart, takes_vectors, try_rows};
 
 use crate::error::{listed, printable, suggestion};
 use crate::eval::Random;

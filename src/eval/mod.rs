@@ -5,6 +5,7 @@
 
 mod agreement;
 mod custom;
+mod hybrid;
 mod random;
 mod resources;
 mod tables;
@@ -49,6 +50,21 @@ impl<'m> Evaluator<'m> {
         }
     }
 
+    pub fn module(&self) -> &'m Module {
+        self.module
+    }
+
+    /// Whether a run can depend on the runs before it.
+    pub fn has_state(&self) -> bool {
+        let has_state = |graph: &Graph| {
+            graph.ops().any(|op| {
+                op.code == Code::AssignVariable
+                    || op.inputs.iter().any(|&input| lasts(graph, input))
+            })
+        };
+        self.module.graphs.iter().any(has_state)
+    }
+
     /// A model freshly loaded. Its variables last from one run to the next.
     pub fn session(&self) -> Session<'_> {
         Session {
@@ -56,6 +72,7 @@ impl<'m> Evaluator<'m> {
             resources: Resources::default(),
             random: Random::new(0),
             depth: 0,
+            states: FxHashMap::default(),
             cell_peaks: FxHashMap::default(),
         }
     }
@@ -84,6 +101,8 @@ pub struct Session<'e> {
     resources: Resources,
     random: Random,
     depth: usize,
+    /// By graph and value: the recurrent states that the last run has left.
+    states: FxHashMap<(usize, Value), Tensor>,
     /// By graph and value: the largest magnitude that each LSTM's cell state has held, which no result shows.
     pub cell_peaks: FxHashMap<(usize, Value), f32>,
 }
@@ -111,7 +130,8 @@ impl Session<'_> {
         };
         frame.store(&graph.inputs, inputs, observer);
         for op in graph.ops() {
-            let operands = frame.take(&op.inputs)?;
+            let mut operands = frame.take(&op.inputs)?;
+            hybrid::round_input(graph, op, &mut operands);
             let results = self
                 .op(index, op, operands, observer)
                 .with_context(|| op.origin.to_string())?;
@@ -148,7 +168,18 @@ impl Session<'_> {
                 output_zero_point: output.zero_points[0].clamp(-128, 127),
                 cell_scale: cell.scales[0],
             });
-        let run = lstm::run(&op.attrs, operands, stored)?;
+        let mut operands = operands.to_vec();
+        for operand in lstm::STATES {
+            if let Some(state) = self.states.get(&(index, op.inputs[operand])) {
+                operands[operand] = Some(state.clone());
+            }
+        }
+        let run = lstm::run(&op.attrs, &operands, stored)?;
+        for (value, state) in [output, cell].into_iter().zip(run.states) {
+            if lasts(graph, value) {
+                self.states.insert((index, value), state);
+            }
+        }
         let peak = self.cell_peaks.entry((index, cell)).or_default();
         *peak = peak.max(run.cell_peak);
         Ok(run.sequence)
@@ -212,6 +243,11 @@ impl Session<'_> {
             code => ops::evaluate(code, &op.attrs, &operands),
         }
     }
+}
+
+/// Whether `value` is a recurrent state that no op sets, so that it lasts from one run to the next.
+fn lasts(graph: &Graph, value: Value) -> bool {
+    graph.is_state(value) && graph.producer(value).is_none()
 }
 
 /// Reads the first tensor as a predicate.

@@ -24,90 +24,131 @@ mod weights;
 mod windows;
 
 pub use steps::Steps;
+pub use weights::Rounding;
 
 use crate::ir::{Graph, Module};
 use crate::ops::Effects;
 use rewriter::{Rewriter, Rule};
 
-/// Where several rules share a root, the earlier one is tried first.
-const SIMPLIFICATIONS: &[&[Rule]] = &[
-    algebra::RULES,
-    logic::RULES,
-    broadcasts::RULES,
-    reshapes::RULES,
-    movement::RULES,
-    dense::RULES,
-    weights::RULES,
-    activation::RULES,
-    normalization::RULES,
-    hoisting::RULES,
-    padding::RULES,
-    lstm::RULES,
-    dilation::RULES,
-];
+/// Real graphs settle in two or three rounds. The bound keeps the time linear for all others.
+const MOST_ROUNDS: usize = 8;
 
-/// Simplifies ideal ops.
-pub fn optimize(module: &mut Module, steps: &Steps) {
-    loop {
-        simplify(module, false, steps);
-        // Each of these leaves fewer loops or fewer carried values, so this ends.
+#[derive(Default)]
+pub struct Optimizer {
+    pub steps: Steps,
+    pub rounding: Rounding,
+}
+
+/// What a rewrite may emit.
+#[derive(Clone, Copy, PartialEq)]
+enum Ops {
+    /// Ops of any rank and dtype.
+    Ideal,
+    /// Only ops within their kernels' limits.
+    Runnable,
+}
+
+impl Optimizer {
+    /// Simplifies ideal ops.
+    pub fn optimize(&self, module: &mut Module) {
+        loop {
+            self.simplify(module, Ops::Ideal);
+            // Each of these leaves fewer loops or fewer carried values, so this ends.
+            let effects = Effects::of(module);
+            let changed = self
+                .steps
+                .pass("prune", || control::prune(module, &effects))
+                || self
+                    .steps
+                    .pass("fuse_lstm", || lstm::fuse(module, &effects));
+            if !changed {
+                return;
+            }
+        }
+    }
+
+    /// Speeds up loops that fill long lists. It hides them from every other pass, so it comes after [`Self::optimize`].
+    pub fn nest_long_loops(&self, module: &mut Module) {
         let effects = Effects::of(module);
-        if !steps.pass("prune", || control::prune(module, &effects))
-            && !steps.pass("fuse_lstm", || lstm::fuse(module, &effects))
-        {
-            return;
+        if self.steps.pass("fill_through_windows", || {
+            windows::fill_through_windows(module, &effects)
+        }) {
+            self.simplify(module, Ops::Ideal);
         }
     }
-}
 
-/// Speeds up loops that fill long lists. It hides them from every other pass, so it comes after [`optimize`].
-pub fn nest_long_loops(module: &mut Module, steps: &Steps) {
-    let effects = Effects::of(module);
-    if steps.pass("fill_through_windows", || {
-        windows::fill_through_windows(module, &effects)
-    }) {
-        simplify(module, false, steps);
-    }
-}
-
-/// Simplifies what `conform` left, keeping every op within its kernel's limits, and then fuses activations.
-///
-/// Fusion comes last so that no other rule has to look out for an activation hidden in an op.
-pub fn tidy(module: &mut Module, steps: &Steps) {
-    simplify(module, true, steps);
-    let effects = Effects::of(module);
-    let fuser = Rewriter::new(&[fusion::RULES], &effects, true, steps);
-    for graph in &mut module.graphs {
-        fuser.run(graph);
-    }
-}
-
-fn simplify(module: &mut Module, keep_runnable: bool, steps: &Steps) {
-    let effects = Effects::of(module);
-    let rewriter = Rewriter::new(SIMPLIFICATIONS, &effects, keep_runnable, steps);
-    for graph in &mut module.graphs {
-        settle(graph, &rewriter, &effects, steps);
-        if !keep_runnable && steps.pass("cancel_transposes", || layout::cancel_transposes(graph)) {
-            settle(graph, &rewriter, &effects, steps);
+    /// Simplifies what `conform` left, keeping every op within its kernel's limits, and then fuses activations.
+    ///
+    /// Fusion comes last so that no other rule has to look out for an activation hidden in an op.
+    pub fn tidy(&self, module: &mut Module) {
+        self.simplify(module, Ops::Runnable);
+        let effects = Effects::of(module);
+        let fuser = Rewriter::new(&[fusion::RULES], &effects, true, &self.steps);
+        for graph in &mut module.graphs {
+            fuser.run(graph);
         }
     }
-    module.compact();
-}
 
-/// Sharing and rewriting each give the other more to do.
-fn settle(graph: &mut Graph, rewriter: &Rewriter, effects: &Effects, steps: &Steps) {
-    /// Real graphs settle in two or three rounds. The bound keeps the time linear for all others.
-    const MOST_ROUNDS: usize = 8;
-    let share = |graph: &mut Graph| {
-        steps.pass("share_extents", || extents::share_extents(graph))
-            | steps.pass("merge_equal_ops", || {
-                sharing::merge_equal_ops(graph, effects)
-            })
-    };
-    share(graph);
-    for round in 1..=MOST_ROUNDS {
-        if !rewriter.run(graph) || round == MOST_ROUNDS || !share(graph) {
-            return;
+    /// Where several rules share a root, the earlier one is tried first.
+    fn simplifications(&self) -> Vec<&'static [Rule]> {
+        let [output_folds, input_folds] = weights::rules_for(self.rounding);
+        vec![
+            algebra::RULES,
+            logic::RULES,
+            broadcasts::RULES,
+            reshapes::RULES,
+            movement::RULES,
+            dense::RULES,
+            output_folds,
+            input_folds,
+            activation::RULES,
+            normalization::RULES,
+            hoisting::RULES,
+            padding::RULES,
+            lstm::RULES,
+            dilation::RULES,
+        ]
+    }
+
+    fn simplify(&self, module: &mut Module, ops: Ops) {
+        let effects = Effects::of(module);
+        let rewriter = Rewriter::new(
+            &self.simplifications(),
+            &effects,
+            ops == Ops::Runnable,
+            &self.steps,
+        );
+        for graph in &mut module.graphs {
+            self.settle(graph, &rewriter, &effects);
+            if ops == Ops::Ideal
+                && self
+                    .steps
+                    .pass("cancel_transposes", || layout::cancel_transposes(graph))
+            {
+                self.settle(graph, &rewriter, &effects);
+            }
         }
+        module.compact();
+    }
+
+    /// Sharing and rewriting each give the other more to do.
+    fn settle(&self, graph: &mut Graph, rewriter: &Rewriter, effects: &Effects) {
+        self.share(graph, effects);
+        for round in 1..=MOST_ROUNDS {
+            if !rewriter.run(graph) || round == MOST_ROUNDS || !self.share(graph, effects) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether anything changed.
+    fn share(&self, graph: &mut Graph, effects: &Effects) -> bool {
+        let shared_extents = self
+            .steps
+            .pass("share_extents", || extents::share_extents(graph));
+        let merged_ops = self.steps.pass("merge_equal_ops", || {
+            sharing::merge_equal_ops(graph, effects)
+        });
+        shared_extents || merged_ops
     }
 }

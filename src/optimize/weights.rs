@@ -1,4 +1,8 @@
 //! Folds per-channel scales and shifts into the weights and bias of the layer before or after them.
+//!
+//! In float that changes next to nothing. Before quantization it can ruin a model: a scale that evens out features of
+//! very different sizes must stay in front of the kernel that rounds them, and weights that share one scale must stay
+//! alike in size. So the rules depend on how the layers are going to be rounded.
 
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
@@ -7,12 +11,45 @@ use crate::ops::{Builder, Window};
 use crate::schema::{Code, Padding};
 use crate::tensor::Tensor;
 
-pub const RULES: &[Rule] = rules![
-    fold_shift_into_bias: Add,
-    fold_scale_into_weights: Mul | Div,
-    fold_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
-    fold_input_shift: Conv2d | DepthwiseConv2d | FullyConnected,
-];
+/// Factors that differ by no more than this change the error of rounding by a decibel or two at most.
+const MOST_EVEN_SPREAD: f32 = 1.5;
+
+/// How the layers' weights are going to be stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Rounding {
+    #[default]
+    None,
+    /// Each output channel keeps its precision, whatever its size.
+    PerChannel,
+    /// The same, but that the channels of a dense layer share a scale.
+    PerTensorDense,
+    PerTensor,
+}
+
+pub fn rules_for(rounding: Rounding) -> [&'static [Rule]; 2] {
+    let output_rules: &[Rule] = match rounding {
+        Rounding::None | Rounding::PerChannel => {
+            rules![fold_shift_into_bias: Add, fold_scale_into_weights: Mul | Div]
+        }
+        Rounding::PerTensorDense => {
+            rules![fold_shift_into_bias: Add, fold_scale_unless_uneven_for_dense: Mul | Div]
+        }
+        Rounding::PerTensor => {
+            rules![fold_shift_into_bias: Add, fold_even_scale_into_weights: Mul | Div]
+        }
+    };
+    let input_rules: &[Rule] = match rounding {
+        Rounding::None => rules![
+            fold_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
+            fold_input_shift: Conv2d | DepthwiseConv2d | FullyConnected,
+        ],
+        // The shift stays too: without it, the weights' errors would be multiplied by the input's mean.
+        _ => rules![
+            fold_even_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
+        ],
+    };
+    [output_rules, input_rules]
+}
 
 /// An op that is linear in its input and has channels last. Its weights are operand 1.
 pub struct Layer {
@@ -153,6 +190,33 @@ fn fold_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
         .transpose()
         .ok()?;
     layer.emit(b, layer.input(), weights, bias)
+}
+
+/// Whether `op` scales by a constant whose factors are alike in size. A factor of zero needs no precision.
+fn scales_evenly(b: &Builder, op: &Op) -> Option<()> {
+    let (_, scale) = scaling(b, op)?;
+    let largest = b.largest_magnitude(scale)?;
+    let is_even = |factor: &f32| *factor == 0.0 || factor.abs() * MOST_EVEN_SPREAD >= largest;
+    require(b.finite_constant(scale)?.values().iter().all(is_even))
+}
+
+fn fold_even_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
+    scales_evenly(b, op)?;
+    fold_scale_into_weights(b, op)
+}
+
+fn fold_scale_unless_uneven_for_dense(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (x, _) = scaling(b, op)?;
+    if b.made_by(x, Code::FullyConnected).is_some() {
+        scales_evenly(b, op)?;
+    }
+    fold_scale_into_weights(b, op)
+}
+
+fn fold_even_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
+    let product = b.sole_source(Layer::of(b, op)?.input())?;
+    scales_evenly(b, &product)?;
+    fold_input_scale(b, op)
 }
 
 fn fold_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {

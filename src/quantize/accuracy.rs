@@ -3,7 +3,7 @@
 use super::integer::Quantized;
 use super::samples::Sample;
 use super::{Measurement, label};
-use crate::eval::{Evaluator, Noise, Observer};
+use crate::eval::{Evaluator, Noise, Observer, Session};
 use crate::ir::{Graph, Module, Value};
 use crate::schema::Code;
 use crate::tensor::Tensor;
@@ -19,21 +19,41 @@ pub struct Judge<'a> {
     evaluator: Evaluator<'a>,
     /// For each entry, the tensors that are judged, with their names.
     judged: Vec<Vec<(String, Value)>>,
-    /// Each sample with what the float module gives.
-    cases: Vec<(Sample, Readings)>,
+    samples: Vec<Sample>,
+    /// What the float module gives for each.
+    wanted: Vec<Readings>,
 }
 
 fn run(
     module: &Module,
-    evaluator: &Evaluator,
+    session: &mut Session,
     sample: &Sample,
     observer: Observer,
 ) -> Result<Vec<Tensor>> {
-    evaluator.session().run(
+    session.run(
         module.entries[sample.entry].graph,
         sample.inputs.clone(),
         observer,
     )
+}
+
+/// A model with state sees its samples in order, as it would in an app. Any other takes them on all cores.
+fn for_each_sample<T: Send>(
+    evaluator: &Evaluator,
+    samples: &[Sample],
+    work: impl Fn(&mut Session, &Sample) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    if evaluator.has_state() {
+        let mut session = evaluator.session();
+        return samples
+            .iter()
+            .map(|sample| work(&mut session, sample))
+            .collect();
+    }
+    samples
+        .par_iter()
+        .map(|sample| work(&mut evaluator.session(), sample))
+        .collect()
 }
 
 /// A class index or a detection's rank flips on the smallest error, so the real numbers that decide it stand in for it.
@@ -77,14 +97,12 @@ impl<'a> Judge<'a> {
             float,
             evaluator: Evaluator::new(float),
             judged: judged.collect(),
-            cases: Vec::new(),
+            samples,
+            wanted: Vec::new(),
         };
-        let case = |sample| {
-            judge
-                .read(float, &judge.evaluator, &sample, Some)
-                .map(|readings| (sample, readings))
-        };
-        judge.cases = samples.into_par_iter().map(case).collect::<Result<_>>()?;
+        judge.wanted = for_each_sample(&judge.evaluator, &judge.samples, |session, sample| {
+            judge.read(float, session, sample, Some)
+        })?;
         Ok(judge)
     }
 
@@ -111,7 +129,7 @@ impl<'a> Judge<'a> {
     fn read(
         &self,
         module: &Module,
-        evaluator: &Evaluator,
+        session: &mut Session,
         sample: &Sample,
         source: impl Fn(Value) -> Option<Value>,
     ) -> Result<Readings> {
@@ -121,7 +139,7 @@ impl<'a> Judge<'a> {
                 .iter()
                 .any(|judged| judged.1 == *value)
         };
-        let outputs = run(module, evaluator, sample, &mut |graph, value, tensor| {
+        let outputs = run(module, session, sample, &mut |graph, value, tensor| {
             let judged = source(value).filter(|value| graph == entry_graph && is_judged(value));
             readings.extend(judged.map(|value| (value, tensor.clone())));
         })?;
@@ -140,30 +158,22 @@ impl<'a> Judge<'a> {
         quantized: &Quantized,
         evaluator: &Evaluator,
     ) -> Result<Vec<(String, Noise)>> {
-        let read = |(sample, _): &(Sample, Readings)| {
+        let found = for_each_sample(evaluator, &self.samples, |session, sample| {
             let sources = &quantized.sources[self.float.entries[sample.entry].graph];
-            self.read(&quantized.module, evaluator, sample, |value| {
+            self.read(&quantized.module, session, sample, |value| {
                 sources.get(&value).copied()
             })
-        };
-        let (found, mut outputs) = (
-            self.cases
-                .par_iter()
-                .map(read)
-                .collect::<Result<Vec<_>>>()?,
-            Vec::new(),
-        );
+        })?;
+        let mut outputs = Vec::new();
         for (index, entry) in self.float.entries.iter().enumerate() {
             let key = entry.key.as_ref().filter(|_| self.float.entries.len() > 1);
             let scope = key.map_or(String::new(), |key| format!("{key}: "));
             for (name, value) in &self.judged[index] {
-                let cases = self
-                    .cases
-                    .iter()
-                    .zip(&found)
-                    .filter(|((sample, _), _)| sample.entry == index);
-                let noises = cases
-                    .filter_map(|((_, wanted), found)| wanted.get(value).zip(found.get(value)))
+                let noises = (0..self.samples.len())
+                    .filter(|&number| self.samples[number].entry == index)
+                    .filter_map(|number| {
+                        self.wanted[number].get(value).zip(found[number].get(value))
+                    })
                     .filter(|(wanted, found)| wanted.shape() == found.shape())
                     .map(|(wanted, found)| Noise::between(wanted, found));
                 outputs.extend(
@@ -178,10 +188,10 @@ impl<'a> Judge<'a> {
 
     /// On the first sample, since all of its float tensors are held at once.
     fn layers(&self, quantized: &Quantized, evaluator: &Evaluator) -> Result<Vec<(String, Noise)>> {
-        let (sample, mut wanted, mut layers) = (&self.cases[0].0, FxHashMap::default(), Vec::new());
+        let (sample, mut wanted, mut layers) = (&self.samples[0], FxHashMap::default(), Vec::new());
         run(
             self.float,
-            &self.evaluator,
+            &mut self.evaluator.session(),
             sample,
             &mut |graph, value, tensor| {
                 wanted
@@ -191,7 +201,7 @@ impl<'a> Judge<'a> {
         )?;
         run(
             &quantized.module,
-            evaluator,
+            &mut evaluator.session(),
             sample,
             &mut |index, value, tensor| {
                 let (source, graph) = (

@@ -1,7 +1,7 @@
 //! Learns the range of every float tensor, from samples and from training.
 
 use super::kernels::{self, Rule};
-use super::places;
+
 use super::samples::{Sample, Samples};
 use crate::data::Batches;
 use crate::error::error;
@@ -17,6 +17,8 @@ use rayon::prelude::*;
 const JUDGED_SAMPLES: usize = 8;
 /// A model this small is judged on more.
 const JUDGED_ELEMENTS: usize = 1 << 14;
+/// Errors build up in a model's state, so it is judged on this many times as many.
+const STATE_FACTOR: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range {
@@ -146,19 +148,26 @@ impl Ranges {
         Ok(())
     }
 
-    /// A warning for each float input that every sample has left at zero.
-    pub fn blank_inputs(&self, module: &Module) -> Vec<String> {
-        let is_blank = |graph: usize, input: Value| {
-            self.0[graph][input.index()].is_some_and(|range| (range.low, range.high) == (0.0, 0.0))
-        };
-        let inputs = module.entries.iter().flat_map(|entry| {
-            entry
-                .inputs
-                .iter()
-                .zip(&module.graphs[entry.graph].inputs)
-                .filter(|(_, input)| is_blank(entry.graph, **input))
-        });
-        inputs.map(|(name, _)| format!("input '{name}' is zero in every sample, so the model will take any value for zero; calibrate on real data")).collect()
+    /// An input that every sample leaves at zero has no range, and nor has what is computed from it.
+    pub fn check_for_blank_inputs(&self, module: &Module) -> Result<()> {
+        for entry in &module.entries {
+            let graph = &module.graphs[entry.graph];
+            for (name, &input) in entry.inputs.iter().zip(&graph.inputs) {
+                let reads_elements =
+                    |user| !matches!(graph.op(user).code, Code::Shape | Code::Rank);
+                if self.0[entry.graph][input.index()] == Some(Range::ZERO)
+                    && graph.users(input).any(reads_elements)
+                {
+                    return Err(error!(
+                        InvalidOptions,
+                        "input '{name}' is zero in every calibration sample, so the model would take any value for zero\n\
+                         give values that it really has (for a state, those of later steps), or state them with \
+                         --input-range {name}=LOW,HIGH"
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Sets the ranges that the user gives for inputs.
@@ -272,9 +281,10 @@ pub fn measure(
 ) -> Result<(Vec<Sample>, usize)> {
     let evaluator = Evaluator::new(module);
     // A model with state sees its samples in order, as it would in an app.
-    let has_state = places(module).any(|(.., op)| op.code == Code::AssignVariable);
-    let (mut samples, mut session) = (Samples::new(module, batches), evaluator.session());
+    let has_state = evaluator.has_state();
+    let (mut samples, mut session) = (Samples::new(&evaluator, batches), evaluator.session());
     let (mut kept, mut count) = (Vec::<Sample>::new(), 0);
+    let mut kept_by_entry = vec![0; module.entries.len()];
     loop {
         let group = samples.take(4 * rayon::current_num_threads())?;
         if group.is_empty() {
@@ -297,22 +307,22 @@ pub fn measure(
                 .into_iter()
                 .for_each(|own| ranges.absorb(own));
         }
+        let group: Vec<_> = group.into_iter().filter(|sample| !sample.is_part).collect();
         count += group.len();
         progress(count, samples.expected());
         for sample in group {
-            let earlier = kept
-                .iter()
-                .filter(|earlier| earlier.entry == sample.entry)
-                .count();
             let elements = sample
                 .inputs
                 .iter()
                 .map(Tensor::len)
                 .sum::<usize>()
                 .max(JUDGED_ELEMENTS / 64);
-            kept.extend(
-                (earlier < JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)).then_some(sample),
-            );
+            let most = JUDGED_SAMPLES.max(JUDGED_ELEMENTS / elements)
+                * if has_state { STATE_FACTOR } else { 1 };
+            if kept_by_entry[sample.entry] < most {
+                kept_by_entry[sample.entry] += 1;
+                kept.push(sample);
+            }
         }
     }
     samples.finish().map(|()| (kept, count))

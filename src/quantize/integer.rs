@@ -11,13 +11,16 @@ pub use plan::Plan;
 use super::Place;
 use super::kernels::{self, Kernel, Rule, is_float};
 use super::parameters::{Parameters, least_dividend_scale, least_output_scale};
-use super::weight_only::{compress_recurrent, dequantize, pinned, stored_constant};
+use super::weight_only::{
+    compress_recurrent, compress_uneven_tables, dequantize, pinned, stored_constant,
+};
+use crate::error::error;
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
 use crate::schema::Code;
 use crate::schema::keys::{NARROW_RANGE, POT_SCALE_INT16};
 use crate::tensor::DType;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub struct Quantized {
@@ -78,6 +81,9 @@ impl Plan<'_> {
         // An LSTM has no int16 kernel, but its weights can shrink. Repair cannot undo that, so a stated goal rules it out.
         if self.settings.activations() == Some(DType::I16) && self.settings.min_snr_db.is_none() {
             compress_recurrent(&mut module, self.settings)?;
+        }
+        if self.settings.activations() == Some(DType::I8) {
+            compress_uneven_tables(&mut module, self.settings)?;
         }
         Ok(Quantized { module, sources })
     }
@@ -153,6 +159,14 @@ impl Rebuild<'_> {
             self.bind_plain(old, new);
             return Ok(());
         };
+        ensure!(
+            !self.plan.exact.contains(&(self.index, old))
+                || self.plan.stated_parameters(self.index, old).is_some(),
+            error!(
+                InvalidOptions,
+                "--input-type: the model casts a float input to integers, which rounding would change\nleave the inputs float, or give that one's exact steps with --input-range"
+            )
+        );
         let parameters = self
             .plan
             .stated_parameters(self.index, old)

@@ -2,6 +2,7 @@
 //! op that it changes.
 
 mod accuracy;
+mod balance;
 mod calibrate;
 mod integer;
 mod kernels;
@@ -10,6 +11,7 @@ mod parameters;
 mod repair;
 mod samples;
 mod substitute;
+mod tables;
 mod weight_only;
 mod weights;
 mod whole_numbers;
@@ -205,8 +207,11 @@ impl Settings<'_> {
             );
         }
         ensure!(
-            self.min_snr_db.is_none_or(f64::is_finite),
-            error!(InvalidOptions, "--min-snr must be finite")
+            self.min_snr_db.is_none_or(|floor| floor < f64::INFINITY),
+            error!(
+                InvalidOptions,
+                "--min-snr must be finite, or -inf to accept any result"
+            )
         );
         let integer_flags = [
             ("--calibration", self.calibration.is_some()),
@@ -251,10 +256,12 @@ fn to_integers(
     settings: &mut Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Measurement>> {
-    module
-        .graphs
-        .iter_mut()
-        .try_for_each(|graph| substitute::substitute(graph, dtype, settings))?;
+    let exact = whole_numbers::exact_values(module);
+    for (index, graph) in module.graphs.iter_mut().enumerate() {
+        substitute::substitute(graph, dtype, settings, |value| {
+            exact.contains(&(index, value))
+        })?;
+    }
     let mut ranges = Ranges::of(module);
     let (samples, count) = match settings.calibration.take() {
         Some((name, batches)) => {
@@ -280,7 +287,7 @@ fn to_integers(
     };
     masks::narrow(module, &mut ranges, dtype);
     ranges.state(module, settings.input_ranges)?;
-    warnings.extend(ranges.blank_inputs(module));
+    ranges.check_for_blank_inputs(module)?;
     ranges.fill_in(module);
     if let Some(default) = settings.default_range {
         ranges.assume(module, default)?;
@@ -305,8 +312,10 @@ fn to_integers(
                 .iter()
                 .filter(|(place, ..)| plan.passes_floats(*place)),
         )
-        .filter(|(.., op)| {
-            !settings.keeps_float(op) && !matches!(op.code, Code::Custom | Code::Dequantize)
+        .filter(|(_, graph, op)| {
+            !settings.keeps_float(op)
+                && !matches!(op.code, Code::Custom | Code::Dequantize)
+                && !plan.needs_scale_per_row(graph, op)
         })
         .map(|(.., op)| label(op))
         .collect();
@@ -356,7 +365,9 @@ fn to_integers(
                 )
             }));
         }
-        warnings.extend((found.worst_db() < alarm).then(|| shortfall(found.worst_db(), settings)));
+        if found.worst_db() < alarm {
+            return Err(shortfall(&found, settings));
+        }
         measurement = Some(Measurement {
             samples: count,
             ..found
@@ -366,27 +377,43 @@ fn to_integers(
     Ok(measurement)
 }
 
-fn shortfall(worst_db: f64, settings: &Settings) -> String {
-    let verdict = if worst_db < COLLAPSE_DB {
-        "ACCURACY HAS COLLAPSED"
-    } else {
-        "accuracy is below --min-snr"
+fn shortfall(found: &Measurement, settings: &Settings) -> anyhow::Error {
+    let worst_db = found.worst_db();
+    let worst = found
+        .outputs
+        .iter()
+        .find(|(_, noise)| noise.snr_db() == worst_db);
+    let name = worst.map_or("", |(name, _)| name);
+    let verdict = match settings.min_snr_db {
+        Some(floor) => format!("the model does not reach --min-snr {floor}"),
+        None => "quantized, the model collapses".into(),
     };
-    let remedies = [
-        (
-            settings.mode == Some(Quantize::Int8),
-            "; --quantize int16x8 is finer",
-        ),
-        (
-            settings.integer_only,
-            "; without --integer-only, float ops can restore it",
-        ),
-    ];
-    let advice: String = remedies
-        .into_iter()
-        .filter_map(|(applies, remedy)| applies.then_some(remedy))
-        .collect();
-    format!("{verdict}: the worst output has {worst_db:.1} dB{advice}")
+
+    let mut remedies = Vec::new();
+    if settings.integer_only {
+        remedies.push(
+            "allow float ops, which --integer-only and --target edgetpu rule out".to_string(),
+        );
+    }
+    if [settings.input_type, settings.output_type]
+        .iter()
+        .flatten()
+        .any(|dtype| dtype.is_integer())
+    {
+        remedies.push("leave the inputs and outputs float".into());
+    }
+    if settings.mode == Some(Quantize::Int8) {
+        remedies.push("use --quantize int16x8".into());
+    }
+    remedies.push(format!(
+        "accept the loss with --min-snr {}",
+        worst_db.floor()
+    ));
+    error!(
+        Unsupported,
+        "{verdict}: output '{name}' has {worst_db:.1} dB against the float model\n{}",
+        remedies.join(", or ")
+    )
 }
 
 /// The first few labels, which have quotes of their own.

@@ -1,8 +1,9 @@
 //! Deals calibration data out to a module's signatures.
 
-use crate::data::{self, Batches, Columns, Runs};
+use crate::data::{self, Batches, Columns, Rows, Runs};
 use crate::error::printable;
-use crate::ir::Module;
+use crate::eval::Evaluator;
+use crate::ir::{Entry, Module};
 use crate::tensor::Tensor;
 use anyhow::{Error, Result, bail, ensure};
 use std::collections::VecDeque;
@@ -11,69 +12,87 @@ use std::collections::VecDeque;
 pub struct Sample {
     pub entry: usize,
     pub inputs: Vec<Tensor>,
+    /// Whether it is only a row of another sample, which the ranges are to cover in case an app runs the rows singly.
+    pub is_part: bool,
 }
 
 pub struct Samples<'a> {
-    module: &'a Module,
+    evaluator: &'a Evaluator<'a>,
     batches: Batches<'a>,
     opened: usize,
     /// What is left of the current batch, for each entry that it serves.
-    pending: VecDeque<(usize, Runs)>,
-    /// By entry: how many samples the opened batches have, and why the first that it could not use did not fit.
-    counts: Vec<usize>,
-    misfits: Vec<Option<Error>>,
-    /// By entry: whether running the rows of an array one by one is known to change nothing.
-    takes_batches: Vec<bool>,
+    pending: VecDeque<Pending>,
+    entries: Vec<EntryState>,
+}
+
+struct Pending {
+    entry: usize,
+    runs: Runs,
+    are_parts: bool,
+}
+
+struct EntryState {
+    /// Whether the types show that running the rows of an array one by one changes nothing.
+    takes_batches: bool,
+    /// How many samples the opened batches have for it.
+    count: usize,
+    /// Why the first batch that it could not use did not fit.
+    misfit: Option<Error>,
 }
 
 impl<'a> Samples<'a> {
-    pub fn new(module: &'a Module, batches: Batches<'a>) -> Self {
-        let (counts, misfits) = module.entries.iter().map(|_| (0, None)).unzip();
-        let takes_batches = module
-            .entries
-            .iter()
-            .map(|entry| data::keeps_rows_apart(&module.graphs[entry.graph]))
-            .collect();
+    pub fn new(evaluator: &'a Evaluator<'a>, batches: Batches<'a>) -> Self {
+        let module = evaluator.module();
+        let state = |entry: &Entry| EntryState {
+            takes_batches: data::keeps_rows_apart(&module.graphs[entry.graph]),
+            count: 0,
+            misfit: None,
+        };
         Samples {
-            module,
+            evaluator,
             batches,
             opened: 0,
             pending: VecDeque::new(),
-            counts,
-            misfits,
-            takes_batches,
+            entries: module.entries.iter().map(state).collect(),
         }
     }
 
     /// Fewer than `most` only at the end.
     pub fn take(&mut self, most: usize) -> Result<Vec<Sample>> {
         let mut group = Vec::new();
-        while group.len() < most {
-            match self
-                .pending
-                .front_mut()
-                .map(|(entry, runs)| (*entry, runs.next()))
-            {
-                Some((entry, Some(inputs))) => group.push(Sample {
-                    entry,
-                    inputs: inputs?,
-                }),
-                Some((_, None)) => drop(self.pending.pop_front()),
-                None => match self.batches.next() {
-                    Some(batch) => self.open(&batch?)?,
-                    None => break,
-                },
-            }
+        while group.len() < most
+            && let Some(sample) = self.next()?
+        {
+            check_finite(self.evaluator.module(), &sample)?;
+            group.push(sample);
         }
-        group
-            .iter()
-            .try_for_each(|sample| check_finite(self.module, sample))?;
         Ok(group)
+    }
+
+    fn next(&mut self) -> Result<Option<Sample>> {
+        loop {
+            let Some(pending) = self.pending.front_mut() else {
+                let Some(batch) = self.batches.next() else {
+                    return Ok(None);
+                };
+                self.open(&batch?)?;
+                continue;
+            };
+            if let Some(inputs) = pending.runs.next() {
+                return Ok(Some(Sample {
+                    entry: pending.entry,
+                    inputs: inputs?,
+                    is_part: pending.are_parts,
+                }));
+            }
+            self.pending.pop_front();
+        }
     }
 
     /// How many there are in all, if the batches to come are like those so far.
     pub fn expected(&self) -> Option<usize> {
-        let (known, (least, most)) = (self.counts.iter().sum::<usize>(), self.batches.size_hint());
+        let known: usize = self.entries.iter().map(|entry| entry.count).sum();
+        let (least, most) = self.batches.size_hint();
         (most == Some(least))
             .then(|| known.saturating_add(known.saturating_mul(least) / self.opened.max(1)))
     }
@@ -81,17 +100,11 @@ impl<'a> Samples<'a> {
     /// Fails unless every signature had samples.
     pub fn finish(self) -> Result<()> {
         ensure!(
-            self.counts.iter().any(|&count| count > 0),
+            self.entries.iter().any(|state| state.count > 0),
             "it has no samples"
         );
-        for ((entry, misfit), count) in self
-            .module
-            .entries
-            .iter()
-            .zip(self.misfits)
-            .zip(self.counts)
-        {
-            if let Some(misfit) = misfit.filter(|_| count == 0) {
+        for (entry, state) in self.evaluator.module().entries.iter().zip(self.entries) {
+            if let Some(misfit) = state.misfit.filter(|_| state.count == 0) {
                 let key = printable(entry.key.as_deref().unwrap_or_default());
                 bail!(
                     "signature '{key}': {misfit:#}\ngive samples for it too, or choose others with --signature"
@@ -103,32 +116,67 @@ impl<'a> Samples<'a> {
 
     /// A batch serves every signature whose inputs it has and fits.
     fn open(&mut self, batch: &Columns) -> Result<()> {
-        let (mut errors, is_alone) = (
-            Vec::new(),
-            self.opened == 0 && self.batches.size_hint().1 == Some(0),
-        );
-        for (index, entry) in self.module.entries.iter().enumerate() {
-            let graph = &self.module.graphs[entry.graph];
-            // A lone array holds all the samples. Each of several may be one, whose first axis is then no batch.
-            let is_one_of_several = !is_alone || batch.is_series(graph);
-            let keep_whole =
-                data::takes_vectors(graph) || (is_one_of_several && !self.takes_batches[index]);
-            match batch.runs(graph, entry, keep_whole && !batch.has_empty_array()) {
-                Ok(runs) => {
-                    self.counts[index] += runs.len();
-                    self.pending.push_back((index, runs));
-                }
-                Err(error) => errors.push((index, error)),
+        let mut misfits = Vec::new();
+        for index in 0..self.entries.len() {
+            if let Err(misfit) = self.deal(batch, index) {
+                misfits.push((index, misfit));
             }
         }
         self.opened += 1;
-        if self.pending.is_empty() && !errors.is_empty() {
-            return Err(errors.swap_remove(0).1);
+
+        if self.pending.is_empty() && !misfits.is_empty() {
+            return Err(misfits.swap_remove(0).1);
         }
-        for (index, error) in errors {
-            self.misfits[index].get_or_insert(error);
+        for (index, misfit) in misfits {
+            self.entries[index].misfit.get_or_insert(misfit);
         }
         Ok(())
+    }
+
+    fn deal(&mut self, batch: &Columns, index: usize) -> Result<()> {
+        let module = self.evaluator.module();
+        let entry = &module.entries[index];
+        let graph = &module.graphs[entry.graph];
+        let rows = self.rows(batch, index);
+
+        let runs = batch.runs(graph, entry, rows != Rows::Samples)?;
+        self.entries[index].count += runs.len();
+        self.pending.push_back(Pending {
+            entry: index,
+            runs,
+            are_parts: false,
+        });
+        if rows == Rows::Either {
+            let runs = batch.runs(graph, entry, false)?;
+            self.pending.push_back(Pending {
+                entry: index,
+                runs,
+                are_parts: true,
+            });
+        }
+        Ok(())
+    }
+
+    fn rows(&self, batch: &Columns, index: usize) -> Rows {
+        let module = self.evaluator.module();
+        let entry = &module.entries[index];
+        let graph = &module.graphs[entry.graph];
+        if batch.has_empty_array() {
+            return Rows::Samples;
+        }
+        if data::takes_vectors(graph) {
+            return Rows::Sequence;
+        }
+        if self.entries[index].takes_batches {
+            return Rows::Samples;
+        }
+        // A lone array may hold all the samples. Each of several is one, whose first axis is then no batch.
+        let is_only_batch = self.opened == 0 && self.batches.size_hint().1 == Some(0);
+        if is_only_batch && !batch.is_series(graph) {
+            data::try_rows(self.evaluator, entry, batch)
+        } else {
+            Rows::Sequence
+        }
     }
 }
 
@@ -138,8 +186,10 @@ fn check_finite(module: &Module, sample: &Sample) -> Result<()> {
         .iter()
         .zip(&sample.inputs)
     {
+        let is_finite =
+            !input.dtype().is_float() || input.values::<f32>().iter().all(|x| x.is_finite());
         ensure!(
-            !input.dtype().is_float() || input.values::<f32>().iter().all(|x| x.is_finite()),
+            is_finite,
             "input '{}' has a NaN or an infinity",
             printable(name)
         );

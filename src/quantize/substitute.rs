@@ -3,7 +3,7 @@
 use super::Settings;
 use super::kernels::is_float;
 use super::weight_only::replace;
-use super::whole_numbers::exact_ops;
+
 use crate::ir::{Graph, Op, OpId, Value, attrs};
 use crate::ops::{self, Builder, Class, Site};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
@@ -11,16 +11,16 @@ use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
 use anyhow::Result;
 
-pub fn substitute(graph: &mut Graph, dtype: DType, settings: &Settings) -> Result<()> {
-    let exact = exact_ops(graph);
-    for id in graph
-        .op_ids()
-        .filter(|id| !exact.contains(id))
-        .collect::<Vec<_>>()
-    {
+pub fn substitute(
+    graph: &mut Graph,
+    dtype: DType,
+    settings: &Settings,
+    is_exact: impl Fn(Value) -> bool,
+) -> Result<()> {
+    for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id);
         let &[old] = &op.outputs[..] else { continue };
-        if op.is_pinned() || settings.keeps_float(op) || !is_float(graph, old) {
+        if op.is_pinned() || settings.keeps_float(op) || !is_float(graph, old) || is_exact(old) {
             continue;
         }
         match_ranks(&mut Builder::before(graph, id), id)?;

@@ -3,7 +3,8 @@
 mod four_bits;
 
 use super::kernels::{self, Rule};
-use super::{Quantize, Settings, weights};
+use super::tables::{self, Lookup};
+use super::{Quantize, Settings, balance, weights, whole_numbers};
 use crate::ir::{Attrs, Graph, Module, Op, OpId, PINNED_VERSION, Value};
 use crate::ops::{self, Builder, Site, lstm};
 use crate::schema::Code;
@@ -23,7 +24,9 @@ pub fn compress(
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let mut changed = false;
-    for graph in &mut module.graphs {
+    balance::balance_raw_inputs(module, settings)?;
+    let exact = whole_numbers::exact_values(module);
+    for (index, graph) in module.graphs.iter_mut().enumerate() {
         let mut compressor = Compressor {
             settings,
             is_trained: module.is_quantization_aware,
@@ -31,7 +34,15 @@ pub fn compress(
         };
         for id in graph.op_ids().collect::<Vec<_>>() {
             let op = graph.op(id).clone();
-            if !op.is_pinned() && !settings.keeps_float(&op) {
+            let is_exact = op
+                .inputs
+                .iter()
+                .any(|&input| exact.contains(&(index, input)))
+                && op
+                    .outputs
+                    .iter()
+                    .any(|&output| exact.contains(&(index, output)));
+            if !op.is_pinned() && !settings.keeps_float(&op) && !is_exact {
                 changed |= compressor.op(&mut Builder::before(graph, id), id, &op)?;
             }
         }
@@ -94,6 +105,46 @@ pub fn compress_recurrent(module: &mut Module, settings: &Settings) -> Result<()
         }
     }
     Ok(())
+}
+
+/// Gives a scale per row to each table that has stayed in float because one scale would erase rows.
+pub fn compress_uneven_tables(module: &mut Module, settings: &Settings) -> Result<()> {
+    let exact = whole_numbers::exact_values(module);
+    for (index, graph) in module.graphs.iter_mut().enumerate() {
+        for id in graph.op_ids().collect::<Vec<_>>() {
+            let op = graph.op(id).clone();
+            let is_free = !op.is_pinned() && !settings.keeps_float(&op);
+            if is_free
+                && tables::one_scale_erases_rows(graph, &op)
+                && !exact.contains(&(index, op.output()))
+            {
+                scale_each_row(&mut Builder::before(graph, id), id, &op, settings)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Returns whether the op changed. If not, its table stays in float.
+fn scale_each_row(b: &mut Builder, id: OpId, op: &Op, settings: &Settings) -> Result<bool> {
+    /// A row's scale and zero point take as many bytes as three floats.
+    const LEAST_ROW_ELEMENTS: usize = 8;
+    let Some(lookup) = Lookup::of(b, op).filter(|_| !settings.per_tensor) else {
+        return Ok(false);
+    };
+    let Some(real) = float_constant(b, lookup.table, LEAST_INTEGER_ELEMENTS) else {
+        return Ok(false);
+    };
+    let is_wide = real.len() >= LEAST_ROW_ELEMENTS * real.shape()[0];
+    let Some(scales) = weights::symmetric(&real, Some(0), DType::I8).filter(|_| is_wide) else {
+        return Ok(false);
+    };
+
+    let table = stored_constant(b, &real, scales, DType::I8);
+    let ty = b.ty(op.output()).clone();
+    let rows = Lookup { table, ..lookup }.emit(b, ty, 4)?;
+    replace(b, id, rows);
+    Ok(true)
 }
 
 pub fn pinned(attrs: &Attrs, version: u32) -> Attrs {
@@ -160,8 +211,17 @@ impl Compressor<'_> {
                 None
             }
         });
+
         let hybrid = match self.settings.mode {
+            Some(Quantize::Int4)
+                if self.settings.per_tensor && tables::one_scale_erases_rows(b, op) =>
+            {
+                return Ok(false);
+            }
             Some(Quantize::Int4) if self.make_four_bits(b, id, op)? => true,
+            Some(Quantize::Dynamic | Quantize::Int4) if tables::one_scale_erases_rows(b, op) => {
+                return scale_each_row(b, id, op, self.settings);
+            }
             Some(Quantize::Dynamic | Quantize::Int4) => {
                 self.make_hybrid(b, id, op, channel_axis)?
             }
@@ -205,7 +265,12 @@ impl Compressor<'_> {
         }
         match self.settings.mode? {
             Quantize::Float16
-                if real.len() >= LEAST_HALF_ELEMENTS && fits_half(&real, is_weights) =>
+                if real.len() >= LEAST_HALF_ELEMENTS
+                    && fits_half(
+                        &real,
+                        is_weights,
+                        vital_axis(b, op, weights_axis).filter(|_| is_weights),
+                    ) =>
             {
                 Some(b.constant(real.cast(DType::F16)))
             }
@@ -339,15 +404,35 @@ fn float_constant(graph: &Graph, value: Value, least_elements: usize) -> Option<
         .cloned()
 }
 
+/// The axis of an op's weights along which each slice matters however small it is: a table's rows, and the channels of
+/// a layer that gives a result, which may each have a unit of their own.
+fn vital_axis(graph: &Graph, op: &Op, channel_axis: Option<usize>) -> Option<usize> {
+    if Lookup::of(graph, op).is_some() {
+        return Some(0);
+    }
+    channel_axis.filter(|_| graph.users(op.output()).any(|user| user == OpId::RETURN))
+}
+
 /// Weights may lose their smallest values beside larger ones. Any other constant may be an epsilon or
-/// a mask, so each of its elements must keep its size.
-fn fits_half(real: &Tensor, is_weights: bool) -> bool {
+/// a mask, so each of its elements must keep its size. Whole numbers may be ids, and must stay as they are.
+fn fits_half(real: &Tensor, is_weights: bool, vital_axis: Option<usize>) -> bool {
     const HALF_NORMALS: std::ops::RangeInclusive<f32> = 6.2e-5..=65504.0;
+    const MOST_EXACT_WHOLE: f32 = 2048.0;
     let fits = |magnitude: &f32| *magnitude == 0.0 || HALF_NORMALS.contains(magnitude);
     let is_table = real.len() >= 16 * LEAST_INTEGER_ELEMENTS;
-    if is_weights || is_table {
-        weights::magnitudes(real, None).is_some_and(|most| most.iter().all(fits))
+    let magnitudes = if is_weights || is_table {
+        let wide_slices = vital_axis.filter(|&axis| real.len() >= 4 * real.shape()[axis]);
+        weights::magnitudes(real, wide_slices)
     } else {
-        real.values::<f32>().iter().all(|x| fits(&x.abs()))
-    }
+        Some(real.values::<f32>().iter().map(|x| x.abs()).collect())
+    };
+    let Some(magnitudes) = magnitudes else {
+        return false;
+    };
+    let loses_ids = || {
+        magnitudes.iter().any(|&most| most > MOST_EXACT_WHOLE)
+            && whole_numbers::is_whole(real)
+            && real.cast(DType::F16).cast(DType::F32) != *real
+    };
+    magnitudes.iter().all(fits) && !loses_ids()
 }

@@ -30,6 +30,15 @@ fn magnitudes_of_runs(tensor: &Tensor, run: usize, channels: usize) -> Option<Ve
             .into_iter()
             .for_each(|stored| release(&stored[4 * index..][..4 * bits.len()]));
         let mut rest = &bits[..];
+        while run == 1 && !rest.is_empty() {
+            let channels_left = &mut most[index % channels..];
+            let len = channels_left.len().min(rest.len());
+            for (most, &bits) in channels_left.iter_mut().zip(rest) {
+                *most = (*most as i32).max((bits & 0x7fff_ffff) as i32) as u32;
+            }
+            index += len;
+            rest = &rest[len..];
+        }
         while !rest.is_empty() {
             let (part, channel) = (
                 &rest[..(run - index % run).min(rest.len())],

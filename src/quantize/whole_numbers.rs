@@ -1,92 +1,174 @@
-//! Integer arithmetic that is done in floats. The cast back truncates, so any rounding would leave an index off by one.
+//! Finds the floats that hold integers. A cast back to integers truncates, so any rounding would leave an index off by one.
+//!
+//! A forward pass marks the values that may hold whole numbers: what comes from inputs, integers and tables through
+//! nothing but moves and exact arithmetic. A backward walk from each cast then collects those of them that it depends on,
+//! through loops, branches and variables too.
 
 use super::kernels::is_float;
-use crate::ir::{Graph, Op, OpId, Value};
+use super::places;
+use crate::ir::{Graph, Module, Op, Value};
 use crate::ops::{self, Class};
 use crate::schema::Code::*;
+use crate::tensor::{Span, Tensor};
 use rustc_hash::FxHashSet;
 
-/// The ops that compute the operand of a cast to integers from nothing but whole numbers.
-pub fn exact_ops(graph: &Graph) -> FxHashSet<OpId> {
-    let is_truncation = |op: &Op| {
-        op.code == Cast
-            && op.inputs.iter().any(|&input| is_float(graph, input))
-            && op
-                .outputs
-                .iter()
-                .any(|&output| graph.dtype(output).is_integer())
-    };
-    let mut pending: Vec<_> = graph
-        .ops()
-        .filter(|op| is_truncation(op))
-        .map(|op| op.inputs[0])
-        .collect();
-    let mut found = FxHashSet::default();
-    let exact = if pending.is_empty() {
-        FxHashSet::default()
-    } else {
-        exact_values(graph)
-    };
-    while let Some(value) = pending.pop() {
-        if let Some(id) = graph
-            .producer(value)
-            .filter(|&id| exact.contains(&value) && found.insert(id))
-        {
-            pending.extend(
-                graph
-                    .op(id)
-                    .inputs
-                    .iter()
-                    .filter(|&&input| is_float(graph, input)),
-            );
-        }
-    }
-    found
-}
+/// A value, and the index of its graph.
+pub type Located = (usize, Value);
 
-fn exact_values(graph: &Graph) -> FxHashSet<Value> {
+/// The floats that must not be rounded, constants and inputs included.
+pub fn exact_values(module: &Module) -> FxHashSet<Located> {
+    let truncations = places(module).filter(|(_, graph, op)| is_truncation(graph, op));
+    let mut pending: Vec<_> = truncations
+        .map(|((index, _), _, op)| (index, op.inputs[0]))
+        .collect();
+    if pending.is_empty() {
+        return FxHashSet::default();
+    }
+
+    let may_be_whole: Vec<_> = module.graphs.iter().map(possibly_whole_results).collect();
+    let calls = Calls::of(module);
     let mut exact = FxHashSet::default();
-    for op in graph.ops().filter(|op| is_arithmetic(op)) {
-        let is_whole = |value| {
-            graph
-                .as_constant(value)
-                .is_some_and(|own| own.values::<f32>().iter().all(|&x| x == x.trunc()))
-        };
-        let floats = || {
-            op.inputs
-                .iter()
-                .copied()
-                .filter(|&input| is_float(graph, input))
-        };
-        // The constants come last, since reading them is slow.
-        let (constants, computed): (Vec<_>, Vec<_>) =
-            floats().partition(|&input| graph.as_constant(input).is_some());
-        // A division by a power of two arrives as a product with its reciprocal.
-        let is_fit = |constant| op.code == Mul || is_whole(constant);
-        if computed.iter().all(|input| exact.contains(input)) && constants.into_iter().all(is_fit) {
-            exact.extend(
-                op.outputs
-                    .iter()
-                    .copied()
-                    .filter(|&output| is_float(graph, output)),
-            );
+    while let Some((index, value)) = pending.pop() {
+        let graph = &module.graphs[index];
+        let is_candidate = graph.producer(value).is_none() || may_be_whole[index].contains(&value);
+        if is_float(graph, value) && is_candidate && exact.insert((index, value)) {
+            calls.add_sources(index, value, &mut pending);
         }
     }
     exact
 }
 
-fn is_arithmetic(op: &Op) -> bool {
+fn is_truncation(graph: &Graph, op: &Op) -> bool {
+    op.code == Cast && is_float(graph, op.inputs[0]) && graph.dtype(op.output()).is_integer()
+}
+
+/// Whether a constant has nothing but whole numbers. Trained weights fail at once, so few of them are read.
+pub fn is_whole(tensor: &Tensor) -> bool {
+    const FIRST_LOOK: usize = 64;
+    let all_whole = |part: &Tensor| part.values::<f32>().iter().all(|&x| x == x.trunc());
+    let flat = tensor.reshaped(&[tensor.len()]);
+    all_whole(&flat.narrowed(0, Span::run(0, FIRST_LOOK.min(flat.len())))) && all_whole(tensor)
+}
+
+/// The ops' results that may hold whole numbers, in all their elements or in some.
+fn possibly_whole_results(graph: &Graph) -> FxHashSet<Value> {
+    let mut whole = FxHashSet::default();
+    for op in graph.ops().filter(|op| !op.is_pinned()) {
+        let mut floats = op
+            .inputs
+            .iter()
+            .copied()
+            .filter(|&input| is_float(graph, input));
+        let is_computed_whole =
+            |value: Value| graph.producer(value).is_none() || whole.contains(&value);
+        let gives_whole = match op.code {
+            Floor | Ceil | Round | Cast | While | If | ReadVariable => true,
+            // A table or an input may hold ids beside other features.
+            _ if only_picks(op) => floats.clone().next().is_none() || floats.any(is_computed_whole),
+            // A division by a power of two arrives as a product with its reciprocal.
+            Mul => floats.all(is_computed_whole),
+            // The constants come last, since reading them is slow.
+            _ if is_exact_arithmetic(op) => {
+                floats.clone().all(is_computed_whole)
+                    && floats
+                        .filter_map(|input| graph.as_constant(input))
+                        .all(is_whole)
+            }
+            _ => false,
+        };
+        if gives_whole {
+            whole.extend(op.outputs.iter().copied());
+        }
+    }
+    whole
+}
+
+fn only_picks(op: &Op) -> bool {
     let moves = ops::row(op.code).is_ok_and(|row| matches!(row.class, Class::View | Class::Move));
-    let computes = matches!(
+    moves
+        || matches!(
+            op.code,
+            Select | SelectV2 | TopkV2 | EmbeddingLookup | OneHot
+        )
+}
+
+fn is_exact_arithmetic(op: &Op) -> bool {
+    matches!(
         op.code,
-        Add | AddN | Sub | Mul | Div | FloorDiv | FloorMod | Neg | Abs | Square | Relu
+        Add | AddN | Sub | Div | FloorDiv | FloorMod | Neg | Abs | Square | Relu
     ) || matches!(
         op.code,
-        Sum | Cumsum | ReduceProd | BatchMatmul | FullyConnected | Floor | Ceil | Round | Cast
-    );
-    let picks = matches!(
-        op.code,
-        Maximum | Minimum | ReduceMax | ReduceMin | Select | SelectV2 | TopkV2
-    );
-    !op.is_pinned() && (moves || computes || picks)
+        Sum | Cumsum | ReduceProd | BatchMatmul | FullyConnected
+    ) || matches!(op.code, Maximum | Minimum | ReduceMax | ReduceMin)
+}
+
+/// How values pass from one graph to another.
+struct Calls<'a> {
+    module: &'a Module,
+    /// By graph: the ops that run it, each with the index of its own graph.
+    callers: Vec<Vec<(usize, &'a Op)>>,
+    /// Everything that is ever assigned to a variable.
+    assigned: Vec<Located>,
+}
+
+impl<'a> Calls<'a> {
+    fn of(module: &'a Module) -> Calls<'a> {
+        let mut callers = vec![Vec::new(); module.graphs.len()];
+        let mut assigned = Vec::new();
+        for ((index, _), _, op) in places(module) {
+            for (_, callee) in op.callees() {
+                callers[callee].push((index, op));
+            }
+            if op.code == AssignVariable {
+                assigned.extend(op.inputs.get(1).map(|&content| (index, content)));
+            }
+        }
+        Calls {
+            module,
+            callers,
+            assigned,
+        }
+    }
+
+    /// Adds the values that `value` takes its elements from.
+    fn add_sources(&self, index: usize, value: Value, sources: &mut Vec<Located>) {
+        let graph = &self.module.graphs[index];
+        let Some(id) = graph.producer(value) else {
+            if let Some(position) = graph.inputs.iter().position(|&input| input == value) {
+                for &(caller_index, caller) in &self.callers[index] {
+                    self.add_passed(caller_index, caller, position, sources);
+                }
+            }
+            return;
+        };
+        let op = graph.op(id);
+        let position = op
+            .outputs
+            .iter()
+            .position(|&output| output == value)
+            .unwrap_or(0);
+        match op.code {
+            While => self.add_passed(index, op, position, sources),
+            If => sources.extend(
+                op.callees()
+                    .map(|(_, branch)| (branch, self.module.graphs[branch].outputs()[position])),
+            ),
+            ReadVariable => sources.extend(&self.assigned),
+            _ => sources.extend(op.inputs.iter().map(|&input| (index, input))),
+        }
+    }
+
+    /// Adds what `caller` passes to its graphs at `position`.
+    fn add_passed(&self, index: usize, caller: &Op, position: usize, sources: &mut Vec<Located>) {
+        match caller.code {
+            If => sources.push((index, caller.inputs[position + 1])),
+            While => {
+                let [condition, body] = caller.loop_parts();
+                sources.push((index, caller.inputs[position]));
+                sources.push((condition, self.module.graphs[condition].inputs[position]));
+                sources.push((body, self.module.graphs[body].outputs()[position]));
+            }
+            _ => {}
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use crate::api::Options;
 use crate::conform::Floats;
 use crate::error::{error, listed};
+use crate::optimize::Rounding;
 use crate::schema::Code;
 use crate::target::{Platform, Release};
 use crate::{Quantize, Target};
@@ -77,4 +78,16 @@ pub fn check_signatures<'a>(
         )
     );
     Ok(())
+}
+
+/// What the optimizer has to allow for.
+pub fn rounding(options: &Options) -> Rounding {
+    match options.quantize {
+        None => Rounding::None,
+        // With int8 results, a small channel loses as much in the result as in weights that share a scale.
+        Some(Quantize::Float16 | Quantize::Int8) => Rounding::PerChannel,
+        Some(_) if options.per_tensor => Rounding::PerTensor,
+        Some(_) if options.per_tensor_dense => Rounding::PerTensorDense,
+        Some(_) => Rounding::PerChannel,
+    }
 }

@@ -29,6 +29,8 @@ pub struct StoredStates {
 
 pub struct Run {
     pub sequence: Tensor,
+    /// The output state and the cell state after the last step.
+    pub states: [Tensor; 2],
     /// The largest magnitude that the cell held at any step.
     pub cell_peak: f32,
 }
@@ -105,6 +107,7 @@ pub fn run(
         vec![0.0; checked_len(&[first, second, units])?],
         0f32,
     );
+    let mut last_states = [Vec::new(), Vec::new()];
     for item in 0..batch {
         let [mut output, mut cell] =
             [0, 1].map(|state| states[state][item * units..][..units].to_vec());
@@ -132,9 +135,12 @@ pub fn run(
             }
             output.copy_from_slice(&sequence[row * units..][..units]);
         }
+        last_states[0].extend(output);
+        last_states[1].extend(cell);
     }
     Ok(Run {
         sequence: Tensor::from_vec(&[first, second, units], sequence),
+        states: last_states.map(|state| Tensor::from_vec(&[batch, units], state)),
         cell_peak,
     })
 }

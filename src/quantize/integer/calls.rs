@@ -135,8 +135,9 @@ impl Plan<'_> {
     }
 
     fn passed_range(&self, index: usize, value: Value) -> Option<Range> {
-        let is_free =
-            is_float(&self.module.graphs[index], value) && !self.steering.contains(&(index, value));
+        let is_free = is_float(&self.module.graphs[index], value)
+            && !self.steering.contains(&(index, value))
+            && !self.exact.contains(&(index, value));
         is_free.then(|| self.range(index, value)).flatten()
     }
 

@@ -2,12 +2,12 @@
 
 use super::calls::{Ports, steering_values};
 use super::variables::Name;
-use crate::ir::{Dim, Graph, Module, Op, OpId, Value};
+use crate::ir::{Dim, Graph, Module, Op, Value};
 use crate::ops::{Class, Grid, Site};
 use crate::quantize::calibrate::{Range, Ranges};
 use crate::quantize::kernels::{self, Layout, Rule, is_float};
 use crate::quantize::parameters::Parameters;
-use crate::quantize::{Place, Settings, places, weights, whole_numbers};
+use crate::quantize::{Place, Settings, places, tables, weights, whole_numbers};
 use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,8 +28,8 @@ pub struct Plan<'a> {
     /// How often each graph is named by an op or an entry.
     pub(super) callers: Vec<usize>,
     pub(super) steering: FxHashSet<(usize, Value)>,
-    /// By graph: the ops whose results must not be rounded.
-    exact: Vec<FxHashSet<OpId>>,
+    /// The floats that hold integers.
+    pub(super) exact: FxHashSet<(usize, Value)>,
     pub(super) variables: FxHashMap<Name, Parameters>,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Plan<'a> {
             .chain(module.entries.iter().map(|entry| entry.graph))
             .for_each(|graph| callers[graph] += 1);
         let (steering, variables) = (steering_values(module), FxHashMap::default());
-        let exact = module.graphs.iter().map(whole_numbers::exact_ops).collect();
+        let exact = whole_numbers::exact_values(module);
         let plan = Plan {
             module,
             ranges,
@@ -106,7 +106,15 @@ impl<'a> Plan<'a> {
             Rule::Trained => true,
             Rule::Variable => self.variable_parameters(index, op).is_some(),
             Rule::Call => self.call_ports(index, op).is_some(),
-            _ if self.steers_a_loop(index, op) || self.exact[index].contains(&id) => false,
+            _ if self.steers_a_loop(index, op)
+                || op
+                    .outputs
+                    .iter()
+                    .any(|&output| self.exact.contains(&(index, output))) =>
+            {
+                false
+            }
+            _ if self.needs_scale_per_row(graph, op) => false,
             Rule::Recurrent => self.state_parameters(index, op).is_some(),
             _ if self.feeds_float_divisor(index, op) => false,
             // The kernel compares in 256ths, and its multiplier must be below one.
@@ -129,6 +137,13 @@ impl<'a> Plan<'a> {
                     && self.is_within_domain(index, op)
             }
         }
+    }
+
+    /// GATHER has one scale for a table. Where that would erase rows, the lookup takes float results.
+    pub fn needs_scale_per_row(&self, graph: &Graph, op: &Op) -> bool {
+        self.dtype == DType::I8
+            && !self.settings.integer_only
+            && tables::one_scale_erases_rows(graph, op)
     }
 
     /// The integer kernels' own limits. Past them, some fail at run time and some abort.

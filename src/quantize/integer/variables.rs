@@ -39,7 +39,7 @@ impl Plan<'_> {
                 .or(op.inputs.get(1))
                 .filter(|&&value| is_float(graph, value));
             let own = content
-                .filter(|_| !op.is_pinned())
+                .filter(|&&value| !op.is_pinned() && !self.exact.contains(&(index, value)))
                 .and_then(|&value| self.range(index, value));
             let all = ranges.entry(name).or_insert(own);
             *all = all.zip(own).map(|(all, own)| all.union(own));

@@ -1,12 +1,11 @@
 //! int4 weights, for the kernels that take them beside float activations: dense layers, convolutions and embeddings.
 
 use super::{Compressor, LEAST_INTEGER_ELEMENTS, float_constant, pinned, replace, stored_constant};
-use crate::ir::{Attrs, Graph, Module, Op, OpId, Type, Value};
+use crate::ir::{Graph, Module, Op, OpId};
 use crate::ops::{self, Builder, Site};
+use crate::quantize::tables::Lookup;
 use crate::quantize::{label, places, unquoted, weights};
-use crate::schema::keys::{
-    ASYMMETRIC_QUANTIZE_INPUTS, AXIS, BATCH_DIMS, FUSED_ACTIVATION_FUNCTION,
-};
+use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, FUSED_ACTIVATION_FUNCTION};
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::Result;
@@ -21,7 +20,7 @@ impl Compressor<'_> {
             Code::FullyConnected | Code::EmbeddingLookup => 1,
             // The hybrid kernel has no groups.
             Code::Conv2d if ops::row(op.code)?.needed_version(&Site::of(b, op)) == 1 => 1,
-            Code::Gather if picks_rows(b, op) => 0,
+            Code::Gather if Lookup::of(b, op).is_some() => 0,
             _ => return Ok(false),
         };
         let Some(real) = float_constant(b, op.inputs[operand], LEAST_INTEGER_ELEMENTS) else {
@@ -51,13 +50,11 @@ impl Compressor<'_> {
             }
             _ => {
                 let ty = b.ty(op.output()).clone();
-                let rows = look_up(
-                    b,
-                    inputs[operand],
-                    inputs[1 - operand],
-                    ty,
-                    if is_in_blocks { 5 } else { 4 },
-                )?;
+                let lookup = Lookup {
+                    table: inputs[operand],
+                    indices: inputs[1 - operand],
+                };
+                let rows = lookup.emit(b, ty, if is_in_blocks { 5 } else { 4 })?;
                 replace(b, id, rows);
             }
         }
@@ -85,13 +82,6 @@ impl Compressor<'_> {
     }
 }
 
-/// Whether a GATHER is an embedding.
-fn picks_rows(graph: &Graph, op: &Op) -> bool {
-    op.attrs.get(AXIS) == 0
-        && op.attrs.get(BATCH_DIMS) == 0
-        && graph.ty(op.inputs[1]).rank().is_some()
-}
-
 /// The built-in kernel for blocks leaves out a fused activation.
 fn unfuse_activation(b: &mut Builder, id: OpId) -> Result<()> {
     let op = b.op(id).clone();
@@ -110,38 +100,6 @@ fn unfuse_activation(b: &mut Builder, id: OpId) -> Result<()> {
     let linear = b.op(linear).output();
     b.apply(activation, &[linear])
         .map(|result| replace(b, id, result))
-}
-
-/// Unlike GATHER, EMBEDDING_LOOKUP takes a scale per row. It takes only a vector of int32 indices.
-fn look_up(b: &mut Builder, table: Value, indices: Value, ty: Type, version: u32) -> Result<Value> {
-    let (row, is_vector) = (b.dims(table)?[1..].to_vec(), b.rank(indices)? == 1);
-    let flat = if is_vector {
-        indices
-    } else {
-        b.reshape_to(indices, &[-1])?
-    };
-    let flat = b.cast(flat, DType::I32)?;
-    let rows = Type::new(DType::F32, [b.dims(flat)?, row.clone()].concat());
-    let rows = b.emit_declared(
-        Code::EmbeddingLookup,
-        &[flat, table],
-        pinned(&Attrs::default(), version),
-        vec![rows],
-    )?[0];
-    if is_vector {
-        return Ok(rows);
-    }
-    let shape = match b.constant_shape(&[b.dims(indices)?, row.clone()].concat()) {
-        Some(shape) => shape,
-        None => {
-            let parts = [
-                b.shape(indices)?,
-                b.ints(&row.iter().filter_map(|dim| dim.value()).collect::<Vec<_>>()),
-            ];
-            b.concat(&parts, 0)?
-        }
-    };
-    Ok(b.emit_declared(Code::Reshape, &[rows, shape], Attrs::default(), vec![ty])?[0])
 }
 
 /// A warning that names the dense layers and embeddings whose weights are not in blocks.
