@@ -40,6 +40,7 @@ class TFLiteConverter:
         self.inference_input_type: Any = None
         self.inference_output_type: Any = None
         self.allow_custom_ops = False
+        self.allow_narrowing = False
         self._experimental_disable_per_channel = False
         self._experimental_disable_per_channel_quantization_for_dense_layers = False
         self.inference_type: Any = None
@@ -123,7 +124,7 @@ class TFLiteConverter:
     def get_input_arrays(self) -> list[str]:
         if self._options.get("inputs"):
             return list(self._options["inputs"])
-        report = inspect(self._model, allow_custom_ops=True, **self._options)["model"]
+        report = inspect(self._model, allow_custom_ops=True, allow_narrowing=True, **self._options)["model"]
         return [tensor["name"] for tensor in report["signatures"][0]["inputs"]] if report else []
 
     def convert(self) -> bytes:
@@ -132,6 +133,7 @@ class TFLiteConverter:
         ops = names_of(self.target_spec.supported_ops if self.target_ops is None else self.target_ops)
         options = self._options | self._quantization(ops)
         options |= {"allow_flex": "SELECT_TF_OPS" in ops, "allow_custom_ops": bool(self.allow_custom_ops)}
+        options["allow_narrowing"] = bool(self.allow_narrowing)
         return convert(self._model, **options).content or b""
 
     def _without_effect(self) -> list[str]:

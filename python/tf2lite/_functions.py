@@ -70,6 +70,7 @@ def convert(
 
     `calibration` is a path, a dict of arrays, an iterable of samples or a function that gives one. Other options are
     like `quantize="int8"`, `inputs=["a", "b"]`, `shape={"image": [1, 224, 224, 3]}` and `allow_flex=True`.
+    `allow_narrowing=True` accepts float32 for float64, and int32 for int64, where that may change results.
     """
     samples = None
     if isinstance(calibration, str | os.PathLike):

@@ -12,7 +12,7 @@ const RENAMED: [(&str, &str); 4] = [
     ("output_arrays", "outputs"),
     ("saved_model_tag_set", "tags"),
 ];
-const TRANSLATED: [&str; 13] = [
+const TRANSLATED: [&str; 14] = [
     "input_shapes",
     "inference_type",
     "inference_input_type",
@@ -21,6 +21,7 @@ const TRANSLATED: [&str; 13] = [
     "default_ranges_min",
     "default_ranges_max",
     "allow_custom_ops",
+    "allow_narrowing",
     "post_training_quantize",
     "quantize_weights",
     "quantize_to_float16",
@@ -37,8 +38,9 @@ const ALWAYS_SO: [(&str, &str); 5] = [
 ];
 
 /// Flags that may stand without a value.
-const SWITCHES: [&str; 4] = [
+const SWITCHES: [&str; 5] = [
     "allow_custom_ops",
+    "allow_narrowing",
     "post_training_quantize",
     "quantize_weights",
     "quantize_to_float16",
@@ -115,6 +117,9 @@ pub fn translate(arguments: &[OsString]) -> Result<(Vec<OsString>, Vec<String>),
             .contains(&"SELECT_TF_OPS")
             .then(|| "--allow-flex".into()),
     );
+    if flags.is_on("allow_narrowing") {
+        new.push("--allow-narrowing".into());
+    }
     new.extend(flags.quantization()?);
     new.extend(["--".into(), source.into()]);
     let other_ops = flags
@@ -158,6 +163,13 @@ impl Flags {
             let (given, value) = match flag.split_once('=') {
                 Some((name, value)) => (name, Some(value.into())),
                 None => (flag, words.next_if(|next| !next.starts_with("--"))),
+            };
+            let given = match given {
+                // A refusal spells it this way.
+                "allow-narrowing" => "allow_narrowing",
+                // To tflite_convert, which has no --allow_narrowing, these prefixes fit only one flag.
+                _ if !given.is_empty() && "allow_".starts_with(given) => "allow_custom_ops",
+                _ => given,
             };
             if given.contains('-') || given == "target" {
                 return Err(format!(

@@ -1,6 +1,6 @@
 //! Runs an op in a dtype that its kernel has.
 
-use super::Replacement;
+use super::{Loss, Replacement};
 use crate::ir::{Op, Value};
 use crate::ops::{self, Builder, Class, Row, Site};
 use crate::schema::Code;
@@ -60,12 +60,12 @@ fn ignores_meaning(row: &Row, dtype: DType) -> bool {
     copies || (wraps && dtype.is_integer())
 }
 
-/// Tries a wider dtype, then one of the same size, and last a narrower one, which loses range or precision.
+/// Tries a wider dtype, then one of the same size, and last a narrower one, which is recorded as a loss.
 pub fn compute_in_another(
     b: &mut Builder,
     op: &Op,
     dtype: DType,
-    warnings: &mut Vec<std::string::String>,
+    losses: &mut Vec<Loss>,
 ) -> Replacement {
     let row = ops::row(op.code)?;
     let is_taken = |candidate: &DType| row.dtypes.contains(candidate);
@@ -86,10 +86,13 @@ pub fn compute_in_another(
     let Some(stand_in) = narrower(dtype).filter(is_taken) else {
         return Ok(None);
     };
-    warnings.push(format!(
-        "{} is computed in {stand_in}: TFLite's {} kernel has no {dtype}",
-        op.origin, op.code
-    ));
+    losses.push(Loss {
+        origin: op.origin.clone(),
+        reason: format!(
+            "is computed in {stand_in}: TFLite's {} kernel has no {dtype}",
+            op.code
+        ),
+    });
     compute_in(b, op, stand_in, checked_cast).map(Some)
 }
 

@@ -3,6 +3,7 @@
 mod math;
 mod movement;
 mod neural;
+mod segments;
 
 use super::Replacement;
 use crate::ir::Op;

@@ -6,7 +6,6 @@ mod deferral;
 mod dtype;
 mod expand;
 mod finish;
-mod int64;
 mod loops;
 mod narrowing;
 mod rank;
@@ -27,6 +26,7 @@ use crate::error::{error, kind_of, unsupported};
 use crate::ir::{Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{self, Builder, Limit, Site};
 use anyhow::{Result, ensure};
+use narrowing::Loss;
 
 /// A replacement may need replacing in turn, but never this often.
 const MAX_GENERATIONS: usize = 32;
@@ -43,7 +43,7 @@ pub struct Findings {
     /// The nodes behind the ops that cannot be made to run.
     pub refused: Vec<Origin>,
     /// What has been computed in a narrower type with no proof that it is harmless.
-    losses: Vec<narrowing::Loss>,
+    losses: Vec<Loss>,
 }
 
 pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
@@ -53,7 +53,7 @@ pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
         pending.reverse();
         while let Some((id, generation)) = pending.pop() {
             let (mark, origin) = (graph.op_capacity(), graph.op(id).origin.clone());
-            match conform_op(graph, id, generation, &mut findings.warnings) {
+            match conform_op(graph, id, generation, &mut findings.losses) {
                 Ok(()) => {
                     pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1)))
                 }
@@ -91,7 +91,7 @@ fn conform_op(
     graph: &mut Graph,
     id: OpId,
     generation: usize,
-    warnings: &mut Vec<String>,
+    losses: &mut Vec<Loss>,
 ) -> Result<()> {
     let op = graph.op(id).clone();
     let Some(limit) = exceeded_limit(graph, &op)? else {
@@ -105,7 +105,7 @@ fn conform_op(
         )
     );
     let (mark, mut b) = (graph.op_capacity(), Builder::before(graph, id));
-    let Some(results) = remedy(&mut b, &op, limit, warnings)? else {
+    let Some(results) = remedy(&mut b, &op, limit, losses)? else {
         unsupported!("{}", refusal(&op, limit))
     };
     for (&old, new) in op.outputs.iter().zip(results) {
@@ -131,13 +131,13 @@ fn conform_op(
 }
 
 /// An expansion written for the op comes before the remedies that serve all ops.
-fn remedy(b: &mut Builder, op: &Op, limit: Limit, warnings: &mut Vec<String>) -> Replacement {
+fn remedy(b: &mut Builder, op: &Op, limit: Limit, losses: &mut Vec<Loss>) -> Replacement {
     if let Some(results) = expand::expand(b, op, limit)? {
         return Ok(Some(results));
     }
     match limit {
         Limit::IndexType(operand) => dtype::narrow_indices(b, op, operand),
-        Limit::DType(dtype) => dtype::compute_in_another(b, op, dtype, warnings),
+        Limit::DType(dtype) => dtype::compute_in_another(b, op, dtype, losses),
         Limit::Rank(most) => rank::reduce_rank(b, op, most),
         Limit::Internal | Limit::Other(_) => Ok(None),
     }

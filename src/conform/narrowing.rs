@@ -1,10 +1,28 @@
 //! Decides where a wide number may be computed in a narrower type.
+//!
+//! The runtime has no float64 arithmetic, and devices have next to none in int64. [`narrow`] runs on the ideal ops and
+//! narrows those for which it can prove that this is harmless. Whatever else has to be narrowed, there or later in
+//! `conform`, is recorded as a [`Loss`]. [`settle_narrowing`] then refuses the model, unless the user has accepted losses.
 
-use super::{Findings, int64};
+mod estimate;
+mod float64;
+mod int64;
+mod integers;
+mod interval;
+mod ranges;
+
+use super::Findings;
 use crate::error::unsupported;
-use crate::ir::{Module, Origin};
+use crate::ir::{Graph, Module, Origin};
+use crate::ops::{Effects, Purity};
 use crate::target::Platform;
+use crate::tensor::DType;
 use anyhow::Result;
+use interval::Interval;
+use rustc_hash::FxHashSet;
+
+/// Losses beyond these are counted, not spelled out.
+const SHOWN: usize = 8;
 
 /// What becomes of a node whose result may change in a narrower type.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,21 +43,90 @@ pub(super) struct Loss {
 /// Returns whether the module has changed.
 pub fn narrow(module: &mut Module, platform: &Platform, findings: &mut Findings) -> bool {
     findings.losses.clear();
-    int64::narrow_int64(module, platform, &mut findings.warnings)
+    if !has_wide_values(module) {
+        return false;
+    }
+    let mut has_changed = narrow_harmless(module, Interval::of_dtype(DType::I64));
+    if int64::is_due(module, platform) {
+        narrow_int64(module, platform, findings);
+        has_changed = true;
+    }
+    has_changed
+}
+
+fn has_wide_values(module: &Module) -> bool {
+    module.graphs.iter().any(|graph| {
+        let mut values = graph
+            .ops()
+            .flat_map(|op| op.inputs.iter().chain(&op.outputs));
+        values.any(|&value| matches!(graph.dtype(value), DType::I64 | DType::F64))
+    })
+}
+
+/// Returns whether the module has changed. `stored_int64` bounds its int64 inputs and variables.
+fn narrow_harmless(module: &mut Module, stored_int64: Interval) -> bool {
+    let effects = Effects::of(module);
+    let mut has_changed = false;
+    for rewrite in [integers::simplify, float64::narrow_harmless] {
+        let ranges = ranges::analyze(module, stored_int64);
+        for (graph, ranges) in module.graphs.iter_mut().zip(&ranges) {
+            if rewrite(graph, ranges) {
+                erase_unused(graph, &effects);
+                has_changed = true;
+            }
+        }
+    }
+    has_changed
+}
+
+/// A wide op that a rewrite has bypassed must not count as a loss.
+fn erase_unused(graph: &mut Graph, effects: &Effects) {
+    let ids: Vec<_> = graph.op_ids().collect();
+    for id in ids.into_iter().rev() {
+        if graph.is_unused(id) && effects.purity(graph.op(id)) == Purity::Pure {
+            graph.erase(id);
+        }
+    }
+}
+
+fn narrow_int64(module: &mut Module, platform: &Platform, findings: &mut Findings) {
+    narrow_harmless(module, Interval::INT32);
+    findings.warnings.push(int64::notice(module, platform));
+    let ranges = ranges::analyze(module, Interval::INT32);
+    for (graph, ranges) in module.graphs.iter_mut().zip(&ranges) {
+        findings
+            .losses
+            .extend(int64::overflows(graph, ranges, platform));
+        int64::narrow_graph(graph);
+    }
 }
 
 /// Turns the losses into warnings if they are allowed, and into a refusal if not.
 pub fn settle_narrowing(findings: &mut Findings, narrowing: Narrowing) -> Result<()> {
-    let losses = std::mem::take(&mut findings.losses);
-    let lines = losses
+    let mut losses = std::mem::take(&mut findings.losses);
+    let mut seen = FxHashSet::default();
+    losses.retain(|loss| seen.insert(loss.origin.clone()));
+    let mut lines: Vec<_> = losses
         .iter()
-        .map(|loss| format!("{} {}", loss.origin, loss.reason));
+        .map(|loss| format!("{} {}", loss.origin, loss.reason))
+        .collect();
     if losses.is_empty() || narrowing == Narrowing::Allow {
         findings.warnings.extend(lines);
         return Ok(());
     }
+
+    if narrowing == Narrowing::LeaveToFlex {
+        findings
+            .refused
+            .extend(losses.iter().map(|loss| loss.origin.clone()));
+    }
+    if lines.len() > SHOWN {
+        lines.truncate(SHOWN);
+        lines.push(format!("and {} more nodes", losses.len() - SHOWN));
+    }
     unsupported!(
-        "{}\npass --allow-narrowing to accept that",
-        lines.collect::<Vec<_>>().join("\n")
+        "fewer bits may change the model's results\n{}\n\
+         export the model with narrower types, or pass --allow-narrowing if its values are small enough for them",
+        lines.join("\n")
     )
 }

@@ -121,7 +121,6 @@ fn restrict_where(
         floats,
         effects: &effects,
         under_way: Vec::new(),
-        warnings: Vec::new(),
     };
     let mut in_float = quantized::Tally::default();
     for graph in &mut module.graphs {
@@ -137,12 +136,14 @@ fn restrict_where(
             fitter.erase_unused(graph, 0);
         }
     }
-    warnings.extend(
-        fitter
-            .warnings
-            .into_iter()
-            .chain(in_float.warning(platform)),
-    );
+    warnings.extend(in_float.warning(platform));
+}
+
+/// Narrowing is left to `conform`, which accounts for it.
+fn lossless_remedy(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    let mut losses = Vec::new();
+    let results = super::remedy(b, op, limit, &mut losses)?;
+    Ok(results.filter(|_| losses.is_empty()))
 }
 
 struct Fitter<'a> {
@@ -151,7 +152,6 @@ struct Fitter<'a> {
     effects: &'a Effects,
     /// The problems whose remedies are being tried, for pinned ops or not. Meeting one again means that they go in a circle.
     under_way: Vec<(Code, bool, Lack)>,
-    warnings: Vec<String>,
 }
 
 impl Fitter<'_> {
@@ -159,15 +159,11 @@ impl Fitter<'_> {
     fn fit(&mut self, graph: &mut Graph, id: OpId) -> bool {
         let op = graph.op(id).clone();
         if let Ok(Some(limit)) = exceeded_limit(graph, &op) {
-            let mut warnings = Vec::new();
             if self.under_way.len() >= super::MAX_GENERATIONS {
                 return false;
             }
             let lack = Lack::Other("");
-            if self.attempt(graph, id, lack, |b| {
-                super::remedy(b, &op, limit, &mut warnings)
-            }) {
-                self.warnings.extend(warnings);
+            if self.attempt(graph, id, lack, |b| lossless_remedy(b, &op, limit)) {
                 return true;
             }
             // The runtime's choice of a stand-in dtype need not be the platform's.
@@ -227,11 +223,8 @@ impl Fitter<'_> {
         lack: Lack,
         remedy: impl FnOnce(&mut Builder) -> Replacement,
     ) -> bool {
-        let (op, mark, warned) = (
-            graph.op(id).clone(),
-            graph.op_capacity(),
-            self.warnings.len(),
-        );
+        let op = graph.op(id).clone();
+        let mark = graph.op_capacity();
         let results = remedy(&mut Builder::before(graph, id))
             .ok()
             .flatten()
@@ -250,7 +243,6 @@ impl Fitter<'_> {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .for_each(|new| graph.erase(new));
-            self.warnings.truncate(warned);
             return false;
         };
         for (&old, new) in op.outputs.iter().zip(results) {

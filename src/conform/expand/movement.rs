@@ -27,7 +27,9 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
         (Code::Padv2, Limit::DType(_)) => pad_by_selection(b, op)?,
         (Code::ArgMax, Limit::DType(DType::I64)) => find_extreme(b, op, Code::ReduceMax)?,
         (Code::ArgMin, Limit::DType(DType::I64)) => find_extreme(b, op, Code::ReduceMin)?,
-        (Code::UnsortedSegmentSum, Limit::DType(DType::I64)) => sum_by_scattering(b, op)?,
+        (_, Limit::DType(DType::I64)) if let Some(result) = super::segments::expand(b, op)? => {
+            result
+        }
         (Code::Where, Limit::DType(dtype)) if !dtype.is_complex() => {
             let mask = b.cast(op.inputs[0], DType::Bool)?;
             b.apply(Code::Where, &[mask])?
@@ -146,21 +148,4 @@ fn find_extreme(b: &mut Builder, op: &Op, reduction: Code) -> Result<Value> {
     let extreme = b.emit(reduction, &op.inputs, attrs![KEEP_DIMS = true])?;
     let is_extreme = b.equal(op.inputs[0], extreme)?;
     b.emit(Code::ArgMax, &[is_extreme, op.inputs[1]], op.attrs.clone())
-}
-
-/// Slices with a negative id go to an extra first segment, which is then cut off.
-fn sum_by_scattering(b: &mut Builder, op: &Op) -> Result<Value> {
-    let (x, ids) = (
-        b.expand_dims(op.inputs[0], 0)?,
-        b.maximum(op.inputs[1], -1)?,
-    );
-    let (ids, count) = (b.add(ids, 1)?, b.add(op.inputs[2], 1)?);
-    let ids = b.expand_dims(ids, 0)?;
-    let parts = [
-        b.reshape_to(count, &[1])?,
-        b.shape_part(x, b.rank(ids)? as i64, None)?,
-    ];
-    let operands = [b.expand_dims(ids, -1)?, x, b.concat(&parts, 0)?];
-    let sums = b.apply(Code::ScatterNd, &operands)?;
-    b.narrow(sums, 0, 1, -1)
 }

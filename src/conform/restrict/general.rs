@@ -17,6 +17,12 @@ const MOST_STORED_BYTES: usize = 16 << 20;
 
 pub fn narrow_indices(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     match (lack, op.code) {
+        // The kernel moves a start that is out of range back inside, so it must not wrap.
+        (_, Code::DynamicUpdateSlice) if b.dtype(op.inputs[2]) == I64 => {
+            let starts = b.clamp(op.inputs[2], 0, i64::from(i32::MAX))?;
+            let starts = b.cast(starts, I32)?;
+            one(b.apply(op.code, &[op.inputs[0], op.inputs[1], starts])?)
+        }
         (Lack::IndexType(operand), _) => dtype::narrow_indices(b, op, operand),
         (_, Code::Gather | Code::GatherNd) if b.dtype(op.inputs[1]) != I32 => {
             dtype::narrow_indices(b, op, 1)

@@ -32,14 +32,26 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         }),
         one("Roll", roll),
         one("OneHot", |b, n| {
-            b.emit(
-                Code::OneHot,
-                n.all_inputs(),
-                attrs![AXIS = n.attr_or("axis", -1)?],
-            )
+            one_hot(b, n.inputs()?, n.attr_or("axis", -1)?)
         }),
         several("DynamicPartition", partition),
     ]
+}
+
+/// The kernel reads only the low 32 bits of an index, which could make a class of one that is out of range.
+pub(super) fn one_hot(
+    b: &mut Builder,
+    [mut indices, depth, on, off]: [Value; 4],
+    axis: i64,
+) -> Result<Value> {
+    if b.dtype(indices) == DType::I64 {
+        indices = b.clamp(indices, i64::from(i32::MIN), i64::from(i32::MAX))?;
+    }
+    b.emit(
+        Code::OneHot,
+        &[indices, depth, on, off],
+        attrs![AXIS = axis],
+    )
 }
 
 fn gather(b: &mut Builder, n: &Node) -> Result<Value> {

@@ -110,11 +110,7 @@ fn in_top_k(b: &mut Builder, [scores, targets, k]: [Value; 3]) -> Result<Value> 
         b.scalar(DType::Bool, 1.0),
         b.scalar(DType::Bool, 0.0),
     );
-    let is_target = b.emit(
-        Code::OneHot,
-        &[targets, classes, yes, no],
-        attrs![AXIS = -1],
-    )?;
+    let is_target = super::indexing::one_hot(b, [targets, classes, yes, no], -1)?;
     let own = b.select(is_target, scores, 0)?;
     let own = b.reduce(Code::Sum, own, &[1], true)?;
     let is_better = b.greater(scores, own)?;

@@ -5,11 +5,13 @@ use crate::conform::dtype::compute_in;
 use crate::ir::{Op, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::tensor::DType::{self, F32, I32, I64, U32, U64};
+use crate::tensor::DType::{self, F32, F64, I32, I64, U32, U64};
 use crate::tensor::Tensor;
 use anyhow::Result;
 
 const TWO_TO_THE_64: f64 = (1u128 << 64) as f64;
+/// The distance between neighbouring float64 values from 2^63 to 2^64.
+const UPPER_SPACING: i64 = 1 << (64 - f64::MANTISSA_DIGITS);
 
 pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
     let Some(&x) = op.inputs.first() else {
@@ -158,20 +160,47 @@ pub fn cast_from_uint64(b: &mut Builder, x: Value, to: DType) -> Result<Value> {
     if !to.is_float() && !to.is_complex() {
         return b.cast(signed, to);
     }
-    let near = b.cast(signed, if to == DType::F64 { to } else { F32 })?;
-    let (wrapped, unwrapped) = (b.less(signed, 0.0)?, b.add(near, TWO_TO_THE_64)?);
+    let near = b.cast(signed, if to == F64 { to } else { F32 })?;
+    let wrapped = b.less(signed, 0.0)?;
+    let unwrapped = if to == F64 {
+        upper_half_to_float64(b, signed)?
+    } else {
+        b.add(near, TWO_TO_THE_64)?
+    };
     let value = b.select(wrapped, unwrapped, near)?;
     b.cast(value, to)
 }
 
-pub fn cast_to_uint64(b: &mut Builder, mut x: Value) -> Result<Value> {
-    if b.dtype(x).is_float() {
-        let (too_large, wrapped) = (
-            b.greater_equal(x, TWO_TO_THE_64 / 2.0)?,
-            b.sub(x, TWO_TO_THE_64)?,
-        );
-        x = b.select(too_large, wrapped, x)?;
-    }
-    let signed = b.cast(x, I64)?;
+/// Counts the float64 values back from 2^64, which takes no float64 arithmetic. Ties round to even.
+fn upper_half_to_float64(b: &mut Builder, signed: Value) -> Result<Value> {
+    let in_pair = b.floor_mod(signed, 2 * UPPER_SPACING)?;
+    let is_odd = b.greater_equal(in_pair, UPPER_SPACING)?;
+    let tie_break = b.cast(is_odd, I64)?;
+    let rounding = b.add(tie_break, UPPER_SPACING / 2 - 1)?;
+    let raised = b.add(signed, rounding)?;
+    let steps = b.floor_div(raised, UPPER_SPACING)?;
+    let bits = b.add(steps, TWO_TO_THE_64.to_bits() as i64)?;
+    b.bitcast(bits, F64)
+}
+
+pub fn cast_to_uint64(b: &mut Builder, x: Value) -> Result<Value> {
+    let signed = match b.dtype(x) {
+        F64 => {
+            // The reverse of `upper_half_to_float64`.
+            let is_upper = b.greater_equal(x, TWO_TO_THE_64 / 2.0)?;
+            let bits = b.bitcast(x, I64)?;
+            let steps = b.sub(bits, TWO_TO_THE_64.to_bits() as i64)?;
+            let upper = b.mul(steps, UPPER_SPACING)?;
+            let lower = b.cast(x, I64)?;
+            b.select(is_upper, upper, lower)?
+        }
+        dtype if dtype.is_float() => {
+            let is_upper = b.greater_equal(x, TWO_TO_THE_64 / 2.0)?;
+            let wrapped = b.sub(x, TWO_TO_THE_64)?;
+            let x = b.select(is_upper, wrapped, x)?;
+            b.cast(x, I64)?
+        }
+        _ => b.cast(x, I64)?,
+    };
     b.bitcast(signed, U64)
 }

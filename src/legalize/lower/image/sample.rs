@@ -19,11 +19,13 @@ struct Source {
 }
 
 impl Source {
+    /// The pixels take the dtype of `filler`.
     fn new(b: &mut Builder, images: Value, chosen: Value, filler: Value) -> Result<Source> {
         let [batch, height, width, channels] = b.dim_values(images)?[..] else {
             bail!("the image must have four axes")
         };
-        let (images, area) = (b.cast(images, DType::F32)?, b.mul(height, width)?);
+        let images = b.cast(images, b.dtype(filler))?;
+        let area = b.mul(height, width)?;
         let (outside, starts, one) = (b.mul(batch, area)?, b.mul(chosen, area)?, b.int(1));
         let row = b.vector(&[one, channels])?;
         let parts = [
@@ -210,14 +212,18 @@ pub fn projective_transform(b: &mut Builder, n: &Node) -> Result<Value> {
         n.text_or("fill_mode", "CONSTANT")?,
     );
     let (filler, each) = (b.cast(filler, dtype)?, b.iota(batch)?);
-    let filler = b.cast(filler, DType::F32)?;
+    let interpolation = n.attr::<String>("interpolation")?;
+    // TensorFlow mixes pixels in float32, but copies them with all their bits.
+    let keeps_dtype =
+        interpolation == "NEAREST" && matches!(dtype, DType::I32 | DType::I64 | DType::F64);
+    let filler = b.cast(filler, if keeps_dtype { dtype } else { DType::F32 })?;
     let source = Source::new(b, images, each, filler)?;
     let (at, is_at_infinity) = project(b, transforms, size)?;
     let [y, x] = [0, 1].map(|axis| {
         let at = fold_back(b, &mode, at[axis], source.last[axis])?;
         b.select(is_at_infinity, -2, at)
     });
-    let warped = match n.attr::<String>("interpolation")?.as_str() {
+    let warped = match interpolation.as_str() {
         "NEAREST" => source.nearest(b, [y?, x?])?,
         "BILINEAR" => source.bilinear(b, [y?, x?], |b, _, low| b.add(low, 1), mix_by_weights)?,
         other => bail!("'{other}' is not a kind of interpolation"),

@@ -5,16 +5,16 @@ use crate::legalize::lower::prelude::*;
 pub(super) fn rows() -> Vec<Lowering> {
     vec![
         one("UnsortedSegmentSum SegmentSumV2", |b, n| {
-            unsorted(b, Code::UnsortedSegmentSum, n.inputs()?)
+            with_given_ids(b, n, Code::UnsortedSegmentSum)
         }),
         one("UnsortedSegmentProd SegmentProdV2", |b, n| {
-            unsorted(b, Code::UnsortedSegmentProd, n.inputs()?)
+            with_given_ids(b, n, Code::UnsortedSegmentProd)
         }),
         one("UnsortedSegmentMax SegmentMaxV2", |b, n| {
-            unsorted(b, Code::UnsortedSegmentMax, n.inputs()?)
+            with_given_ids(b, n, Code::UnsortedSegmentMax)
         }),
         one("UnsortedSegmentMin SegmentMinV2", |b, n| {
-            unsorted(b, Code::UnsortedSegmentMin, n.inputs()?)
+            with_given_ids(b, n, Code::UnsortedSegmentMin)
         }),
         one("SegmentSum", |b, n| {
             sorted(b, n).and_then(|operands| b.apply(Code::UnsortedSegmentSum, &operands))
@@ -62,6 +62,15 @@ pub(super) fn rows() -> Vec<Lowering> {
 
 /// The data, the segment id of each of its slices, and the number of segments.
 type Operands = [Value; 3];
+
+/// A slice with a negative id is dropped, so that id must stay negative in the kernel's int32.
+fn with_given_ids(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
+    let [x, mut ids, count] = n.inputs()?;
+    if b.dtype(ids) == DType::I64 {
+        ids = b.maximum(ids, i64::from(i32::MIN))?;
+    }
+    unsorted(b, code, [x, ids, count])
+}
 
 pub(super) fn unsorted(b: &mut Builder, code: Code, operands: Operands) -> Result<Value> {
     let (result, dtype) = (b.apply(code, &operands)?, b.dtype(operands[0]));
@@ -255,18 +264,38 @@ pub(in crate::legalize) fn rows_of_values(
 
 /// Values outside the range count in the first and the last bin.
 fn histogram(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, range, bins] = n.inputs()?;
-    let (x, range, width) = (
-        b.cast(x, DType::F32)?,
-        b.cast(range, DType::F32)?,
-        b.cast(bins, DType::F32)?,
-    );
-    let (low, high, last) = (b.element(range, 0)?, b.element(range, 1)?, b.sub(width, 1)?);
-    let step = b.sub(high, low).and_then(|span| b.div(span, width))?;
-    let places = b.sub(x, low).and_then(|offsets| b.div(offsets, step))?;
+    let [mut x, mut range, bins] = n.inputs()?;
+    let working = histogram_dtype(b, range);
+    // An int64 may be far from zero, so it is made an offset before it is rounded.
+    if b.dtype(x) != DType::I64 {
+        x = b.cast(x, working)?;
+        range = b.cast(range, working)?;
+    }
+    let low = b.element(range, 0)?;
+    let high = b.element(range, 1)?;
+    if b.dtype(x) == DType::I64 {
+        x = b.maximum(x, low)?;
+    }
+
+    let width = b.cast(bins, working)?;
+    let last = b.sub(width, 1)?;
+    let span = b.sub(high, low).and_then(|span| b.cast(span, working))?;
+    let step = b.div(span, width)?;
+    let offsets = b.sub(x, low).and_then(|offsets| b.cast(offsets, working))?;
+    let places = b.div(offsets, step)?;
     let ids = b
         .clamp(places, 0, last)
         .and_then(|places| b.cast(places, DType::I32))?;
     let counts = counts(b, ids, bins)?;
     b.cast(counts, n.attr_or("dtype", DType::I32)?)
+}
+
+/// Float64 for wide values, unless they are whole and their range is short enough for float32 to keep them apart.
+fn histogram_dtype(b: &Builder, range: Value) -> DType {
+    const LONGEST_IN_FLOAT32: u64 = 1 << 16;
+    match (b.dtype(range), b.fact(range).ints().as_deref()) {
+        (DType::I64, Some(&[low, high])) if low.abs_diff(high) <= LONGEST_IN_FLOAT32 => DType::F32,
+        (DType::I64 | DType::F64, _) => DType::F64,
+        _ => DType::F32,
+    }
 }

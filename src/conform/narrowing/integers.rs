@@ -1,0 +1,133 @@
+//! Rewrites that proven ranges make exact.
+
+use super::interval::Interval;
+use super::ranges::Ranges;
+use crate::conform::dtype::compute_in;
+use crate::ir::{Graph, Op, Value};
+use crate::ops::Builder;
+use crate::schema::Code;
+use crate::tensor::DType::{F64, I32, I64};
+use anyhow::Result;
+
+/// Returns whether the graph has changed.
+pub fn simplify(graph: &mut Graph, ranges: &Ranges) -> bool {
+    let mut has_changed = false;
+    for id in graph.op_ids().collect::<Vec<_>>() {
+        let op = graph.op(id).clone();
+        if op.is_pinned() || op.outputs.len() != 1 {
+            continue;
+        }
+        let b = &mut Builder::before(graph, id);
+        let result = match op.code {
+            Code::Maximum | Code::Minimum => Ok(without_idle_bound(b, &op, ranges)),
+            Code::UnsortedSegmentMax | Code::UnsortedSegmentMin | Code::UnsortedSegmentProd => {
+                in_int32(b, &op, ranges)
+            }
+            Code::Cast | Code::Floor | Code::Ceil => rounded_quotient(b, &op, ranges),
+            _ => continue,
+        };
+        if let Ok(Some(result)) = result {
+            graph.replace_uses(op.output(), result);
+            graph.erase(id);
+            has_changed = true;
+        }
+    }
+    has_changed
+}
+
+/// Lowerings bound an int64 index wherever a kernel would wrap it. Most indices never come near the bound.
+fn without_idle_bound(graph: &Graph, op: &Op, ranges: &Ranges) -> Option<Value> {
+    let [x, bound] = op.inputs[..] else {
+        return None;
+    };
+    if graph.dtype(x) != I64 || graph.ty(bound).rank() != Some(0) {
+        return None;
+    }
+    let bound = i128::from(graph.fact(bound).int()?);
+    let is_idle = match op.code {
+        Code::Maximum => ranges.of(x).low >= bound,
+        _ => ranges.of(x).high <= bound,
+    };
+    is_idle.then_some(x)
+}
+
+/// For the ops that have an int32 kernel, and whose int64 expansion is costly.
+fn in_int32(b: &mut Builder, op: &Op, ranges: &Ranges) -> Result<Option<Value>> {
+    let fits = |value: Value| b.dtype(value) == I64 && ranges.of(value).fits_int32();
+    if !fits(op.inputs[0]) || !fits(op.output()) {
+        return Ok(None);
+    }
+    Ok(compute_in(b, op, I32, |b, x, dtype| b.cast(x, dtype))?.pop())
+}
+
+/// Python's `/` divides integers in float64, which is precise enough that rounding the quotient of two int32 values is
+/// integer division. Float32 is not.
+fn rounded_quotient(b: &mut Builder, op: &Op, ranges: &Ranges) -> Result<Option<Value>> {
+    let dtype = b.dtype(op.output());
+    let Some(division) = b.producer(op.inputs[0]).map(|id| b.op(id).clone()) else {
+        return Ok(None);
+    };
+    let is_rounding = op.code != Code::Cast || matches!(dtype, I32 | I64);
+    if !is_rounding
+        || division.code != Code::Div
+        || division.is_pinned()
+        || b.dtype(division.output()) != F64
+    {
+        return Ok(None);
+    }
+    let (Some(x), Some(y)) = (
+        Whole::of(b, division.inputs[0], ranges),
+        Whole::of(b, division.inputs[1], ranges),
+    ) else {
+        return Ok(None);
+    };
+    // The kernels fail on a zero divisor, and the lowest int32 cannot be negated.
+    let may_negate = x.range.low > Interval::INT32.low;
+    if y.range.low <= 0 || (op.code == Code::Ceil && !may_negate) {
+        return Ok(None);
+    }
+
+    let x = b.cast(x.value, I32)?;
+    let y = b.cast(y.value, I32)?;
+    let quotient = match op.code {
+        Code::Cast => b.div(x, y)?,
+        Code::Floor => b.floor_div(x, y)?,
+        _ => {
+            let negated = b.neg(x)?;
+            let rounded_down = b.floor_div(negated, y)?;
+            b.neg(rounded_down)?
+        }
+    };
+    b.cast(quotient, dtype).map(Some)
+}
+
+/// The whole numbers behind a float64 value, all of which fit int32.
+struct Whole {
+    value: Value,
+    range: Interval,
+}
+
+impl Whole {
+    fn of(graph: &Graph, float: Value, ranges: &Ranges) -> Option<Whole> {
+        let whole = if let Some(tensor) = graph.as_constant(float) {
+            let number = tensor
+                .uniform_value()
+                .filter(|number| number.fract() == 0.0)?;
+            Whole {
+                value: float,
+                range: Interval::around([number as i128]),
+            }
+        } else {
+            let cast = graph.op(graph.producer(float)?);
+            let value = *cast.inputs.first()?;
+            if cast.code != Code::Cast || cast.is_pinned() || !graph.dtype(value).is_integer() {
+                return None;
+            }
+            Whole {
+                value,
+                range: ranges.of(value).stored_as(graph.dtype(value)),
+            }
+        };
+        whole.range.fits_int32().then_some(whole)
+    }
+}
