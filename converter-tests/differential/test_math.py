@@ -78,7 +78,9 @@ def test_unary(dtype):
         ops = [tf.math.erf, tf.math.expm1, tf.nn.softplus, tf.nn.softsign, tf.nn.selu, tf.nn.elu, tf.nn.relu6]
         return [op(x) for op in [*ops, tf.math.reciprocal, tf.abs, tf.negative, tf.sign, tf.round]]
 
-    check(function, normal(3, 5, dtype=dtype), shapes=[None], tolerance=4e-3 if dtype == np.float16 else 1e-4)
+    flags = ["--allow-narrowing"] if dtype == np.float64 else []
+    tolerance = 4e-3 if dtype == np.float16 else 1e-4
+    check(function, normal(3, 5, dtype=dtype), shapes=[None], flags=flags, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -122,7 +124,8 @@ def test_int64_keeps_its_range():
 
 
 def test_narrowing_warns():
-    assert "computed in float32" in check(tf.exp, normal(4, dtype=np.float64)).warnings
+    converted = check(tf.exp, normal(4, dtype=np.float64), flags=["--allow-narrowing"])
+    assert "computed in float32" in converted.warnings
 
 
 def test_moving_float64_is_exact():

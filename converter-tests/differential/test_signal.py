@@ -61,7 +61,8 @@ def test_transforms_of_several_axes(lengths):
 
 def test_double_transforms_warn():
     z = complex_normal(2, 6, dtype=np.complex128)
-    assert "float32" in check(lambda z: [tf.signal.fft(z), tf.signal.irfft(z, [8])], z).warnings
+    converted = check(lambda z: [tf.signal.fft(z), tf.signal.irfft(z, [8])], z, flags=["--allow-narrowing"])
+    assert "float32" in converted.warnings
 
 
 def test_inverse_stft_stores_no_matrix():
@@ -84,7 +85,9 @@ def test_complex_functions(dtype):
         others += [x**y, (0 * x) ** 2, tf.math.rsqrt(x), tf.math.squared_difference(x, y)]
         return [op(x) for op in unary] + sums + products + others
 
-    check(function, complex_normal(2, 4, 3, dtype=dtype), complex_normal(3, dtype=dtype), shapes=[[None, 4, 3], [3]])
+    inputs = complex_normal(2, 4, 3, dtype=dtype), complex_normal(3, dtype=dtype)
+    flags = ["--allow-narrowing"] if dtype == np.complex128 else []
+    check(function, *inputs, shapes=[[None, 4, 3], [3]], flags=flags)
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

@@ -282,7 +282,8 @@ def test_other_dtypes(dtype):
         patches = tf.image.extract_patches(x, [1, 2, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1], "SAME")
         return [crops, patches, tf.nn.dilation2d(x, np.ones((3, 3, 2), dtype), [1] * 4, "SAME", "NHWC", [1] * 4)]
 
-    check(look, integers(0, 256, 1, 5, 5, 2, dtype=dtype))
+    flags = ["--allow-narrowing"] if dtype == np.float64 else []
+    check(look, integers(0, 256, 1, 5, 5, 2, dtype=dtype), flags=flags)
 
 
 @pytest.mark.parametrize("layer", ["max", "avg", "depthwise"])

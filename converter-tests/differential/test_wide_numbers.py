@@ -135,6 +135,15 @@ def test_sizes_divided_in_float64():
     assert not check(function, normal(5), shapes=[[None]], also=[[normal(8)]]).warnings
 
 
+def test_float64_is_moved_with_all_its_bits():
+    def function(t):
+        image = tf.reshape(t, [1, 1, 3, 1])
+        resized = tf.raw_ops.ResizeNearestNeighbor(images=image, size=[2, 5])
+        return tf.linalg.diag(t), resized, tf.space_to_batch(image, [1, 2], [[0, 0], [0, 1]])
+
+    assert not check(function, CLOCK, tolerance=0).warnings
+
+
 def test_casts_between_uint64_and_float64_are_exact():
     ties = [2**63 + 1024, 2**63 + 1025, 2**63 + 3072]
     whole = np.array([0, 2**53 + 1, 2**63 - 1, 2**63, *ties, 2**64 - 1], np.uint64)

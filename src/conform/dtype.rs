@@ -52,7 +52,10 @@ fn narrower(dtype: DType) -> Option<DType> {
 fn ignores_meaning(row: &Row, dtype: DType) -> bool {
     use Code::*;
     let copies = matches!(row.class, Class::View | Class::Move)
-        || matches!(row.code, Pad | Padv2 | Select | SelectV2);
+        || matches!(
+            row.code,
+            Pad | Padv2 | Select | SelectV2 | MatrixDiag | SpaceToBatchNd
+        );
     let wraps = matches!(
         row.code,
         Add | Sub | Mul | Neg | Equal | NotEqual | Sum | ReduceProd | Cumsum

@@ -12,7 +12,7 @@ pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let result = match (op.code, limit) {
         (Code::BatchMatmul, Limit::DType(dtype)) if dtype.is_integer() => sum_of_products(b, op)?,
         (Code::BatchMatmul, Limit::Rank(most)) => with_merged_batch(b, op, most)?,
-        (Code::ResizeNearestNeighbor, Limit::DType(DType::I32 | DType::I64)) => {
+        (Code::ResizeNearestNeighbor, Limit::DType(DType::I32 | DType::I64 | DType::F64)) => {
             resize_by_gathers(b, op)?
         }
         (Code::SpaceToBatchNd, Limit::Other(_)) => space_to_batch(b, op)?,
