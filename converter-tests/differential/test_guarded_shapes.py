@@ -46,7 +46,9 @@ NEEDS_FOUR_ROWS = {
     "range": lambda x: tf.cast(tf.range(4, rows(x) + 0), tf.float32),
     "top_k": lambda x: tf.math.top_k(tf.transpose(x), 4).values,
     "promise": lambda x: tf.ensure_shape(x, [4, 3]) + WEIGHTS,
-    "inner loop": lambda x: tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + total(x * WEIGHTS)), (0, 0.0))[1],
+    "inner loop": lambda x: tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + total(x * WEIGHTS)), (0, 0.0))[
+        1
+    ],
 }
 
 # Each takes any number of rows in TensorFlow, but perhaps not none.

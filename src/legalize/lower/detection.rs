@@ -48,6 +48,7 @@ struct Request {
     most: Value,
     overlap: Value,
     least_score: Value,
+    is_padded: bool,
 }
 
 impl Request {
@@ -62,6 +63,7 @@ impl Request {
             most,
             overlap: b.cast(overlap, DType::F32)?,
             least_score: b.cast(least_score, DType::F32)?,
+            is_padded,
         })
     }
 
@@ -78,11 +80,24 @@ impl Request {
         })
     }
 
+    /// The indices of the boxes that score high enough, which are usually few. Their number depends on data, so they are
+    /// used only where the shapes of the results do too.
+    fn candidates(&self, b: &mut Builder) -> Result<Value> {
+        let is_candidate = b.greater(self.scores, self.least_score)?;
+        b.true_places(is_candidate, DType::I32)
+    }
+
     /// The chosen indices, padded with zeros, and their number.
     fn suppress_hard(&self, b: &mut Builder) -> Result<[Value; 2]> {
+        let ranks = if self.is_padded {
+            ranks(b, self.scores, self.least_score)?
+        } else {
+            let candidates = self.candidates(b)?;
+            ranks_among(b, self.scores, candidates)?
+        };
         let operands = [
             with_area(b, self.boxes, Some(self.overlap))?,
-            ranks(b, self.scores, self.least_score)?,
+            ranks,
             self.most,
             overlap_limit(b, self.overlap)?,
             b.scalar(DType::F32, 0.0),
@@ -175,15 +190,32 @@ pub(in crate::legalize) fn ranks(
     let is_candidate = b.greater(scores, least_score)?;
     // A NaN would upset the sorting.
     let comparable = b.select(is_candidate, scores, least_score)?;
-    let count = b.dim(scores, 0)?;
-    let order = b.emit_several(Code::TopkV2, &[comparable, count], attrs![])?[1];
-
-    let bounds = [count, b.int(0), b.int(-1)];
-    let countdown = b.apply(Code::Range, &bounds)?;
-    let operands = [order, b.shape(scores)?, countdown, b.int(0)];
-    let ranks = b.apply(Code::SparseToDense, &operands)?;
+    let order = best_first(b, comparable)?;
+    let ranks = count_down_along(b, order, scores)?;
     let ranks = b.select(is_candidate, ranks, 0)?;
     b.cast(ranks, DType::F32)
+}
+
+/// The same as [`ranks`], but only the `candidates` are sorted.
+fn ranks_among(b: &mut Builder, scores: Value, candidates: Value) -> Result<Value> {
+    let own_scores = b.gather(scores, candidates, 0)?;
+    let order = best_first(b, own_scores)?;
+    let order = b.gather(candidates, order, 0)?;
+    let ranks = count_down_along(b, order, scores)?;
+    b.cast(ranks, DType::F32)
+}
+
+fn best_first(b: &mut Builder, scores: Value) -> Result<Value> {
+    let count = b.dim(scores, 0)?;
+    Ok(b.emit_several(Code::TopkV2, &[scores, count], attrs![])?[1])
+}
+
+/// A vector as long as `like`, with n, ..., 2, 1 at the n `places` and zeros elsewhere.
+fn count_down_along(b: &mut Builder, places: Value, like: Value) -> Result<Value> {
+    let bounds = [b.dim(places, 0)?, b.int(0), b.int(-1)];
+    let countdown = b.apply(Code::Range, &bounds)?;
+    let operands = [places, b.shape(like)?, countdown, b.int(0)];
+    b.apply(Code::SparseToDense, &operands)
 }
 
 /// The kernel would choose a box without area over and over, since it does not overlap itself. Each such box is swapped

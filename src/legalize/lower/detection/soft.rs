@@ -23,11 +23,9 @@ pub fn suppress(s: &mut Scope, request: &Request, sigma: Value) -> Result<Chosen
     })
 }
 
-/// The results are not padded. Their shapes depend on data anyway, so the loop gets only the boxes that score high enough,
-/// which are usually few.
+/// The results are not padded, and the loop gets only the boxes that score high enough.
 pub fn suppress_among_candidates(s: &mut Scope, request: &Request, sigma: Value) -> Result<Chosen> {
-    let is_candidate = s.b.greater(request.scores, request.least_score)?;
-    let candidates = s.b.true_places(is_candidate, DType::I32)?;
+    let candidates = request.candidates(&mut s.b)?;
     let request = Request {
         boxes: s.b.gather(request.boxes, candidates, 0)?,
         scores: s.b.gather(request.scores, candidates, 0)?,
