@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check, check_saved, compare, convert, freeze, normal, save
+from consumers import micro
+from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save
 
 INF, NAN, LARGEST = np.inf, np.nan, np.finfo(np.float32).max
 m = tf.math
@@ -116,6 +117,14 @@ GUARDS = {
 @pytest.mark.parametrize("name", GUARDS)
 def test_guarded_corner(name, platform):
     check_finite(GUARDS[name], *pairs(ORDINARY), flags=PLATFORMS[platform])
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_guarded_corner_on_micro_itself(name):
+    inputs = pairs(ORDINARY)
+    converted = convert(*freeze(GUARDS[name], *inputs), *PLATFORMS["micro"])
+    [[got]] = micro.run(converted.path, [inputs])
+    assert_close(got, GUARDS[name](*map(tf.constant, inputs)))
 
 
 HUGE = {
