@@ -55,7 +55,8 @@ def narrowed(x):
     constant_that_overflows=(lambda x: f32(f64(x) * 1e50), normal(3)),
     product_cut_to_an_integer=(lambda x: i32(f64(x) * 0.1), normal(3)),
     product_that_is_compared=(lambda x: f64(x) * 0.1 > 0.3, normal(3)),
-    large_integers_that_cancel=(lambda n: f32(f64(n[1:]) - f64(n[:-1])), np.int32([2**30, 2**30 + 1])),
+    large_integers_that_cancel=(lambda n: f32(f64(n[1:]) - f64(n[:-1])), np.int64([2**40, 2**40 + 1])),
+    decimal_fraction_of_an_integer=(lambda n: i32(f64(n) * 0.7), np.int32([10])),
     complex128=(lambda z: z * z, np.complex128([1 + 2j])),
     loop=(lambda x: f32(tf.while_loop(lambda s: s < 9, lambda s: [s + 1e-3], [f64(x)])[0]), np.float32(8)),
     large_segment_product=(
@@ -133,6 +134,24 @@ def test_sizes_divided_in_float64():
         return x[: i32(tf.math.ceil(size / 2))] * f32(1 / size)
 
     assert not check(function, normal(5), shapes=[[None]], also=[[normal(8)]]).warnings
+
+
+def test_binary_fractions_of_integers_are_exact():
+    def function(n):
+        x = f64(n)
+        rounded = [i64(op(x * 0.375 - 1.5)) for op in (tf.floor, tf.math.ceil, tf.round, tf.identity)]
+        return [*rounded, i32(n / 2 + 1), x[1:] / 4 > x[:-1] / 4, f32(x[1:] - x[:-1]), i32(tf.round(n / -2))]
+
+    numbers = np.int32([2**30 + 1, 2**30 + 3, 2**30 + 8, 2**30 + 16, INT32.max, INT32.min, -5, -8, 0, 3])
+    assert not check(function, numbers, tolerance=0).warnings
+
+
+def test_a_crop_of_open_size():
+    def function(x):
+        return tf.image.central_crop(x, 0.875), i32(tf.shape(x)[0] / tf.shape(x)[1])
+
+    more = [[normal(37, 16, 1)], [normal(2, 49, 1)]]
+    assert not check(function, normal(32, 15, 1), shapes=[[None, None, 1]], also=more).warnings
 
 
 def test_float64_is_moved_with_all_its_bits():
@@ -245,6 +264,7 @@ def counted(limit):
     ids_that_a_table_bounds=(lambda ids: (tf.gather(TABLE, ids), ids * 1000), np.int64([0, 5])),
     positions=(lambda ids: tf.cumsum(i64(ids > 0)) - 1, np.int64([INT32.max, 0, 4])),
     remainder=(lambda ids: ids % 10 * 1000 + ids // 1000, np.int64([INT32.max, -7])),
+    negative_divisor=(lambda ids: ids // -3, np.int64([INT32.max, -7])),
     one_hot=(lambda ids: tf.one_hot(ids, 3), np.int64([2, -1])),
     flat_argmax=(lambda x: tf.argmax(x, 1) * 3 + tf.argmin(x, 1), normal(2, 3)),
     bytes=(lambda p: f32(tf.reduce_sum(tf.square(i64(p)))), np.int8([-128, 127, 127])),

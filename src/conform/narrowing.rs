@@ -1,10 +1,12 @@
 //! Decides where a wide number may be computed in a narrower type.
 //!
 //! The runtime has no float64 arithmetic, and devices have next to none in int64. [`narrow`] runs on the ideal ops and
-//! narrows those for which it can prove that this is harmless. Whatever else has to be narrowed, there or later in
+//! narrows those for which it can prove that this is harmless, or computes them exactly in integers.
+//! Whatever else has to be narrowed, there or later in
 //! `conform`, is recorded as a [`Loss`]. [`settle_narrowing`] then refuses the model, unless the user has accepted losses.
 
 mod estimate;
+mod fixed_point;
 mod float64;
 mod int64;
 mod integers;
@@ -67,7 +69,11 @@ fn has_wide_values(module: &Module) -> bool {
 fn narrow_harmless(module: &mut Module, stored_int64: Interval) -> bool {
     let effects = Effects::of(module);
     let mut has_changed = false;
-    for rewrite in [integers::simplify, float64::narrow_harmless] {
+    for rewrite in [
+        integers::simplify,
+        float64::narrow_harmless,
+        fixed_point::compute_exactly,
+    ] {
         let ranges = ranges::analyze(module, stored_int64);
         for (graph, ranges) in module.graphs.iter_mut().zip(&ranges) {
             if rewrite(graph, ranges) {

@@ -81,20 +81,27 @@ fn rounded_quotient(b: &mut Builder, op: &Op, ranges: &Ranges) -> Result<Option<
     ) else {
         return Ok(None);
     };
-    // The kernels fail on a zero divisor, and the lowest int32 cannot be negated.
+    // A zero divisor gives an infinity, which only a cast to an integer leaves undefined.
+    let is_cut = |user| b.op(user).code == Code::Cast && b.dtype(b.op(user).output()).is_integer();
+    let may_divide_by_zero = op.code == Code::Cast || b.users(op.output()).all(is_cut);
+    let least_divisor = if may_divide_by_zero { 0 } else { 1 };
     let may_negate = x.range.low > Interval::INT32.low;
-    if y.range.low <= 0 || (op.code == Code::Ceil && !may_negate) {
+    if y.range.low < least_divisor || (op.code == Code::Ceil && !may_negate) {
         return Ok(None);
     }
 
     let x = b.cast(x.value, I32)?;
-    let y = b.cast(y.value, I32)?;
+    let mut divisor = b.cast(y.value, I32)?;
+    if y.range.low == 0 {
+        // The kernels would fail the whole run.
+        divisor = b.maximum(divisor, 1)?;
+    }
     let quotient = match op.code {
-        Code::Cast => b.div(x, y)?,
-        Code::Floor => b.floor_div(x, y)?,
+        Code::Cast => b.div(x, divisor)?,
+        Code::Floor => b.floor_div(x, divisor)?,
         _ => {
             let negated = b.neg(x)?;
-            let rounded_down = b.floor_div(negated, y)?;
+            let rounded_down = b.floor_div(negated, divisor)?;
             b.neg(rounded_down)?
         }
     };

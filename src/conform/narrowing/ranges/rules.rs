@@ -122,11 +122,8 @@ fn arithmetic(graph: &Graph, op: &Op, operands: &[Interval]) -> Option<Interval>
         (SquaredDifference, &[x, y]) => x.minus(y).squared(),
         (Maximum, &[x, y]) => x.combined(y, i128::max),
         (Minimum, &[x, y]) => x.combined(y, i128::min),
-        (Div | FloorDiv, &[x, y]) if y.low > 0 => {
-            let rounded_up = |x: i128, y| -(-x).div_euclid(y);
-            x.combined(y, i128::div_euclid)
-                .hull(x.combined(y, rounded_up))
-        }
+        (Div | FloorDiv, &[x, y]) if y.low > 0 => quotient(x, y),
+        (Div | FloorDiv, &[x, y]) if y.high < 0 => quotient(Interval::ZERO.minus(x), y.abs()),
         (Div | FloorDiv, &[x, y]) if is_integer && x.low >= 0 && y.low >= 0 => {
             x.hull(Interval::ZERO)
         }
@@ -138,6 +135,13 @@ fn arithmetic(graph: &Graph, op: &Op, operands: &[Interval]) -> Option<Interval>
         (Range, &[start, limit, _]) if is_integer => start.hull(limit),
         _ => return None,
     })
+}
+
+/// By a positive divisor, and rounded either way.
+fn quotient(x: Interval, divisor: Interval) -> Interval {
+    let rounded_down = x.combined(divisor, i128::div_euclid);
+    let rounded_up = x.combined(divisor, |x, y| -(-x).div_euclid(y));
+    rounded_down.hull(rounded_up)
 }
 
 /// Of a product of at most `factors` integers.
