@@ -154,7 +154,7 @@ fn read_twins(b: &mut Builder, op: &Op, fractions: &Fractions) -> Result<Value> 
     ensure!(op.inputs.iter().any(is_computed), "it is exact already");
     match op.code {
         Cast => Fraction::of(b, op.inputs[0], fractions)?.cast(b, b.dtype(op.output())),
-        Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual => {
+        Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual | Shape => {
             Ok(on_numerators(b, op, fractions)?.0)
         }
         _ => bail!("it needs a float"),
