@@ -14,11 +14,11 @@ raw = tf.raw_ops
 def check_each_way(request):
     """With fixed sizes, with open ones, and with constant operands, which tests the evaluator."""
 
-    def run(function, *inputs):
+    def run(function, *inputs, flags=()):
         if request.param == "folded":
             return check(lambda x: [x + 1, function(*map(tf.constant, inputs))], normal(1))
         shapes = [[None, *x.shape[1:]] if x.ndim else [] for x in inputs]
-        return check(function, *inputs, shapes=shapes if request.param == "dynamic" else None)
+        return check(function, *inputs, shapes=shapes if request.param == "dynamic" else None, flags=flags)
 
     return run
 
@@ -62,7 +62,9 @@ def test_segments_with_gaps(check_each_way, dtype):
         ordered = [getattr(tf.math, f"segment_{kind}")(x, ids) for kind in [*kinds, "mean"]]
         return ordered + [getattr(tf.math, f"unsorted_segment_{kind}")(x, 3 - ids, 6) for kind in kinds]
 
-    check_each_way(ops, integers(-4, 5, 6, 2, dtype=dtype), np.int32([1, 1, 3, 3, 3, 4]))
+    # Products of int64 are exact only where the sizes are known.
+    flags = ["--allow-narrowing"] if dtype == np.int64 else []
+    check_each_way(ops, integers(-4, 5, 6, 2, dtype=dtype), np.int32([1, 1, 3, 3, 3, 4]), flags=flags)
 
 
 def test_int64_segment_sums_are_exact():

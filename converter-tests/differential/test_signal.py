@@ -86,8 +86,8 @@ def test_complex_functions(dtype):
         return [op(x) for op in unary] + sums + products + others
 
     inputs = complex_normal(2, 4, 3, dtype=dtype), complex_normal(3, dtype=dtype)
-    flags = ["--allow-narrowing"] if dtype == np.complex128 else []
-    check(function, *inputs, shapes=[[None, 4, 3], [3]], flags=flags)
+    # tf.sign widens complex64 too.
+    check(function, *inputs, shapes=[[None, 4, 3], [3]], flags=["--allow-narrowing"])
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
