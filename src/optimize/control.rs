@@ -1,220 +1,219 @@
 //! Drops the values that loops and conditionals carry for nothing.
+//!
+//! A conditional loses the operands that no branch reads and the results that nothing uses. A loop
+//! needs a liveness analysis, since a variable may be read only to compute its own next value: the
+//! search starts from what is needed for certain, and walks backwards through the body and from one
+//! iteration to the one before.
 
-use super::pattern::require;
-use crate::ir::{Fact, Graph, Module, OpId, Value};
+use super::loops::{Caller, Loop, sole_callers};
+use crate::ir::{Fact, Graph, Module, OpId, Type, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
-
-/// Every op of `code` that is the only one to run its graphs, so that it may change them.
-pub fn sole_callers(module: &Module, code: Code) -> Vec<(usize, OpId)> {
-    let mut callers = vec![0; module.graphs.len()];
-    module
-        .graphs
-        .iter()
-        .flat_map(Graph::ops)
-        .flat_map(|op| op.callees())
-        .for_each(|(_, callee)| callers[callee] += 1);
-    module
-        .entries
-        .iter()
-        .for_each(|entry| callers[entry.graph] += 1);
-    let sites = module
-        .graphs
-        .iter()
-        .enumerate()
-        .flat_map(|(index, graph)| graph.op_ids().map(move |id| (index, id, graph.op(id))));
-    sites
-        .filter(|(.., op)| {
-            op.code == code
-                && !op.is_pinned()
-                && op.callees().all(|(_, callee)| callers[callee] == 1)
-        })
-        .map(|(index, id, _)| (index, id))
-        .collect()
-}
+use crate::tensor::Tensor;
 
 /// Returns whether anything changed. The graphs must be free of dead ops.
 pub fn prune(module: &mut Module, effects: &Effects) -> bool {
     let mut changed = false;
-    for (graph, id) in sole_callers(module, Code::If) {
-        changed |= prune_conditional(module, graph, id);
+    for caller in sole_callers(module, Code::If) {
+        changed |= prune_conditional(module, caller);
     }
-    for (graph, id) in sole_callers(module, Code::While) {
-        merge_counters(module, graph, id);
-        changed |= prune_loop(module, graph, id, effects);
+    for caller in sole_callers(module, Code::While) {
+        merge_counters(module, caller);
+        changed |= prune_loop(module, caller, effects);
     }
     changed
 }
 
-fn kept<T: Copy>(items: &[T], keep: &[bool]) -> Vec<T> {
-    items
+/// The values whose flag in `keep` is set.
+fn kept(values: &[Value], keep: &[bool]) -> Vec<Value> {
+    values
         .iter()
         .zip(keep)
-        .filter_map(|(&item, &keep)| keep.then_some(item))
+        .filter_map(|(&value, &keep)| keep.then_some(value))
         .collect()
 }
 
-fn used(graph: &Graph, values: &[Value]) -> Vec<bool> {
-    values
-        .iter()
-        .map(|&value| graph.users(value).len() > 0)
-        .collect()
+fn is_used(graph: &Graph, value: Value) -> bool {
+    graph.users(value).len() > 0
 }
 
 /// Replaces an op by one with fewer operands and results.
 fn shrink(graph: &mut Graph, id: OpId, keep_inputs: &[bool], keep_outputs: &[bool]) {
     let op = graph.op(id).clone();
-    let outputs = kept(&op.outputs, keep_outputs);
-    let facts: Vec<Fact> = outputs
+    let inputs = kept(&op.inputs, keep_inputs);
+    let old_outputs = kept(&op.outputs, keep_outputs);
+    let facts: Vec<Fact> = old_outputs
         .iter()
         .map(|&output| graph.fact(output).clone())
         .collect();
-    let new = graph.insert(
-        id,
-        op.code,
-        &kept(&op.inputs, keep_inputs),
-        op.attrs.clone(),
-        facts,
-        op.origin.clone(),
-    );
-    outputs
-        .into_iter()
-        .zip(graph.op(new).outputs.clone())
-        .for_each(|(old, new)| graph.replace_uses(old, new));
+
+    let attrs = op.attrs.clone();
+    let shrunk = graph.insert(id, op.code, &inputs, attrs, facts, op.origin.clone());
+    let new_outputs = graph.op(shrunk).outputs.clone();
+
+    for (old, new) in old_outputs.into_iter().zip(new_outputs) {
+        graph.replace_uses(old, new);
+    }
     graph.erase(id);
 }
 
-fn prune_conditional(module: &mut Module, graph: usize, id: OpId) -> bool {
-    let op = module.graphs[graph].op(id).clone();
-    let keep_outputs = used(&module.graphs[graph], &op.outputs);
-    let is_read = |input: usize| {
-        op.callees()
-            .map(|(_, branch)| &module.graphs[branch])
-            .any(|branch| branch.users(branch.inputs[input]).len() > 0)
-    };
-    let keep_inputs: Vec<_> = [true]
-        .into_iter()
-        .chain((0..op.inputs.len() - 1).map(is_read))
+/// Drops the operands of an IF that no branch reads, and its unused results.
+fn prune_conditional(module: &mut Module, caller: Caller) -> bool {
+    let op = caller.op(module);
+    let outer = &module.graphs[caller.graph];
+    let keep_outputs: Vec<_> = op
+        .outputs
+        .iter()
+        .map(|&output| is_used(outer, output))
         .collect();
-    if !keep_inputs.contains(&false) && !keep_outputs.contains(&false) {
+
+    // The first operand is the predicate, and the others are the branches' arguments.
+    let mut keep_arguments = vec![false; op.inputs.len() - 1];
+    for (_, branch) in op.callees() {
+        let branch = &module.graphs[branch];
+        for (keep, &input) in keep_arguments.iter_mut().zip(&branch.inputs) {
+            *keep |= is_used(branch, input);
+        }
+    }
+    if !keep_arguments.contains(&false) && !keep_outputs.contains(&false) {
         return false;
     }
+
     for (_, branch) in op.callees() {
         let branch = &mut module.graphs[branch];
-        branch.inputs = kept(&branch.inputs, &keep_inputs[1..]);
+        branch.inputs = kept(&branch.inputs, &keep_arguments);
         branch.set_outputs(&kept(branch.outputs(), &keep_outputs));
     }
-    shrink(&mut module.graphs[graph], id, &keep_inputs, &keep_outputs);
+
+    let keep_inputs = [&[true], &keep_arguments[..]].concat();
+    let outer = &mut module.graphs[caller.graph];
+    shrink(outer, caller.id, &keep_inputs, &keep_outputs);
     true
 }
 
-/// The constant that each iteration adds to variable `index`.
-pub fn step(body: &Graph, index: usize) -> Option<i64> {
-    let (counter, step) = body.with_constant(&*body.made_by(body.outputs()[index], Code::Add)?)?;
-    require(counter == body.inputs[index]).and_then(|()| body.fact(step).int())
+/// A loop variable that starts at a constant and grows by a constant.
+#[derive(PartialEq)]
+struct Counter {
+    start: Tensor,
+    step: i64,
+    // A file may declare a variable differently in each of its graphs.
+    type_in_cond: Type,
+    type_in_body: Type,
 }
 
-/// The `row` of a position `[row, 0, ...]`.
-pub fn row_index(body: &Graph, start: Value) -> Option<Value> {
-    let op = body.source(start)?;
-    let is_position = match op.code {
-        Code::Pack => op.inputs[1..]
-            .iter()
-            .all(|&zero| body.fact(zero).int() == Some(0)),
-        code => {
-            matches!(code, Code::Reshape | Code::ExpandDims)
-                && body.ty(op.inputs[0]).rank() == Some(0)
-        }
-    };
-    is_position.then(|| op.inputs[0])
+impl Counter {
+    fn of(looped: &Loop, variable: usize) -> Option<Counter> {
+        let Loop {
+            op,
+            outer,
+            cond,
+            body,
+        } = looped;
+        Some(Counter {
+            start: outer.as_constant(op.inputs[variable])?.clone(),
+            step: looped.step(variable)?,
+            type_in_cond: cond.ty(cond.inputs[variable]).clone(),
+            type_in_body: body.ty(body.inputs[variable]).clone(),
+        })
+    }
 }
 
+/// Makes the users of a counter read the first one that is equal to it, which leaves it dead.
+///
 /// TensorFlow adds a counter of its own to every loop, which usually runs in step with the model's.
-fn merge_counters(module: &mut Module, graph: usize, id: OpId) {
-    let op = module.graphs[graph].op(id).clone();
-    let [cond, body] = op.loop_parts();
-    let course = |index: usize| {
-        // A file may declare a variable differently in each of its graphs.
-        let declared = [cond, body].map(|part| {
-            module.graphs[part]
-                .ty(module.graphs[part].inputs[index])
-                .clone()
-        });
-        let start = module.graphs[graph].as_constant(op.inputs[index])?.clone();
-        Some((start, step(&module.graphs[body], index)?, declared))
-    };
-    let courses: Vec<_> = (0..op.inputs.len()).map(course).collect();
-    for (index, course) in courses
-        .iter()
-        .enumerate()
-        .filter(|(_, course)| course.is_some())
-    {
-        let Some(first) = courses[..index]
-            .iter()
-            .position(|earlier| earlier == course)
-        else {
+fn merge_counters(module: &mut Module, caller: Caller) {
+    let op = caller.op(module);
+    let looped = Loop::at(module, caller);
+    let counters: Vec<_> = (0..op.inputs.len())
+        .map(|variable| Counter::of(&looped, variable))
+        .collect();
+
+    for (variable, counter) in counters.iter().enumerate() {
+        if counter.is_none() {
+            continue;
+        }
+        let earlier = &counters[..variable];
+        let Some(first) = earlier.iter().position(|other| other == counter) else {
             continue;
         };
-        module.graphs[graph].replace_uses(op.outputs[index], op.outputs[first]);
-        for part in [cond, body] {
+
+        module.graphs[caller.graph].replace_uses(op.outputs[variable], op.outputs[first]);
+        for part in op.loop_parts() {
             let part = &mut module.graphs[part];
-            part.replace_uses(part.inputs[index], part.inputs[first]);
+            part.replace_uses(part.inputs[variable], part.inputs[first]);
         }
     }
 }
 
-fn prune_loop(module: &mut Module, graph: usize, id: OpId, effects: &Effects) -> bool {
-    let op = module.graphs[graph].op(id).clone();
-    let [cond, body] = op.loop_parts();
-    let (after, in_cond) = (
-        used(&module.graphs[graph], &op.outputs),
-        used(&module.graphs[cond], &module.graphs[cond].inputs),
-    );
-    let needed_outside: Vec<_> = after
-        .into_iter()
-        .zip(in_cond)
-        .map(|(after, in_cond)| after || in_cond)
-        .collect();
-    let keep = live_variables(&module.graphs[body], &needed_outside, effects);
+/// Drops the variables of a WHILE that are not live.
+fn prune_loop(module: &mut Module, caller: Caller, effects: &Effects) -> bool {
+    let keep = live_variables(&Loop::at(module, caller), effects);
     if !keep.contains(&false) {
         return false;
     }
-    let outputs = kept(module.graphs[body].outputs(), &keep);
-    module.graphs[body].set_outputs(&outputs);
-    [cond, body]
-        .into_iter()
-        .for_each(|part| module.graphs[part].inputs = kept(&module.graphs[part].inputs, &keep));
-    shrink(&mut module.graphs[graph], id, &keep, &keep);
+
+    let [cond, body] = caller.op(module).loop_parts();
+    let body = &mut module.graphs[body];
+    body.set_outputs(&kept(body.outputs(), &keep));
+    body.inputs = kept(&body.inputs, &keep);
+
+    let cond = &mut module.graphs[cond];
+    cond.inputs = kept(&cond.inputs, &keep);
+
+    shrink(&mut module.graphs[caller.graph], caller.id, &keep, &keep);
     true
 }
 
-/// The variables that are needed outside the body, by an effect, or to compute one that is.
-fn live_variables(body: &Graph, needed_outside: &[bool], effects: &Effects) -> Vec<bool> {
-    let mut next_of = vec![None; body.value_capacity()];
-    body.inputs
-        .iter()
-        .zip(body.outputs())
-        .for_each(|(input, &output)| next_of[input.index()] = Some(output));
-    let effect_inputs = body
-        .ops()
-        .filter(|op| effects.purity(op) == Purity::Writes)
-        .flat_map(|op| op.inputs.clone());
-    let mut pending: Vec<_> = effect_inputs
-        .chain(kept(&body.inputs, needed_outside))
-        .collect();
+/// For each variable, whether it is needed for certain, or to compute something that is.
+fn live_variables(looped: &Loop, effects: &Effects) -> Vec<bool> {
+    let body = looped.body;
+
+    // An input of the body holds what the iteration before gave as its output.
+    let mut carried_from = vec![None; body.value_capacity()];
+    for (input, &output) in body.inputs.iter().zip(body.outputs()) {
+        carried_from[input.index()] = Some(output);
+    }
+
     let mut is_live = vec![false; body.value_capacity()];
+    let mut pending = certainly_needed(looped, effects);
     while let Some(value) = pending.pop() {
-        if !std::mem::replace(&mut is_live[value.index()], true) {
-            pending.extend(
-                body.producer(value)
-                    .iter()
-                    .flat_map(|&id| &body.op(id).inputs)
-                    .chain(&next_of[value.index()]),
-            );
+        if is_live[value.index()] {
+            continue;
+        }
+        is_live[value.index()] = true;
+
+        if let Some(producer) = body.producer(value) {
+            pending.extend(&body.op(producer).inputs);
+        }
+        if let Some(output) = carried_from[value.index()] {
+            pending.push(output);
         }
     }
     body.inputs
         .iter()
         .map(|input| is_live[input.index()])
         .collect()
+}
+
+/// The values of the body that an effect, the condition or an op after the loop reads.
+fn certainly_needed(looped: &Loop, effects: &Effects) -> Vec<Value> {
+    let Loop {
+        op,
+        outer,
+        cond,
+        body,
+    } = looped;
+
+    let mut needed = Vec::new();
+    for inner in body.ops() {
+        if effects.purity(inner) == Purity::Writes {
+            needed.extend(&inner.inputs);
+        }
+    }
+    for (variable, &input) in body.inputs.iter().enumerate() {
+        if is_used(outer, op.outputs[variable]) || is_used(cond, cond.inputs[variable]) {
+            needed.push(input);
+        }
+    }
+    needed
 }

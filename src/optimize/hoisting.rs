@@ -1,11 +1,14 @@
 //! Moves elementwise ops ahead of data movement, to where they fuse or let two reshapes meet.
 
+use super::layer::Layer;
+use super::operands::is_reshape;
 use super::pattern::{is_elementwise, require};
 use super::rewriter::{Rule, rules};
-use super::weights::Layer;
 use crate::ir::{Dim, Op, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
+use crate::tensor::Tensor;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub const RULES: &[Rule] = rules![
@@ -18,95 +21,119 @@ pub const RULES: &[Rule] = rules![
 /// How many reshapes and transposes a layer is looked for behind.
 const MOST_MOVES: usize = 3;
 
-fn sole_move(b: &Builder, value: Value) -> Option<Arc<Op>> {
-    b.sole_source(value).filter(|op| {
-        matches!(
-            op.code,
-            Code::Reshape | Code::Squeeze | Code::ExpandDims | Code::Transpose
-        )
-    })
+/// The magnitudes of a scale that are safe to apply before a matrix product rather than after it.
+const MOVABLE_SCALES: Range<f64> = 1e-6..1e6;
+
+/// A chain of reshapes and transposes, each of which has one user. It may be empty.
+struct Moves {
+    start: Value,
+    last_first: Vec<Arc<Op>>,
 }
 
-/// The moves that lead to `value`, last first, and the value that they start from.
-fn moves_to(b: &Builder, value: Value) -> (Vec<Arc<Op>>, Value) {
-    let moves = std::iter::successors(sole_move(b, value), |op| sole_move(b, op.inputs[0]));
-    let moves: Vec<_> = moves.take(MOST_MOVES).collect();
-    let start = moves.last().map_or(value, |op| op.inputs[0]);
-    (moves, start)
+impl Moves {
+    fn leading_to(b: &Builder, value: Value) -> Moves {
+        let mut start = value;
+        let mut last_first = Vec::new();
+        while last_first.len() < MOST_MOVES
+            && let Some(op) = b.sole_source(start)
+            && (is_reshape(op.code) || op.code == Code::Transpose)
+        {
+            start = op.inputs[0];
+            last_first.push(op);
+        }
+        Moves { start, last_first }
+    }
+
+    /// Emits the same moves from another start.
+    fn repeat_on(&self, b: &mut Builder, mut x: Value) -> Option<Value> {
+        for op in self.last_first.iter().rev() {
+            x = b.with_first_operand(op, x)?;
+        }
+        Some(x)
+    }
 }
 
-fn repeat_moves(b: &mut Builder, moves: &[Arc<Op>], start: Value) -> Option<Value> {
-    moves
-        .iter()
-        .rev()
-        .try_fold(start, |x, op| b.with_first_operand(op, x))
-}
-
+/// `relu(moves(layer(x)))` → `moves(relu(layer(x)))`, where the activation can fuse
 fn activate_before_moving(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (moves, start) = moves_to(b, op.inputs[0]);
-    require(!moves.is_empty() && b.can_take_activation(start))?;
-    let activated = b.with_first_operand(op, start)?;
-    repeat_moves(b, &moves, activated)
+    let moves = Moves::leading_to(b, op.inputs[0]);
+    require(!moves.last_first.is_empty() && b.can_take_activation(moves.start))?;
+
+    let activated = b.with_first_operand(op, moves.start)?;
+    moves.repeat_on(b, activated)
 }
 
-/// A constant over the last axes of a reshape is one per channel, if those axes are the channels split up.
+/// `reshape(layer(x)) + c` → `reshape(layer(x) + c)`, where `c` can fold into the layer
+///
+/// The same for `*` and `/`.
 fn adjust_channels_before_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, constant) = b
-        .with_constant(op)
-        .filter(|&(x, _)| op.code != Code::Div || x == op.inputs[0])?;
-    let reshape =
-        sole_move(b, x).filter(|inner| inner.code != Code::Transpose && b.absorbs(x, constant))?;
-    let (channels, dims) = (
-        Layer::before(b, reshape.inputs[0])?.channels,
-        b.dims(x).ok()?,
-    );
-    let tensor = b.finite_constant(constant)?;
-    let per_channel = if tensor.len() == 1 {
-        tensor.reshaped(&[])
-    } else {
-        let split = (0..dims.len())
-            .map(|first| &dims[first..])
-            .find(|last| Dim::product(last).is(channels as i64))?;
-        let split: Vec<_> = split
-            .iter()
-            .map(|dim| Some(dim.value()? as usize))
-            .collect::<Option<_>>()?;
-        let (ones, own) = tensor
-            .shape()
-            .split_at(tensor.rank().saturating_sub(split.len()));
-        require(ones.iter().all(|&extent| extent == 1))?;
-        tensor.reshaped(own).broadcast(&split).reshaped(&[channels])
-    };
+    let (reshaped, constant) = b.with_constant(op)?;
+    require(op.code != Code::Div || reshaped == op.inputs[0])?;
+    let reshape = b.sole_source(reshaped)?;
+    require(is_reshape(reshape.code) && b.absorbs(reshaped, constant))?;
+
+    let layer = Layer::before(b, reshape.inputs[0])?;
+    let dims = b.dims(reshaped).ok()?;
+    let per_channel = over_channels(b.finite_constant(constant)?, &dims, layer.channels)?;
+
     let per_channel = b.constant(per_channel);
     let adjusted = b.apply(op.code, &[reshape.inputs[0], per_channel]).ok()?;
     b.with_first_operand(&reshape, adjusted)
 }
 
-/// The scale of attention scores goes to the layer that makes one of their factors.
+/// A constant that broadcasts to `dims`, as a scalar or as one value for each channel. That takes
+/// the last of `dims` to be the channels split up, and the constant to vary along those alone.
+fn over_channels(constant: &Tensor, dims: &[Dim], channels: usize) -> Option<Tensor> {
+    if constant.len() == 1 {
+        return Some(constant.reshaped(&[]));
+    }
+
+    let holds_channels = |&first: &usize| Dim::product(&dims[first..]).is(channels as i64);
+    let first = (0..dims.len()).find(holds_channels)?;
+    let mut channel_shape = Vec::new();
+    for dim in &dims[first..] {
+        channel_shape.push(dim.value()? as usize);
+    }
+
+    let leading_axes = constant.rank().saturating_sub(channel_shape.len());
+    let (leading, trailing) = constant.shape().split_at(leading_axes);
+    require(leading.iter().all(|&extent| extent == 1))?;
+
+    let per_channel = constant.reshaped(trailing).broadcast(&channel_shape);
+    Some(per_channel.reshaped(&[channels]))
+}
+
+/// `matmul(moves(layer(x)), y) * scale` → `matmul(moves(layer(x) * scale), y)`, for either factor
+///
+/// The scale of attention scores then folds into the layer's weights.
 fn scale_factor_of_product(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, number) = b
-        .with_number(op)
-        .filter(|(_, number)| (1e-6..1e6).contains(&number.abs()))?;
-    let product = b.solely_made_by(x, Code::BatchMatmul)?;
+    let (scores, scale) = b.with_number(op)?;
+    require(MOVABLE_SCALES.contains(&scale.abs()))?;
+    let product = b.solely_made_by(scores, Code::BatchMatmul)?;
+
     (0..2).find_map(|operand| {
-        let (moves, start) = moves_to(b, product.inputs[operand]);
-        Layer::before(b, start)?.own_weights(b)?;
-        let (scaled, mut factors) = (b.mul(start, number).ok()?, product.inputs.clone());
-        factors[operand] = repeat_moves(b, &moves, scaled)?;
+        let mut factors = product.inputs.clone();
+        factors[operand] = scale_at_layer(b, factors[operand], scale)?;
         b.emit(product.code, &factors, product.attrs.clone()).ok()
     })
 }
 
+/// Emits `value * scale` with the multiplication right after a layer that can take it.
+fn scale_at_layer(b: &mut Builder, value: Value, scale: f64) -> Option<Value> {
+    let moves = Moves::leading_to(b, value);
+    let layer = Layer::before(b, moves.start)?;
+    layer.own_weights(b)?;
+
+    let scaled = b.mul(moves.start, scale).ok()?;
+    moves.repeat_on(b, scaled)
+}
+
+/// `reshape(f(reshape(x)))` → `reshape(f(x))`, for an elementwise `f` of `x` and scalars
 fn join_reshapes_around_elementwise(b: &mut Builder, op: &Op) -> Option<Value> {
-    let middle = b
-        .sole_source(op.inputs[0])
-        .filter(|middle| is_elementwise(middle.code))?;
-    require(
-        middle.inputs[1..]
-            .iter()
-            .all(|&other| b.ty(other).rank() == Some(0)),
-    )?;
+    let middle = b.sole_source(op.inputs[0])?;
+    let is_scalar = |&value: &Value| b.ty(value).rank() == Some(0);
+    require(is_elementwise(middle.code) && middle.inputs[1..].iter().all(is_scalar))?;
     let inner = b.solely_made_by(middle.inputs[0], Code::Reshape)?;
+
     let result = b.with_first_operand(&middle, inner.inputs[0])?;
     b.with_first_operand(op, result)
 }

@@ -1,5 +1,10 @@
-//! Changes the order of the axes in a whole region of ops that work in any order, so that the transposes around it
-//! cancel. Deciding per region, not per op, gets past branches and never adds to the number of transposes.
+//! Cancels the transposes around ops that work with their axes in any order.
+//!
+//! From each transpose, a flood fill collects the region of such ops that its result is connected
+//! to. Running the region in the order from before that transpose would remove some transposes at
+//! its border, and add others. Where that gains, each op of the region is put between a transpose
+//! and its inverse, which the rules in `reshapes` then merge with their neighbours. Deciding per
+//! region, not per op, gets past branches and never adds to the number of transposes.
 
 use super::pattern::{is_elementwise, is_reduction, require};
 use super::reshapes::{keeps_element_order, permutation};
@@ -10,40 +15,45 @@ use crate::schema::keys::{AXIS, KEEP_DIMS};
 use rustc_hash::FxHashSet;
 use std::ops::Range;
 
-/// Puts each op of the regions that gain between two transposes, which the rules then merge with their neighbours.
-/// Returns whether there was such a region.
+/// Returns whether any region was reordered.
 pub fn cancel_transposes(graph: &mut Graph) -> bool {
-    let (mut seen, mut moves) = (FxHashSet::default(), Vec::new());
-    for op in graph.ops().filter(|op| op.code == Code::Transpose) {
-        let Some(order) = permutation(graph, op) else {
-            continue;
-        };
-        let region = Region::around(graph, op.output(), order, &mut seen);
-        if region.gains(graph) {
-            moves.push(region);
-        }
-    }
-    for region in &moves {
+    let regions = gaining_regions(graph);
+    for region in &regions {
         for &id in &region.ops {
-            let op = graph.op(id).clone();
-            let Some(results) = reordered(&mut Builder::before(graph, id), &op, &region.order)
-            else {
-                continue;
-            };
-            for (&old, new) in op.outputs.iter().zip(results) {
-                graph.fact_mut(new).ty = graph.ty(old).clone();
-                graph.replace_uses(old, new);
-            }
-            graph.erase(id);
+            reorder(graph, id, &region.order);
         }
     }
-    !moves.is_empty()
+    !regions.is_empty()
 }
 
-/// Connected ops and values of one rank. Each value is to be computed as what `order` would transpose into it.
+fn gaining_regions(graph: &Graph) -> Vec<Region> {
+    // A value joins one region at most, which keeps the search linear.
+    let mut claimed = FxHashSet::default();
+    let mut regions = Vec::new();
+    for op in graph.ops() {
+        let Some(order) = transpose_order(graph, op) else {
+            continue;
+        };
+        let region = Region::around(graph, op.output(), order, &mut claimed);
+        if region.gains(graph) {
+            regions.push(region);
+        }
+    }
+    regions
+}
+
+/// The permutation of an op that is a transpose by a known one.
+fn transpose_order(graph: &Graph, op: &Op) -> Option<Vec<usize>> {
+    require(op.code == Code::Transpose)?;
+    permutation(graph, op)
+}
+
+/// Connected ops and values of one rank.
 struct Region {
+    /// Each value is to be computed as what this permutation would transpose into it.
     order: Vec<usize>,
     ops: Vec<OpId>,
+    /// The same ops, for look-up.
     members: FxHashSet<OpId>,
     values: Vec<Value>,
 }
@@ -53,7 +63,7 @@ impl Region {
         graph: &Graph,
         start: Value,
         order: Vec<usize>,
-        seen: &mut FxHashSet<Value>,
+        claimed: &mut FxHashSet<Value>,
     ) -> Region {
         let rank = order.len();
         let mut region = Region {
@@ -62,90 +72,103 @@ impl Region {
             members: FxHashSet::default(),
             values: Vec::new(),
         };
-        let (mut pending, mut asked) = (vec![start], FxHashSet::default());
+
+        let mut visited = FxHashSet::default();
+        let mut pending = vec![start];
         while let Some(value) = pending.pop() {
-            if is_free(graph, value) || graph.ty(value).rank() != Some(rank) || !seen.insert(value)
-            {
+            let needs_transpose = !is_free(graph, value) && graph.ty(value).rank() == Some(rank);
+            if !needs_transpose || !claimed.insert(value) {
                 continue;
             }
             region.values.push(value);
-            for id in graph
-                .producer(value)
-                .into_iter()
-                .chain(graph.users(value))
-                .filter(|&id| asked.insert(id))
-            {
+
+            let neighbours = graph.producer(value).into_iter().chain(graph.users(value));
+            for id in neighbours {
                 let op = graph.op(id);
-                if let Some(operands) = reorderable_operands(graph, op, rank) {
+                if visited.insert(id)
+                    && let Some(operands) = reorderable_operands(graph, op, rank)
+                {
                     region.ops.push(id);
                     region.members.insert(id);
-                    pending.extend(op.inputs[operands].iter().chain(&op.outputs));
+                    pending.extend(&op.inputs[operands]);
+                    pending.extend(&op.outputs);
                 }
             }
         }
         region
     }
 
-    /// With as many transposes as before, it still pays to get one out from between a layer and what fuses with it.
     fn gains(&self, graph: &Graph) -> bool {
-        let follows_layer = |&value: &Value| {
-            graph
-                .made_by(value, Code::Transpose)
-                .is_some_and(|op| graph.can_take_activation(op.inputs[0]))
-        };
-        let scrambled = self
-            .ops
-            .iter()
-            .filter(|&&id| self.scrambles_result(graph, graph.op(id)))
-            .count() as i64;
-        let saved = self
-            .values
-            .iter()
-            .map(|&value| self.saving(graph, value))
-            .sum::<i64>()
-            - scrambled;
-        !self.ops.is_empty() && (saved > 0 || (saved == 0 && self.values.iter().any(follows_layer)))
+        if self.ops.is_empty() {
+            return false;
+        }
+
+        let mut saved = 0;
+        for &value in &self.values {
+            saved += self.transposes_saved(graph, value);
+        }
+        for &id in &self.ops {
+            if self.scrambles_result(graph, graph.op(id)) {
+                saved -= 1;
+            }
+        }
+
+        // With as many transposes as before, it still pays to get one out from between a layer and
+        // what fuses with it.
+        let follows_layer = |&value: &Value| is_transposed_layer(graph, value);
+        saved > 0 || (saved == 0 && self.values.iter().any(follows_layer))
     }
 
     /// How many transposes next to `value` go, less those that come.
-    fn saving(&self, graph: &Graph, value: Value) -> i64 {
+    fn transposes_saved(&self, graph: &Graph, value: Value) -> i64 {
         let inverse = inverse(&self.order);
-        if graph
-            .ty(value)
-            .dims
-            .as_ref()
-            .is_some_and(|dims| keeps_element_order(dims, &inverse))
+        if let Some(dims) = &graph.ty(value).dims
+            && keeps_element_order(dims, &inverse)
         {
+            // Such a transpose is only a reshape.
             return 0;
         }
-        let order_of = |id: OpId| {
-            Some(graph.op(id))
-                .filter(|op| op.code == Code::Transpose)
-                .and_then(|op| permutation(graph, op))
-        };
-        let outside: Vec<_> = graph
-            .users(value)
-            .filter(|id| !self.members.contains(id))
-            .map(order_of)
-            .collect();
-        let is_still_needed = outside.contains(&None);
-        let undone = i64::from(outside.iter().flatten().any(|order| *order == inverse));
-        match graph.producer(value) {
-            Some(id) if self.members.contains(&id) => undone - i64::from(is_still_needed),
-            producer => match producer.and_then(order_of) {
-                Some(order) => i64::from(order == self.order) - i64::from(is_still_needed),
-                None => undone - 1,
-            },
+
+        // Outside the region, a transpose that reads the value cancels or merges. Any other user
+        // needs the value in its present order.
+        let mut user_cancels = false;
+        let mut is_still_needed = false;
+        for id in graph.users(value).filter(|id| !self.members.contains(id)) {
+            match transpose_order(graph, graph.op(id)) {
+                Some(order) => user_cancels |= order == inverse,
+                None => is_still_needed = true,
+            }
         }
+
+        if let Some(producer) = graph.producer(value) {
+            if self.members.contains(&producer) {
+                return i64::from(user_cancels) - i64::from(is_still_needed);
+            }
+            if let Some(order) = transpose_order(graph, graph.op(producer)) {
+                let producer_cancels = order == self.order;
+                return i64::from(producer_cancels) - i64::from(is_still_needed);
+            }
+        }
+        // The value needs a new transpose on its way into the region.
+        i64::from(user_cancels) - 1
     }
 
+    /// Whether `op` is a reduction whose remaining axes would need a transpose of their own.
     fn scrambles_result(&self, graph: &Graph, op: &Op) -> bool {
-        is_reduction(op.code)
-            && !op.attrs.get(KEEP_DIMS)
-            && graph
-                .reduced_axes(op)
-                .is_some_and(|axes| !remaining_order(&self.order, &axes).is_sorted())
+        if !is_reduction(op.code) || op.attrs.get(KEEP_DIMS) {
+            return false;
+        }
+        let Some(axes) = graph.reduced_axes(op) else {
+            return false;
+        };
+        !remaining_order(&self.order, &axes).is_sorted()
     }
+}
+
+/// Whether `value` is the transposed result of an op that an activation would fuse with.
+fn is_transposed_layer(graph: &Graph, value: Value) -> bool {
+    let source = graph.operand_of(value, Code::Transpose);
+    source.is_some_and(|source| graph.can_take_activation(source))
 }
 
 /// Whether reordering the value's axes takes no op.
@@ -155,7 +178,7 @@ fn is_free(graph: &Graph, value: Value) -> bool {
 
 /// The operands whose axes follow the result's, if the op can work on `rank` axes in another order.
 fn reorderable_operands(graph: &Graph, op: &Op, rank: usize) -> Option<Range<usize>> {
-    let operands = match op.code {
+    let data_operands = match op.code {
         Code::Concatenation => 0..op.inputs.len(),
         Code::Pad | Code::Padv2 | Code::MirrorPad | Code::Slice | Code::SplitV => 0..1,
         Code::Split => 1..2,
@@ -163,17 +186,20 @@ fn reorderable_operands(graph: &Graph, op: &Op, rank: usize) -> Option<Range<usi
         code if is_elementwise(code) => 0..op.inputs.len(),
         _ => return None,
     };
+
     let has_rank = |value: Value| graph.ty(value).rank() == Some(rank);
-    let fits = |(index, &input): (usize, &Value)| match operands.contains(&index) {
-        true => has_rank(input) || is_free(graph, input),
-        false => graph.as_constant(input).is_some(),
-    };
-    require(
-        op.inputs.iter().enumerate().all(fits) && (is_reduction(op.code) || has_rank(op.output())),
-    )?;
-    Some(operands)
+    for (operand, &input) in op.inputs.iter().enumerate() {
+        if data_operands.contains(&operand) {
+            require(has_rank(input) || is_free(graph, input))?;
+        } else {
+            require(graph.as_constant(input).is_some())?;
+        }
+    }
+    require(is_reduction(op.code) || has_rank(op.output()))?;
+    Some(data_operands)
 }
 
+/// The permutation that undoes `order`. Of other distinct numbers, it is the one that sorts them.
 fn inverse(order: &[usize]) -> Vec<usize> {
     let mut axes: Vec<_> = (0..order.len()).collect();
     axes.sort_by_key(|&axis| order[axis]);
@@ -186,51 +212,101 @@ fn remaining_order(order: &[usize], removed: &[usize]) -> Vec<usize> {
         .filter(|axis| !removed.contains(axis))
         .map(|axis| order[axis])
         .collect();
+    // Inverting twice renumbers the axes from zero, and keeps their order.
     inverse(&inverse(&kept))
 }
 
+/// `op(x)` → `transpose(op(transpose(x, order⁻¹)), order)`
+fn reorder(graph: &mut Graph, id: OpId, order: &[usize]) {
+    let op = graph.op(id).clone();
+    let Some(results) = emit_reordered(&mut Builder::before(graph, id), &op, order) else {
+        return;
+    };
+
+    for (&old, new) in op.outputs.iter().zip(results) {
+        graph.fact_mut(new).ty = graph.ty(old).clone();
+        graph.replace_uses(old, new);
+    }
+    graph.erase(id);
+}
+
 /// The op's results, computed on operands in the other order and transposed back.
-fn reordered(b: &mut Builder, op: &Op, order: &[usize]) -> Option<Vec<Value>> {
-    let (rank, inverse) = (order.len(), inverse(order));
-    let (mut inputs, mut attrs, mut result_order) =
-        (op.inputs.clone(), op.attrs.clone(), order.to_vec());
-    for input in &mut inputs[reorderable_operands(b, op, rank)?] {
-        if let Some(tensor) = b.as_constant(*input).filter(|tensor| tensor.rank() > 0) {
-            let shape = [&vec![1; rank.checked_sub(tensor.rank())?], tensor.shape()].concat();
-            let moved = tensor.reshaped(&shape).permuted(&inverse);
-            *input = b.constant(moved);
-        } else if b.ty(*input).rank() == Some(rank) {
-            *input = b.transpose(*input, &inverse).ok()?;
-        }
+fn emit_reordered(b: &mut Builder, op: &Op, order: &[usize]) -> Option<Vec<Value>> {
+    let inverse = inverse(order);
+    let mut reordered = op.clone();
+    for operand in reorderable_operands(b, op, order.len())? {
+        reordered.inputs[operand] = transpose_operand(b, op.inputs[operand], &inverse)?;
     }
-    let moved_axis = |axis: i64| Some(order[axis_index(axis, rank).ok()?] as i64);
-    match op.code {
-        Code::Concatenation => attrs = attrs.with(AXIS, moved_axis(op.attrs.get(AXIS))?),
-        Code::Split | Code::SplitV => {
-            let operand = if op.code == Code::Split { 0 } else { 2 };
-            let axis = moved_axis(b.fact(inputs[operand]).int()?)?;
-            inputs[operand] = b.int(axis);
-        }
-        Code::Pad | Code::Padv2 | Code::MirrorPad | Code::Slice => {
-            let rows = b.ints(&inverse.iter().map(|&axis| axis as i64).collect::<Vec<_>>());
-            for per_axis in &mut inputs[1..if op.code == Code::Slice { 3 } else { 2 }] {
-                *per_axis = b.gather(*per_axis, rows, 0).ok()?;
-            }
-        }
-        code if is_reduction(code) => {
-            let axes = b.reduced_axes(op)?;
-            let mut moved: Vec<_> = axes.iter().map(|&axis| order[axis] as i64).collect();
-            moved.sort_unstable();
-            inputs[1] = b.ints(&moved);
-            if !op.attrs.get(KEEP_DIMS) {
-                result_order = remaining_order(order, &axes);
-            }
-        }
-        _ => {}
-    }
-    let results = b.emit_several(op.code, &inputs, attrs).ok()?;
+    renumber_axes(b, &mut reordered, order)?;
+
+    let result_order = if is_reduction(op.code) && !op.attrs.get(KEEP_DIMS) {
+        remaining_order(order, &b.reduced_axes(op)?)
+    } else {
+        order.to_vec()
+    };
+    let results = b
+        .emit_several(op.code, &reordered.inputs, reordered.attrs)
+        .ok()?;
     results
         .into_iter()
         .map(|result| b.transpose(result, &result_order).ok())
         .collect()
+}
+
+/// A constant first gets the axes that broadcasting would give it. A scalar stays as it is.
+fn transpose_operand(b: &mut Builder, operand: Value, order: &[usize]) -> Option<Value> {
+    if let Some(tensor) = b.as_constant(operand)
+        && tensor.rank() > 0
+    {
+        let mut shape = vec![1; order.len().checked_sub(tensor.rank())?];
+        shape.extend(tensor.shape());
+        let transposed = tensor.reshaped(&shape).permuted(order);
+        return Some(b.constant(transposed));
+    }
+    if b.ty(operand).rank() != Some(order.len()) {
+        return Some(operand);
+    }
+    b.transpose(operand, order).ok()
+}
+
+/// Updates the options and operands that speak of axes, now that axis `i` has become `order[i]`.
+fn renumber_axes(b: &mut Builder, op: &mut Op, order: &[usize]) -> Option<()> {
+    let renumbered = |axis: i64| Some(order[axis_index(axis, order.len()).ok()?] as i64);
+    match op.code {
+        Code::Concatenation => {
+            let axis = renumbered(op.attrs.get(AXIS))?;
+            op.attrs = op.attrs.clone().with(AXIS, axis);
+        }
+        Code::Split | Code::SplitV => {
+            let axis_operand = if op.code == Code::Split { 0 } else { 2 };
+            let axis = renumbered(b.fact(op.inputs[axis_operand]).int()?)?;
+            op.inputs[axis_operand] = b.int(axis);
+        }
+        Code::Pad | Code::Padv2 | Code::MirrorPad => {
+            let paddings = &mut op.inputs[1..2];
+            reorder_rows(b, paddings, order)?;
+        }
+        Code::Slice => {
+            let begin_and_size = &mut op.inputs[1..3];
+            reorder_rows(b, begin_and_size, order)?;
+        }
+        code if is_reduction(code) => {
+            let axes = b.reduced_axes(op)?;
+            let mut axes: Vec<_> = axes.iter().map(|&axis| order[axis] as i64).collect();
+            axes.sort_unstable();
+            op.inputs[1] = b.ints(&axes);
+        }
+        _ => {}
+    }
+    Some(())
+}
+
+/// Moves row `i` to `order[i]`, in operands that have one row for each axis.
+fn reorder_rows(b: &mut Builder, operands: &mut [Value], order: &[usize]) -> Option<()> {
+    let rows: Vec<_> = inverse(order).into_iter().map(|axis| axis as i64).collect();
+    let rows = b.ints(&rows);
+    for operand in operands {
+        *operand = b.gather(*operand, rows, 0).ok()?;
+    }
+    Some(())
 }

@@ -17,91 +17,107 @@ pub const RULES: &[Rule] = rules![
     keep_reduced_axes: Reshape | ExpandDims,
 ];
 
+/// `concat(x, empty, y)` → `concat(x, y)`
 fn drop_empty_parts(b: &mut Builder, op: &Op) -> Option<Value> {
-    let axis = axis_index(op.attrs.get(AXIS), b.ty(op.output()).rank()?).ok()?;
-    let is_empty = |part: Value| {
-        b.ty(part)
-            .dims
-            .as_ref()
-            .is_some_and(|dims| dims[axis].is(0))
-    };
-    let parts: Vec<_> = op
-        .inputs
-        .iter()
-        .copied()
-        .filter(|&part| !is_empty(part))
-        .collect();
-    require((1..op.inputs.len()).contains(&parts.len()))?;
+    let rank = b.ty(op.output()).rank()?;
+    let axis = axis_index(op.attrs.get(AXIS), rank).ok()?;
+
+    let mut parts = op.inputs.to_vec();
+    parts.retain(|&part| match &b.ty(part).dims {
+        Some(dims) => !dims[axis].is(0),
+        None => true,
+    });
+    require(!parts.is_empty() && parts.len() < op.inputs.len())?;
     b.concat(&parts, axis as i64).ok()
 }
 
-/// All the pieces of a tensor, joined in order along the axis that they were cut on.
+/// ```text
+/// concat(split(x))   →  x
+/// pack(unpack(x))    →  x
+/// concat(unpack(x))  →  reshape(x)
+/// ```
+///
+/// All the pieces must be joined, in order, along the axis that they were cut on.
 fn rejoin_pieces(b: &mut Builder, op: &Op) -> Option<Value> {
-    let cut = b
-        .source(op.inputs[0])
-        .filter(|cut| cut.outputs == op.inputs)?;
+    let cut = b.source(op.inputs[0])?;
+    require(cut.outputs == op.inputs)?;
     let (whole, cut_axis) = match (cut.code, op.code) {
         (Code::Split, Code::Concatenation) => (cut.inputs[1], b.fact(cut.inputs[0]).int()?),
         (Code::SplitV, Code::Concatenation) => (cut.inputs[0], b.fact(cut.inputs[2]).int()?),
         (Code::Unpack, _) => (cut.inputs[0], cut.attrs.get(AXIS)),
         _ => return None,
     };
-    let (rank, dims) = (b.ty(whole).rank()?, b.dims(op.output()).ok()?);
-    require(axis_index(cut_axis, rank).ok()? == axis_index(op.attrs.get(AXIS), dims.len()).ok()?)?;
-    if rank == dims.len() {
-        Some(whole)
-    } else {
-        b.reshape_as(whole, op.output())
+
+    let whole_rank = b.ty(whole).rank()?;
+    let joined_rank = b.ty(op.output()).rank()?;
+    let cut_axis = axis_index(cut_axis, whole_rank).ok()?;
+    let join_axis = axis_index(op.attrs.get(AXIS), joined_rank).ok()?;
+    require(cut_axis == join_axis)?;
+
+    if whole_rank == joined_rank {
+        return Some(whole);
     }
+    b.reshape_as(whole, op.output())
 }
 
+/// `pack(x)` → `expand_dims(x)`
 fn pack_one_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
     let [only] = op.inputs[..] else { return None };
     b.expand_dims(only, op.attrs.get(AXIS)).ok()
 }
 
+/// `broadcast_to(x, [1, ..., 1, shape(x)...])` → `reshape(x)`
 fn copy_once_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (own, dims) = (b.dims(op.inputs[0]).ok()?, b.dims(op.output()).ok()?);
-    require(dims.strip_suffix(&own[..])?.iter().all(|dim| dim.is(1)))?;
+    let before = b.dims(op.inputs[0]).ok()?;
+    let after = b.dims(op.output()).ok()?;
+    let added = after.strip_suffix(&before[..])?;
+    require(added.iter().all(|dim| dim.is(1)))?;
     b.reshape_as(op.inputs[0], op.output())
 }
 
+/// `dynamic_update_slice(x, update, start)` → `update`, where that has the shape of `x`
+///
 /// The start is clamped, so it does not matter.
 fn overwrite_everything(b: &mut Builder, op: &Op) -> Option<Value> {
-    b.ty(op.inputs[0])
-        .same_shape(b.ty(op.inputs[1]))
-        .then_some(op.inputs[1])
+    let x = op.inputs[0];
+    let update = op.inputs[1];
+    b.ty(x).same_shape(b.ty(update)).then_some(update)
 }
 
+/// `reduce(x, axes)` → `squeeze(x, axes)`, or `x` with `keep_dims`, where those axes have size one
 fn reduce_single_elements(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (axes, dims) = (b.reduced_axes(op)?, b.dims(op.inputs[0]).ok()?);
+    let axes = b.reduced_axes(op)?;
+    let dims = b.dims(op.inputs[0]).ok()?;
     require(axes.iter().all(|&axis| dims[axis].is(1)))?;
-    let removed = axes
-        .iter()
-        .filter(|_| !op.attrs.get(KEEP_DIMS))
-        .map(|&axis| axis as i64);
-    b.squeeze(op.inputs[0], &removed.collect::<Vec<_>>()).ok()
+
+    let removed = if op.attrs.get(KEEP_DIMS) {
+        Vec::new()
+    } else {
+        axes.iter().map(|&axis| axis as i64).collect()
+    };
+    b.squeeze(op.inputs[0], &removed).ok()
 }
 
-/// A reshape that puts back the axes that a reduction removed, or removes those that it kept.
+/// `reshape(reduce(x))` → `reduce(x)` with `keep_dims` flipped
+///
+/// The reshape must put back the axes that the reduction removed, or remove those that it kept.
 fn keep_reduced_axes(b: &mut Builder, op: &Op) -> Option<Value> {
-    let reduction = b
-        .sole_source(op.inputs[0])
-        .filter(|inner| is_reduction(inner.code))?;
-    let (axes, keep) = (b.reduced_axes(&reduction)?, !reduction.attrs.get(KEEP_DIMS));
-    let dims = b.dims(reduction.inputs[0]).ok()?.into_iter().enumerate();
-    let left = dims.filter_map(|(axis, dim)| {
-        if axes.contains(&axis) {
-            keep.then_some(Dim::ONE)
-        } else {
-            Some(dim)
+    let reduction = b.sole_source(op.inputs[0])?;
+    require(is_reduction(reduction.code))?;
+    let axes = b.reduced_axes(&reduction)?;
+    let keep_dims = !reduction.attrs.get(KEEP_DIMS);
+
+    let input_dims = b.dims(reduction.inputs[0]).ok()?;
+    let mut result_dims = Vec::new();
+    for (axis, dim) in input_dims.into_iter().enumerate() {
+        if !axes.contains(&axis) {
+            result_dims.push(dim);
+        } else if keep_dims {
+            result_dims.push(Dim::ONE);
         }
-    });
-    require(left.eq(b.dims(op.output()).ok()?))?;
-    b.emit(
-        reduction.code,
-        &reduction.inputs,
-        reduction.attrs.clone().with(KEEP_DIMS, keep),
-    )
-    .ok()
+    }
+    require(result_dims == b.dims(op.output()).ok()?)?;
+
+    let options = reduction.attrs.clone().with(KEEP_DIMS, keep_dims);
+    b.emit(reduction.code, &reduction.inputs, options).ok()
 }

@@ -1,5 +1,6 @@
 //! Data movement that does nothing, or that a single reshape or transpose can do.
 
+use super::operands::is_reshape;
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
 use crate::ir::{Dim, Graph, MAX_TRACKED_ELEMENTS, Op, Value};
@@ -21,13 +22,21 @@ pub const RULES: &[Rule] = rules![
     pack_as_gather: Pack,
 ];
 
+// Operands of STRIDED_SLICE.
+const BEGIN: usize = 1;
+const STRIDES: usize = 3;
+
+/// `op(x, ...)` → `x`, where the result has the shape of `x`
+///
 /// None of these ops can give its input's shape without giving its input.
 fn drop_same_shape(b: &mut Builder, op: &Op) -> Option<Value> {
-    b.ty(op.inputs[0])
-        .same_shape(b.ty(op.output()))
-        .then_some(op.inputs[0])
+    let x = op.inputs[0];
+    b.ty(x).same_shape(b.ty(op.output())).then_some(x)
 }
 
+/// `concat(x)` or `split(x, 1)` → `x`
+///
+/// Rules run only on ops with one result, so any split that gets here has one piece.
 fn drop_single_piece(_: &mut Builder, op: &Op) -> Option<Value> {
     match op.code {
         Code::Concatenation => (op.inputs.len() == 1).then_some(op.inputs[0]),
@@ -36,48 +45,52 @@ fn drop_single_piece(_: &mut Builder, op: &Op) -> Option<Value> {
     }
 }
 
+/// `x[:, :]` → `x`
 fn drop_whole_slice(b: &mut Builder, op: &Op) -> Option<Value> {
-    require(
-        b.fact(op.inputs[3])
-            .ints()?
-            .iter()
-            .all(|&stride| stride > 0),
-    )?;
+    let strides = b.fact(op.inputs[STRIDES]).ints()?;
+    require(strides.iter().all(|&stride| stride > 0))?;
+
     let steps = slice_steps(&Site::of(b, op)).ok()??;
     require(steps.iter().all(|step| matches!(step, Step::Range { .. })))?;
     drop_same_shape(b, op)
 }
 
-/// Taking every index of an axis in order only regroups the axis.
+/// `gather(x, [0, 1, ..., n - 1])` → `x` or `reshape(x)`, along an axis of size `n`
 fn gather_in_order_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (dims, indices) = (b.dims(op.inputs[0]).ok()?, b.as_constant(op.inputs[1])?);
-    let extent = dims[axis_index(op.attrs.get(AXIS), dims.len()).ok()?];
-    require(op.attrs.get(BATCH_DIMS) == 0 && extent == indices.len().into())?;
-    require(
-        indices
-            .values::<i64>()
-            .iter()
-            .zip(0..)
-            .all(|(&index, place)| index == place),
-    )?;
+    let dims = b.dims(op.inputs[0]).ok()?;
+    let indices = b.as_constant(op.inputs[1])?;
+    let axis = axis_index(op.attrs.get(AXIS), dims.len()).ok()?;
+    require(op.attrs.get(BATCH_DIMS) == 0 && dims[axis] == indices.len().into())?;
+
+    let in_order = 0..indices.len() as i64;
+    require(indices.values::<i64>().iter().copied().eq(in_order))?;
     drop_same_shape(b, op).or_else(|| b.reshape_as(op.inputs[0], op.output()))
 }
 
+/// `reshape(reshape(x), shape)` → `reshape(x, shape)`
 fn skip_inner_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let inner = b
-        .source(op.inputs[0])
-        .filter(|inner| matches!(inner.code, Code::Reshape | Code::Squeeze | Code::ExpandDims))?;
+    let inner = b.source(op.inputs[0])?;
+    require(is_reshape(inner.code))?;
     b.reshape(inner.inputs[0], op.inputs[1]).ok()
 }
 
+/// `reshape(x, computed)`, `squeeze(x)` or `expand_dims(x)` → `reshape(x, constant)`
+///
 /// A constant shape frees the ops that computed it, and keeps the op on XNNPACK.
 fn use_constant_shape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let shape = b.constant_shape(&b.dims(op.output()).ok()?)?;
-    let is_ambiguous = |sizes: Vec<i64>| sizes.contains(&0) && sizes.contains(&-1);
-    require(op.code != Code::Reshape || b.fact(op.inputs[1]).ints().is_none_or(is_ambiguous))?;
+    let dims = b.dims(op.output()).ok()?;
+    let shape = b.constant_shape(&dims)?;
+
+    if op.code == Code::Reshape
+        && let Some(sizes) = b.fact(op.inputs[1]).ints()
+    {
+        // A shape that is constant already stays, unless a 0 leaves its -1 undetermined.
+        require(sizes.contains(&0) && sizes.contains(&-1))?;
+    }
     b.reshape(op.inputs[0], shape).ok()
 }
 
+/// For each axis of a transpose's result, the axis of its input, if they are known.
 pub fn permutation(graph: &Graph, transpose: &Op) -> Option<Vec<usize>> {
     // Nothing has checked the operands of a pinned op.
     require(!transpose.is_pinned())?;
@@ -87,14 +100,14 @@ pub fn permutation(graph: &Graph, transpose: &Op) -> Option<Vec<usize>> {
         .collect()
 }
 
+/// `transpose(transpose(x, first), second)` → `transpose(x, first[second])`
 fn merge_transposes(b: &mut Builder, op: &Op) -> Option<Value> {
     let inner = b.made_by(op.inputs[0], Code::Transpose)?;
-    let (first, second) = (permutation(b, &inner)?, permutation(b, op)?);
-    b.transpose(
-        inner.inputs[0],
-        &second.iter().map(|&axis| first[axis]).collect::<Vec<_>>(),
-    )
-    .ok()
+    let first = permutation(b, &inner)?;
+    let second = permutation(b, op)?;
+
+    let both: Vec<_> = second.iter().map(|&axis| first[axis]).collect();
+    b.transpose(inner.inputs[0], &both).ok()
 }
 
 /// Moving only axes of size one leaves the elements in their order.
@@ -102,15 +115,20 @@ pub fn keeps_element_order(dims: &[Dim], axes: &[usize]) -> bool {
     axes.iter().filter(|&&axis| !dims[axis].is(1)).is_sorted()
 }
 
+/// `transpose(x)` → `x` where no axis moves, or `reshape(x)` where only axes of size one do
 fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (axes, dims) = (permutation(b, op)?, b.dims(op.inputs[0]).ok()?);
+    let x = op.inputs[0];
+    let axes = permutation(b, op)?;
+    let dims = b.dims(x).ok()?;
     if axes.is_sorted() {
-        return Some(op.inputs[0]);
+        return Some(x);
     }
+
     require(keeps_element_order(&dims, &axes))?;
-    b.reshape_as(op.inputs[0], op.output())
+    b.reshape_as(x, op.output())
 }
 
+/// `pack(x, y, z)[1]` → `y`
 fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
     let pack = b.made_by(op.inputs[0], Code::Pack)?;
     Some(pack.inputs[picked_index(b, op)?])
@@ -118,41 +136,43 @@ fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// The index of the one element that a strided slice takes from a vector of known length.
 fn picked_index(b: &Builder, slice: &Op) -> Option<usize> {
-    let [Step::Index { entry, .. }] = slice_steps(&Site::of(b, slice)).ok()??[..] else {
+    let steps = slice_steps(&Site::of(b, slice)).ok()??;
+    let [Step::Index { entry, .. }] = steps[..] else {
         return None;
     };
-    axis_index(
-        b.fact(slice.inputs[1]).ints()?[entry],
-        b.ty(slice.inputs[0]).count()?,
-    )
-    .ok()
+
+    let index = b.fact(slice.inputs[BEGIN]).ints()?[entry];
+    let len = b.ty(slice.inputs[0]).count()?;
+    axis_index(index, len).ok()
 }
 
-/// A shape made of constants and of several extents of one other shape takes at most two ops.
+/// `pack(shape[1], 7, shape[0])` → `gather(concat(shape, [7]), [1, len(shape), 0])`
+///
+/// A shape made of constants and of several extents of one other shape then takes at most two ops.
 fn pack_as_gather(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (constants, picks): (Vec<Value>, Vec<_>) =
-        op.inputs.iter().partition(|&&x| b.as_constant(x).is_some());
-    require(picks.len() >= 2 && b.dtype(op.output()) == DType::I32)?;
-    let shape = b.made_by(picks[0], Code::StridedSlice)?.inputs[0];
-    let mut appended = b
-        .ty(shape)
-        .count()
-        .filter(|&count| count <= MAX_TRACKED_ELEMENTS)?..;
-    let place = |&x: &Value| match b.as_constant(x) {
-        Some(_) => appended.next(),
-        None => picked_index(
-            b,
-            &*b.solely_made_by(x, Code::StridedSlice)
-                .filter(|pick| pick.inputs[0] == shape)?,
-        ),
-    };
-    let places: Vec<_> = op
-        .inputs
-        .iter()
-        .map(place)
-        .map(|place| Some(place? as i64))
-        .collect::<Option<_>>()?;
+    let mut extents = op.inputs.to_vec();
+    extents.retain(|&element| b.as_constant(element).is_none());
+    require(extents.len() >= 2 && b.dtype(op.output()) == DType::I32)?;
+
+    let shape = b.operand_of(extents[0], Code::StridedSlice)?;
+    let shape_len = b.ty(shape).count()?;
+    require(shape_len <= MAX_TRACKED_ELEMENTS)?;
+
+    let mut constants = Vec::new();
+    let mut indices = Vec::new();
+    for &element in &op.inputs {
+        if b.as_constant(element).is_some() {
+            indices.push((shape_len + constants.len()) as i64);
+            constants.push(element);
+        } else {
+            let slice = b.solely_made_by(element, Code::StridedSlice)?;
+            require(slice.inputs[0] == shape)?;
+            indices.push(picked_index(b, &slice)? as i64);
+        }
+    }
+
     let constants = b.vector(&constants).ok()?;
-    let (pool, places) = (b.concat(&[shape, constants], 0).ok()?, b.ints(&places));
-    b.gather(pool, places, 0).ok()
+    let pool = b.concat(&[shape, constants], 0).ok()?;
+    let indices = b.ints(&indices);
+    b.gather(pool, indices, 0).ok()
 }

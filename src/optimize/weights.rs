@@ -1,9 +1,11 @@
 //! Folds per-channel scales and shifts into the weights and bias of the layer before or after them.
 //!
-//! In float that changes next to nothing. Before quantization it can ruin a model: a scale that evens out features of
-//! very different sizes must stay in front of the kernel that rounds them, and weights that share one scale must stay
-//! alike in size. So the rules depend on how the layers are going to be rounded.
+//! In float that changes next to nothing. Before quantization it can ruin a model: a scale that
+//! evens out features of very different sizes must stay in front of the kernel that rounds them,
+//! and weights that share one scale must stay alike in size. So the rules depend on how the layers
+//! are going to be rounded.
 
+use super::layer::Layer;
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
 use crate::ir::{Op, Value, dims_of};
@@ -11,8 +13,16 @@ use crate::ops::{Builder, Window};
 use crate::schema::{Code, Padding};
 use crate::tensor::Tensor;
 
-/// Factors that differ by no more than this change the error of rounding by a decibel or two at most.
+/// Factors that differ by no more than this change the error of rounding by a decibel or two
+/// at most.
 const MOST_EVEN_SPREAD: f32 = 1.5;
+
+/// Reading more weights than this to fold an input's shift slows the conversion, for an op that is
+/// cheap next to such a layer.
+const MOST_WEIGHTS_READ: usize = 1 << 18;
+
+/// A larger shift may cancel most of the input, and the digits lost would show.
+const MOST_INPUT_SHIFT: f32 = 16.0;
 
 /// How the layers' weights are going to be stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -26,8 +36,13 @@ pub enum Rounding {
     PerTensor,
 }
 
+/// The rules for what follows a layer, and those for what precedes one.
 pub fn rules_for(rounding: Rounding) -> [&'static [Rule]; 2] {
-    let output_rules: &[Rule] = match rounding {
+    [output_rules(rounding), input_rules(rounding)]
+}
+
+fn output_rules(rounding: Rounding) -> &'static [Rule] {
+    match rounding {
         Rounding::None | Rounding::PerChannel => {
             rules![fold_shift_into_bias: Add, fold_scale_into_weights: Mul | Div]
         }
@@ -37,227 +52,174 @@ pub fn rules_for(rounding: Rounding) -> [&'static [Rule]; 2] {
         Rounding::PerTensor => {
             rules![fold_shift_into_bias: Add, fold_even_scale_into_weights: Mul | Div]
         }
-    };
-    let input_rules: &[Rule] = match rounding {
+    }
+}
+
+fn input_rules(rounding: Rounding) -> &'static [Rule] {
+    match rounding {
         Rounding::None => rules![
-            fold_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
+            fold_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose
+                | FullyConnected,
             fold_input_shift: Conv2d | DepthwiseConv2d | FullyConnected,
         ],
-        // The shift stays too: without it, the weights' errors would be multiplied by the input's mean.
+        // The shift stays too: without it, the weights' errors would be multiplied by the input's
+        // mean.
         _ => rules![
-            fold_even_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d | Conv3dTranspose | FullyConnected,
+            fold_even_input_scale: Conv2d | DepthwiseConv2d | TransposeConv | Conv3d
+                | Conv3dTranspose | FullyConnected,
         ],
-    };
-    [output_rules, input_rules]
-}
-
-/// An op that is linear in its input and has channels last. Its weights are operand 1.
-pub struct Layer {
-    op: Op,
-    input_operand: usize,
-    bias_operand: usize,
-    /// The axes of the weights that run over the input and the output channels.
-    input_axis: usize,
-    channel_axis: usize,
-    pub channels: usize,
-}
-
-impl Layer {
-    fn of(b: &Builder, op: &Op) -> Option<Layer> {
-        let (input_operand, bias_operand, input_axis, channel_axis) = match op.code {
-            Code::FullyConnected => (0, 2, 1, 0),
-            Code::Conv2d => (0, 2, 3, 0),
-            Code::DepthwiseConv2d => (0, 2, 3, 3),
-            Code::TransposeConv => (2, 3, 3, 0),
-            Code::Conv3d => (0, 2, 3, 4),
-            Code::Conv3dTranspose => (2, 3, 4, 3),
-            _ => return None,
-        };
-        require(b.is_f32(op.output()))?;
-        let channels = b.ty(op.output()).dims.as_ref()?.last()?.value()? as usize;
-        Some(Layer {
-            op: op.clone(),
-            input_operand,
-            bias_operand,
-            input_axis,
-            channel_axis,
-            channels,
-        })
-    }
-
-    pub fn before(b: &Builder, value: Value) -> Option<Layer> {
-        Layer::of(b, &*b.sole_source(value)?)
-    }
-
-    /// The weights, if changing them adds little to the file.
-    pub fn own_weights(&self, b: &Builder) -> Option<Tensor> {
-        /// Sharing more than this is worth an op.
-        const MOST_COPIED_BYTES: usize = 64 << 10;
-        let is_unshared = b.users(self.op.inputs[1]).len() == 1;
-        b.as_constant(self.op.inputs[1])
-            .filter(|all| is_unshared || all.byte_len() <= MOST_COPIED_BYTES)
-            .cloned()
-    }
-
-    fn input(&self) -> Value {
-        self.op.inputs[self.input_operand]
-    }
-
-    fn bias(&self) -> Option<Value> {
-        self.op
-            .inputs
-            .get(self.bias_operand)
-            .copied()
-            .filter(|&bias| bias != Value::ABSENT)
-    }
-
-    fn emit(
-        &self,
-        b: &mut Builder,
-        input: Value,
-        weights: Value,
-        bias: Option<Value>,
-    ) -> Option<Value> {
-        require(bias.is_none_or(|bias| b.as_constant(bias).is_some()))?;
-        let mut inputs = self.op.inputs.clone();
-        (inputs[self.input_operand], inputs[1]) = (input, weights);
-        if let Some(bias) = bias {
-            inputs.resize(self.bias_operand + 1, Value::ABSENT);
-            inputs[self.bias_operand] = bias;
-        }
-        b.origin = self.op.origin.clone();
-        b.emit(self.op.code, &inputs, self.op.attrs.clone()).ok()
     }
 }
 
-/// A constant that varies along the last axis of `x` at most, as one value for each of so many channels.
+/// A constant as one value for each of so many channels, if it varies along the last axis of `x`
+/// at most.
 fn per_channel(b: &Builder, x: Value, constant: Value, channels: usize) -> Option<Tensor> {
-    let tensor = b
-        .finite_constant(constant)
-        .filter(|_| b.absorbs(x, constant))?;
-    require(
-        tensor
-            .shape()
-            .last()
-            .is_none_or(|&last| last == tensor.len())
-            && [1, channels].contains(&tensor.len()),
-    )?;
-    Some(tensor.reshaped(&[tensor.len()]).broadcast(&[channels]))
+    let tensor = b.finite_constant(constant)?;
+    require(b.absorbs(x, constant))?;
+
+    let len = tensor.len();
+    let is_one_row = tensor.shape().last().is_none_or(|&last| last == len);
+    require(is_one_row && (len == 1 || len == channels))?;
+    Some(tensor.reshaped(&[len]).broadcast(&[channels]))
 }
 
-/// The computed and the constant operand of a product, or of a division by a constant.
-fn scaling(b: &Builder, op: &Op) -> Option<(Value, Value)> {
-    require(matches!(op.code, Code::Mul | Code::Div))?;
-    b.with_constant(op)
-        .filter(|&(x, scale)| (op.code == Code::Mul || x == op.inputs[0]) && b.is_moderate(scale))
+/// `x * scale` or `x / scale`, for a constant `scale`.
+struct Scaling {
+    x: Value,
+    scale: Value,
+    divides: bool,
 }
 
-fn factors(scaling: &Op, scale: &Tensor) -> Option<Vec<f32>> {
-    let factor = |&x: &f32| {
-        Some(if scaling.code == Code::Div {
-            x.recip()
-        } else {
-            x
-        })
-        .filter(|x| x.is_finite())
-    };
-    scale.values().iter().map(factor).collect()
+impl Scaling {
+    fn of(b: &Builder, op: &Op) -> Option<Scaling> {
+        require(matches!(op.code, Code::Mul | Code::Div))?;
+        let (x, scale) = b.with_constant(op)?;
+        let divides = op.code == Code::Div;
+        require(!divides || x == op.inputs[0])?;
+        require(b.is_moderate(scale))?;
+        Some(Scaling { x, scale, divides })
+    }
+
+    /// The scaling that computes a layer's input, where nothing else uses it.
+    fn before(b: &Builder, layer: &Layer) -> Option<Scaling> {
+        let op = b.sole_source(layer.input())?;
+        Scaling::of(b, &op)
+    }
+
+    /// What each of so many channels is multiplied by.
+    fn factors(&self, b: &Builder, channels: usize) -> Option<Vec<f32>> {
+        let scale = per_channel(b, self.x, self.scale, channels)?;
+        let mut factors = scale.values::<f32>().to_vec();
+        if self.divides {
+            for factor in &mut factors {
+                *factor = factor.recip();
+            }
+        }
+        require(factors.iter().all(|factor| factor.is_finite()))?;
+        Some(factors)
+    }
+
+    /// Gives up unless the factors are alike in size. A factor of zero needs no precision.
+    fn require_even(&self, b: &Builder) -> Option<()> {
+        let largest = b.largest_magnitude(self.scale)?;
+        let is_even = |&factor: &f32| factor == 0.0 || factor.abs() * MOST_EVEN_SPREAD >= largest;
+        require(b.finite_constant(self.scale)?.values().iter().all(is_even))
+    }
 }
 
+/// `layer(x, w, bias) + shift` → `layer(x, w, bias + shift)`
 fn fold_shift_into_bias(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, shift) = b.with_constant(op)?;
-    let layer = Layer::before(b, x)?;
-    let shift = per_channel(b, x, shift, layer.channels)?;
+    let (y, shift) = b.with_constant(op)?;
+    let layer = Layer::before(b, y)?;
+    let shift = per_channel(b, y, shift, layer.channels)?;
+
     let shift = b.constant(shift);
-    let bias = layer
-        .bias()
-        .map_or(Ok(shift), |bias| b.add(bias, shift))
-        .ok()?;
-    layer.emit(b, layer.input(), layer.op.inputs[1], Some(bias))
+    let bias = match layer.bias() {
+        Some(bias) => b.add(bias, shift).ok()?,
+        None => shift,
+    };
+    layer.emit(b, layer.input(), layer.weights(), Some(bias))
 }
 
+/// `layer(x, w, bias) * scale` → `layer(x, w * scale, bias * scale)`
 fn fold_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, scale) = scaling(b, op)?;
-    let layer = Layer::before(b, x)?;
-    let factors = factors(op, &per_channel(b, x, scale, layer.channels)?)?;
-    let weights = layer
-        .own_weights(b)?
-        .scaled(layer.channel_axis, factors.clone());
-    let (scale, weights) = (b.constant(Tensor::vector(factors)), b.constant(weights));
-    let bias = layer
-        .bias()
-        .map(|bias| b.mul(bias, scale))
-        .transpose()
-        .ok()?;
+    let scaling = Scaling::of(b, op)?;
+    let layer = Layer::before(b, scaling.x)?;
+    let factors = scaling.factors(b, layer.channels)?;
+    let weights = layer.own_weights(b)?;
+
+    let scale = b.constant(Tensor::vector(factors.clone()));
+    let weights = b.constant(weights.scaled(layer.channel_axis, factors));
+    let bias = match layer.bias() {
+        Some(bias) => Some(b.mul(bias, scale).ok()?),
+        None => None,
+    };
     layer.emit(b, layer.input(), weights, bias)
 }
 
-/// Whether `op` scales by a constant whose factors are alike in size. A factor of zero needs no precision.
-fn scales_evenly(b: &Builder, op: &Op) -> Option<()> {
-    let (_, scale) = scaling(b, op)?;
-    let largest = b.largest_magnitude(scale)?;
-    let is_even = |factor: &f32| *factor == 0.0 || factor.abs() * MOST_EVEN_SPREAD >= largest;
-    require(b.finite_constant(scale)?.values().iter().all(is_even))
-}
-
+/// `layer(x, w, bias) * scale` → `layer(x, w * scale, bias * scale)`, for an even scale
 fn fold_even_scale_into_weights(b: &mut Builder, op: &Op) -> Option<Value> {
-    scales_evenly(b, op)?;
+    Scaling::of(b, op)?.require_even(b)?;
     fold_scale_into_weights(b, op)
 }
 
+/// `layer(x, w, bias) * scale` → `layer(x, w * scale, bias * scale)`, for a convolution or an even
+/// scale
 fn fold_scale_unless_uneven_for_dense(b: &mut Builder, op: &Op) -> Option<Value> {
-    let (x, _) = scaling(b, op)?;
-    if b.made_by(x, Code::FullyConnected).is_some() {
-        scales_evenly(b, op)?;
+    let scaling = Scaling::of(b, op)?;
+    if b.made_by(scaling.x, Code::FullyConnected).is_some() {
+        scaling.require_even(b)?;
     }
     fold_scale_into_weights(b, op)
 }
 
+/// `layer(x * scale, w, bias)` → `layer(x, w * scale, bias)`
+fn fold_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
+    let layer = Layer::of(b, op)?;
+    let scaling = Scaling::before(b, &layer)?;
+    let weights = layer.own_weights(b)?;
+    let depth = weights.shape()[layer.input_axis];
+    let factors = scaling.factors(b, depth)?;
+
+    let weights = b.constant(weights.scaled(layer.input_axis, factors));
+    layer.emit(b, scaling.x, weights, layer.bias())
+}
+
+/// `layer(x * scale, w, bias)` → `layer(x, w * scale, bias)`, for an even scale
 fn fold_even_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
-    let product = b.sole_source(Layer::of(b, op)?.input())?;
-    scales_evenly(b, &product)?;
+    let layer = Layer::of(b, op)?;
+    Scaling::before(b, &layer)?.require_even(b)?;
     fold_input_scale(b, op)
 }
 
-fn fold_input_scale(b: &mut Builder, op: &Op) -> Option<Value> {
+/// `layer(x + shift, w, bias)` → `layer(x, w, layer(shift, w, bias))`
+///
+/// The new bias is the layer's response to one patch of the shift alone, which the builder folds.
+fn fold_input_shift(b: &mut Builder, op: &Op) -> Option<Value> {
     let layer = Layer::of(b, op)?;
-    let product = b.sole_source(layer.input())?;
-    let ((x, scale), weights) = (scaling(b, &product)?, layer.own_weights(b)?);
-    let factors = factors(
-        &product,
-        &per_channel(b, x, scale, weights.shape()[layer.input_axis])?,
-    )?;
-    let weights = b.constant(weights.scaled(layer.input_axis, factors));
-    layer.emit(b, x, weights, layer.bias())
+    let sum = b.solely_made_by(layer.input(), Code::Add)?;
+    let (x, shift) = b.with_constant(&sum)?;
+    let weights = b.as_constant(layer.weights())?;
+    require((1..=MOST_WEIGHTS_READ).contains(&weights.len()))?;
+
+    let depth = weights.shape()[layer.input_axis];
+    let filter_size = &weights.shape()[1..weights.rank() - 1];
+    let windows = Window::per_axis(&op.attrs, &dims_of(filter_size));
+    require(windows.iter().all(stays_inside_patch))?;
+    require(b.dims(x).ok()?.last()?.is(depth as i64))?;
+    require(b.largest_magnitude(shift)? <= MOST_INPUT_SHIFT)?;
+
+    let patch_shape = [&[1], filter_size, &[depth]].concat();
+    let patch = per_channel(b, x, shift, depth)?.broadcast(&patch_shape);
+    let patch = b.constant(patch);
+    let response = layer.emit(b, patch, layer.weights(), layer.bias())?;
+    require(b.largest_magnitude(response)? <= MOST_INPUT_SHIFT)?;
+
+    let bias = b.flatten(response).ok()?;
+    layer.emit(b, x, layer.weights(), Some(bias))
 }
 
-/// The new bias is the layer's response to the shift alone. Padding would be left out of the shift.
-fn fold_input_shift(b: &mut Builder, op: &Op) -> Option<Value> {
-    /// Reading more weights than this slows the conversion, for an op that is cheap next to such a layer.
-    const MOST_WEIGHTS: usize = 1 << 18;
-    /// A larger shift may cancel most of the input, and the digits lost would show.
-    const MOST_SHIFT: f32 = 16.0;
-    let layer = Layer::of(b, op)?;
-    let (x, shift) = b.with_constant(&*b.solely_made_by(layer.input(), Code::Add)?)?;
-    let weights = b
-        .as_constant(op.inputs[1])
-        .filter(|weights| (1..=MOST_WEIGHTS).contains(&weights.len()))?;
-    let (depth, size) = (
-        weights.shape()[layer.input_axis],
-        &weights.shape()[1..weights.rank() - 1],
-    );
-    let windows = Window::per_axis(&op.attrs, &dims_of(size));
-    let stays_inside = |(window, &size): (&Window, &usize)| {
-        size == 1 || (window.padding, window.dilation) == (Padding::Valid, 1)
-    };
-    require(
-        windows.iter().zip(size).all(stays_inside) && b.dims(x).ok()?.last()?.is(depth as i64),
-    )?;
-    require(b.largest_magnitude(shift)? <= MOST_SHIFT)?;
-    let patch = per_channel(b, x, shift, depth)?.broadcast(&[&[1], size, &[depth]].concat());
-    let patch = b.constant(patch);
-    let response = layer.emit(b, patch, op.inputs[1], layer.bias())?;
-    require(b.largest_magnitude(response)? <= MOST_SHIFT)?;
-    let bias = b.flatten(response).ok()?;
-    layer.emit(b, x, op.inputs[1], Some(bias))
+/// Whether a window reads only a patch of its own size, and no padding, which is not shifted.
+fn stays_inside_patch(window: &Window) -> bool {
+    window.size.is(1) || (window.padding == Padding::Valid && window.dilation == 1)
 }
