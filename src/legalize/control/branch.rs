@@ -1,6 +1,11 @@
 //! If and Case.
+//!
+//! A predicate that is known at conversion picks its branch, which is inlined. Otherwise both branches are lowered as
+//! subgraphs, and each result takes a type that covers what either gives. A Case becomes a binary search of such
+//! conditionals.
 
-use super::{Body, carriers, facts, truth, types};
+use super::nested::{Body, all_carriers, all_with_carriers, carrier_facts, carrier_types};
+use super::truth;
 use crate::error::error;
 use crate::ir::{Type, Value, attrs};
 use crate::legalize::node::Node;
@@ -11,56 +16,47 @@ use crate::tf::{Function, FunctionRef};
 use anyhow::{Context, Result, ensure};
 use std::{rc::Rc, sync::Arc};
 
+/// Lowers one side of a conditional, from its arguments to its results.
 type Branch<'a> = &'a dyn Fn(&mut Scope, &[Item]) -> Result<Vec<Item>>;
 
 pub fn lower_if(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let (pred, arguments) = n.all_items().split_first().context("it has no predicate")?;
-    let (yes, no) = (
-        s.function(n.attr("then_branch")?)?,
-        s.function(n.attr("else_branch")?)?,
-    );
-    if let Some(failure) = pred.failure() {
-        return Ok(s.fail_all(failure, arguments, yes.results.len()));
+    let (predicate, arguments) = n.all_items().split_first().context("it has no predicate")?;
+    let then_function = s.function(n.attr("then_branch")?)?;
+    let else_function = s.function(n.attr("else_branch")?)?;
+    if let Some(failure) = predicate.failure() {
+        return Ok(s.fail_all(failure, arguments, then_function.results.len()));
     }
-    let pred = s.tensor(pred)?;
-    let pred = truth(&mut s.b, pred)?;
-    choose(
-        s,
-        pred,
-        arguments,
-        [
-            &|s, arguments| s.inline(&yes, arguments),
-            &|s, arguments| s.inline(&no, arguments),
-        ],
-    )
+
+    let predicate = s.tensor(predicate)?;
+    let predicate = truth(&mut s.b, predicate)?;
+    let then_branch: Branch = &|s, arguments| s.inline(&then_function, arguments);
+    let else_branch: Branch = &|s, arguments| s.inline(&else_function, arguments);
+    choose(s, predicate, arguments, then_branch, else_branch)
 }
 
 pub fn lower_case(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let branches: Vec<_> = n
-        .attr::<Vec<FunctionRef>>("branches")?
-        .into_iter()
-        .map(|branch| s.function(branch))
-        .collect::<Result<_>>()?;
+    let mut branches = Vec::new();
+    for reference in n.attr::<Vec<FunctionRef>>("branches")? {
+        branches.push(s.function(reference)?);
+    }
+    let mut items = n.all_items().to_vec();
     ensure!(
-        !branches.is_empty() && !n.all_items().is_empty(),
+        !branches.is_empty() && !items.is_empty(),
         "it needs an index and a branch"
     );
-    if let Some(failure) = n.all_items()[0].failure() {
-        return Ok(s.fail_all(failure, n.all_items(), branches[0].results.len()));
+    if let Some(failure) = items[0].failure() {
+        return Ok(s.fail_all(failure, &items, branches[0].results.len()));
     }
-    // An index out of range takes the last branch.
-    let index = s.tensor(&n.all_items()[0])?;
+
+    // An index out of range takes the last branch. The search does that by itself for one that is too large.
+    let index = s.tensor(&items[0])?;
     let is_negative = s.b.less(index, 0.0)?;
     let index = s.b.select(is_negative, branches.len() as i64, index)?;
-    bisect(
-        s,
-        &branches,
-        0,
-        &[&[Item::Tensor(index)], &n.all_items()[1..]].concat(),
-    )
+    items[0] = Item::Tensor(index);
+    bisect(s, &branches, 0, &items)
 }
 
-/// Picks among `branches`, the first of which has the number `first`. The index is the first item.
+/// Picks among `branches`, the first of which has the number `first`. `items` are the index and then the arguments.
 fn bisect(
     s: &mut Scope,
     branches: &[Arc<Function>],
@@ -70,102 +66,133 @@ fn bisect(
     if let [only] = branches {
         return s.inline(only, &items[1..]);
     }
+
     let (lower, upper) = branches.split_at(branches.len() / 2);
-    let (index, middle) = (s.tensor(&items[0])?, first + lower.len());
-    let pred = s.b.less(index, middle as i64)?;
-    choose(
-        s,
-        pred,
-        items,
-        [&|s, items| bisect(s, lower, first, items), &|s, items| {
-            bisect(s, upper, middle, items)
-        }],
-    )
+    let middle = first + lower.len();
+    let index = s.tensor(&items[0])?;
+    let is_lower = s.b.less(index, middle as i64)?;
+
+    let search_lower: Branch = &|s, items| bisect(s, lower, first, items);
+    let search_upper: Branch = &|s, items| bisect(s, upper, middle, items);
+    choose(s, is_lower, items, search_lower, search_upper)
 }
 
 fn choose(
     s: &mut Scope,
-    pred: Value,
+    predicate: Value,
     arguments: &[Item],
-    [yes, no]: [Branch; 2],
+    then_branch: Branch,
+    else_branch: Branch,
 ) -> Result<Vec<Item>> {
-    if let Some(known) = s.b.uniform_value(pred) {
-        return if known == 0.0 {
-            no(s, arguments)
+    if let Some(known) = s.b.uniform_value(predicate) {
+        let taken = if known == 0.0 {
+            else_branch
         } else {
-            yes(s, arguments)
+            then_branch
         };
+        return taken(s, arguments);
     }
+
     let arguments = s.portable(arguments);
-    let as_outside = |b: &Builder, index: usize| facts(b, &arguments[index]);
-    let mut bodies = [
-        s.nested("then", &arguments, as_outside, yes)?,
-        s.nested("else", &arguments, as_outside, no)?,
-    ];
+    let as_outside = |b: &Builder, index: usize| carrier_facts(b, &arguments[index]);
+    let then_body = s.nested("then", &arguments, as_outside, then_branch)?;
+    let else_body = s.nested("else", &arguments, as_outside, else_branch)?;
     ensure!(
-        bodies[0].results.len() == bodies[1].results.len(),
+        then_body.results.len() == else_body.results.len(),
         "its branches differ in their number of results"
     );
-
-    let (mut results, mut types, mut outputs) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
-    for index in 0..bodies[0].results.len() {
-        results.push(match unify(s, &mut bodies, index) {
-            Ok((failed @ Item::Failed(_), _)) => failed,
-            Ok((item, joined)) => {
-                types.extend(joined);
-                outputs
-                    .iter_mut()
-                    .zip(&bodies)
-                    .for_each(|(outputs, body)| outputs.extend(body.results[index].carriers()));
-                item
-            }
-            Err(error) => s.fail(error),
-        });
-    }
-    let [yes, no] = bodies;
-    let options = attrs![
-        THEN_SUBGRAPH_INDEX = s.adopt(yes.graph, &outputs[0]),
-        ELSE_SUBGRAPH_INDEX = s.adopt(no.graph, &outputs[1])
-    ];
-    let values = s.b.emit_declared(
-        Code::If,
-        &[vec![pred], carriers(&arguments)].concat(),
-        options,
-        types,
-    )?;
-    let mut values = values.into_iter();
-    Ok(results
-        .iter()
-        .map(|item| item.with_carriers(&mut values))
-        .collect())
+    emit_if(s, predicate, &arguments, then_body, else_body)
 }
 
-/// One result as the If gives it, and the types of its carriers.
-fn unify(s: &mut Scope, [yes, no]: &mut [Body; 2], index: usize) -> Result<(Item, Vec<Type>)> {
-    s.cover(yes, index, &no.results[index], Some(&no.graph));
-    s.cover(no, index, &yes.results[index], Some(&yes.graph));
-    let mismatch = || {
-        error!(
-            Unsupported,
-            "its branches give different kinds of thing as result {index}"
-        )
-    };
-    let item = match (&yes.results[index], &no.results[index]) {
-        (failed @ Item::Failed(_), _) | (_, failed @ Item::Failed(_)) => {
-            return Ok((failed.clone(), Vec::new()));
+fn emit_if(
+    s: &mut Scope,
+    predicate: Value,
+    arguments: &[Item],
+    mut then_body: Body,
+    mut else_body: Body,
+) -> Result<Vec<Item>> {
+    let mut results = Vec::new();
+    let mut types = Vec::new();
+    let mut then_outputs = Vec::new();
+    let mut else_outputs = Vec::new();
+    for index in 0..then_body.results.len() {
+        match unify(s, &mut then_body, &mut else_body, index) {
+            Unified::Failed(item) => results.push(item),
+            Unified::Carried { item, joined } => {
+                results.push(item);
+                types.extend(joined);
+                then_outputs.extend(then_body.results[index].carriers());
+                else_outputs.extend(else_body.results[index].carriers());
+            }
         }
-        (Item::List(first), Item::List(second)) => {
-            Item::List(Rc::new(first.admitting(second).ok_or_else(mismatch)?))
-        }
-        (first @ Item::Tensor(_), Item::Tensor(_)) => first.clone(),
-        (first, second) if first == second => first.clone(),
-        _ => return Err(mismatch()),
-    };
-    let [first, second] = [yes, no].map(|body| types(&body.graph, &body.results[index]));
-    let joined: Option<_> = first
+    }
+
+    let options = attrs![
+        THEN_SUBGRAPH_INDEX = s.add_subgraph(then_body.graph, &then_outputs),
+        ELSE_SUBGRAPH_INDEX = s.add_subgraph(else_body.graph, &else_outputs)
+    ];
+    let mut operands = vec![predicate];
+    operands.extend(all_carriers(arguments));
+    let values = s.b.emit_declared(Code::If, &operands, options, types)?;
+    Ok(all_with_carriers(&results, values.into_iter()))
+}
+
+/// One result as the conditional gives it.
+enum Unified {
+    /// `joined` has a type for each carrier of `item`.
+    Carried { item: Item, joined: Vec<Type> },
+    /// Neither subgraph returns anything for it.
+    Failed(Item),
+}
+
+/// Brings result `index` of both branches into one form.
+fn unify(s: &mut Scope, then_body: &mut Body, else_body: &mut Body, index: usize) -> Unified {
+    s.cover(
+        then_body,
+        index,
+        &else_body.results[index],
+        Some(&else_body.graph),
+    );
+    s.cover(
+        else_body,
+        index,
+        &then_body.results[index],
+        Some(&then_body.graph),
+    );
+
+    let then_result = &then_body.results[index];
+    let else_result = &else_body.results[index];
+    if let Some(failure) = then_result.failure().or(else_result.failure()) {
+        return Unified::Failed(Item::Failed(failure));
+    }
+
+    let then_types = carrier_types(&then_body.graph, then_result);
+    let else_types = carrier_types(&else_body.graph, else_result);
+    if let Some(item) = join_items(then_result, else_result)
+        && let Some(joined) = join_types(&then_types, &else_types)
+    {
+        return Unified::Carried { item, joined };
+    }
+    Unified::Failed(s.fail(error!(
+        Unsupported,
+        "its branches give different kinds of thing as result {index}"
+    )))
+}
+
+/// An item that can stand for either, once it has new carriers.
+fn join_items(first: &Item, second: &Item) -> Option<Item> {
+    match (first, second) {
+        (Item::List(first), Item::List(second)) => Some(Item::List(Rc::new(first.join(second)?))),
+        (Item::Tensor(_), Item::Tensor(_)) => Some(first.clone()),
+        _ if first == second => Some(first.clone()),
+        _ => None,
+    }
+}
+
+fn join_types(first: &[Type], second: &[Type]) -> Option<Vec<Type>> {
+    first
         .iter()
-        .zip(&second)
+        .zip(second)
         .map(|(first, second)| first.join(second))
-        .collect();
-    Ok((item, joined.ok_or_else(mismatch)?))
+        .collect()
 }
