@@ -1,4 +1,11 @@
-//! A list of tensors, held as separate values while its indices are known, and as one dense tensor otherwise.
+//! A list of tensors, for which TFLite has no type.
+//!
+//! While its length and all indices are known at conversion, a list is held as separate values, and reading or writing
+//! it emits nothing. Otherwise it is one [`Dense`] tensor with a row for each element, which is also the form in which
+//! it enters a loop or a branch. A list that nothing has written is only a length, since often the first write is what
+//! tells the shape of its elements.
+//!
+//! Lists are values, as in TensorFlow: a write returns a new list.
 
 mod dense;
 
@@ -16,7 +23,7 @@ const MOST_SEPARATE: i64 = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct List {
-    /// As declared.
+    /// The type of the elements, as declared.
     element: Type,
     content: Content,
 }
@@ -31,41 +38,63 @@ enum Content {
     Dense(Dense),
 }
 
+/// A list's elements, joined along their own first axis.
+pub struct Concatenation {
+    pub joined: Value,
+    /// The extent of each element along that axis.
+    pub lengths: Value,
+}
+
+/// Making lists.
 impl List {
+    /// A list of `len` elements that are not written yet.
     pub fn reserve(b: &Builder, element: Type, len: Value) -> Result<List> {
         if element.dtype == DType::Variant {
             unsupported!("a list of lists has no dense form");
         }
-        let known = b.fact(len).int();
+        let known_len = b.fact(len).int();
         ensure!(
-            known.is_none_or(|len| len >= 0),
+            known_len.is_none_or(|len| len >= 0),
             "a list cannot have a negative length"
         );
-        let separate = known
-            .filter(|&len| len <= MOST_SEPARATE)
-            .map(|len| Content::Separate(vec![None; len as usize]));
-        Ok(List {
-            element,
-            content: separate.unwrap_or(Content::Unwritten { len }),
-        })
+
+        let content = match known_len {
+            Some(len @ 0..=MOST_SEPARATE) => Content::Separate(vec![None; len as usize]),
+            _ => Content::Unwritten { len },
+        };
+        Ok(List { element, content })
     }
 
+    /// A list of the rows of `buffer`.
     pub fn from_tensor(b: &Builder, element: Type, buffer: Value) -> Result<List> {
         ensure!(
             b.ty(buffer).rank() != Some(0),
             "a scalar cannot be split into a list"
         );
-        Ok(List {
-            element,
-            content: Content::Dense(Dense::even(buffer)),
-        })
+        let content = Content::Dense(Dense::even(buffer));
+        Ok(List { element, content })
     }
 
     pub fn of_values(element: Type, values: Vec<Value>) -> List {
+        let content = Content::Separate(values.into_iter().map(Some).collect());
+        List { element, content }
+    }
+
+    /// Adds what an op says of the elements' shape.
+    pub fn declaring(&self, element: &Type) -> List {
+        let merged = self.element.merge(element);
         List {
-            element,
-            content: Content::Separate(values.into_iter().map(Some).collect()),
+            element: merged.unwrap_or_else(|| self.element.clone()),
+            content: self.content.clone(),
         }
+    }
+
+    /// This list, declared to hold the elements of `other` too. `None` if their dtypes differ.
+    pub fn join(&self, other: &List) -> Option<List> {
+        Some(List {
+            element: self.element.join(&other.element)?,
+            content: self.content.clone(),
+        })
     }
 
     fn with(&self, content: Content) -> List {
@@ -75,21 +104,14 @@ impl List {
         }
     }
 
-    /// Adds what an op says of the elements' shape.
-    pub fn declaring(&self, element: &Type) -> List {
-        List {
-            element: self
-                .element
-                .merge(element)
-                .unwrap_or_else(|| self.element.clone()),
-            content: self.content.clone(),
-        }
+    fn with_dense(&self, dense: Dense) -> List {
+        self.with(Content::Dense(dense))
     }
+}
 
-    pub fn dtype(&self) -> DType {
-        self.element.dtype
-    }
-
+/// Changing a list's form, mostly so that it can cross into another graph.
+impl List {
+    /// The values that carry a [portable](Self::portable) list into or out of another graph.
     pub fn carriers(&self) -> Vec<Value> {
         match &self.content {
             Content::Separate(_) => Vec::new(),
@@ -99,45 +121,44 @@ impl List {
     }
 
     pub fn with_carriers(&self, carriers: &[Value]) -> List {
-        self.with(match &self.content {
-            Content::Dense(dense) => Content::Dense(dense.with_carriers(carriers)),
-            _ => Content::Unwritten { len: carriers[0] },
-        })
+        match &self.content {
+            Content::Dense(dense) => self.with_dense(dense.with_carriers(carriers)),
+            _ => self.with(Content::Unwritten { len: carriers[0] }),
+        }
     }
 
-    /// The same list with carriers.
+    /// The same list in a form that has carriers.
     pub fn portable(&self, b: &mut Builder) -> Result<List> {
         let Content::Separate(values) = &self.content else {
             return Ok(self.clone());
         };
-        let (len, written) = (
-            self.len(b)?,
-            values.iter().flatten().copied().collect::<Vec<_>>(),
-        );
-        let Some(&first) = written.first() else {
+        let len = self.len(b)?;
+        let mut written = values.iter().flatten();
+        let Some(&first) = written.next() else {
             return Ok(self.with(Content::Unwritten { len }));
         };
-        if written.iter().all(|&value| b.ty(value) == b.ty(first)) {
-            return Ok(self.with(Content::Dense(Dense::even(self.stack(b)?))));
+        if written.all(|&value| b.ty(value) == b.ty(first)) {
+            return Ok(self.with_dense(Dense::even(self.stack(b)?)));
         }
-        let extents = [vec![len], b.dim_values(first)?].concat();
+
+        // The elements may differ in shape. Writing them one by one widens the buffer as needed.
+        let mut extents = vec![len];
+        extents.extend(b.dim_values(first)?);
         let mut dense = Dense::blank(b, &extents, self.dtype(), &BTreeSet::new())?;
-        for (index, value) in (0..)
-            .zip(values)
-            .filter_map(|(index, value)| Some((index, (*value)?)))
-        {
-            let index = b.int(index);
-            dense = dense.set(b, index, value, &self.element)?;
+        for (index, value) in values.iter().enumerate() {
+            if let Some(value) = *value {
+                let index = b.int(index as i64);
+                dense = dense.set(b, index, value, &self.element)?;
+            }
         }
-        Ok(self.with(Content::Dense(dense)))
+        Ok(self.with_dense(dense))
     }
 
     /// `None` for a list that has no buffer.
     pub fn layout(&self, graph: &Graph) -> Option<Layout> {
-        if let Content::Dense(dense) = &self.content {
-            Some(dense.layout(graph))
-        } else {
-            None
+        match &self.content {
+            Content::Dense(dense) => Some(dense.layout(graph)),
+            _ => None,
         }
     }
 
@@ -149,61 +170,64 @@ impl List {
 
     /// This portable list in a form that [covers](Self::covers) `layout`, which may be of another graph.
     pub fn covering(&self, b: &mut Builder, layout: &Layout) -> Result<List> {
-        Ok(self.with(Content::Dense(match &self.content {
+        let dense = match &self.content {
             Content::Dense(dense) => dense.tracking(b, &layout.uneven)?,
             _ => self.blank(b, layout)?,
-        })))
-    }
-
-    /// This list, declared to hold the elements of `other` too.
-    pub fn admitting(&self, other: &List) -> Option<List> {
-        Some(List {
-            element: self.element.join(&other.element)?,
-            content: self.content.clone(),
-        })
+        };
+        Ok(self.with_dense(dense))
     }
 
     /// A buffer for a list without content. An extent that nothing here tells is 1, and a write widens it.
     fn blank(&self, b: &mut Builder, layout: &Layout) -> Result<Dense> {
-        let declared = self
-            .element
-            .merge(&layout.element)
-            .unwrap_or_else(|| layout.element.clone());
-        let (Some(stored), Some(declared)) = (
-            layout.element.merge(&declared).and_then(|ty| ty.dims),
-            declared.dims,
-        ) else {
+        // An extent may have one symbol in the layout and another in the declaration. This graph may know either.
+        let declared = self.element.merge(&layout.element);
+        let declared = declared.unwrap_or_else(|| layout.element.clone());
+        let stored = layout.element.merge(&declared).and_then(|ty| ty.dims);
+        let (Some(stored), Some(declared)) = (stored, declared.dims) else {
             unsupported!(
                 "the shape of the list's elements is unknown\ngive the list an element_shape, or the inputs a shape with --shape"
             );
         };
+
         let mut extents = vec![self.len(b)?];
         for (stored, declared) in stored.into_iter().zip(declared) {
-            extents.push(
-                b.find_extent(stored)?
-                    .or(b.find_extent(declared)?)
-                    .unwrap_or_else(|| b.int(1)),
-            );
+            let stored = b.find_extent(stored)?;
+            let declared = b.find_extent(declared)?;
+            extents.push(stored.or(declared).unwrap_or_else(|| b.int(1)));
         }
         Dense::blank(b, &extents, self.dtype(), &layout.uneven)
     }
 
-    /// A list without content gets a buffer for elements of the type `element`.
-    fn dense(&self, b: &mut Builder, element: Type) -> Result<Dense> {
-        match self.portable(b)?.content {
-            Content::Dense(dense) => Ok(dense),
-            _ => self.blank(
-                b,
-                &Layout {
-                    element,
-                    uneven: BTreeSet::new(),
-                },
-            ),
+    /// The dense form. A list without content gets a buffer for elements of the type `element`.
+    fn dense_for(&self, b: &mut Builder, element: Type) -> Result<Dense> {
+        if let Content::Dense(dense) = self.portable(b)?.content {
+            return Ok(dense);
         }
+        let layout = Layout {
+            element,
+            uneven: BTreeSet::new(),
+        };
+        self.blank(b, &layout)
     }
 
-    fn readable(&self, b: &mut Builder) -> Result<Dense> {
-        self.dense(b, self.element.clone())
+    /// The dense form, for a read: only the declaration can tell the shape of elements that were never written.
+    fn dense(&self, b: &mut Builder) -> Result<Dense> {
+        self.dense_for(b, self.element.clone())
+    }
+}
+
+/// Reading a list.
+impl List {
+    pub fn dtype(&self) -> DType {
+        self.element.dtype
+    }
+
+    /// As TensorFlow reports it: -1 for an unknown extent, or alone for an unknown rank.
+    pub fn element_shape(&self, b: &mut Builder) -> Value {
+        match self.element.sizes() {
+            Some(sizes) => b.ints(&sizes),
+            None => b.int(-1),
+        }
     }
 
     pub fn len(&self, b: &mut Builder) -> Result<Value> {
@@ -214,34 +238,65 @@ impl List {
         }
     }
 
+    pub fn get(&self, b: &mut Builder, index: Value) -> Result<Value> {
+        if let Content::Separate(values) = &self.content
+            && let Some(index) = b.fact(index).int()
+        {
+            let element = values
+                .get(index as usize)
+                .with_context(|| format!("the list has no element {index}"))?;
+            if let Some(value) = *element {
+                return Ok(value);
+            }
+        }
+        self.dense(b)?.get(b, index)
+    }
+
     /// All elements along a new first axis. TensorFlow too needs them to have one shape for this.
     pub fn stack(&self, b: &mut Builder) -> Result<Value> {
-        match &self.content {
-            Content::Separate(values) if let Some(&written) = values.iter().flatten().next() => {
-                let zeros = b.fill_like(written, 0.0).unwrap_or(written);
-                b.pack(
-                    &values
-                        .iter()
-                        .map(|value| value.unwrap_or(zeros))
-                        .collect::<Vec<_>>(),
-                    0,
-                )
-            }
-            _ => self.readable(b)?.stack(b),
-        }
-    }
-
-    pub fn get(&self, b: &mut Builder, index: Value) -> Result<Value> {
-        if let (Content::Separate(values), Some(index)) = (&self.content, b.fact(index).int())
-            && let Some(value) = values
-                .get(index as usize)
-                .with_context(|| format!("the list has no element {index}"))?
+        if let Content::Separate(values) = &self.content
+            && let Some(&written) = values.iter().flatten().next()
         {
-            return Ok(*value);
+            let zeros = b.fill_like(written, 0.0).unwrap_or(written);
+            let rows: Vec<_> = values.iter().map(|value| value.unwrap_or(zeros)).collect();
+            return b.pack(&rows, 0);
         }
-        self.readable(b)?.get(b, index)
+        self.dense(b)?.stack(b)
     }
 
+    pub fn gather(&self, b: &mut Builder, indices: Value) -> Result<Value> {
+        let len = self.len(b)?;
+        if counts_up_to(b, indices, len) {
+            return self.stack(b);
+        }
+        self.dense(b)?.select(b, indices)?.stack(b)
+    }
+
+    pub fn concat(&self, b: &mut Builder) -> Result<Concatenation> {
+        let Some(values) = self.all_separate_values() else {
+            return self.dense(b)?.concat(b);
+        };
+
+        let mut lengths = Vec::new();
+        for &value in &values {
+            lengths.push(b.dim(value, 0)?);
+        }
+        let joined = b.concat(&values, 0)?;
+        let lengths = b.pack(&lengths, 0)?;
+        Ok(Concatenation { joined, lengths })
+    }
+
+    /// The elements, if there are any, and all are written and held separately.
+    fn all_separate_values(&self) -> Option<Vec<Value>> {
+        match &self.content {
+            Content::Separate(values) if !values.is_empty() => values.iter().copied().collect(),
+            _ => None,
+        }
+    }
+}
+
+/// Writing to a list.
+impl List {
     /// `grows` lets an index past the end lengthen the list.
     pub fn set(&self, b: &mut Builder, index: Value, value: Value, grows: bool) -> Result<List> {
         ensure!(
@@ -250,24 +305,27 @@ impl List {
             self.element,
             b.ty(value)
         );
-        if let (Content::Separate(values), Some(index @ 0..MOST_SEPARATE)) =
-            (&self.content, b.fact(index).int())
+
+        if let Content::Separate(values) = &self.content
+            && let Some(index @ 0..MOST_SEPARATE) = b.fact(index).int()
         {
-            let (mut values, index) = (values.clone(), index as usize);
-            ensure!(
-                grows || index < values.len(),
-                "the list has no element {index}"
-            );
-            values.resize(values.len().max(index + 1), None);
+            let index = index as usize;
+            let mut values = values.clone();
+            if index >= values.len() {
+                ensure!(grows, "the list has no element {index}");
+                values.resize(index + 1, None);
+            }
             values[index] = Some(value);
             return Ok(self.with(Content::Separate(values)));
         }
-        let mut dense = self.dense(b, b.ty(value).clone())?;
+
+        let mut dense = self.dense_for(b, b.ty(value).clone())?;
         if grows {
             let needed = b.add(index, 1.0)?;
             dense = dense.lengthen(b, needed)?;
         }
-        Ok(self.with(Content::Dense(dense.set(b, index, value, &self.element)?)))
+        let dense = dense.set(b, index, value, &self.element)?;
+        Ok(self.with_dense(dense))
     }
 
     pub fn push(&self, b: &mut Builder, value: Value) -> Result<List> {
@@ -275,13 +333,9 @@ impl List {
             let end = b.int(values.len() as i64);
             return self.set(b, end, value, true);
         }
-        Ok(
-            self.with(Content::Dense(self.dense(b, b.ty(value).clone())?.push(
-                b,
-                value,
-                &self.element,
-            )?)),
-        )
+        let dense = self.dense_for(b, b.ty(value).clone())?;
+        let dense = dense.push(b, value, &self.element)?;
+        Ok(self.with_dense(dense))
     }
 
     /// The list without its last element, and that element.
@@ -290,29 +344,26 @@ impl List {
         let last = b.sub(len, 1.0)?;
         let value = self.get(b, last)?;
         let rest = match &self.content {
-            Content::Dense(dense) => self.with(Content::Dense(dense.truncate(b, last)?)),
+            Content::Dense(dense) => self.with_dense(dense.truncate(b, last)?),
             _ => self.resize(b, last)?,
         };
         Ok((rest, value))
     }
 
     pub fn resize(&self, b: &mut Builder, len: Value) -> Result<List> {
-        if let (Content::Separate(values), Some(len @ 0..=MOST_SEPARATE)) =
-            (&self.content, b.fact(len).int())
+        if let Content::Separate(values) = &self.content
+            && let Some(len @ 0..=MOST_SEPARATE) = b.fact(len).int()
         {
-            return Ok(self.with(Content::Separate(
-                values
-                    .iter()
-                    .copied()
-                    .chain(std::iter::repeat(None))
-                    .take(len as usize)
-                    .collect(),
-            )));
+            let mut values = values.clone();
+            values.resize(len as usize, None);
+            return Ok(self.with(Content::Separate(values)));
         }
-        Ok(self.with(match self.portable(b)?.content {
-            Content::Dense(dense) => Content::Dense(dense.lengthen(b, len)?.truncate(b, len)?),
-            _ => Content::Unwritten { len },
-        }))
+
+        let Content::Dense(dense) = self.portable(b)?.content else {
+            return Ok(self.with(Content::Unwritten { len }));
+        };
+        let dense = dense.lengthen(b, len)?.truncate(b, len)?;
+        Ok(self.with_dense(dense))
     }
 
     /// Writes each row of `rows` at its index, in a list of `len` elements.
@@ -324,84 +375,39 @@ impl List {
         len: Value,
     ) -> Result<List> {
         ensure!(b.ty(rows).rank() != Some(0), "a scalar has no rows");
-        let (resized, only_rows) = (self.resize(b, len)?.portable(b)?, Dense::even(rows));
+        let resized = self.resize(b, len)?.portable(b)?;
+
+        // Rows that fill an unwritten list in order are its buffer as they are.
+        let only_rows = Dense::even(rows);
         if resized.layout(b).is_none() && counts_up_to(b, indices, len) {
-            return Ok(self.with(Content::Dense(only_rows)));
+            return Ok(self.with_dense(only_rows));
         }
-        let dense = resized.dense(b, only_rows.layout(b).element)?;
-        Ok(self.with(Content::Dense(dense.scatter(
-            b,
-            indices,
-            rows,
-            &self.element,
-        )?)))
-    }
 
-    pub fn gather(&self, b: &mut Builder, indices: Value) -> Result<Value> {
-        let len = self.len(b)?;
-        if counts_up_to(b, indices, len) {
-            self.stack(b)
-        } else {
-            self.readable(b)?.select(b, indices)?.stack(b)
-        }
-    }
-
-    /// The elements joined along their own first axis, and the length of each as int64.
-    pub fn concat(&self, b: &mut Builder) -> Result<[Value; 2]> {
-        let (joined, lengths) = match &self.content {
-            Content::Separate(values)
-                if let Some(values @ [_, ..]) = values
-                    .iter()
-                    .copied()
-                    .collect::<Option<Vec<_>>>()
-                    .as_deref() =>
-            {
-                let lengths: Vec<_> = values
-                    .iter()
-                    .map(|&value| b.dim(value, 0))
-                    .collect::<Result<_>>()?;
-                (b.concat(values, 0)?, b.pack(&lengths, 0)?)
-            }
-            _ => self.readable(b)?.concat(b)?,
-        };
-        Ok([joined, b.cast(lengths, DType::I64)?])
-    }
-
-    /// As TensorFlow reports it: -1 for an unknown extent, or alone for an unknown rank.
-    pub fn element_shape(&self, b: &mut Builder) -> Result<Value> {
-        let sizes = self.element.sizes();
-        Ok(if let Some(sizes) = sizes {
-            b.ints(&sizes)
-        } else {
-            b.int(-1)
-        })
+        let dense = resized.dense_for(b, only_rows.layout(b).element)?;
+        let dense = dense.scatter(b, indices, rows, &self.element)?;
+        Ok(self.with_dense(dense))
     }
 }
 
 /// Whether `indices` is certain to be 0, 1, ... `len` - 1.
 fn counts_up_to(b: &Builder, indices: Value, len: Value) -> bool {
-    let extent = |value: Value| {
-        b.fact(value)
-            .elements()
-            .and_then(|elements| elements.first().copied()?)
-    };
+    let known_len = as_extent(b, len);
     if let Some(values) = b.fact(indices).ints() {
-        return extent(len) == Some(Dim::from(values.len()))
-            && values
-                .into_iter()
-                .zip(0..)
-                .all(|(index, place)| index == place);
+        let count = values.len();
+        return known_len == Some(Dim::from(count)) && values.into_iter().eq(0..count as i64);
     }
-    let Some(range) = b
-        .producer(indices)
-        .map(|id| b.op(id))
-        .filter(|op| op.code == Code::Range)
-    else {
+
+    let Some(producer) = b.producer(indices).map(|id| b.op(id)) else {
         return false;
     };
-    let ends_at_len = range.inputs[1] == len
-        || extent(len).is_some_and(|len| extent(range.inputs[1]) == Some(len));
-    ends_at_len
-        && b.fact(range.inputs[0]).int() == Some(0)
-        && b.fact(range.inputs[2]).int() == Some(1)
+    let (Code::Range, &[start, limit, delta]) = (producer.code, &producer.inputs[..]) else {
+        return false;
+    };
+    let ends_at_len = limit == len || (known_len.is_some() && as_extent(b, limit) == known_len);
+    ends_at_len && b.fact(start).int() == Some(0) && b.fact(delta).int() == Some(1)
+}
+
+/// The number or the symbol that an integer scalar is known to hold.
+fn as_extent(b: &Builder, scalar: Value) -> Option<Dim> {
+    *b.fact(scalar).elements()?.first()?
 }

@@ -3,8 +3,8 @@
 //! One variable holds all elements flattened, and another their shapes. Each starts with a dummy entry, since the
 //! runtime cannot keep an empty variable.
 
-use super::Cell;
-use super::lists::one_tensor;
+use super::cell::Cell;
+use super::one_tensor;
 use crate::error::unsupported;
 use crate::ir::{Origin, Type, Value};
 use crate::legalize::node::Node;
@@ -26,83 +26,99 @@ pub(super) fn rows() -> Vec<Lowering> {
 }
 
 pub(super) struct Stack {
+    /// The node that makes it, by which it is known again when the model is lowered once more.
     origin: Origin,
     data: Cell,
     shapes: Cell,
 }
 
 fn create(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let (origin, stacks) = (s.b.origin.clone(), &mut s.cx.state.stacks);
-    let cell = |part, dtype| Cell {
+    let origin = s.b.origin.clone();
+    let vector_cell = |part, dtype| Cell {
         name: format!("{}:{part}", origin.path()),
         ty: Type::of_rank(dtype, Some(1)),
     };
     let stack = Stack {
-        data: cell("data", n.attr("elem_type")?),
-        shapes: cell("shapes", DType::I32),
+        data: vector_cell("data", n.attr("elem_type")?),
+        shapes: vector_cell("shapes", DType::I32),
         origin,
     };
+
     for cell in [&stack.data, &stack.shapes] {
         let dummy = s.b.constant(Tensor::zeros(cell.ty.dtype, &[1]));
         cell.write(&mut s.b, dummy)?;
     }
+
+    let stacks = &mut s.cx.state.stacks;
     stacks.push(stack);
     Ok(vec![Item::Stack(stacks.len() - 1)])
 }
 
-fn index(item: &Item) -> Result<usize> {
-    if let Item::Stack(index) = item {
-        Ok(*index)
-    } else {
+fn stack_index(handle: &Item) -> Result<usize> {
+    let Item::Stack(index) = handle else {
         unsupported!("it needs a stack that the model itself makes")
-    }
+    };
+    Ok(*index)
 }
 
 fn push(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [handle, value] = n.items()?;
-    let (value, b, state) = (s.tensor(value)?, &mut s.b, &mut s.cx.state);
-    let stack = &state.stacks[index(handle)?];
-    let known = state
-        .knowledge
-        .stack_shapes
+    let value = s.tensor(value)?;
+    let b = &mut s.b;
+    let state = &mut s.cx.state;
+    let stack = &state.stacks[stack_index(handle)?];
+
+    // A pop knows of its result only what all pushes agree on.
+    let ty = b.ty(value);
+    let shapes = &mut state.knowledge.stack_shapes;
+    let common = shapes
         .entry(stack.origin.clone())
-        .or_insert_with(|| Shape(b.ty(value).sizes()));
-    *known = Shape(
-        known
-            .with_dtype(b.dtype(value))
-            .join(b.ty(value))
-            .and_then(|ty| ty.sizes()),
-    );
-    for (cell, entry) in [
-        (&stack.data, b.reshape_to(value, &[-1])?),
-        (&stack.shapes, b.shape(value)?),
-    ] {
-        let old = cell.read(b)?;
-        let new = b.concat(&[old, entry], 0)?;
-        cell.write(b, new)?;
-    }
+        .or_insert_with(|| Shape(ty.sizes()));
+    let joined = common.with_dtype(ty.dtype).join(ty);
+    *common = Shape(joined.and_then(|joined| joined.sizes()));
+
+    let flat = b.reshape_to(value, &[-1])?;
+    let shape = b.shape(value)?;
+    append(b, &stack.data, flat)?;
+    append(b, &stack.shapes, shape)?;
     one_tensor(value)
 }
 
 fn pop(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let (b, stack) = (&mut s.b, &s.cx.state.stacks[index(&n.items::<1>()?[0])?]);
-    let Some(known @ Shape(Some(sizes))) = s.cx.state.knowledge.stack_shapes.get(&stack.origin)
-    else {
+    let [handle] = n.items()?;
+    let b = &mut s.b;
+    let state = &s.cx.state;
+    let stack = &state.stacks[stack_index(handle)?];
+    let Some(common @ Shape(Some(sizes))) = state.knowledge.stack_shapes.get(&stack.origin) else {
         unsupported!("the rank of the stack's elements is unknown");
     };
+
     let rank = b.int(sizes.len() as i64);
     let shape = take_last(b, &stack.shapes, rank)?;
     let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
     let flat = take_last(b, &stack.data, count)?;
+
     let value = b.reshape(flat, shape)?;
-    one_tensor(b.assume_type(value, &known.with_dtype(stack.data.ty.dtype))?)
+    let ty = common.with_dtype(stack.data.ty.dtype);
+    one_tensor(b.assume_type(value, &ty)?)
 }
 
+/// Adds `entries` to the end of the vector in `cell`.
+fn append(b: &mut Builder, cell: &Cell, entries: Value) -> Result<()> {
+    let old = cell.read(b)?;
+    let new = b.concat(&[old, entries], 0)?;
+    cell.write(b, new)
+}
+
+/// Removes the last `count` entries from the vector in `cell`, and returns them.
 fn take_last(b: &mut Builder, cell: &Cell, count: Value) -> Result<Value> {
     let all = cell.read(b)?;
     let len = b.dim(all, 0)?;
     let kept = b.sub(len, count)?;
-    let (start, kept, count) = (b.ints(&[0]), b.pack(&[kept], 0)?, b.pack(&[count], 0)?);
+
+    let start = b.ints(&[0]);
+    let kept = b.pack(&[kept], 0)?;
+    let count = b.pack(&[count], 0)?;
     let rest = b.apply(Code::Slice, &[all, start, kept])?;
     cell.write(b, rest)?;
     b.apply(Code::Slice, &[all, kept, count])

@@ -1,6 +1,11 @@
-//! Variables. One that no signature writes becomes the constant that the checkpoint holds for it.
+//! Variables.
+//!
+//! One that no signature writes becomes the constant that the checkpoint or the init op gives it. The others live in the
+//! runtime, each in a [`Cell`]. A write may be found only after a read has been lowered as a constant, and the model is
+//! then lowered again: see [`Knowledge`](super::Knowledge).
 
-use super::Cell;
+use super::cell::Cell;
+use super::one_tensor;
 use crate::error::unsupported;
 use crate::ir::Value;
 use crate::legalize::lower::scatter::{by_rows, replace_slice, scatter_sum, scatter_update};
@@ -9,10 +14,16 @@ use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use crate::tf::{self, Shape};
 use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
+
+/// The state of a Philox generator: the low and the high half of its counter, and its key.
+const PHILOX_STATE_LEN: usize = 3;
+
+/// How far TensorFlow advances that counter for each sample.
+const PHILOX_COUNTS_PER_SAMPLE: i64 = 256;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     let assigning =
@@ -25,11 +36,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             "debug_name",
             "allowed_devices",
         ]),
-        structural("ReadVariableOp", |s, n| {
-            Ok(vec![Item::Tensor(s.tensor(&n.items::<1>()?[0])?)])
-        }),
+        structural("ReadVariableOp", read),
         structural("VarIsInitializedOp IsVariableInitialized", |s, _| {
-            Ok(vec![Item::Tensor(s.b.scalar(crate::DType::Bool, 1.0))])
+            one_tensor(s.b.scalar(DType::Bool, 1.0))
         }),
         structural("DisableCopyOnRead", |_, _| Ok(Vec::new())),
         assigning("AssignVariableOp Assign", assign).taking_failures(),
@@ -40,32 +49,32 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             update(s, n, |b, old, [step]| b.sub(old, step))
         }),
         assigning("ResourceScatterUpdate ScatterUpdate", |s, n| {
-            scatter(s, n, |b, all| by_rows(b, all, scatter_update))
+            update_rows(s, n, scatter_update)
         }),
         assigning("ResourceScatterAdd ScatterAdd", |s, n| {
-            scatter(s, n, |b, all| by_rows(b, all, scatter_add))
+            update_rows(s, n, scatter_add)
         }),
         assigning("ResourceScatterSub ScatterSub", |s, n| {
-            scatter(s, n, |b, all| by_rows(b, all, scatter_sub))
+            update_rows(s, n, scatter_sub)
         }),
         assigning("ResourceScatterNdUpdate ScatterNdUpdate", |s, n| {
-            scatter(s, n, scatter_update)
+            update_nd(s, n, scatter_update)
         }),
         assigning("ResourceScatterNdAdd ScatterNdAdd", |s, n| {
-            scatter(s, n, scatter_add)
+            update_nd(s, n, scatter_add)
         }),
         assigning("ResourceScatterNdSub ScatterNdSub", |s, n| {
-            scatter(s, n, scatter_sub)
+            update_nd(s, n, scatter_sub)
         }),
-        structural("ResourceStridedSliceAssign StridedSliceAssign", |s, n| {
-            update(s, n, |b, old, [begin, end, strides, new]| {
-                replace_slice(b, n, [old, begin, end, strides, new])
-            })
-        }),
+        structural(
+            "ResourceStridedSliceAssign StridedSliceAssign",
+            assign_slice,
+        ),
         structural("RngReadAndSkip", skip_random_numbers),
     ]
 }
 
+/// What a variable holds before any signature has run.
 enum Initial {
     /// The checkpoint has not been asked yet.
     Unread,
@@ -79,6 +88,7 @@ struct Variable {
     definition: tf::Node,
     cell: Cell,
     initial: Initial,
+    /// Whether a write has been lowered so far. From then on it may be read without an initial value.
     is_assigned: bool,
 }
 
@@ -89,157 +99,171 @@ pub(super) struct Variables {
 }
 
 fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let (name, ty) = (
-        n.definition.resource_name(),
-        n.attr_or("shape", Shape(None))?
-            .with_dtype(n.attr("dtype")?),
-    );
-    let Variables { all, by_name } = &mut s.cx.state.variables;
-    let index = *by_name.entry(name.clone()).or_insert_with(|| {
-        all.push(Variable {
-            definition: n.definition.clone(),
-            cell: Cell { name, ty },
-            initial: Initial::Unread,
-            is_assigned: false,
-        });
-        all.len() - 1
+    let name = n.definition.resource_name();
+    let shape = n.attr_or("shape", Shape(None))?;
+    let ty = shape.with_dtype(n.attr("dtype")?);
+
+    let variables = &mut s.cx.state.variables;
+    if let Some(&index) = variables.by_name.get(&name) {
+        return Ok(vec![Item::Variable(index)]);
+    }
+
+    let index = variables.all.len();
+    variables.by_name.insert(name.clone(), index);
+    variables.all.push(Variable {
+        definition: n.definition.clone(),
+        cell: Cell { name, ty },
+        initial: Initial::Unread,
+        is_assigned: false,
     });
     Ok(vec![Item::Variable(index)])
 }
 
-fn target(item: &Item) -> Result<usize> {
-    if let Item::Variable(index) = item {
-        Ok(*index)
-    } else {
+fn variable_index(handle: &Item) -> Result<usize> {
+    let Item::Variable(index) = handle else {
         unsupported!("what it writes to is not a variable of the model")
-    }
+    };
+    Ok(*index)
+}
+
+fn read(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    let [variable] = n.items()?;
+    one_tensor(s.tensor(variable)?)
 }
 
 /// The TF1 forms return the variable, and the others nothing; no node reads a result that is not there.
 fn assign(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [variable, value] = n.items()?;
-    let index = target(variable)?;
-    if s.cx.state.is_initializing {
-        let known = s
-            .tensor(value)
-            .ok()
-            .and_then(|value| s.b.as_constant(value).cloned());
-        s.cx.state.variables.all[index].initial = known.map_or(Initial::Computed, Initial::Known);
-    } else {
-        let value = s.tensor(value)?;
-        s.write_variable(index, value)?;
+    let index = variable_index(variable)?;
+    match s.tensor(value) {
+        Ok(value) => s.write_variable(index, value)?,
+        // An initial value that cannot be lowered matters only if the variable is used.
+        Err(_) if s.cx.state.is_initializing => {
+            s.cx.state.variables.all[index].initial = Initial::Computed;
+        }
+        Err(error) => return Err(error),
     }
     Ok(vec![variable.clone()])
 }
 
+/// Assigns what `compute` makes of the variable's old value and the node's other operands.
 fn update<const N: usize>(
     s: &mut Scope,
     n: &Node,
-    new: impl FnOnce(&mut Builder, Value, [Value; N]) -> Result<Value>,
+    compute: impl FnOnce(&mut Builder, Value, [Value; N]) -> Result<Value>,
 ) -> Result<Vec<Item>> {
-    let (variable, operands) = n.all_items().split_first().context("it has no inputs")?;
-    let operands: Vec<_> = operands
-        .iter()
-        .map(|item| s.tensor(item))
-        .collect::<Result<_>>()?;
-    let (index, operands) = (
-        target(variable)?,
-        operands
-            .try_into()
-            .ok()
-            .with_context(|| format!("it needs {} inputs", N + 1))?,
-    );
-    let old = s.read_variable(index)?;
-    let value = new(&mut s.b, old, operands)?;
-    if s.cx.state.is_initializing {
-        s.cx.state.variables.all[index].initial =
-            s.b.as_constant(value)
-                .cloned()
-                .map_or(Initial::Computed, Initial::Known);
-    } else {
-        s.write_variable(index, value)?;
+    let (variable, items) = n.all_items().split_first().context("it has no inputs")?;
+    let mut operands = Vec::new();
+    for item in items {
+        operands.push(s.tensor(item)?);
     }
+    let index = variable_index(variable)?;
+    let Ok(operands) = operands.try_into() else {
+        bail!("it needs {} inputs", N + 1)
+    };
+
+    let old = s.read_variable(index)?;
+    let new = compute(&mut s.b, old, operands)?;
+    s.write_variable(index, new)?;
     Ok(vec![variable.clone()])
 }
 
-fn scatter(
-    s: &mut Scope,
-    n: &Node,
-    write: fn(&mut Builder, [Value; 3]) -> Result<Value>,
-) -> Result<Vec<Item>> {
-    update(s, n, |b, old, [at, new]| write(b, [old, at, new]))
+/// Takes a tensor, indices into it and updates, and gives the updated tensor.
+type Scatter = fn(&mut Builder, [Value; 3]) -> Result<Value>;
+
+fn update_rows(s: &mut Scope, n: &Node, scatter: Scatter) -> Result<Vec<Item>> {
+    update(s, n, |b, old, [rows, updates]| {
+        by_rows(b, [old, rows, updates], scatter)
+    })
 }
 
-/// Gives a generator's state, and advances its counter by 256 for each sample.
-fn skip_random_numbers(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let old = s.tensor(&n.items::<3>()?[0])?;
-    if s.b.ty(old).shape() != Some(vec![3]) {
-        unsupported!("tf2lite has only the Philox generator");
-    }
-    update(s, n, |b, old, [_, samples]| {
-        let (samples, strides) = (
-            b.bitcast(samples, crate::DType::I64)?,
-            b.constant(Tensor::vector(vec![256i64, 0, 0])),
-        );
-        let advance = b.mul(samples, strides)?;
-        b.add(old, advance)
-    })?;
-    Ok(vec![Item::Tensor(old)])
-}
-
-fn scatter_sub(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
-    scatter_sum(b, Code::Sub, operands)
+fn update_nd(s: &mut Scope, n: &Node, scatter: Scatter) -> Result<Vec<Item>> {
+    update(s, n, |b, old, [indices, updates]| {
+        scatter(b, [old, indices, updates])
+    })
 }
 
 fn scatter_add(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
     scatter_sum(b, Code::Add, operands)
 }
 
+fn scatter_sub(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
+    scatter_sum(b, Code::Sub, operands)
+}
+
+fn assign_slice(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    update(s, n, |b, old, [begin, end, strides, new]| {
+        replace_slice(b, n, [old, begin, end, strides, new])
+    })
+}
+
+/// Gives a generator's state, and advances its counter past the samples that will be drawn from it.
+fn skip_random_numbers(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    let [variable, _algorithm, _samples] = n.items()?;
+    let state = s.tensor(variable)?;
+    if s.b.ty(state).shape() != Some(vec![PHILOX_STATE_LEN]) {
+        unsupported!("tf2lite has only the Philox generator");
+    }
+
+    update(s, n, |b, old, [_algorithm, samples]| {
+        let samples = b.bitcast(samples, DType::I64)?;
+        let per_sample = b.constant(Tensor::vector(vec![PHILOX_COUNTS_PER_SAMPLE, 0, 0]));
+        let advance = b.mul(samples, per_sample)?;
+        b.add(old, advance)
+    })?;
+    one_tensor(state)
+}
+
 impl Scope<'_, '_> {
+    /// `None` if neither the init op nor the checkpoint has a value for the variable.
     fn initial_value(&mut self, index: usize) -> Result<Option<Tensor>> {
         let variable = &mut self.cx.state.variables.all[index];
         if let Initial::Unread = variable.initial {
-            variable.initial = self
-                .cx
-                .program
-                .saved_value(&variable.definition)?
-                .map_or(Initial::Missing, Initial::Known);
+            let saved = self.cx.program.saved_value(&variable.definition)?;
+            variable.initial = saved.map_or(Initial::Missing, Initial::Known);
         }
+
         match &variable.initial {
             Initial::Known(tensor) => Ok(Some(tensor.clone())),
-            Initial::Computed => {
-                unsupported!(
-                    "the model computes variable '{}' when it is loaded",
-                    variable.definition.name
-                )
-            }
-            _ => Ok(None),
+            Initial::Unread | Initial::Missing => Ok(None),
+            Initial::Computed => unsupported!(
+                "the model computes variable '{}' when it is loaded",
+                variable.definition.name
+            ),
         }
     }
 
+    /// Whether any signature writes the variable, as far as is known yet.
+    fn is_written(&self, index: usize) -> bool {
+        let state = &self.cx.state;
+        let name = &state.variables.all[index].cell.name;
+        state.knowledge.written.contains(name)
+    }
+
     pub(in crate::legalize) fn read_variable(&mut self, index: usize) -> Result<Value> {
-        let (initial, state) = (self.initial_value(index)?, &self.cx.state);
-        let variable = &state.variables.all[index];
+        let initial = self.initial_value(index)?;
+        let is_constant = self.cx.state.is_initializing || !self.is_written(index);
+        let variable = &self.cx.state.variables.all[index];
         match initial {
-            None if !variable.is_assigned => {
-                bail!(
-                    "variable '{}' has no saved value\nfreeze the graph, or export a SavedModel",
-                    variable.definition.name
-                )
-            }
-            Some(tensor)
-                if state.is_initializing
-                    || !state.knowledge.written.contains(&variable.cell.name) =>
-            {
-                Ok(self.b.constant(tensor))
-            }
+            Some(tensor) if is_constant => Ok(self.b.constant(tensor)),
+            None if !variable.is_assigned => bail!(
+                "variable '{}' has no saved value\nfreeze the graph, or export a SavedModel",
+                variable.definition.name
+            ),
             _ => variable.cell.read(&mut self.b),
         }
     }
 
+    /// A write by the init op emits nothing, and gives the variable its initial value.
     fn write_variable(&mut self, index: usize, value: Value) -> Result<()> {
         let state = &mut self.cx.state;
         let variable = &mut state.variables.all[index];
+        if state.is_initializing {
+            let known = self.b.as_constant(value).cloned();
+            variable.initial = known.map_or(Initial::Computed, Initial::Known);
+            return Ok(());
+        }
+
         if variable.cell.ty.merge(self.b.ty(value)).is_none() {
             unsupported!(
                 "variable '{}' is declared {}, but is assigned {}",
@@ -253,20 +277,15 @@ impl Scope<'_, '_> {
         variable.cell.write(&mut self.b, value)
     }
 
+    /// Assigns the runtime's variables their initial values.
     pub(super) fn initialize_variables(&mut self) -> Result<()> {
         for index in 0..self.cx.state.variables.all.len() {
-            if self
-                .cx
-                .state
-                .knowledge
-                .written
-                .contains(&self.cx.state.variables.all[index].cell.name)
+            if self.is_written(index)
                 && let Some(tensor) = self.initial_value(index)?
             {
                 let value = self.b.constant(tensor);
-                self.cx.state.variables.all[index]
-                    .cell
-                    .write(&mut self.b, value)?;
+                let cell = &self.cx.state.variables.all[index].cell;
+                cell.write(&mut self.b, value)?;
             }
         }
         Ok(())
