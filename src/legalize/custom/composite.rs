@@ -1,11 +1,45 @@
-//! Decides what a call of an annotated function becomes: one op, or its body.
+//! Decides what a call of an annotated function, a *composite*, becomes: one op, or its body.
+//!
+//! The annotation is the function's `experimental_implements`. If a rule of the user's or a contract of tf2lite's knows
+//! it, the call is fused into one op. Where that fails, the body is converted instead, unless it is only a dummy.
 
-use super::contracts::{self, Call};
+use super::contracts::{self, Call, Contract};
+use super::{CustomOpRule, tensor_items};
 use crate::error::unsupported;
-use crate::ir::Type;
+use crate::ir::{Type, Value};
 use crate::legalize::{Item, Scope};
-use crate::tf::{self, Function};
+use crate::ops::Builder;
+use crate::tf::{self, Function, FunctionRef};
 use anyhow::Result;
+
+/// What turns a call into one op.
+enum Fusion<'a> {
+    Rule(&'a CustomOpRule),
+    Contract(Contract),
+}
+
+impl<'a> Fusion<'a> {
+    /// The user's rules come first.
+    fn find(rules: &'a [CustomOpRule], annotation: &FunctionRef) -> Option<Fusion<'a>> {
+        let name = &annotation.name;
+        match rules.iter().find(|rule| rule.matches_composite(name)) {
+            Some(rule) => Some(Fusion::Rule(rule)),
+            None => contracts::find(annotation).map(Fusion::Contract),
+        }
+    }
+
+    fn emit(&self, b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
+        let results = match self {
+            Fusion::Rule(rule) => {
+                let attrs = &call.annotation.attr;
+                rule.apply(b, call.inputs, attrs, call.body_types.as_deref())?
+            }
+            Fusion::Contract(contract) => contract(b, call)?,
+        };
+        call.expect_results(results.len())?;
+        Ok(results)
+    }
+}
 
 impl Scope<'_, '_> {
     /// Lowers `caller`'s call of `function`.
@@ -15,36 +49,31 @@ impl Scope<'_, '_> {
         caller: &tf::Node,
         arguments: &[Item],
     ) -> Result<Vec<Item>> {
+        let settings = self.cx.settings;
         let Some(annotation) = function.annotation() else {
             return self.inline(function, arguments);
         };
-        let rule = self
-            .cx
-            .settings
-            .rules
-            .iter()
-            .find(|rule| rule.matches_composite(&annotation.name));
-        let contract = contracts::find(&annotation);
-        if (rule.is_none() && contract.is_none())
-            || arguments.iter().any(|item| item.failure().is_some())
-        {
+        let Some(fusion) = Fusion::find(&settings.rules, &annotation) else {
+            return self.inline(function, arguments);
+        };
+        // The body may not need the argument that failed, but one op would.
+        if arguments.iter().any(|item| item.failure().is_some()) {
             return self.inline(function, arguments);
         }
+
         let subject = format!(
             "function '{}', annotated {}",
             function.name, annotation.name
         );
-        if !self.cx.settings.composites {
-            return self.inline_real_body(
-                function,
-                arguments,
-                &format!("{subject}: it is not fused because of --no-composites"),
-            );
+        if !settings.composites {
+            let problem = format!("{subject}: it is not fused because of --no-composites");
+            return self.inline_real_body(function, arguments, &problem);
         }
-        let inputs = arguments
-            .iter()
-            .map(|item| self.tensor(item))
-            .collect::<Result<Vec<_>>>()?;
+
+        let mut inputs = Vec::new();
+        for argument in arguments {
+            inputs.push(self.tensor(argument)?);
+        }
         let body_types = self
             .body_types(function, arguments)
             .or_else(|| self.cx.program.library.declared_types(caller));
@@ -54,17 +83,9 @@ impl Scope<'_, '_> {
             result_count: function.results.len(),
             body_types,
         };
-        let fused = match (rule, contract) {
-            (Some(rule), _) => rule.apply(
-                &mut self.b,
-                &inputs,
-                &annotation.attr,
-                call.body_types.as_deref(),
-            ),
-            (None, contract) => contract.expect("one of the two was found")(&mut self.b, &call),
-        };
-        match fused.and_then(|results| call.expect_results(results.len()).map(|()| results)) {
-            Ok(results) => Ok(results.into_iter().map(Item::Tensor).collect()),
+
+        match fusion.emit(&mut self.b, &call) {
+            Ok(results) => Ok(tensor_items(results)),
             Err(error) => {
                 let problem = format!("{subject}: {error:#}");
                 let results = self.inline_real_body(function, arguments, &problem)?;
@@ -76,7 +97,9 @@ impl Scope<'_, '_> {
         }
     }
 
-    /// Exporters often give an annotated function a body that only returns constants of the right types.
+    /// Inlines a function that is not fused because of `problem`.
+    ///
+    /// Exporters often give an annotated function a body that only returns constants of the right types. That is refused.
     fn inline_real_body(
         &mut self,
         function: &Function,
@@ -84,9 +107,11 @@ impl Scope<'_, '_> {
         problem: &str,
     ) -> Result<Vec<Item>> {
         let results = self.inline(function, arguments)?;
-        let is_computed = |item: &Item| !matches!(item, Item::Tensor(value) if self.b.as_constant(*value).is_some());
-        let reached = function.reachable(function.results.iter().map(|port| port.node), |_| false);
-        if !reached[..function.arity].contains(&true) || !results.iter().any(is_computed) {
+        let is_constant = |item: &Item| match item {
+            Item::Tensor(value) => self.b.as_constant(*value).is_some(),
+            _ => false,
+        };
+        if !uses_an_argument(function) || results.iter().all(is_constant) {
             unsupported!(
                 "{problem}\nits body is a dummy that ignores the inputs, so there is nothing to convert in its place"
             );
@@ -94,22 +119,29 @@ impl Scope<'_, '_> {
         Ok(results)
     }
 
-    /// What the body would return for these arguments, if it converts.
+    /// What the body would return for these arguments, if it converts. Its ops are erased again.
     fn body_types(&mut self, function: &Function, arguments: &[Item]) -> Option<Vec<Type>> {
-        let (attempt, mark) = (self.cx.begin_attempt(), self.b.op_capacity());
-        let results = self.inline(function, arguments);
-        let ty = |item: &Item| {
-            if let Item::Tensor(value) = item {
-                Some(self.b.ty(*value).clone())
-            } else {
-                None
-            }
+        let attempt = self.cx.begin_attempt();
+        let mark = self.b.op_capacity();
+
+        let results = self.inline(function, arguments).ok();
+        let tensor_type = |item: &Item| match item {
+            Item::Tensor(value) => Some(self.b.ty(*value).clone()),
+            _ => None,
         };
-        let types = results
-            .ok()
-            .and_then(|results| results.iter().map(ty).collect());
-        self.b.ops_since(mark).rev().for_each(|op| self.b.erase(op));
+        let types = results.and_then(|results| results.iter().map(tensor_type).collect());
+
+        for op in self.b.ops_since(mark).rev() {
+            self.b.erase(op);
+        }
         self.cx.discard(attempt);
         types
     }
+}
+
+/// Whether any result depends on any argument. The arguments are a function's first nodes.
+fn uses_an_argument(function: &Function) -> bool {
+    let results = function.results.iter().map(|port| port.node);
+    let is_reached = function.reachable(results, |_| false);
+    is_reached[..function.arity].contains(&true)
 }

@@ -1,6 +1,6 @@
 //! Writes a node that has no lowering as a Flex op or a custom op, where the options allow.
 
-use super::{attrs_as_map, emit};
+use super::{attrs, emit, tensor_items};
 use crate::error::{listed, unsupported};
 use crate::flexbuffer::Flex;
 use crate::ir::{Type, Value};
@@ -11,30 +11,24 @@ use anyhow::Result;
 use prost::Message;
 
 impl Scope<'_, '_> {
-    /// `None` where no rule of the caller's names the node's op.
+    /// Lowers `node` by the user's rule for its op. `None` where there is no such rule.
     pub(in crate::legalize) fn apply_op_rule(
         &mut self,
         node: &tf::Node,
         items: &[Item],
     ) -> Option<Result<Vec<Item>>> {
-        let (rule, library) = (
-            self.cx
-                .settings
-                .rules
-                .iter()
-                .find(|rule| rule.matches_op(&node.op))?,
-            &self.cx.program.library,
-        );
-        let (attrs, declared) = (
-            library.attrs_with_defaults(node),
-            library.declared_types(node),
-        );
-        let results = self
-            .plain_inputs(items)
+        let rules = &self.cx.settings.rules;
+        let rule = rules.iter().find(|rule| rule.matches_op(&node.op))?;
+
+        let library = &self.cx.program.library;
+        let attrs = library.attrs_with_defaults(node);
+        let declared = library.declared_types(node);
+        let results = plain_inputs(items)
             .and_then(|inputs| rule.apply(&mut self.b, &inputs, &attrs, declared.as_deref()));
-        Some(results.map(|results| results.into_iter().map(Item::Tensor).collect()))
+        Some(results.map(tensor_items))
     }
 
+    /// Whether the options let a node of `op` leave as a Flex op or a custom op.
     pub(in crate::legalize) fn allows_foreign(&self, op: &str) -> bool {
         self.cx.settings.allow_custom_ops || self.takes_flex(op)
     }
@@ -43,16 +37,31 @@ impl Scope<'_, '_> {
         self.cx.settings.allow_flex && self.cx.program.library.flex_has(op)
     }
 
+    /// Emits `node` as a Flex op where that is allowed and Flex has its kernel, and else as a custom op.
     pub(in crate::legalize) fn emit_foreign(
         &mut self,
         node: &tf::Node,
         items: &[Item],
     ) -> Result<Vec<Item>> {
-        let (inputs, library) = (self.plain_inputs(items)?, &self.cx.program.library);
-        let Some(types) = library
-            .declared_types(node)
-            .or_else(|| self.assumed_types(node))
-        else {
+        let inputs = plain_inputs(items)?;
+        let types = self.foreign_types(node)?;
+        let attrs = self.cx.program.library.attrs_with_defaults(node);
+
+        let results = if self.takes_flex(&node.op) {
+            let name = format!("Flex{}", node.op);
+            let options = flex_options(node, attrs);
+            emit(&mut self.b, &name, &inputs, options.encode(), types)?
+        } else {
+            let options = self.custom_options(&attrs);
+            emit(&mut self.b, &node.op, &inputs, options.encode(), types)?
+        };
+        Ok(tensor_items(results))
+    }
+
+    /// The types of the node's results.
+    fn foreign_types(&mut self, node: &tf::Node) -> Result<Vec<Type>> {
+        let declared = self.cx.program.library.declared_types(node);
+        let Some(types) = declared.or_else(|| self.assumed_types(node)) else {
             unsupported!(
                 "the model does not say what it returns\ngive the node the attributes _output_types and _output_shapes"
             );
@@ -60,32 +69,13 @@ impl Scope<'_, '_> {
         if types.iter().any(|ty| ty.dtype == DType::Resource) {
             unsupported!("it holds state that only TensorFlow can restore");
         }
-        let attrs = library.attrs_with_defaults(node);
-        let (name, options) = if self.takes_flex(&node.op) {
-            (format!("Flex{}", node.op), flex_options(node, attrs))
-        } else {
-            let (options, left_out) = attrs_as_map(&attrs);
-            if !left_out.is_empty() {
-                self.cx.warnings.push(format!(
-                    "{}: a flexbuffer cannot hold its attributes {}",
-                    self.b.origin,
-                    listed(left_out)
-                ));
-            }
-            (node.op.to_string(), options)
-        };
-        Ok(emit(&mut self.b, &name, &inputs, options.encode(), types)?
-            .into_iter()
-            .map(Item::Tensor)
-            .collect())
+        Ok(types)
     }
 
     /// By TensorFlow's convention, an op's results have the type in its attribute `T`.
     fn assumed_types(&mut self, node: &tf::Node) -> Option<Vec<Type>> {
-        let (dtype, shapes): (DType, _) = (
-            node.attr("T").ok()?,
-            node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]),
-        );
+        let dtype: DType = node.attr("T").ok()?;
+        let shapes = node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]);
         self.cx.warnings.push(format!(
             "{}: its results are taken to be {dtype}, since it has no _output_types",
             self.b.origin
@@ -93,18 +83,33 @@ impl Scope<'_, '_> {
         Some(shapes.iter().map(|shape| shape.with_dtype(dtype)).collect())
     }
 
-    fn plain_inputs(&mut self, items: &[Item]) -> Result<Vec<Value>> {
-        let plain = |item: &Item| match item {
-            Item::Tensor(value) => Ok(*value),
-            _ => unsupported!("a custom or Flex op cannot take a variable, a table or a list"),
-        };
-        items.iter().map(plain).collect()
+    fn custom_options(&mut self, entries: &[proto::AttrEntry]) -> Flex {
+        let attrs::FlexAttrs { map, left_out } = attrs::to_flex(entries);
+        if !left_out.is_empty() {
+            self.cx.warnings.push(format!(
+                "{}: a flexbuffer cannot hold its attributes {}",
+                self.b.origin,
+                listed(left_out)
+            ));
+        }
+        map
     }
+}
+
+fn plain_inputs(items: &[Item]) -> Result<Vec<Value>> {
+    let mut inputs = Vec::new();
+    for item in items {
+        let Item::Tensor(value) = item else {
+            unsupported!("a custom or Flex op cannot take a variable, a table or a list")
+        };
+        inputs.push(*value);
+    }
+    Ok(inputs)
 }
 
 /// The op's name and its NodeDef, which needs an input name, though an empty one, for each operand.
 fn flex_options(node: &tf::Node, mut attr: Vec<proto::AttrEntry>) -> Flex {
-    attr.retain(|entry| !entry.key.starts_with('_'));
+    attr.retain(|entry| !attrs::is_internal(entry));
     let definition = proto::Node {
         name: String::new(),
         op: node.op.to_string(),

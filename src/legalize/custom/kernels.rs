@@ -13,6 +13,13 @@ use crate::schema::{Numbered, Padding};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
+/// A spectrogram's window and stride are below this, so that the length of its transform fits int32.
+const WINDOW_LIMIT: i64 = 1 << 30;
+
+/// A mel filter bank has fewer channels than this.
+const FILTER_LIMIT: i64 = 1 << 20;
+
+/// The lowerings of these ops.
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         several(detection::NAME, |b, n| {
@@ -25,120 +32,103 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 }
 
 fn spectrogram(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let (audio, window, stride): (_, i64, i64) =
-        (n.input()?, n.attr("window_size")?, n.attr("stride")?);
+    let audio = n.input()?;
+    let window: i64 = n.attr("window_size")?;
+    let stride: i64 = n.attr("stride")?;
     ensure!(
-        (2..1 << 30).contains(&window) && (1..1 << 30).contains(&stride),
+        (2..WINDOW_LIMIT).contains(&window) && (1..WINDOW_LIMIT).contains(&stride),
         "a window of {window} and a stride of {stride} are invalid"
     );
+
     let [samples, channels] = float_dims(b, audio, "the audio")?;
-    let frames = samples.value().map_or_else(Dim::fresh, |samples| {
-        Dim::known((samples - window + stride).max(0) / stride)
-    });
+    let frames = match samples.value() {
+        Some(samples) => Dim::known((samples - window + stride).max(0) / stride),
+        None => Dim::fresh(),
+    };
     let bins = (window as usize).next_power_of_two() / 2 + 1;
-    let options = [
+    let types = vec![Type::new(DType::F32, [channels, frames, bins.into()])];
+
+    let is_squared = n.flag("magnitude_squared")?;
+    let options = Flex::map([
         ("window_size", Flex::Int(window)),
         ("stride", Flex::Int(stride)),
-        (
-            "magnitude_squared",
-            Flex::Bool(n.flag("magnitude_squared")?),
-        ),
-    ];
-    emit(
-        b,
-        n.op(),
-        &[audio],
-        Flex::map(options).encode(),
-        vec![Type::new(DType::F32, [channels, frames, bins.into()])],
-    )
+        ("magnitude_squared", Flex::Bool(is_squared)),
+    ]);
+    emit(b, n.op(), &[audio], options.encode(), types)
 }
 
 fn mfcc(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let [spectrogram, rate] = n.inputs()?;
     let [channels, frames, _] = float_dims(b, spectrogram, "the spectrogram")?;
-    let (filters, coefficients) = (
-        n.attr_or("filterbank_channel_count", 40)?,
-        n.attr_or("dct_coefficient_count", 13)?,
-    );
+    let filters = n.attr_or("filterbank_channel_count", 40)?;
+    let coefficients = n.attr_or("dct_coefficient_count", 13)?;
     ensure!(
-        (1..=filters).contains(&coefficients) && filters < 1 << 20,
+        (1..=filters).contains(&coefficients) && filters < FILTER_LIMIT,
         "{filters} filters cannot give {coefficients} coefficients"
     );
-    let mut options = vec![
+
+    let lower = whole_hertz(n, "lower_frequency_limit", 20.0)?;
+    let upper = whole_hertz(n, "upper_frequency_limit", 4000.0)?;
+    let options = Flex::map([
         ("filterbank_channel_count", Flex::Int(filters)),
         ("dct_coefficient_count", Flex::Int(coefficients)),
-    ];
-    for (name, default) in [
-        ("lower_frequency_limit", 20.0f32),
-        ("upper_frequency_limit", 4000.0),
-    ] {
-        let hertz = n.attr_or(name, default)?;
-        if hertz.fract() != 0.0 {
-            unsupported!("TFLite's kernel would cut '{name}' from {hertz} to a whole number");
-        }
-        options.push((name, Flex::Float(hertz.into())));
+        ("lower_frequency_limit", Flex::Float(lower)),
+        ("upper_frequency_limit", Flex::Float(upper)),
+    ]);
+
+    let rate = b.cast(rate, DType::I32)?;
+    let dims = [channels, frames, Dim::known(coefficients)];
+    let types = vec![Type::new(DType::F32, dims)];
+    emit(b, n.op(), &[spectrogram, rate], options.encode(), types)
+}
+
+/// A frequency limit, which the kernel reads as an integer.
+fn whole_hertz(n: &Node, name: &str, default: f32) -> Result<f64> {
+    let hertz = n.attr_or(name, default)?;
+    if hertz.fract() != 0.0 {
+        unsupported!("TFLite's kernel would cut '{name}' from {hertz} to a whole number");
     }
-    let (rate, ty) = (
-        b.cast(rate, DType::I32)?,
-        Type::new(DType::F32, [channels, frames, Dim::known(coefficients)]),
-    );
-    emit(
-        b,
-        n.op(),
-        &[spectrogram, rate],
-        Flex::map(options).encode(),
-        vec![ty],
-    )
+    Ok(hertz.into())
 }
 
 /// The custom op pairs with MaxUnpooling2D. Where that is not wanted, or the kernel falls short, builtins do the work.
 fn max_pool_with_argmax(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
-    let (x, pool, index_dtype) = (
-        s.tensor(&n.items::<1>()?[0])?,
-        ArgmaxPool::of(n)?,
-        n.attr_or("Targmax", DType::I64)?,
-    );
-    let (settings, b) = (s.cx.settings, &mut s.b);
-    let fits_kernel = !pool.counts_batch && b.dtype(x) == DType::F32;
-    let results = if settings.allow_custom_ops && settings.composites && fits_kernel {
-        custom_pool(b, x, &pool)?
+    let [image] = n.items()?;
+    let image = s.tensor(image)?;
+    let pool = ArgmaxPool::of(n)?;
+    let index_dtype = n.attr_or("Targmax", DType::I64)?;
+
+    let wants_custom = s.cx.settings.allow_custom_ops && s.cx.settings.composites;
+    let fits_kernel = !pool.counts_batch && s.b.dtype(image) == DType::F32;
+    let results = if wants_custom && fits_kernel {
+        custom_pool(&mut s.b, image, &pool)?
     } else {
-        pool.emit(b, x)?
+        pool.emit(&mut s.b, image)?
     };
-    Ok(vec![
-        Item::Tensor(results[0]),
-        Item::Tensor(b.cast(results[1], index_dtype)?),
-    ])
+
+    let maxima = results[0];
+    let indices = s.b.cast(results[1], index_dtype)?;
+    Ok(vec![Item::Tensor(maxima), Item::Tensor(indices)])
 }
 
-fn custom_pool(b: &mut Builder, x: Value, pool: &ArgmaxPool) -> Result<Vec<Value>> {
-    let ([batch, height, width, channels], [down, across]) =
-        (float_dims(b, x, "the image")?, pool.windows());
+fn custom_pool(b: &mut Builder, image: Value, pool: &ArgmaxPool) -> Result<Vec<Value>> {
+    let [batch, height, width, channels] = float_dims(b, image, "the image")?;
+    let [down, across] = pool.windows();
     let dims = [batch, down.output(height)?, across.output(width)?, channels];
+    let types = vec![Type::new(DType::F32, dims), Type::new(DType::I32, dims)];
+
     let per_axis = |[height, width]: [i64; 2]| Flex::Ints(vec![1, height, width, 1]);
+    let padding = match pool.padding {
+        Padding::Same => "SAME",
+        _ => "VALID",
+    };
     let options = Flex::map([
         ("T", Flex::Int(DType::F32.number())),
         ("Targmax", Flex::Int(DType::I32.number())),
         ("include_batch_in_index", Flex::Bool(false)),
         ("ksize", per_axis(pool.size)),
         ("strides", per_axis(pool.strides)),
-        (
-            "padding",
-            Flex::String(
-                if pool.padding == Padding::Same {
-                    "SAME"
-                } else {
-                    "VALID"
-                }
-                .into(),
-            ),
-        ),
+        ("padding", Flex::String(padding.into())),
     ]);
-    emit(
-        b,
-        "MaxPoolWithArgmax",
-        &[x],
-        options.encode(),
-        vec![Type::new(DType::F32, dims), Type::new(DType::I32, dims)],
-    )
+    emit(b, "MaxPoolWithArgmax", &[image], options.encode(), types)
 }

@@ -1,5 +1,10 @@
-//! Ops that leave the converter as custom ops: annotated functions, ops with well-known kernels, and foreign ones.
+//! Ops that leave the converter as custom ops.
+//!
+//! There are four ways to one. A call of an annotated function is fused (`composite`, `contracts`); a TensorFlow op has a
+//! well-known custom kernel (`kernels`); an op without a lowering is passed on as it is (`foreign`); or a rule of the
+//! library's user asks for it (`rule`).
 
+mod attrs;
 mod composite;
 mod contracts;
 mod detection;
@@ -10,15 +15,14 @@ mod rule;
 pub(super) use kernels::rows;
 pub use rule::{CustomOp, CustomOpRule, OpCall, TensorType};
 
-use crate::flexbuffer::Flex;
-use crate::ir::{Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Type, Value};
+use super::Item;
+use crate::ir::{Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Dim, Type, Value};
 use crate::ops::Builder;
-use crate::schema::{Code, Numbered};
+use crate::schema::Code;
 use crate::tensor::DType;
-use crate::tf::proto::AttrEntry;
-use crate::tf::proto::attr_value::Value as Attr;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
+/// Emits the custom op `name`. Nothing can infer the `types` of its results, so they are declared.
 fn emit(
     b: &mut Builder,
     name: &str,
@@ -33,63 +37,14 @@ fn emit(
 }
 
 /// The dims of an operand that a kernel takes only as float32 of rank `N`.
-fn float_dims<const N: usize>(
-    b: &Builder,
-    value: Value,
-    what: &str,
-) -> Result<[crate::ir::Dim; N]> {
-    let merged = b
-        .ty(value)
-        .merge(&Type::of_rank(DType::F32, Some(N)))
-        .and_then(|ty| ty.dims?.try_into().ok());
-    ensure!(
-        merged.is_some(),
-        "{what} must be float32 with {N} axes, but is {}",
-        b.ty(value)
-    );
-    Ok(merged.expect("just checked"))
+fn float_dims<const N: usize>(b: &Builder, value: Value, what: &str) -> Result<[Dim; N]> {
+    let ty = b.ty(value);
+    let required = Type::of_rank(DType::F32, Some(N));
+    ty.merge(&required)
+        .and_then(|merged| merged.dims?.try_into().ok())
+        .with_context(|| format!("{what} must be float32 with {N} axes, but is {ty}"))
 }
 
-/// Attributes as a flexbuffer map, and the names of those that have no form in one.
-fn attrs_as_map(attrs: &[AttrEntry]) -> (Flex, Vec<&str>) {
-    let (mut entries, mut left_out) = (Vec::new(), Vec::new());
-    for entry in attrs.iter().filter(|entry| !entry.key.starts_with('_')) {
-        match attr_as_flex(entry) {
-            Some(value) => entries.push((&entry.key, value)),
-            None => left_out.push(entry.key.as_str()),
-        }
-    }
-    (Flex::map(entries), left_out)
-}
-
-fn attr_as_flex(entry: &AttrEntry) -> Option<Flex> {
-    Some(match entry.raw()? {
-        Attr::S(text) => Flex::String(text.to_vec()),
-        Attr::I(value) => Flex::Int(*value),
-        Attr::F(value) => Flex::Float((*value).into()),
-        Attr::B(flag) => Flex::Bool(*flag),
-        Attr::Type(_) => Flex::Int(entry.parse::<DType>().ok()?.number()),
-        Attr::List(list) if !list.f.is_empty() => {
-            Flex::Floats(list.f.iter().map(|&value| value.into()).collect())
-        }
-        Attr::List(list) if !list.s.is_empty() => Flex::Vector(
-            list.s
-                .iter()
-                .map(|text| Flex::String(text.to_vec()))
-                .collect(),
-        ),
-        Attr::List(list) if !list.b.is_empty() => {
-            Flex::Vector(list.b.iter().map(|&flag| Flex::Bool(flag)).collect())
-        }
-        Attr::List(list) if !list.r#type.is_empty() => Flex::Ints(
-            entry
-                .parse::<Vec<DType>>()
-                .ok()?
-                .into_iter()
-                .map(Numbered::number)
-                .collect(),
-        ),
-        Attr::List(_) => Flex::Ints(entry.parse().ok()?),
-        _ => return None,
-    })
+fn tensor_items(values: Vec<Value>) -> Vec<Item> {
+    values.into_iter().map(Item::Tensor).collect()
 }

@@ -1,6 +1,6 @@
 //! Custom ops that a user of the library defines.
 
-use super::{attrs_as_map, emit};
+use super::{attrs, emit};
 use crate::ir::{Type, Value};
 use crate::ops::Builder;
 use crate::tensor::DType;
@@ -43,14 +43,17 @@ impl CustomOpRule {
         }
     }
 
+    /// Whether the rule is for functions with an annotation of this name.
     pub(super) fn matches_composite(&self, name: &str) -> bool {
         self.is_composite && self.name == name
     }
 
+    /// Whether the rule is for nodes of the op with this name.
     pub(in crate::legalize) fn matches_op(&self, name: &str) -> bool {
         !self.is_composite && self.name == name
     }
 
+    /// Emits the op that the handler asks for. `outputs` are the types that the model expects, if it tells.
     pub(super) fn apply(
         &self,
         b: &mut Builder,
@@ -67,6 +70,7 @@ impl CustomOpRule {
             attrs,
         };
         let op = (self.handler)(&call).map_err(anyhow::Error::msg)?;
+
         let types = op
             .outputs
             .into_iter()
@@ -156,7 +160,7 @@ impl OpCall<'_> {
 
     /// The attributes as a flexbuffer map, which is how most kernels take their options.
     pub fn flexbuffer(&self) -> Vec<u8> {
-        attrs_as_map(self.attrs).0.encode()
+        attrs::to_flex(self.attrs).map.encode()
     }
 
     fn attr<T: FromAttr>(&self, name: &str) -> Result<T, String> {
