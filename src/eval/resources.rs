@@ -8,15 +8,18 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+/// What a module keeps from one run to the next.
 #[derive(Default)]
 pub struct Resources {
+    /// By handle, as are the tables.
     variables: FxHashMap<Tensor, Tensor>,
-    /// Each key's position, and the values.
-    tables: FxHashMap<Tensor, (FxHashMap<Tensor, usize>, Tensor)>,
+    tables: FxHashMap<Tensor, Table>,
+    /// The graphs that a CALL_ONCE has run.
     initialized: FxHashSet<i64>,
 }
 
 impl Resources {
+    /// Whether [`evaluate`](Self::evaluate) is what runs ops of `code`.
     pub fn handles(code: Code) -> bool {
         use Code::*;
         matches!(
@@ -31,69 +34,107 @@ impl Resources {
         )
     }
 
+    /// Whether a CALL_ONCE has yet to run `graph`. From now on it counts as run.
     pub fn is_first_call(&mut self, graph: i64) -> bool {
         self.initialized.insert(graph)
     }
 
     pub fn evaluate(&mut self, op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
-        let named = |name: String| Tensor::from_strings(&[], vec![Bytes::from(name)]);
-        let table = |handle| {
-            self.tables
-                .get(handle)
-                .context("the table is read before it is filled")
-        };
-        let result = match (op.code, operands) {
-            (Code::VarHandle, []) => Some(named(format!(
-                "{}/{}",
-                op.attrs.get(CONTAINER),
-                op.attrs.get(SHARED_NAME)
-            ))),
-            (Code::Hashtable, []) => Some(named(op.attrs.get(TABLE_ID).to_string())),
-            (Code::ReadVariable, [handle]) => Some(
-                self.variables
-                    .get(handle)
-                    .context("the variable is read before it is assigned")?
-                    .clone(),
-            ),
-            (Code::AssignVariable, [handle, value]) => self
-                .variables
-                .insert(handle.clone(), value.clone())
-                .and(None),
-            (Code::HashtableSize, [handle]) => {
-                Some(Tensor::vector(vec![table(handle)?.0.len() as i64]))
+        match (op.code, operands) {
+            (Code::VarHandle, []) => {
+                let container = op.attrs.get(CONTAINER);
+                let name = op.attrs.get(SHARED_NAME);
+                Ok(vec![handle_named(format!("{container}/{name}"))])
             }
+            (Code::ReadVariable, [handle]) => Ok(vec![self.variable(handle)?.clone()]),
+            (Code::AssignVariable, [handle, value]) => {
+                self.variables.insert(handle.clone(), value.clone());
+                Ok(Vec::new())
+            }
+            (Code::Hashtable, []) => Ok(vec![handle_named(op.attrs.get(TABLE_ID).to_string())]),
             (Code::HashtableImport, [handle, keys, values]) => {
-                ensure!(
-                    keys.len() == values.len(),
-                    "its keys and values differ in number"
-                );
-                let positions = (0..keys.len())
-                    .rev()
-                    .map(|index| (keys.take(&[], 1, [index]), index));
-                self.tables
-                    .entry(handle.clone())
-                    .or_insert_with(|| (positions.collect(), values.clone()));
-                None
+                self.import(handle, keys, values)?;
+                Ok(Vec::new())
             }
             (Code::HashtableFind, [handle, keys, default]) => {
-                let (positions, values) = table(handle)?;
-                ensure!(
-                    default.dtype() == values.dtype() && !default.is_empty(),
-                    "its default does not match the table"
-                );
-                let found = (0..keys.len()).map(|index| {
-                    positions
-                        .get(&keys.take(&[], 1, [index]))
-                        .map_or((1, 0, 1), |&position| (0, position, 1))
-                });
-                Some(Tensor::join(
-                    &[values.clone(), default.clone()],
-                    keys.shape(),
-                    found,
-                ))
+                Ok(vec![self.table(handle)?.find(keys, default)?])
+            }
+            (Code::HashtableSize, [handle]) => {
+                let size = self.table(handle)?.positions.len();
+                Ok(vec![Tensor::vector(vec![size as i64])])
             }
             (code, _) => bail!("{code} cannot take {} operands", operands.len()),
-        };
-        Ok(result.into_iter().collect())
+        }
     }
+
+    fn variable(&self, handle: &Tensor) -> Result<&Tensor> {
+        self.variables
+            .get(handle)
+            .context("the variable is read before it is assigned")
+    }
+
+    fn table(&self, handle: &Tensor) -> Result<&Table> {
+        self.tables
+            .get(handle)
+            .context("the table is read before it is filled")
+    }
+
+    /// Only a table's first import counts.
+    fn import(&mut self, handle: &Tensor, keys: &Tensor, values: &Tensor) -> Result<()> {
+        ensure!(
+            keys.len() == values.len(),
+            "its keys and values differ in number"
+        );
+        self.tables
+            .entry(handle.clone())
+            .or_insert_with(|| Table::new(keys, values));
+        Ok(())
+    }
+}
+
+struct Table {
+    /// For each key, as a scalar: where its value is.
+    positions: FxHashMap<Tensor, usize>,
+    values: Tensor,
+}
+
+impl Table {
+    fn new(keys: &Tensor, values: &Tensor) -> Table {
+        // Backwards, so that a key that is repeated keeps its first value.
+        let indices = (0..keys.len()).rev();
+        let positions = indices.map(|index| (scalar_at(keys, index), index));
+        Table {
+            positions: positions.collect(),
+            values: values.clone(),
+        }
+    }
+
+    fn find(&self, keys: &Tensor, default: &Tensor) -> Result<Tensor> {
+        const FROM_VALUES: usize = 0;
+        const FROM_DEFAULT: usize = 1;
+        ensure!(
+            default.dtype() == self.values.dtype() && !default.is_empty(),
+            "its default does not match the table"
+        );
+
+        // Each key gives a run of one element: its source, its start and its length.
+        let sources = [self.values.clone(), default.clone()];
+        let run = |index| match self.positions.get(&scalar_at(keys, index)) {
+            Some(&position) => (FROM_VALUES, position, 1),
+            None => (FROM_DEFAULT, 0, 1),
+        };
+        Ok(Tensor::join(
+            &sources,
+            keys.shape(),
+            (0..keys.len()).map(run),
+        ))
+    }
+}
+
+fn handle_named(name: String) -> Tensor {
+    Tensor::from_strings(&[], vec![Bytes::from(name)])
+}
+
+fn scalar_at(tensor: &Tensor, index: usize) -> Tensor {
+    tensor.take(&[], 1, [index])
 }
