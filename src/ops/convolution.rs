@@ -2,22 +2,35 @@
 
 mod eval;
 mod grid;
+mod window;
+
+pub use window::Window;
 
 use super::Site;
+use super::operands::listed_type;
 use super::row::{Limit, Row, version_if};
-use crate::ir::{Attrs, Dim, Type};
-use crate::schema::keys::*;
-use crate::schema::{Activation, Code, Padding};
+use super::shapes::{may_equal, shapes_may_equal};
+use crate::ir::{Dim, Type};
+use crate::schema::keys::{
+    DEPTH_MULTIPLIER, DILATION_H_FACTOR, DILATION_W_FACTOR, FILTER_HEIGHT, FILTER_WIDTH,
+    FUSED_ACTIVATION_FUNCTION, STRIDE_H, STRIDE_W,
+};
+use crate::schema::{Activation, Code};
 use crate::tensor::DType::*;
 use anyhow::{Result, anyhow, ensure};
+use std::ops::RangeInclusive;
+
+// The operands of a convolution. A pool has only the first.
+const INPUT: usize = 0;
+const FILTER: usize = 1;
+const BIAS: usize = 2;
+
+// A transposed convolution has its filter in the same place, between these.
+const OUTPUT_SHAPE: usize = 0;
+const TRANSPOSED_INPUT: usize = 2;
+const TRANSPOSED_BIAS: usize = 3;
 
 pub fn rows() -> Vec<Row> {
-    let layer = |code, arity, infer| {
-        Row::new(code, arity, infer)
-            .fuses_activation()
-            .dtypes(&[F32])
-            .limit(step_limit)
-    };
     vec![
         layer(Code::Conv2d, 3..=3, infer_conv)
             .data(0..3)
@@ -26,251 +39,180 @@ pub fn rows() -> Vec<Row> {
         layer(Code::DepthwiseConv2d, 3..=3, infer_depthwise)
             .data(0..3)
             .activating_eval(eval::depthwise)
-            .version(|s| {
-                version_if(
-                    s.attr(DILATION_H_FACTOR).max(s.attr(DILATION_W_FACTOR)) > 1,
-                    2,
-                )
-            }),
+            .version(|s| version_if(is_dilated(s), 2)),
         layer(Code::Conv3d, 2..=3, infer_conv_3d)
             .data(0..3)
             .activating_eval(eval::conv_3d),
-        layer(Code::TransposeConv, 3..=4, |s| {
-            let [outputs, height, width, depth] = s.dims_of_rank(1)?;
-            infer_transposed::<4>(s, &[height, width], depth, outputs)
-        })
-        .data(1..4)
-        .int32_operands(&[0])
-        .eval(|s| eval::transposed(s, &s.tensor(1).permuted(&[1, 2, 0, 3])))
-        .version(|s| {
-            version_if(s.attr(FUSED_ACTIVATION_FUNCTION) != Activation::None, 4)
-                .max(version_if(s.has(3), 3))
-        }),
-        layer(Code::Conv3dTranspose, 3..=4, |s| {
-            let [size @ .., outputs, depth] = s.dims_of_rank::<5>(1)?;
-            infer_transposed::<5>(s, &size, depth, outputs)
-        })
-        .data(1..4)
-        .int32_operands(&[0])
-        .eval(|s| eval::transposed(s, s.tensor(1))),
-        layer(Code::AveragePool2d, 1..=1, infer_pool)
-            .activating_eval(|s| eval::pool(s, 0.0, |sum, x| sum + x, |sum, n| sum / n)),
-        layer(Code::MaxPool2d, 1..=1, infer_pool)
-            .activating_eval(|s| eval::pool(s, f32::MIN, f32::max, |most, _| most)),
-        layer(Code::L2Pool2d, 1..=1, infer_pool).activating_eval(|s| {
-            eval::pool(s, 0.0, |sum, x| sum + x * x, |sum, n| (sum / n).sqrt())
-        }),
+        layer(Code::TransposeConv, 3..=4, infer_transposed_2d)
+            .data(1..4)
+            .int32_operands(&[OUTPUT_SHAPE])
+            .eval(eval::transposed_2d)
+            .version(transposed_version),
+        layer(Code::Conv3dTranspose, 3..=4, infer_transposed_3d)
+            .data(1..4)
+            .int32_operands(&[OUTPUT_SHAPE])
+            .eval(eval::transposed_3d),
+        layer(Code::AveragePool2d, 1..=1, infer_pool).activating_eval(eval::average_pool),
+        layer(Code::MaxPool2d, 1..=1, infer_pool).activating_eval(eval::max_pool),
+        layer(Code::L2Pool2d, 1..=1, infer_pool).activating_eval(eval::l2_pool),
     ]
 }
 
-/// The kernels keep these in 16 bits.
+fn layer(code: Code, arity: RangeInclusive<usize>, infer: fn(&Site) -> Result<Type>) -> Row {
+    Row::new(code, arity, infer)
+        .fuses_activation()
+        .dtypes(&[F32])
+        .limit(step_limit)
+}
+
+/// The kernels keep strides and dilations in 16 bits.
 fn step_limit(s: &Site) -> Option<Limit> {
-    let steps = [STRIDE_H, STRIDE_W, DILATION_H_FACTOR, DILATION_W_FACTOR].map(|key| s.attr(key));
-    steps
-        .iter()
-        .any(|&step| step > i16::MAX.into())
-        .then_some(Limit::Other("takes strides and dilations up to 32767"))
+    let keys = [STRIDE_H, STRIDE_W, DILATION_H_FACTOR, DILATION_W_FACTOR];
+    let overflows = keys.into_iter().any(|key| s.attr(key) > i16::MAX.into());
+    overflows.then_some(Limit::Other("takes strides and dilations up to 32767"))
 }
 
-/// How a window moves along one axis.
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    pub size: Dim,
-    pub stride: i64,
-    pub dilation: i64,
-    pub padding: Padding,
+fn is_grouped(s: &Site) -> bool {
+    let depth = |operand| s.dims(operand)?.last()?.value();
+    match (depth(INPUT), depth(FILTER)) {
+        (Some(input), Some(filter)) => input != filter,
+        _ => false,
+    }
 }
 
-impl Window {
-    /// From an op's options, for a `size` of height and width, or of depth, height and width.
-    pub fn per_axis(attrs: &Attrs, size: &[Dim]) -> Vec<Window> {
-        let keys = [
-            (STRIDE_D, DILATION_D_FACTOR),
-            (STRIDE_H, DILATION_H_FACTOR),
-            (STRIDE_W, DILATION_W_FACTOR),
-        ];
-        let window = |(&size, (stride, dilation))| Window {
-            size,
-            stride: attrs.get(stride),
-            dilation: attrs.get(dilation),
-            padding: attrs.get(PADDING),
-        };
-        size.iter()
-            .zip(keys.into_iter().skip(3 - size.len()))
-            .map(window)
-            .collect()
-    }
+fn is_dilated(s: &Site) -> bool {
+    s.attr(DILATION_H_FACTOR) > 1 || s.attr(DILATION_W_FACTOR) > 1
+}
 
-    /// The distance from the first tap to the last, inclusive.
-    pub fn reach(self) -> Option<i64> {
-        Some(
-            (self.size.value()? - 1)
-                .saturating_mul(self.dilation)
-                .saturating_add(1),
-        )
+fn transposed_version(s: &Site) -> u32 {
+    if s.attr(FUSED_ACTIVATION_FUNCTION) != Activation::None {
+        return 4;
     }
-
-    pub fn output(self, input: Dim) -> Result<Dim> {
-        let is_positive =
-            self.stride > 0 && self.dilation > 0 && self.size.value().is_none_or(|size| size > 0);
-        ensure!(
-            is_positive,
-            "a window's size, stride and dilation must be positive, but are {:?}, {} and {}",
-            self.size,
-            self.stride,
-            self.dilation
-        );
-        Ok(match (self.padding, self.reach(), input.value()) {
-            (Padding::Same, ..) => input.ceil_div(self.stride),
-            (Padding::Valid, Some(reach), Some(extent)) => {
-                let output = (extent - reach).saturating_add(self.stride) / self.stride;
-                ensure!(
-                    output >= 0,
-                    "a window of {reach} does not fit into {extent}"
-                );
-                Dim::known(output)
-            }
-            (Padding::Valid, Some(reach), None) => {
-                input.plus(Dim::known(1 - reach)).ceil_div(self.stride)
-            }
-            (Padding::Valid, None, _) => Dim::fresh(),
-        })
-    }
-
-    /// What SAME padding adds before and after `input`, where that is known.
-    pub fn same_padding(self, input: Dim) -> Option<[i64; 2]> {
-        let (factor, _) = input.factored();
-        let rest =
-            Some(factor % self.stride).filter(|&rest| rest == 0 || input.value().is_some())?;
-        let total = (self.reach()? - if rest == 0 { self.stride } else { rest }).max(0);
-        Some([total / 2, total - total / 2])
-    }
+    version_if(s.has(TRANSPOSED_BIAS), 3)
 }
 
 /// The dims that a window of `size` makes of `image`.
 fn slide(s: &Site, image: &[Dim], size: &[Dim], channels: Dim) -> Result<Vec<Dim>> {
-    let spatial = Window::per_axis(s.attrs, size)
-        .into_iter()
-        .zip(&image[1..])
-        .map(|(window, &dim)| window.output(dim));
-    [Ok(image[0])]
-        .into_iter()
-        .chain(spatial)
-        .chain([Ok(channels)])
-        .collect()
+    let mut dims = vec![image[0]];
+    for (window, &extent) in Window::per_axis(s.attrs, size).iter().zip(&image[1..]) {
+        dims.push(window.output(extent)?);
+    }
+    dims.push(channels);
+    Ok(dims)
 }
 
 fn check_bias(s: &Site, operand: usize, channels: Dim) -> Result<()> {
-    let fits = !s.has(operand) || s.dims_of_rank::<1>(operand)?[0].merge(channels).is_some();
+    if !s.has(operand) {
+        return Ok(());
+    }
+    let [len] = s.dims_of_rank(operand)?;
     ensure!(
-        fits,
+        may_equal(len, channels),
         "the bias {} does not match {channels:?} channels",
         s.ty(operand)
     );
     Ok(())
 }
 
-fn is_grouped(s: &Site) -> bool {
-    let depth = |operand| s.dims(operand)?.last()?.value();
-    depth(0)
-        .zip(depth(1))
-        .is_some_and(|(input, filter)| input != filter)
-}
-
 fn infer_conv(s: &Site) -> Result<Type> {
-    let (input, [outputs, height, width, depth]) = (s.dims_of_rank::<4>(0)?, s.dims_of_rank(1)?);
-    if let (Some(channels), Some(depth), Some(outputs)) =
-        (input[3].value(), depth.value(), outputs.value())
+    let input = s.dims_of_rank::<4>(INPUT)?;
+    let [outputs, height, width, depth] = s.dims_of_rank(FILTER)?;
+
+    if let Some(channels) = input[3].value()
+        && let Some(depth) = depth.value()
+        && let Some(outputs) = outputs.value()
     {
-        let fits =
-            depth > 0 && channels > 0 && channels % depth == 0 && outputs % (channels / depth) == 0;
+        // Each group reads `depth` channels, and the groups share the outputs evenly.
+        let has_whole_groups = depth > 0 && channels > 0 && channels % depth == 0;
         ensure!(
-            fits,
+            has_whole_groups && outputs % (channels / depth) == 0,
             "the input {} does not match a filter from {depth} to {outputs} channels",
-            s.ty(0)
+            s.ty(INPUT)
         );
     }
-    check_bias(s, 2, outputs)?;
-    Ok(Type::new(
-        s.dtype(0),
-        slide(s, &input, &[height, width], outputs)?,
-    ))
+    check_bias(s, BIAS, outputs)?;
+
+    let dims = slide(s, &input, &[height, width], outputs)?;
+    Ok(Type::new(s.dtype(INPUT), dims))
 }
 
 fn infer_depthwise(s: &Site) -> Result<Type> {
-    let (input, [one, height, width, outputs]) = (s.dims_of_rank::<4>(0)?, s.dims_of_rank(1)?);
-    let fits = input[3]
-        .times(Dim::known(s.attr(DEPTH_MULTIPLIER)))
-        .merge(outputs)
-        .and(one.merge(Dim::ONE))
-        .is_some();
+    let input = s.dims_of_rank::<4>(INPUT)?;
+    let [one, height, width, outputs] = s.dims_of_rank(FILTER)?;
+
+    let multiplied = input[3].times(Dim::known(s.attr(DEPTH_MULTIPLIER)));
     ensure!(
-        fits,
+        may_equal(multiplied, outputs) && may_equal(one, Dim::ONE),
         "the input {} does not match a filter with {outputs:?} output channels",
-        s.ty(0)
+        s.ty(INPUT)
     );
-    check_bias(s, 2, outputs)?;
-    Ok(Type::new(
-        s.dtype(0),
-        slide(s, &input, &[height, width], outputs)?,
-    ))
+    check_bias(s, BIAS, outputs)?;
+
+    let dims = slide(s, &input, &[height, width], outputs)?;
+    Ok(Type::new(s.dtype(INPUT), dims))
 }
 
 fn infer_conv_3d(s: &Site) -> Result<Type> {
-    let (input, [size @ .., depth, outputs]) = (s.dims_of_rank::<5>(0)?, s.dims_of_rank::<5>(1)?);
+    let input = s.dims_of_rank::<5>(INPUT)?;
+    let [size @ .., depth, outputs] = s.dims_of_rank::<5>(FILTER)?;
+
     ensure!(
-        input[4].merge(depth).is_some(),
+        may_equal(input[4], depth),
         "the input {} does not match the filter {}",
-        s.ty(0),
-        s.ty(1)
+        s.ty(INPUT),
+        s.ty(FILTER)
     );
-    check_bias(s, 2, outputs)?;
-    Ok(Type::new(s.dtype(0), slide(s, &input, &size, outputs)?))
+    check_bias(s, BIAS, outputs)?;
+
+    let dims = slide(s, &input, &size, outputs)?;
+    Ok(Type::new(s.dtype(INPUT), dims))
 }
 
-/// The convolution that is transposed must turn the declared output into the input.
+fn infer_transposed_2d(s: &Site) -> Result<Type> {
+    let [outputs, height, width, depth] = s.dims_of_rank(FILTER)?;
+    infer_transposed::<4>(s, &[height, width], depth, outputs)
+}
+
+fn infer_transposed_3d(s: &Site) -> Result<Type> {
+    let [size @ .., outputs, depth] = s.dims_of_rank::<5>(FILTER)?;
+    infer_transposed::<5>(s, &size, depth, outputs)
+}
+
 fn infer_transposed<const RANK: usize>(
     s: &Site,
     size: &[Dim],
     depth: Dim,
     outputs: Dim,
 ) -> Result<Type> {
-    let input = s.dims_of_rank::<RANK>(2)?;
-    check_bias(s, 3, outputs)?;
-    let declared = Type {
-        dtype: s.dtype(2),
-        dims: s.extents(0)?,
-    };
-    let misfit = || {
+    let dtype = s.dtype(TRANSPOSED_INPUT);
+    let input = s.dims_of_rank::<RANK>(TRANSPOSED_INPUT)?;
+    check_bias(s, TRANSPOSED_BIAS, outputs)?;
+
+    let declared = listed_type(s, OUTPUT_SHAPE, dtype)?;
+    let mismatch = || {
         anyhow!(
             "the output {declared} does not match the input {} and the filter {}",
-            s.ty(2),
-            s.ty(1)
+            s.ty(TRANSPOSED_INPUT),
+            s.ty(FILTER)
         )
     };
-    let implied: Vec<_> = [input[0]]
-        .into_iter()
-        .chain(size.iter().map(|_| Dim::fresh()))
-        .chain([outputs])
-        .collect();
-    let dims = declared
-        .merge(&Type::new(s.dtype(2), implied))
-        .and_then(|ty| ty.dims)
-        .ok_or_else(misfit)?;
-    ensure!(
-        slide(s, &dims, size, depth)?
-            .iter()
-            .zip(input)
-            .all(|(a, b)| a.merge(b).is_some()),
-        misfit()
-    );
-    Ok(Type::new(s.dtype(2), dims))
+
+    // The other operands give the batch and the channels, but not the spatial extents.
+    let mut implied = vec![input[0]];
+    implied.extend(size.iter().map(|_| Dim::fresh()));
+    implied.push(outputs);
+    let merged = declared.merge(&Type::new(dtype, implied));
+    let dims = merged.and_then(|ty| ty.dims).ok_or_else(mismatch)?;
+
+    // The convolution that is transposed must turn the output into the input.
+    let convolved = slide(s, &dims, size, depth)?;
+    ensure!(shapes_may_equal(&convolved, &input), mismatch());
+    Ok(Type::new(dtype, dims))
 }
 
 fn infer_pool(s: &Site) -> Result<Type> {
-    let (input, size) = (
-        s.dims_of_rank::<4>(0)?,
-        [s.attr(FILTER_HEIGHT), s.attr(FILTER_WIDTH)].map(Dim::known),
-    );
-    Ok(Type::new(s.dtype(0), slide(s, &input, &size, input[3])?))
+    let input = s.dims_of_rank::<4>(INPUT)?;
+    let size = [s.attr(FILTER_HEIGHT), s.attr(FILTER_WIDTH)].map(Dim::known);
+    let dims = slide(s, &input, &size, input[3])?;
+    Ok(Type::new(s.dtype(INPUT), dims))
 }

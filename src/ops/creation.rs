@@ -1,21 +1,37 @@
 //! Ops that make a tensor from a shape or from bounds.
 
 use super::dtypes::ARITHMETIC;
+use super::operands::{check_scalars, listed_type, may_be_single, single_extent};
 use super::row::{Class, Limit, Row};
-use super::shapes::around_axis;
+use super::shapes::AroundAxis;
 use super::{Site, axis_index};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::AXIS;
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::{DType::*, Element, Tensor};
 use anyhow::{Result, ensure};
+
+// The operands of FILL.
+const SHAPE: usize = 0;
+const VALUE: usize = 1;
+
+// The operands of RANGE.
+const START: usize = 0;
+const LIMIT: usize = 1;
+const DELTA: usize = 2;
+
+// The operands of ONE_HOT.
+const INDICES: usize = 0;
+const DEPTH: usize = 1;
+const ON_VALUE: usize = 2;
+const OFF_VALUE: usize = 3;
 
 pub fn rows() -> Vec<Row> {
     vec![
         Row::new(Code::Fill, 2..=2, infer_fill)
             .class(Class::View)
             .data(1..2)
-            .eval(|s| Ok(s.tensor(1).broadcast(&s.output_shape()?)))
+            .eval(|s| Ok(s.tensor(VALUE).broadcast(&s.output_shape()?)))
             .dtypes(&[F32, F16, I8, I16, I32, I64, U8, Bool, String])
             .dtype_versions(&[(F16, 4), (I8, 3), (I16, 3), (Bool, 2), (String, 2)]),
         Row::new(Code::ZerosLike, 1..=1, |s| Ok(s.ty(0).clone()))
@@ -30,102 +46,125 @@ pub fn rows() -> Vec<Row> {
             .class(Class::Move)
             .data(2..4)
             .eval(eval_one_hot)
-            .int32_operands(&[1])
+            .int32_operands(&[DEPTH])
             .dtypes(&[F32, I32, I64, I8, U8, Bool])
-            .limit(|s| (!matches!(s.dtype(0), I32 | I64)).then_some(Limit::IndexType(0))),
+            .limit(one_hot_limit),
     ]
 }
 
 fn infer_fill(s: &Site) -> Result<Type> {
-    s.dims_of_rank::<1>(0)?;
-    s.dims_of_rank::<0>(1)?;
-    Ok(Type {
-        dtype: s.dtype(1),
-        dims: s.extents(0)?,
-    })
+    s.dims_of_rank::<1>(SHAPE)?;
+    s.dims_of_rank::<0>(VALUE)?;
+    listed_type(s, SHAPE, s.dtype(VALUE))
 }
 
 fn infer_range(s: &Site) -> Result<Type> {
+    let dtype = s.dtype(START);
     ensure!(
-        s.dtype(0).is_float() || s.dtype(0).is_integer(),
-        "a range cannot hold {}",
-        s.dtype(0)
+        dtype.is_float() || dtype.is_integer(),
+        "a range cannot hold {dtype}"
     );
-    (0..3).try_for_each(|operand| s.dims_of_rank::<0>(operand).map(drop))?;
-    let len = match [0, 1, 2].map(|operand| s.input(operand).constant.as_ref()) {
-        [Some(start), Some(limit), Some(delta)] => Dim::known(range_len(start, limit, delta)?),
-        _ => match [0, 1, 2]
-            .map(|operand| s.input(operand).elements().and_then(|elements| elements[0]))
-        {
-            [Some(start), Some(limit), Some(delta)]
-                if start.is(0) && delta.is(1) && limit.value().is_none() =>
-            {
-                limit
-            }
-            [Some(start), Some(limit), Some(delta)] => {
-                Dim::derived("range", &[start, limit, delta])
-            }
-            _ => Dim::fresh(),
-        },
+    check_scalars(s, 0..s.arity())?;
+
+    let is_constant = (0..s.arity()).all(|operand| s.input(operand).constant.is_some());
+    let len = if is_constant {
+        Dim::known(constant_range_len(s)?)
+    } else {
+        symbolic_range_len(s).unwrap_or_else(Dim::fresh)
     };
-    Ok(Type::new(s.dtype(0), [len]))
+    Ok(Type::new(dtype, [len]))
 }
 
-fn range_len(start: &Tensor, limit: &Tensor, delta: &Tensor) -> Result<i64> {
-    let [first, last, step] = [start, limit, delta].map(|bound| bound.values::<f64>()[0]);
+/// The value of a constant scalar operand.
+fn scalar<T: Element>(s: &Site, operand: usize) -> T {
+    s.tensor(operand).values()[0]
+}
+
+fn constant_range_len(s: &Site) -> Result<i64> {
+    let start: f64 = scalar(s, START);
+    let limit: f64 = scalar(s, LIMIT);
+    let delta: f64 = scalar(s, DELTA);
     ensure!(
-        step != 0.0 && (last - first) * step >= 0.0,
-        "a step of {step} does not lead from {first} to {last}"
+        delta != 0.0 && (limit - start) * delta >= 0.0,
+        "a step of {delta} does not lead from {start} to {limit}"
     );
-    Ok(match start.dtype() {
-        // TensorFlow counts in the range's own precision.
-        F32 => ((last as f32 - first as f32) / step as f32).abs().ceil() as i64,
-        dtype if dtype.is_float() => ((last - first) / step).abs().ceil() as i64,
+
+    // TensorFlow counts in the range's own precision.
+    match s.dtype(START) {
+        F32 => Ok(((limit as f32 - start as f32) / delta as f32).abs().ceil() as i64),
+        dtype if dtype.is_float() => Ok(((limit - start) / delta).abs().ceil() as i64),
         _ => {
-            let [first, last, step] = [start, limit, delta].map(|bound| bound.values::<i64>()[0]);
-            last.abs_diff(first)
-                .div_ceil(step.unsigned_abs())
-                .try_into()?
+            let distance = scalar::<i64>(s, LIMIT).abs_diff(scalar(s, START));
+            let step = scalar::<i64>(s, DELTA).unsigned_abs();
+            Ok(distance.div_ceil(step).try_into()?)
         }
-    })
+    }
+}
+
+/// For a range whose bounds are each a constant or an extent.
+fn symbolic_range_len(s: &Site) -> Option<Dim> {
+    let start = s.input(START).elements()?[0]?;
+    let limit = s.input(LIMIT).elements()?[0]?;
+    let delta = s.input(DELTA).elements()?[0]?;
+
+    if start.is(0) && delta.is(1) && limit.value().is_none() {
+        return Some(limit);
+    }
+    Some(Dim::derived("range", &[start, limit, delta]))
 }
 
 fn eval_range(s: &Site) -> Result<Tensor> {
+    let dtype = s.dtype(START);
     let steps = 0..s.output_shape()?[0] as i64;
-    Ok(if s.dtype(0).is_float() {
-        let [start, delta] = [0, 2].map(|operand| s.tensor(operand).values::<f64>()[0]);
+
+    let range = if dtype.is_float() {
+        let start: f64 = scalar(s, START);
+        let delta: f64 = scalar(s, DELTA);
         Tensor::vector(steps.map(|step| start + step as f64 * delta).collect())
     } else {
-        let [start, delta] = [0, 2].map(|operand| s.tensor(operand).values::<i64>()[0]);
-        Tensor::vector(
-            steps
-                .map(|step| start.wrapping_add(step.wrapping_mul(delta)))
-                .collect(),
-        )
-    }
-    .cast(s.dtype(0)))
+        let start: i64 = scalar(s, START);
+        let delta: i64 = scalar(s, DELTA);
+        let values = steps.map(|step| start.wrapping_add(step.wrapping_mul(delta)));
+        Tensor::vector(values.collect())
+    };
+    Ok(range.cast(dtype))
 }
 
 fn infer_one_hot(s: &Site) -> Result<Type> {
-    let are_single = (1..4).all(|operand| s.ty(operand).count().is_none_or(|count| count == 1));
+    let are_single = (DEPTH..=OFF_VALUE).all(|operand| may_be_single(s, operand));
     ensure!(are_single, "the depth and the two values must be scalars");
     ensure!(s.attr(AXIS) >= -1, "the axis must be -1 or more");
-    let mut ty = s.integer_input(0)?.ty.with_dtype(s.dtype(2));
+
+    let mut ty = s.integer_input(INDICES)?.ty.with_dtype(s.dtype(ON_VALUE));
     if let Some(dims) = &mut ty.dims {
-        dims.insert(
-            axis_index(s.attr(AXIS), dims.len() + 1)?,
-            s.extents(1)?.map_or_else(Dim::fresh, |depth| depth[0]),
-        );
+        let axis = axis_index(s.attr(AXIS), dims.len() + 1)?;
+        dims.insert(axis, single_extent(s, DEPTH)?);
     }
     Ok(ty)
 }
 
+fn one_hot_limit(s: &Site) -> Option<Limit> {
+    match s.dtype(INDICES) {
+        I32 | I64 => None,
+        _ => Some(Limit::IndexType(INDICES)),
+    }
+}
+
 fn eval_one_hot(s: &Site) -> Result<Tensor> {
-    let (indices, shape) = (s.tensor(0).values::<i64>(), s.output_shape()?);
-    let (outer, depth, inner) = around_axis(&shape, axis_index(s.attr(AXIS), shape.len())?);
-    let is_off = |place: usize| {
-        indices[place / inner / depth * inner + place % inner] != (place / inner % depth) as i64
-    };
-    let runs = (0..outer * depth * inner).map(|place| (usize::from(is_off(place)), 0, 1));
-    Ok(Tensor::join(&s.tensors()[2..], &shape, runs))
+    let indices = s.tensor(INDICES).values::<i64>();
+    let shape = s.output_shape()?;
+    let axis = axis_index(s.attr(AXIS), shape.len())?;
+    let AroundAxis {
+        outer,
+        extent,
+        inner,
+    } = AroundAxis::new(&shape, axis);
+
+    let sources = [s.tensor(OFF_VALUE).clone(), s.tensor(ON_VALUE).clone()];
+    let runs = (0..outer * extent * inner).map(|place| {
+        let index = indices[place / inner / extent * inner + place % inner];
+        let is_on = index == (place / inner % extent) as i64;
+        (usize::from(is_on), 0, 1)
+    });
+    Ok(Tensor::join(&sources, &shape, runs))
 }

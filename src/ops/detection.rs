@@ -1,7 +1,13 @@
 //! Non-maximum suppression. The results are always padded with zeros to the requested number.
+//!
+//! Boxes wait in a queue, best score first. The box in front is compared with those that were chosen since its last
+//! turn. One that overlaps it too much drops it. Under Soft-NMS (Bodla et al., 2017) a smaller overlap lowers its score,
+//! and it goes back into the queue. A box whose score has not changed is chosen.
 
 use super::Site;
+use super::operands::{check_scalars, single_extent};
 use super::row::Row;
+use super::shapes::may_equal;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::tensor::{DType::*, Tensor};
@@ -9,133 +15,201 @@ use anyhow::{Result, ensure};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+const BOXES: usize = 0;
+const SCORES: usize = 1;
+const MAX_OUTPUT_SIZE: usize = 2;
+const IOU_THRESHOLD: usize = 3;
+const SCORE_THRESHOLD: usize = 4;
+/// Only V5 has this operand, and only V5 returns scores.
+const SOFT_NMS_SIGMA: usize = 5;
+
 pub fn rows() -> Vec<Row> {
-    let row = |code, arity| {
-        Row::several(code, arity..=arity, infer)
-            .eval_several(eval)
-            .data(0..2)
-            .int32_operands(&[2])
-            .dtypes(&[F32])
-    };
     vec![
-        row(Code::NonMaxSuppressionV4, 5),
-        row(Code::NonMaxSuppressionV5, 6),
+        suppression(Code::NonMaxSuppressionV4, 5),
+        suppression(Code::NonMaxSuppressionV5, 6),
     ]
 }
 
+fn suppression(code: Code, arity: usize) -> Row {
+    Row::several(code, arity..=arity, infer)
+        .eval_several(eval)
+        .data(0..2)
+        .int32_operands(&[MAX_OUTPUT_SIZE])
+        .dtypes(&[F32])
+}
+
+/// The results are the chosen indices, for V5 their scores, and their number.
 fn infer(s: &Site) -> Result<Vec<Type>> {
-    let ([boxes, corners], [scores]) = (s.dims_of_rank(0)?, s.dims_of_rank(1)?);
-    let fits = boxes.merge(scores).is_some() && corners.merge(Dim::known(4)).is_some();
+    let [boxes, coordinates] = s.dims_of_rank(BOXES)?;
+    let [scores] = s.dims_of_rank(SCORES)?;
     ensure!(
-        fits,
+        may_equal(boxes, scores) && may_equal(coordinates, Dim::known(4)),
         "the boxes {} and scores {} must have the shapes [n, 4] and [n]",
-        s.ty(0),
-        s.ty(1)
+        s.ty(BOXES),
+        s.ty(SCORES)
     );
-    (2..s.arity()).try_for_each(|operand| s.dims_of_rank::<0>(operand).map(drop))?;
+    check_scalars(s, MAX_OUTPUT_SIZE..s.arity())?;
     ensure!(
-        (3..s.arity()).all(|operand| s.dtype(operand) == F32),
+        (IOU_THRESHOLD..s.arity()).all(|operand| s.dtype(operand) == F32),
         "the thresholds must be float32"
     );
-    let most = s.extents(2)?.map_or_else(Dim::fresh, |extents| extents[0]);
-    let scores = s.has(5).then(|| Type::new(s.dtype(1), [most]));
-    Ok([Type::new(I32, [most])]
-        .into_iter()
-        .chain(scores)
-        .chain([Type::scalar(I32)])
-        .collect())
+
+    let len = single_extent(s, MAX_OUTPUT_SIZE)?;
+    let mut types = vec![Type::new(I32, [len])];
+    if s.has(SOFT_NMS_SIGMA) {
+        types.push(Type::new(s.dtype(SCORES), [len]));
+    }
+    types.push(Type::scalar(I32));
+    Ok(types)
 }
 
 fn eval(s: &Site) -> Result<Vec<Tensor>> {
-    let most = s.output_shape()?[0];
-    let (mut indices, mut scores): (Vec<_>, Vec<_>) = select(s, most)
-        .into_iter()
-        .map(|(i, x)| (i as i32, x))
-        .unzip();
-    let count = Tensor::scalar(indices.len() as i32);
-    indices.resize(most, 0);
-    scores.resize(most, 0.0);
-    let scores = s.has(5).then(|| Tensor::vector(scores).cast(s.dtype(1)));
-    Ok([Tensor::vector(indices)]
-        .into_iter()
-        .chain(scores)
-        .chain([count])
-        .collect())
+    let len = s.output_shape()?[0];
+    let chosen = select(s, len);
+
+    let mut indices = vec![0; len];
+    let mut scores = vec![0.0; len];
+    for (place, choice) in chosen.iter().enumerate() {
+        indices[place] = choice.index as i32;
+        scores[place] = choice.score;
+    }
+
+    let mut results = vec![Tensor::vector(indices)];
+    if s.has(SOFT_NMS_SIGMA) {
+        results.push(Tensor::vector(scores).cast(s.dtype(SCORES)));
+    }
+    results.push(Tensor::scalar(chosen.len() as i32));
+    Ok(results)
 }
 
-/// The chosen boxes' indices and scores, best first.
-fn select(s: &Site, most: usize) -> Vec<(usize, f32)> {
-    let number = |operand| {
-        if s.has(operand) {
-            s.tensor(operand).values::<f32>()[0]
-        } else {
-            0.0
+struct Choice {
+    index: usize,
+    score: f32,
+}
+
+/// A box in the queue. The order of the fields is that of priority: the best score, then the lowest index.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    /// An integer that sorts as the score does.
+    sort_key: i64,
+    index: Reverse<usize>,
+    /// How many of the chosen boxes it has already been compared with.
+    compared: usize,
+}
+
+impl Candidate {
+    fn new(index: usize, score: f32, compared: usize) -> Candidate {
+        let magnitude = i64::from(score.abs().to_bits());
+        Candidate {
+            sort_key: if score < 0.0 { -magnitude } else { magnitude },
+            index: Reverse(index),
+            compared,
         }
+    }
+}
+
+/// At most `limit` boxes, best first.
+fn select(s: &Site, limit: usize) -> Vec<Choice> {
+    let number = |operand| s.tensor(operand).values::<f32>()[0];
+    let iou_threshold = number(IOU_THRESHOLD);
+    let score_threshold = number(SCORE_THRESHOLD);
+    let sigma = if s.has(SOFT_NMS_SIGMA) {
+        number(SOFT_NMS_SIGMA)
+    } else {
+        0.0
     };
-    let (overlap_limit, least_score, sigma) = (number(3), number(4), number(5));
-    let (boxes, mut scores) = (
-        s.tensor(0).values::<f32>(),
-        s.tensor(1).values::<f32>().into_owned(),
-    );
-    let boxes = boxes.as_chunks::<4>().0;
-    let candidates = (0..scores.len()).filter(|&index| scores[index] > least_score);
-    // The last field counts the chosen boxes that the candidate has already been compared with.
-    let mut queue: BinaryHeap<_> = candidates
-        .map(|index| (sort_key(scores[index]), Reverse(index), 0))
+
+    let coordinates = s.tensor(BOXES).values::<f32>();
+    let (boxes, _) = coordinates.as_chunks::<4>();
+    let mut scores = s.tensor(SCORES).values::<f32>().into_owned();
+    let mut queue: BinaryHeap<_> = (0..scores.len())
+        .filter(|&index| scores[index] > score_threshold)
+        .map(|index| Candidate::new(index, scores[index], 0))
         .collect();
-    let mut chosen: Vec<(usize, f32)> = Vec::new();
-    while chosen.len() < most
-        && let Some((_, Reverse(index), compared)) = queue.pop()
+
+    let mut chosen: Vec<Choice> = Vec::new();
+    while chosen.len() < limit
+        && let Some(candidate) = queue.pop()
     {
-        let mut overlaps = chosen[compared..]
-            .iter()
-            .rev()
-            .map(|&(other, _)| overlap(boxes[index], boxes[other]));
-        let decay = |shared: f32| {
-            if sigma > 0.0 {
-                libm::expf(-0.5 / sigma * shared * shared)
-            } else {
-                1.0
-            }
+        let Reverse(index) = candidate.index;
+        let rivals = chosen[candidate.compared..].iter().rev();
+        let overlaps =
+            rivals.map(|rival| intersection_over_union(boxes[index], boxes[rival.index]));
+        let Some(score) = suppress(scores[index], overlaps, iou_threshold, sigma) else {
+            continue;
         };
-        match overlaps.try_fold(scores[index], |score, shared| {
-            (shared < overlap_limit).then(|| score * decay(shared))
-        }) {
-            Some(score) if score == scores[index] => {
-                // As in the kernel, a chosen box stays a candidate until it is compared with itself.
-                queue.push((sort_key(score), Reverse(index), chosen.len()));
-                chosen.push((index, score));
-            }
-            Some(score) if score > least_score => {
-                scores[index] = score;
-                queue.push((sort_key(score), Reverse(index), chosen.len()));
-            }
-            _ => {}
+
+        if score == scores[index] {
+            // As in the kernel, a chosen box stays a candidate until it is compared with itself.
+            queue.push(Candidate::new(index, score, chosen.len()));
+            chosen.push(Choice { index, score });
+        } else if score > score_threshold {
+            scores[index] = score;
+            queue.push(Candidate::new(index, score, chosen.len()));
         }
     }
     chosen
 }
 
-/// An integer that sorts as `score` does.
-fn sort_key(score: f32) -> i64 {
-    i64::from(score.abs().to_bits()) * if score < 0.0 { -1 } else { 1 }
+/// What a box's overlaps with chosen boxes leave of its score. `None` if one of them drops it.
+fn suppress(
+    mut score: f32,
+    overlaps: impl Iterator<Item = f32>,
+    iou_threshold: f32,
+    sigma: f32,
+) -> Option<f32> {
+    for overlap in overlaps {
+        let survives = overlap < iou_threshold;
+        if !survives {
+            return None;
+        }
+        if sigma > 0.0 {
+            score *= libm::expf(-0.5 / sigma * overlap * overlap);
+        }
+    }
+    Some(score)
 }
 
-/// Intersection over union. Either pair of opposite corners may describe a box.
-fn overlap(a: [f32; 4], b: [f32; 4]) -> f32 {
-    let spans =
-        |c: [f32; 4]| [0, 1].map(|axis| (c[axis].min(c[axis + 2]), c[axis].max(c[axis + 2])));
-    let area = |spans: [(f32, f32); 2]| {
-        spans
-            .iter()
-            .map(|(low, high)| (high - low).max(0.0))
-            .product::<f32>()
-    };
-    let (a, b) = (spans(a), spans(b));
-    let shared = area([0, 1].map(|axis| (a[axis].0.max(b[axis].0), a[axis].1.min(b[axis].1))));
+fn intersection_over_union(a: [f32; 4], b: [f32; 4]) -> f32 {
+    let a = Rectangle::from_corners(a);
+    let b = Rectangle::from_corners(b);
+    let shared = a.intersection(b).area();
     if shared > 0.0 {
-        shared / (area(a) + area(b) - shared)
+        shared / (a.area() + b.area() - shared)
     } else {
         0.0
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Rectangle {
+    top: f32,
+    left: f32,
+    bottom: f32,
+    right: f32,
+}
+
+impl Rectangle {
+    /// Either pair of opposite corners may describe a box.
+    fn from_corners([y1, x1, y2, x2]: [f32; 4]) -> Rectangle {
+        Rectangle {
+            top: y1.min(y2),
+            left: x1.min(x2),
+            bottom: y1.max(y2),
+            right: x1.max(x2),
+        }
+    }
+
+    fn intersection(self, other: Rectangle) -> Rectangle {
+        Rectangle {
+            top: self.top.max(other.top),
+            left: self.left.max(other.left),
+            bottom: self.bottom.min(other.bottom),
+            right: self.right.min(other.right),
+        }
+    }
+
+    fn area(self) -> f32 {
+        (self.bottom - self.top).max(0.0) * (self.right - self.left).max(0.0)
     }
 }

@@ -3,7 +3,7 @@
 mod indices;
 
 use super::{Builder, axis_index};
-use crate::ir::{Dim, Op, Value, attrs};
+use crate::ir::{Dim, Value, attrs};
 use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::Result;
@@ -56,6 +56,7 @@ impl Builder<'_> {
         self.emit(code, inputs, attrs![])
     }
 
+    /// Makes constants of the numbers among two operands.
     fn operands(&mut self, x: Operand, y: Operand) -> [Value; 2] {
         let dtype = match (x, y) {
             (Operand::Value(value), _) | (_, Operand::Value(value)) => self.dtype(value),
@@ -123,18 +124,18 @@ impl Builder<'_> {
     /// Readies `x` for a QUANTIZE, whose kernel wraps an infinity around. Rounding may have made zero of what a LOG or
     /// an RSQRT takes.
     pub fn without_pole(&mut self, x: Value, [lowest, highest]: [f32; 2]) -> Result<Value> {
-        let source = |value: Value| self.producer(value).map(|id| self.op(id).as_ref());
-        let is_rounded = |op: &&Op| {
-            op.inputs
-                .first()
-                .and_then(|&operand| source(operand))
-                .is_some_and(|op| op.code == Code::Dequantize)
-        };
-        match source(x).filter(is_rounded).map(|op| op.code) {
+        match self.code_after_dequantize(x) {
             Some(Code::Log) => self.maximum(x, f64::from(lowest)),
             Some(Code::Rsqrt) => self.minimum(x, f64::from(highest)),
             _ => Ok(x),
         }
+    }
+
+    /// The code of the op that computes `x`, if its first operand comes from a DEQUANTIZE.
+    fn code_after_dequantize(&self, x: Value) -> Option<Code> {
+        let op = self.op(self.producer(x)?);
+        let source = self.op(self.producer(*op.inputs.first()?)?);
+        (source.code == Code::Dequantize).then_some(op.code)
     }
 
     pub fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
@@ -184,10 +185,12 @@ impl Builder<'_> {
 
     /// `x[index]` along the first axis.
     pub fn element(&mut self, x: Value, index: i64) -> Result<Value> {
-        let bounds = [index, index + 1, 1].map(|bound| self.ints(&[bound]));
+        let begin = self.ints(&[index]);
+        let end = self.ints(&[index + 1]);
+        let strides = self.ints(&[1]);
         self.emit(
             Code::StridedSlice,
-            &[x, bounds[0], bounds[1], bounds[2]],
+            &[x, begin, end, strides],
             attrs![SHRINK_AXIS_MASK = 1],
         )
     }
@@ -212,7 +215,10 @@ impl Builder<'_> {
     pub fn constant_shape(&mut self, dims: &[Dim]) -> Option<Value> {
         let sizes: Vec<_> = dims.iter().map(|dim| dim.value().unwrap_or(-1)).collect();
         let unknown = sizes.iter().filter(|&&size| size < 0).count();
-        (unknown == 0 || (unknown == 1 && !sizes.contains(&0))).then(|| self.ints(&sizes))
+        if unknown > 1 || (unknown == 1 && sizes.contains(&0)) {
+            return None;
+        }
+        Some(self.ints(&sizes))
     }
 
     pub fn expand_dims(&mut self, x: Value, axis: i64) -> Result<Value> {
@@ -233,12 +239,8 @@ impl Builder<'_> {
         if permutation.iter().copied().eq(0..permutation.len()) {
             return Ok(x);
         }
-        let permutation = self.ints(
-            &permutation
-                .iter()
-                .map(|&axis| axis as i64)
-                .collect::<Vec<_>>(),
-        );
+        let axes: Vec<_> = permutation.iter().map(|&axis| axis as i64).collect();
+        let permutation = self.ints(&axes);
         self.apply(Code::Transpose, &[x, permutation])
     }
 
@@ -256,19 +258,21 @@ impl Builder<'_> {
 
     /// A size of -1 takes the rest of its axis.
     pub fn slice(&mut self, x: Value, begin: &[i64], size: &[i64]) -> Result<Value> {
-        let (begin, size) = (self.ints(begin), self.ints(size));
+        let begin = self.ints(begin);
+        let size = self.ints(size);
         self.apply(Code::Slice, &[x, begin, size])
     }
 
     /// A slice of one axis.
     pub fn narrow(&mut self, x: Value, axis: usize, start: i64, len: i64) -> Result<Value> {
         let rank = self.rank(x)?;
-        let per_axis = |this, others| {
-            (0..rank)
-                .map(|index| if index == axis { this } else { others })
-                .collect::<Vec<_>>()
-        };
-        self.slice(x, &per_axis(start, 0), &per_axis(len, -1))
+        let mut begin = vec![0; rank];
+        let mut size = vec![-1; rank];
+        if axis < rank {
+            begin[axis] = start;
+            size[axis] = len;
+        }
+        self.slice(x, &begin, &size)
     }
 
     pub fn gather(&mut self, x: Value, indices: Value, axis: i64) -> Result<Value> {
@@ -292,7 +296,8 @@ impl Builder<'_> {
 
     /// A tensor of the shape and dtype of `x`, in which every element is `value`.
     pub fn fill_like(&mut self, x: Value, value: f64) -> Result<Value> {
-        let (shape, value) = (self.shape(x)?, self.scalar_like(x, value));
+        let shape = self.shape(x)?;
+        let value = self.scalar_like(x, value);
         self.apply(Code::Fill, &[shape, value])
     }
 }

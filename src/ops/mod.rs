@@ -14,6 +14,7 @@ mod gather;
 mod join;
 mod matmul;
 mod neural;
+mod operands;
 mod quantized;
 mod random;
 mod recurrent;

@@ -3,7 +3,7 @@
 pub mod lstm;
 
 use super::Site;
-use super::row::Row;
+use super::row::{Row, version_if};
 use crate::ir::Type;
 use crate::schema::Code;
 use crate::schema::keys::DIAGONAL_RECURRENT_TENSORS;
@@ -19,7 +19,7 @@ pub fn rows() -> Vec<Row> {
         )
         .eval(eval_lstm)
         .dtypes(&[DType::F32])
-        .version(|s| super::row::version_if(s.attr(DIAGONAL_RECURRENT_TENSORS), 4)),
+        .version(|s| version_if(s.attr(DIAGONAL_RECURRENT_TENSORS), 4)),
     ]
 }
 
@@ -28,9 +28,11 @@ fn infer_lstm(s: &Site) -> Result<Type> {
         lstm::STATES.into_iter().all(|operand| s.has(operand)),
         "it needs both of its states"
     );
-    let ([first, second, _], [_, units]) =
-        (s.dims_of_rank(0)?, s.dims_of_rank(lstm::STATES.start)?);
-    Ok(Type::new(s.dtype(0), [first, second, units]))
+
+    // The batch and the steps, in either order, stay as they are.
+    let [first, second, _] = s.dims_of_rank(lstm::INPUT)?;
+    let [_, units] = s.dims_of_rank(lstm::STATES.start)?;
+    Ok(Type::new(s.dtype(lstm::INPUT), [first, second, units]))
 }
 
 fn eval_lstm(s: &Site) -> Result<Tensor> {

@@ -1,9 +1,11 @@
-//! Ops that reduce axes.
+//! Ops that reduce axes, or accumulate along one.
+//!
+//! A reduction moves its axes last. Each result then comes from one *run* of neighbouring elements.
 
+use super::Site;
 use super::dtypes::ARITHMETIC;
 use super::row::{Elements, Row};
-use super::shapes::around_axis;
-use super::{Site, axis_index};
+use super::shapes::{AroundAxis, axis_indices, is_negative};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
@@ -11,119 +13,122 @@ use crate::schema::keys::{EXCLUSIVE, KEEP_DIMS, REVERSE};
 use crate::tensor::{DType, Element, Tensor};
 use anyhow::{Result, ensure};
 
+const INPUT: usize = 0;
+/// CUMSUM has just one.
+const AXES: usize = 1;
+
 pub fn rows() -> Vec<Row> {
-    let reducer = |code| {
-        Row::new(code, 2..=2, infer_reduce)
-            .int32_operands(&[1])
-            .dtypes(ARITHMETIC)
-            .max_rank(8)
-    };
     vec![
-        reducer(Code::Sum).eval(|s| reduce(s, |run| run.iter().sum(), wrapping_sum)),
-        reducer(Code::Mean).eval(|s| {
-            reduce(
-                s,
-                |run| run.iter().sum::<f64>() / run.len() as f64,
-                |run| wrapping_sum(run) / run.len().max(1) as i64,
-            )
-        }),
-        reducer(Code::ReduceProd)
+        reduction(Code::Sum).eval(eval_sum),
+        reduction(Code::Mean).eval(eval_mean),
+        reduction(Code::ReduceProd)
             .partial(product_of_extents)
-            .eval(|s| {
-                reduce(
-                    s,
-                    |run| run.iter().product(),
-                    |run| run.iter().fold(1, |product, &x| product.wrapping_mul(x)),
-                )
-            }),
-        reducer(Code::ReduceMax).eval(|s| {
-            let lowest = Tensor::scalar(f64::NEG_INFINITY).cast(s.dtype(0)).values()[0];
-            reduce(
-                s,
-                |run| extreme(run, f64::NEG_INFINITY, f64::max),
-                |run| run.iter().copied().fold(lowest, i64::max),
-            )
-        }),
-        reducer(Code::ReduceMin).eval(|s| {
-            let highest = Tensor::scalar(f64::INFINITY).cast(s.dtype(0)).values()[0];
-            reduce(
-                s,
-                |run| extreme(run, f64::INFINITY, f64::min),
-                |run| run.iter().copied().fold(highest, i64::min),
-            )
-        }),
-        reducer(Code::ReduceAny)
+            .eval(eval_product),
+        reduction(Code::ReduceMax).eval(|s| eval_extreme(s, f64::NEG_INFINITY, f64::max, i64::max)),
+        reduction(Code::ReduceMin).eval(|s| eval_extreme(s, f64::INFINITY, f64::min, i64::min)),
+        reduction(Code::ReduceAny)
             .dtypes(&[DType::Bool])
             .eval(|s| per_run(s, |run: &[u8]| u8::from(run.contains(&1)))),
-        reducer(Code::ReduceAll)
+        reduction(Code::ReduceAll)
             .dtypes(&[DType::Bool])
             .eval(|s| per_run(s, |run: &[u8]| u8::from(!run.contains(&0)))),
         Row::new(Code::Cumsum, 2..=2, infer_cumsum)
-            .int32_operands(&[1])
+            .int32_operands(&[AXES])
             .dtypes(ARITHMETIC)
-            .eval(|s| match s.dtype(0) {
-                dtype if dtype.is_float() => cumsum(s, |sum: f64, x| sum + x),
-                dtype if dtype.is_integer() => cumsum(s, i64::wrapping_add),
-                dtype => unsupported!("it cannot be evaluated for {dtype}"),
-            }),
+            .eval(eval_cumsum),
     ]
 }
 
-/// As in TensorFlow, one NaN makes the result NaN.
-fn extreme(run: &[f64], of_none: f64, pick: fn(f64, f64) -> f64) -> f64 {
-    if run.iter().any(|x| x.is_nan()) {
-        return f64::NAN;
-    }
-    run.iter().copied().fold(of_none, pick)
-}
-
-fn wrapping_sum(run: &[i64]) -> i64 {
-    run.iter().fold(0, |sum, &x| sum.wrapping_add(x))
+fn reduction(code: Code) -> Row {
+    Row::new(code, 2..=2, infer_reduce)
+        .int32_operands(&[AXES])
+        .dtypes(ARITHMETIC)
+        .max_rank(8)
 }
 
 /// For each axis, whether it is reduced.
 fn reduced_axes(s: &Site) -> Result<Option<Vec<bool>>> {
-    let (Some(rank), Some(axes)) = (s.rank(0), s.ints(1)?) else {
+    let (Some(rank), Some(axes)) = (s.rank(INPUT), s.ints(AXES)?) else {
         return Ok(None);
     };
-    let axes: Vec<_> = axes
-        .into_iter()
-        .map(|axis| axis_index(axis, rank))
-        .collect::<Result<_>>()?;
+    let axes = axis_indices(&axes, rank)?;
     Ok(Some((0..rank).map(|axis| axes.contains(&axis)).collect()))
 }
 
 fn infer_reduce(s: &Site) -> Result<Type> {
-    let keep = s.attr(KEEP_DIMS);
-    let (Some(dims), Some(reduced)) = (s.dims(0), reduced_axes(s)?) else {
-        let removed = if keep {
-            Some(0)
-        } else {
-            s.ty(1).count().filter(|&count| count <= 1)
-        };
-        return Ok(Type::of_rank(
-            s.dtype(0),
-            s.rank(0)
-                .zip(removed)
-                .and_then(|(rank, removed)| rank.checked_sub(removed)),
-        ));
+    let (Some(input), Some(reduced)) = (s.dims(INPUT), reduced_axes(s)?) else {
+        return Ok(Type::of_rank(s.dtype(INPUT), rank_for_unknown_axes(s)));
     };
-    let kept = dims.iter().zip(reduced).filter_map(|(&dim, reduced)| {
-        if reduced {
-            keep.then_some(Dim::ONE)
-        } else {
-            Some(dim)
+
+    let mut dims = Vec::new();
+    for (&dim, is_reduced) in input.iter().zip(reduced) {
+        if !is_reduced {
+            dims.push(dim);
+        } else if s.attr(KEEP_DIMS) {
+            dims.push(Dim::ONE);
         }
-    });
-    Ok(Type::new(s.dtype(0), kept.collect::<Vec<_>>()))
+    }
+    Ok(Type::new(s.dtype(INPUT), dims))
+}
+
+fn rank_for_unknown_axes(s: &Site) -> Option<usize> {
+    let rank = s.rank(INPUT)?;
+    if s.attr(KEEP_DIMS) {
+        return Some(rank);
+    }
+
+    // Several axes may repeat, so their number does not tell how many are removed.
+    let removed = s.ty(AXES).count().filter(|&count| count <= 1)?;
+    rank.checked_sub(removed)
 }
 
 fn product_of_extents(s: &Site) -> Option<Elements> {
-    let extents: Vec<_> = s.input(0).elements()?.into_iter().collect::<Option<_>>()?;
-    let are_extents = extents
-        .iter()
-        .all(|dim| dim.value().is_none_or(|size| size >= 0));
-    (are_extents && s.outputs[0].count() == Some(1)).then(|| vec![Some(Dim::product(&extents))])
+    let elements = s.input(INPUT).elements()?;
+    let extents = elements.into_iter().collect::<Option<Vec<_>>>()?;
+    if extents.iter().copied().any(is_negative) || s.outputs[0].count() != Some(1) {
+        return None;
+    }
+    Some(vec![Some(Dim::product(&extents))])
+}
+
+fn eval_sum(s: &Site) -> Result<Tensor> {
+    reduce(s, |run| run.iter().sum(), wrapping_sum)
+}
+
+fn wrapping_sum(run: &[i64]) -> i64 {
+    run.iter().copied().fold(0, i64::wrapping_add)
+}
+
+fn eval_mean(s: &Site) -> Result<Tensor> {
+    let float = |run: &[f64]| run.iter().sum::<f64>() / run.len() as f64;
+    let integer = |run: &[i64]| wrapping_sum(run) / run.len().max(1) as i64;
+    reduce(s, float, integer)
+}
+
+fn eval_product(s: &Site) -> Result<Tensor> {
+    let float = |run: &[f64]| run.iter().product();
+    let integer = |run: &[i64]| run.iter().copied().fold(1, i64::wrapping_mul);
+    reduce(s, float, integer)
+}
+
+/// A maximum or a minimum. An empty run gives `initial`, which saturates to the range of an integer dtype.
+fn eval_extreme(
+    s: &Site,
+    initial: f64,
+    pick_float: impl Fn(f64, f64) -> f64,
+    pick_integer: impl Fn(i64, i64) -> i64,
+) -> Result<Tensor> {
+    let float = |run: &[f64]| {
+        // As in TensorFlow, one NaN makes the result NaN.
+        if run.iter().any(|x| x.is_nan()) {
+            return f64::NAN;
+        }
+        run.iter().copied().fold(initial, &pick_float)
+    };
+
+    let saturated = Tensor::scalar(initial).cast(s.dtype(INPUT)).values()[0];
+    let integer = |run: &[i64]| run.iter().copied().fold(saturated, &pick_integer);
+    reduce(s, float, integer)
 }
 
 fn reduce(
@@ -131,53 +136,69 @@ fn reduce(
     float: impl Fn(&[f64]) -> f64,
     integer: impl Fn(&[i64]) -> i64,
 ) -> Result<Tensor> {
-    match s.dtype(0) {
+    match s.dtype(INPUT) {
         dtype if dtype.is_float() => per_run(s, float),
         dtype if dtype.is_integer() && dtype != DType::U64 => per_run(s, integer),
         dtype => unsupported!("it cannot be evaluated for {dtype}"),
     }
 }
 
-/// Moves the reduced axes last, and applies `f` to each run of elements that becomes one result.
+/// Applies `f` to each run of elements that becomes one result.
 fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
-    if s.dtype(0).size() == 0 {
-        unsupported!("it cannot be evaluated for {}", s.dtype(0));
+    let dtype = s.dtype(INPUT);
+    if dtype.size() == 0 {
+        unsupported!("it cannot be evaluated for {dtype}");
     }
+
     let reduced = reduced_axes(s)?.unwrap_or_default();
     let mut order: Vec<_> = (0..reduced.len()).collect();
     order.sort_by_key(|&axis| reduced[axis]);
-    let (moved, shape) = (s.tensor(0).permuted(&order), s.output_shape()?);
-    let (values, count) = (moved.values::<T>(), shape.iter().product::<usize>());
-    let run = values.len() / count.max(1);
-    Ok(Tensor::from_vec(
-        &shape,
-        (0..count)
-            .map(|index| f(&values[index * run..][..run]))
-            .collect(),
-    )
-    .cast(s.dtype(0)))
+    let moved = s.tensor(INPUT).permuted(&order);
+
+    let shape = s.output_shape()?;
+    let values = moved.values::<T>();
+    let count: usize = shape.iter().product();
+    let run_len = values.len() / count.max(1);
+    let results = (0..count).map(|index| f(&values[index * run_len..][..run_len]));
+    Ok(Tensor::from_vec(&shape, results.collect()).cast(dtype))
 }
 
 fn infer_cumsum(s: &Site) -> Result<Type> {
-    s.integer_input(1)?;
-    if let Some(rank) = s.rank(0) {
+    s.integer_input(AXES)?;
+    if let Some(rank) = s.rank(INPUT) {
         ensure!(rank > 0, "it needs at least one axis");
-        s.axis(1, rank)?;
+        s.axis(AXES, rank)?;
     }
-    Ok(s.ty(0).clone())
+    Ok(s.ty(INPUT).clone())
+}
+
+fn eval_cumsum(s: &Site) -> Result<Tensor> {
+    match s.dtype(INPUT) {
+        dtype if dtype.is_float() => cumsum(s, |sum: f64, x| sum + x),
+        dtype if dtype.is_integer() => cumsum(s, i64::wrapping_add),
+        dtype => unsupported!("it cannot be evaluated for {dtype}"),
+    }
 }
 
 fn cumsum<T: Element>(s: &Site, add: impl Fn(T, T) -> T) -> Result<Tensor> {
-    let x = s.tensor(0);
-    let (outer, len, inner) = around_axis(x.shape(), s.axis(1, x.rank())?.unwrap_or_default());
-    let (exclusive, reverse) = (s.attr(EXCLUSIVE), s.attr(REVERSE));
+    let x = s.tensor(INPUT);
+    let axis = s.axis(AXES, x.rank())?.unwrap_or_default();
+    let view = AroundAxis::new(x.shape(), axis);
+    let exclusive = s.attr(EXCLUSIVE);
+    let reverse = s.attr(REVERSE);
+
     let mut values = x.values::<T>().into_owned();
-    for lane in 0..outer * inner {
-        let (first, mut sum) = (lane / inner * len * inner + lane % inner, T::zeroed());
-        for step in 0..len {
-            let slot = &mut values[first + inner * if reverse { len - 1 - step } else { step }];
-            let next = add(sum, *slot);
-            *slot = if exclusive { sum } else { next };
+    for start in view.lane_starts() {
+        let mut sum = T::zeroed();
+        for step in 0..view.extent {
+            let index = if reverse {
+                view.extent - 1 - step
+            } else {
+                step
+            };
+            let value = &mut values[start + index * view.inner];
+            let next = add(sum, *value);
+            *value = if exclusive { sum } else { next };
             sum = next;
         }
     }

@@ -1,7 +1,8 @@
 //! Ops that find elements: extremes, non-zeros and distinct values.
 
+use super::operands::{may_be_single, single_extent};
 use super::row::{Limit, Row, version_if};
-use super::shapes::around_axis;
+use super::shapes::{AroundAxis, may_fit_into, without_axis};
 use super::{Site, axis_index};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
@@ -11,26 +12,29 @@ use crate::tensor::{DType::*, Tensor, row_major_strides};
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
+use std::hash::Hash;
+
+const INPUT: usize = 0;
+/// Of ARG_MAX and ARG_MIN.
+const AXIS: usize = 1;
+/// Of TOPK_V2.
+const K: usize = 1;
 
 pub fn rows() -> Vec<Row> {
-    let extreme = |code| {
-        Row::new(code, 2..=2, infer_extreme)
-            .dtypes(&[F32, I32, I8, U8, Bool])
-            .dtype_versions(&[(Bool, 3), (I8, 2)])
-    };
     vec![
+        // Unlike a negation, `!` reverses the order of all integers without overflow.
         extreme(Code::ArgMax).eval(|s| eval_extreme(s, |key| !key)),
         extreme(Code::ArgMin).eval(|s| eval_extreme(s, |key| key)),
         Row::several(Code::TopkV2, 2..=2, infer_top_k)
             .eval_several(eval_top_k)
-            .limit(|s| (!matches!(s.dtype(1), I16 | I32)).then_some(Limit::IndexType(1)))
-            .version(|s| version_if(s.dtype(1) == I16 || s.attr(OUT_TYPE) == I16, 3))
+            .limit(top_k_limit)
+            .version(|s| version_if(s.dtype(K) == I16 || s.attr(OUT_TYPE) == I16, 3))
             .dtypes(&[F32, I32, I64, I16, I8, U8])
             .dtype_versions(&[(I16, 3), (I8, 2)]),
         Row::new(Code::Where, 1..=1, infer_where)
             .eval(eval_where)
             .dtypes(&[Bool, F32, I32, I64, I8, U8, U32])
-            .version(|s| version_if(s.dtype(0) != Bool, 2)),
+            .version(|s| version_if(s.dtype(INPUT) != Bool, 2)),
         Row::several(Code::Unique, 1..=1, infer_unique)
             .eval_several(eval_unique)
             .dtypes(&[F32, I32, I64, I16, I8, U8]),
@@ -40,18 +44,17 @@ pub fn rows() -> Vec<Row> {
     ]
 }
 
+fn extreme(code: Code) -> Row {
+    Row::new(code, 2..=2, infer_extreme)
+        .dtypes(&[F32, I32, I8, U8, Bool])
+        .dtype_versions(&[(Bool, 3), (I8, 2)])
+}
+
 /// Integers that compare as the elements do.
 fn sort_keys(x: &Tensor) -> Result<Vec<i64>> {
-    // Read as a sign and a magnitude, the bits of floats are in order, and the two zeros are equal.
-    let float_key = |x: &f64| {
-        if *x < 0.0 {
-            -(x.abs().to_bits() as i64)
-        } else {
-            x.abs().to_bits() as i64
-        }
-    };
     Ok(match x.dtype() {
-        dtype if dtype.is_float() => x.values::<f64>().iter().map(float_key).collect(),
+        dtype if dtype.is_float() => x.values().iter().copied().map(float_key).collect(),
+        // Flipping the top bit gives unsigned numbers the order of signed ones.
         U64 => x
             .values::<i64>()
             .iter()
@@ -62,169 +65,186 @@ fn sort_keys(x: &Tensor) -> Result<Vec<i64>> {
     })
 }
 
+/// Read as a sign and a magnitude, the bits of floats are in order, and the two zeros are equal.
+fn float_key(x: f64) -> i64 {
+    let magnitude = x.abs().to_bits() as i64;
+    if x < 0.0 { -magnitude } else { magnitude }
+}
+
 fn infer_extreme(s: &Site) -> Result<Type> {
     let dtype = s.attr(OUTPUT_TYPE);
     ensure!(
         matches!(dtype, I32 | I64),
         "the result must be int32 or int64"
     );
-    let Some(dims) = s.dims(0) else {
+    let Some(dims) = s.dims(INPUT) else {
         return Ok(Type::unranked(dtype));
     };
-    let Some(axis) = s.axis(1, dims.len())? else {
+    let Some(axis) = s.axis(AXIS, dims.len())? else {
         return Ok(Type::of_rank(dtype, dims.len().checked_sub(1)));
     };
-    ensure!(!dims[axis].is(0), "axis {axis} of {} is empty", s.ty(0));
-    Ok(Type::new(
-        dtype,
-        [&dims[..axis], &dims[axis + 1..]].concat(),
-    ))
+
+    ensure!(!dims[axis].is(0), "axis {axis} of {} is empty", s.ty(INPUT));
+    Ok(Type::new(dtype, without_axis(dims, axis)))
 }
 
-/// The first place along the axis where `order` of the key is least.
+/// The first index along the axis where `order` of the key is least.
 fn eval_extreme(s: &Site, order: fn(i64) -> i64) -> Result<Tensor> {
-    let (x, keys) = (s.tensor(0), sort_keys(s.tensor(0))?);
-    let (outer, extent, inner) =
-        around_axis(x.shape(), axis_index(s.tensor(1).values()[0], x.rank())?);
-    let best = |line: usize| {
-        let first = line / inner * extent * inner + line % inner;
-        (0..extent)
-            .min_by_key(|place| order(keys[first + place * inner]))
-            .unwrap_or(0) as i64
-    };
-    Ok(
-        Tensor::from_vec(&s.output_shape()?, (0..outer * inner).map(best).collect())
-            .cast(s.attr(OUTPUT_TYPE)),
-    )
+    let x = s.tensor(INPUT);
+    let keys = sort_keys(x)?;
+    let axis = axis_index(s.tensor(AXIS).values()[0], x.rank())?;
+    let view = AroundAxis::new(x.shape(), axis);
+
+    let indices = view.lane_starts().map(|start| {
+        let best = (0..view.extent).min_by_key(|index| order(keys[start + index * view.inner]));
+        best.unwrap_or(0) as i64
+    });
+    let indices = Tensor::from_vec(&s.output_shape()?, indices.collect());
+    Ok(indices.cast(s.attr(OUTPUT_TYPE)))
 }
 
 fn infer_top_k(s: &Site) -> Result<Vec<Type>> {
     ensure!(
-        s.ty(1).count().is_none_or(|count| count == 1),
+        may_be_single(s, K),
         "k must be one number, but is {}",
-        s.ty(1)
+        s.ty(K)
     );
-    let (k, mut values) = (
-        s.extents(1)?.map_or_else(Dim::fresh, |k| k[0]),
-        s.ty(0).clone(),
-    );
+    let k = single_extent(s, K)?;
+
+    let mut values = s.ty(INPUT).clone();
     if let Some(dims) = &mut values.dims {
         let last = dims.last_mut().context("it takes no scalar")?;
-        ensure!(
-            k.value().zip(last.value()).is_none_or(|(k, len)| k <= len),
-            "{} has no top {k:?}",
-            s.ty(0)
-        );
+        ensure!(may_fit_into(k, *last), "{} has no top {k:?}", s.ty(INPUT));
         *last = k;
     }
+
     let indices = values.with_dtype(if s.attr(OUT_TYPE) == I16 { I16 } else { I32 });
     Ok(vec![values, indices])
 }
 
+fn top_k_limit(s: &Site) -> Option<Limit> {
+    match s.dtype(K) {
+        I16 | I32 => None,
+        _ => Some(Limit::IndexType(K)),
+    }
+}
+
 fn eval_top_k(s: &Site) -> Result<Vec<Tensor>> {
-    let (x, shape) = (s.tensor(0), s.output_shape()?);
-    let (keys, len, k) = (
-        sort_keys(x)?,
-        x.shape()[x.rank() - 1].max(1),
-        shape[x.rank() - 1],
-    );
-    let mut order: Vec<_> = (0..x.len()).collect();
-    order
-        .chunks_mut(len)
-        .for_each(|row| row.sort_by_key(|&place| Reverse(keys[place])));
-    let top = || order.chunks(len).flat_map(|row| &row[..k]).copied();
-    let indices = Tensor::from_vec(&shape, top().map(|place| (place % len) as i32).collect());
-    Ok(vec![
-        x.take(&shape, 1, top()),
-        indices.cast(s.outputs[1].dtype),
-    ])
+    let x = s.tensor(INPUT);
+    let shape = s.output_shape()?;
+    let keys = sort_keys(x)?;
+    let row_len = x.shape()[x.rank() - 1].max(1);
+    let k = shape[x.rank() - 1];
+
+    let mut places: Vec<_> = (0..x.len()).collect();
+    let mut top = Vec::new();
+    for row in places.chunks_mut(row_len) {
+        // The sort is stable, so the first of equal elements wins.
+        row.sort_by_key(|&place| Reverse(keys[place]));
+        top.extend_from_slice(&row[..k]);
+    }
+
+    let indices = top.iter().map(|place| (place % row_len) as i32).collect();
+    let indices = Tensor::from_vec(&shape, indices).cast(s.outputs[1].dtype);
+    let values = x.take(&shape, 1, top);
+    Ok(vec![values, indices])
 }
 
 fn infer_where(s: &Site) -> Result<Type> {
-    ensure!(s.rank(0) != Some(0), "it takes no scalar");
-    Ok(Type::new(
-        I64,
-        [Dim::fresh(), s.rank(0).map_or_else(Dim::fresh, Dim::from)],
-    ))
+    ensure!(s.rank(INPUT) != Some(0), "it takes no scalar");
+    let rank = s.rank(INPUT).map_or_else(Dim::fresh, Dim::from);
+    Ok(Type::new(I64, [Dim::fresh(), rank]))
 }
 
 fn eval_where(s: &Site) -> Result<Tensor> {
-    let (x, strides) = (s.tensor(0), row_major_strides(s.tensor(0).shape()));
-    let places: Vec<_> = sort_keys(x)?
-        .into_iter()
-        .enumerate()
-        .filter(|(_, key)| *key != 0)
-        .collect();
-    let coordinates = places.iter().flat_map(|(place, _)| {
-        strides
-            .iter()
-            .zip(x.shape())
-            .map(move |(stride, extent)| (place / stride % extent) as i64)
-    });
-    Ok(Tensor::from_vec(
-        &[places.len(), x.rank()],
-        coordinates.collect(),
-    ))
+    let x = s.tensor(INPUT);
+    let strides = row_major_strides(x.shape());
+
+    let mut count = 0;
+    let mut coordinates = Vec::new();
+    for (place, key) in sort_keys(x)?.into_iter().enumerate() {
+        if key == 0 {
+            continue;
+        }
+        count += 1;
+        for (stride, extent) in strides.iter().zip(x.shape()) {
+            coordinates.push((place / stride % extent) as i64);
+        }
+    }
+    Ok(Tensor::from_vec(&[count, x.rank()], coordinates))
 }
 
 fn infer_unique(s: &Site) -> Result<Vec<Type>> {
+    let index_dtype = s.attr(IDX_OUT_TYPE);
     ensure!(
-        matches!(s.attr(IDX_OUT_TYPE), I32 | I64),
+        matches!(index_dtype, I32 | I64),
         "the indices must be int32 or int64"
     );
-    Ok(vec![
-        Type::of_rank(s.dtype(0), Some(1)),
-        Type::new(s.attr(IDX_OUT_TYPE), s.dims_of_rank::<1>(0)?),
-    ])
+
+    let values = Type::of_rank(s.dtype(INPUT), Some(1));
+    let indices = Type::new(index_dtype, s.dims_of_rank::<1>(INPUT)?);
+    Ok(vec![values, indices])
 }
 
 fn eval_unique(s: &Site) -> Result<Vec<Tensor>> {
-    let x = s.tensor(0);
-    let (firsts, numbers) = match x.dtype() {
-        String => number_distinct(x.strings()),
-        _ => number_distinct(&sort_keys(x)?),
+    let x = s.tensor(INPUT);
+    let Distinct { firsts, numbers } = match x.dtype() {
+        String => Distinct::of(x.strings()),
+        _ => Distinct::of(&sort_keys(x)?),
     };
-    Ok(vec![
-        x.take(&[firsts.len()], 1, firsts),
-        Tensor::vector(numbers).cast(s.attr(IDX_OUT_TYPE)),
-    ])
+
+    let values = x.take(&[firsts.len()], 1, firsts);
+    let indices = Tensor::vector(numbers).cast(s.attr(IDX_OUT_TYPE));
+    Ok(vec![values, indices])
 }
 
-/// Where each distinct item first occurs, and for every item which of those it equals.
-fn number_distinct<T: Eq + std::hash::Hash>(items: &[T]) -> (Vec<usize>, Vec<i64>) {
-    let (mut seen, mut firsts) = (FxHashMap::default(), Vec::new());
-    let number = |(place, item)| {
-        *seen.entry(item).or_insert_with(|| {
-            firsts.push(place);
-            firsts.len() as i64 - 1
-        })
-    };
-    let numbers = items.iter().enumerate().map(number).collect();
-    (firsts, numbers)
+/// The distinct items of a list, numbered in the order in which they first occur.
+struct Distinct {
+    /// Where each first occurs.
+    firsts: Vec<usize>,
+    /// For every item of the list, the number of the one that it equals.
+    numbers: Vec<i64>,
+}
+
+impl Distinct {
+    fn of<T: Eq + Hash>(items: &[T]) -> Distinct {
+        let mut seen = FxHashMap::default();
+        let mut firsts = Vec::new();
+        let mut numbers = Vec::with_capacity(items.len());
+
+        for (place, item) in items.iter().enumerate() {
+            let number = *seen.entry(item).or_insert(firsts.len());
+            if number == firsts.len() {
+                firsts.push(place);
+            }
+            numbers.push(number as i64);
+        }
+        Distinct { firsts, numbers }
+    }
 }
 
 fn infer_bucketize(s: &Site) -> Result<Type> {
+    let dtype = s.dtype(INPUT);
     ensure!(
-        s.dtype(0).is_float() || s.dtype(0).is_integer(),
-        "{} has no order",
-        s.dtype(0)
+        dtype.is_float() || dtype.is_integer(),
+        "{dtype} has no order"
     );
     ensure!(
         s.attr(BOUNDARIES).is_sorted(),
         "the boundaries must be sorted"
     );
-    Ok(s.ty(0).with_dtype(I32))
+    Ok(s.ty(INPUT).with_dtype(I32))
 }
 
 fn eval_bucketize(s: &Site) -> Result<Tensor> {
     // An integer is rounded to float32 before it is compared.
-    let x = s.tensor(0).cast(if s.dtype(0) == F64 { F64 } else { F32 });
+    let precision = if s.dtype(INPUT) == F64 { F64 } else { F32 };
+    let x = s.tensor(INPUT).cast(precision);
+
+    // A NaN goes into the last bucket.
     let boundaries = s.attr(BOUNDARIES);
-    let bucket = |x: &f64| {
-        boundaries.partition_point(|&boundary| *x >= boundary.into() || x.is_nan()) as i32
-    };
-    Ok(Tensor::from_vec(
-        x.shape(),
-        x.values().iter().map(bucket).collect(),
-    ))
+    let bucket =
+        |&x: &f64| boundaries.partition_point(|&boundary| x >= boundary.into() || x.is_nan());
+    let buckets = x.values().iter().map(|x| bucket(x) as i32).collect();
+    Ok(Tensor::from_vec(x.shape(), buckets))
 }

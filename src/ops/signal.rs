@@ -9,14 +9,19 @@ use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::tensor::DType::{C64, C128, F32, F64};
 use crate::tensor::Tensor;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use std::f64::consts::TAU;
 
 /// The real and the imaginary part.
 type Complex = [f64; 2];
 
+// The operands of RFFT2D.
+const INPUT: usize = 0;
+const FFT_LENGTH: usize = 1;
+
 pub fn rows() -> Vec<Row> {
     let part = |code| Row::new(code, 1..=1, infer_part).class(Class::Elementwise);
+
     vec![
         part(Code::Real).eval(|s| map_complex(s, |[real, _]| real)),
         part(Code::Imag).eval(|s| map_complex(s, |[_, imaginary]| imaginary)),
@@ -24,7 +29,7 @@ pub fn rows() -> Vec<Row> {
             .eval(|s| map_complex(s, |[real, imaginary]| libm::hypot(real, imaginary))),
         Row::new(Code::Rfft2d, 2..=2, infer_rfft)
             .dtypes(&[F32])
-            .int32_operands(&[1])
+            .int32_operands(&[FFT_LENGTH])
             .limit(rfft_limit)
             .eval(eval_rfft),
     ]
@@ -39,59 +44,66 @@ fn infer_part(s: &Site) -> Result<Type> {
 }
 
 fn map_complex(s: &Site, f: fn(Complex) -> f64) -> Result<Tensor> {
+    // A splat is computed once, and stays a splat.
     let x = s
         .tensor(0)
         .splat_element()
         .unwrap_or_else(|| s.tensor(0).clone());
+
     let bytes = x.cast(C128).bytes();
-    let values = bytes
+    let numbers = bytes
         .chunks_exact(C128.size())
-        .map(|number| f(bytemuck::pod_read_unaligned(number)));
-    Ok(Tensor::from_vec(x.shape(), values.collect())
+        .map(bytemuck::pod_read_unaligned);
+    let result = Tensor::from_vec(x.shape(), numbers.map(f).collect());
+    Ok(result
         .cast(s.outputs[0].dtype)
         .broadcast(&s.output_shape()?))
 }
 
 fn infer_rfft(s: &Site) -> Result<Type> {
-    let dtype = match s.dtype(0) {
+    let dtype = match s.dtype(INPUT) {
         F32 => C64,
         F64 => C128,
         other => bail!("it needs float32 or float64, not {other}"),
     };
-    s.dims_of_rank::<1>(1)?;
+
+    s.dims_of_rank::<1>(FFT_LENGTH)?;
     let lengths = s
-        .extents(1)?
+        .extents(FFT_LENGTH)?
         .unwrap_or_else(|| vec![Dim::fresh(), Dim::fresh()]);
     let [height, width] = lengths[..] else {
         bail!("it needs two lengths, not {}", lengths.len())
     };
-    let Some(dims) = s.dims(0) else {
+
+    let Some(dims) = s.dims(INPUT) else {
         return Ok(Type::unranked(dtype));
     };
-    ensure!(dims.len() >= 2, "it needs at least two axes");
+    let [batch @ .., _, _] = dims else {
+        bail!("it needs at least two axes")
+    };
+
+    // The spectrum of a real signal is symmetric, so only its first half is kept.
     let bins = if width.is(0) {
         width
     } else {
         width.floor_div(2).plus(Dim::ONE)
     };
-    Ok(Type::new(
-        dtype,
-        [&dims[..dims.len() - 2], &[height, bins]].concat(),
-    ))
+    Ok(Type::new(dtype, [batch, &[height, bins]].concat()))
 }
 
 fn rfft_limit(s: &Site) -> Option<Limit> {
-    let lengths = s.input(1).elements()?;
-    let is_unfit = |(length, least): (&Option<Dim>, i64)| {
-        length
-            .and_then(Dim::value)
-            .is_some_and(|length| length < least || length.count_ones() != 1)
-    };
-    lengths
-        .iter()
-        .zip([1, 2])
-        .any(is_unfit)
-        .then_some(Limit::Other("takes only lengths that are powers of two"))
+    const LEAST_HEIGHT: i64 = 1;
+    const LEAST_WIDTH: i64 = 2;
+
+    let lengths = s.input(FFT_LENGTH).elements()?;
+    for (length, least) in lengths.into_iter().zip([LEAST_HEIGHT, LEAST_WIDTH]) {
+        if let Some(length) = length.and_then(Dim::value)
+            && (length < least || length.count_ones() != 1)
+        {
+            return Some(Limit::Other("takes only lengths that are powers of two"));
+        }
+    }
+    None
 }
 
 /// Crops each image to the lengths, or pads it with zeros, and transforms its rows and then its columns.

@@ -1,6 +1,11 @@
 //! Evaluates convolutions and pools in float32.
+//!
+//! A convolution is a matrix product: the pixels under each window are laid out as one row, a *patch*, and the patches
+//! are multiplied by the filter (im2col). A transposed one does the reverse: its product gives patches, which are added
+//! into the image (col2im). Depthwise convolutions and pools do not mix channels, so they walk the taps directly.
 
 use super::grid::Grid;
+use super::{BIAS, FILTER, INPUT, TRANSPOSED_BIAS, TRANSPOSED_INPUT};
 use crate::ops::Site;
 use crate::ops::elementwise::bounds;
 use crate::ops::matmul::{Matrix, floats, multiply, repeated_bias};
@@ -11,203 +16,240 @@ use rayon::prelude::*;
 
 /// Pixels per task: few enough for their patches to stay in the cache.
 const BLOCK: usize = 128;
+/// Input pixels per product of a transposed convolution, where only the product runs in parallel.
+const TRANSPOSED_BLOCK: usize = 16 * BLOCK;
 
 fn channels(shape: &[usize]) -> usize {
     shape[shape.len() - 1]
 }
 
-/// Starts each pixel from `start`, calls `fill` in parallel with the first pixel of each block and the block's values,
-/// and applies the fused activation.
+/// Computes the result in parallel, a block of pixels at a time. Each pixel starts as `start`. Then `fill` gets the
+/// number of the block's first pixel and the block's values, and last the fused activation is applied.
 fn by_blocks(s: &Site, start: &[f32], fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
-    let (shape, bounds) = (s.output_shape()?, bounds(s.attr(FUSED_ACTIVATION_FUNCTION)));
-    let (mut out, channels) = (vec![0.0; shape.iter().product()], channels(&shape).max(1));
-    out.par_chunks_mut(BLOCK * channels)
-        .enumerate()
-        .for_each(|(index, block)| {
-            block
-                .chunks_mut(start.len())
-                .for_each(|pixel| pixel.copy_from_slice(start));
-            fill(index * BLOCK, block);
-            if let Some((low, high)) = bounds.map(|(low, high)| (low as f32, high as f32)) {
-                block
-                    .iter_mut()
-                    .for_each(move |value| *value = value.clamp(low, high));
-            }
-        });
+    let shape = s.output_shape()?;
+    let bounds = bounds(s.attr(FUSED_ACTIVATION_FUNCTION));
+    let mut out = vec![0.0; shape.iter().product()];
+
+    let blocks = out.par_chunks_mut(BLOCK * channels(&shape).max(1));
+    blocks.enumerate().for_each(|(index, block)| {
+        for pixel in block.chunks_mut(start.len()) {
+            pixel.copy_from_slice(start);
+        }
+        fill(index * BLOCK, block);
+        if let Some((low, high)) = bounds {
+            clamp(block, low as f32, high as f32);
+        }
+    });
     Ok(Tensor::from_vec(&shape, out))
 }
 
+fn clamp(values: &mut [f32], low: f32, high: f32) {
+    for value in values {
+        *value = value.clamp(low, high);
+    }
+}
+
 fn bias(s: &Site, outputs: usize) -> Vec<f32> {
-    if s.has(2) {
-        s.tensor(2).values().into_owned()
+    if s.has(BIAS) {
+        s.tensor(BIAS).values().into_owned()
     } else {
         vec![0.0; outputs]
     }
 }
 
+/// The filter's axes are the outputs, the height, the width and the inputs of one group.
 pub fn conv_2d(s: &Site) -> Result<Tensor> {
-    let (filter, shape) = (floats(s.tensor(1))?, s.tensor(1).shape());
-    let (groups, patch) = (
-        channels(s.tensor(0).shape()) / shape[3],
-        shape[1..].iter().product::<usize>(),
-    );
-    let outputs = shape[0] / groups;
-    let weights =
-        |group| Matrix::new(&filter[group * outputs * patch..], outputs, patch).transposed();
-    convolve(
-        s,
-        &shape[1..3],
-        &(0..groups).map(weights).collect::<Vec<_>>(),
-    )
+    let filter = floats(s.tensor(FILTER))?;
+    let shape = s.tensor(FILTER).shape();
+    let groups = channels(s.tensor(INPUT).shape()) / channels(shape);
+    let group_outputs = shape[0] / groups;
+    let patch_len: usize = shape[1..].iter().product();
+
+    let mut weights = Vec::new();
+    for group in 0..groups {
+        let values = &filter[group * group_outputs * patch_len..];
+        weights.push(Matrix::new(values, group_outputs, patch_len).transposed());
+    }
+    convolve(s, &shape[1..3], &weights)
 }
 
+/// The filter's axes are the three spatial ones, the inputs and the outputs.
 pub fn conv_3d(s: &Site) -> Result<Tensor> {
-    let (filter, shape) = (floats(s.tensor(1))?, s.tensor(1).shape());
-    convolve(
-        s,
-        &shape[..3],
-        &[Matrix::new(&filter, shape[..4].iter().product(), shape[4])],
-    )
+    let filter = floats(s.tensor(FILTER))?;
+    let shape = s.tensor(FILTER).shape();
+    let patch_len = shape[..4].iter().product();
+    let weights = Matrix::new(&filter, patch_len, channels(shape));
+    convolve(s, &shape[..3], &[weights])
 }
 
-/// Lays out each window's pixels as a row, and multiplies those by each group's weights.
+/// Multiplies the patches of each group of channels by that group's weights.
 fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
-    let (x, input, output) = (floats(s.tensor(0))?, s.tensor(0).shape(), s.output_shape()?);
-    let (grid, inputs, outputs) = (
-        Grid::new(s.attrs, input, &output, size),
-        channels(input),
-        channels(&output),
-    );
+    let x = floats(s.tensor(INPUT))?;
+    let input_shape = s.tensor(INPUT).shape();
+    let output_shape = s.output_shape()?;
+    let grid = Grid::new(s.attrs, input_shape, &output_shape, size);
+
+    let inputs = channels(input_shape);
+    let outputs = channels(&output_shape);
     let depth = inputs / groups.len();
-    let patch = grid.taps() * depth;
+    let patch_len = grid.taps() * depth;
+
     by_blocks(s, &bias(s, outputs), |first, out| {
         let pixels = out.len() / outputs;
         if grid.is_pointwise() && groups.len() == 1 {
-            return multiply(
-                Matrix::new(&x[first * inputs..], pixels, inputs),
-                groups[0],
-                out,
-                outputs,
-            );
+            // Each pixel is its own patch.
+            let patches = Matrix::new(&x[first * inputs..], pixels, inputs);
+            multiply(patches, groups[0], out, outputs);
+            return;
         }
-        let mut patches = vec![0.0; pixels * patch];
+
+        // Taps on the padding are never written, and stay zero for every group.
+        let mut patches = vec![0.0; pixels * patch_len];
         for (group, &weights) in groups.iter().enumerate() {
-            for (pixel, row) in (first..).zip(patches.chunks_mut(patch.max(1))) {
+            for (pixel, patch) in (first..).zip(patches.chunks_mut(patch_len.max(1))) {
                 grid.for_taps(pixel, |tap, source| {
-                    row[tap * depth..][..depth]
-                        .copy_from_slice(&x[source * inputs + group * depth..][..depth]);
+                    let values = &x[source * inputs + group * depth..][..depth];
+                    patch[tap * depth..][..depth].copy_from_slice(values);
                 });
             }
-            multiply(
-                Matrix::new(&patches, pixels, patch),
-                weights,
-                &mut out[group * outputs / groups.len()..],
-                outputs,
-            );
+            let patches = Matrix::new(&patches, pixels, patch_len);
+            let group_out = &mut out[group * outputs / groups.len()..];
+            multiply(patches, weights, group_out, outputs);
         }
     })
 }
 
 pub fn depthwise(s: &Site) -> Result<Tensor> {
-    let (input, output, filter) = (s.tensor(0).shape(), s.output_shape()?, floats(s.tensor(1))?);
-    let (grid, outputs) = (
-        Grid::new(s.attrs, input, &output, &s.tensor(1).shape()[1..3]),
-        output[3],
-    );
+    let input = s.tensor(INPUT);
+    let output_shape = s.output_shape()?;
+    let filter = floats(s.tensor(FILTER))?;
+    let size = &s.tensor(FILTER).shape()[1..3];
+    let grid = Grid::new(s.attrs, input.shape(), &output_shape, size);
+    let outputs = channels(&output_shape);
+
     // With each channel repeated once per output, the inner loop pairs up three plain rows.
-    let (len, multiplier) = (s.tensor(0).len(), outputs / input[3].max(1));
-    let repeated = s
-        .tensor(0)
-        .reshaped(&[len, 1])
-        .broadcast(&[len, multiplier]);
+    let multiplier = outputs / channels(input.shape()).max(1);
+    let column = input.reshaped(&[input.len(), 1]);
+    let repeated = column.broadcast(&[input.len(), multiplier]);
     let x = floats(&repeated)?;
+
     by_blocks(s, &bias(s, outputs), |first, out| {
+        // Only what is inlined here is compiled for the processor's widest vectors.
         pulp::Arch::new().dispatch(
             #[inline(always)]
             || {
                 for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
-                    grid.for_taps(
-                        pixel,
-                        #[inline(always)]
-                        |tap, source| {
-                            let pairs = x[source * outputs..][..outputs]
-                                .iter()
-                                .zip(&filter[tap * outputs..][..outputs]);
-                            sums.iter_mut()
-                                .zip(pairs)
-                                .for_each(|(sum, (x, weight))| *sum += x * weight);
-                        },
-                    );
+                    add_depthwise_window(sums, &grid, pixel, &x, &filter);
                 }
             },
         )
     })
 }
 
+/// Adds the window of an output pixel to its `sums`. `x` and `filter` have as many channels as that pixel.
+#[inline(always)]
+fn add_depthwise_window(sums: &mut [f32], grid: &Grid, pixel: usize, x: &[f32], filter: &[f32]) {
+    let channels = sums.len();
+    grid.for_taps(
+        pixel,
+        #[inline(always)]
+        |tap, source| {
+            let values = &x[source * channels..][..channels];
+            let weights = &filter[tap * channels..][..channels];
+            for ((sum, value), weight) in sums.iter_mut().zip(values).zip(weights) {
+                *sum += value * weight;
+            }
+        },
+    );
+}
+
+pub fn transposed_2d(s: &Site) -> Result<Tensor> {
+    // Unlike the filter for three dimensions, this one has its outputs first.
+    transposed(s, &s.tensor(FILTER).permuted(&[1, 2, 0, 3]))
+}
+
+pub fn transposed_3d(s: &Site) -> Result<Tensor> {
+    transposed(s, s.tensor(FILTER))
+}
+
 /// Each input pixel adds a patch to the output. The filter's axes are the spatial ones, the outputs and the inputs.
-pub fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
-    let (x, weights, input, output) = (
-        floats(s.tensor(2))?,
-        floats(filter)?,
-        s.tensor(2).shape(),
-        s.output_shape()?,
-    );
-    let grid = Grid::new(
-        s.attrs,
-        &output,
-        input,
-        &filter.shape()[..filter.rank() - 2],
-    );
-    let (inputs, outputs) = (channels(input), channels(&output));
-    let (patch, mut out) = (grid.taps() * outputs, repeated_bias(s, 3)?);
-    let span = 16 * BLOCK;
-    for (index, x) in x.chunks(span * inputs.max(1)).enumerate() {
-        let pixels = x.len() / inputs;
-        let mut patches = vec![0.0; pixels * patch];
-        multiply(
-            Matrix::new(x, pixels, inputs),
-            Matrix::new(&weights, patch, inputs).transposed(),
-            &mut patches,
-            patch,
-        );
-        for (pixel, row) in (index * span..).zip(patches.chunks(patch.max(1))) {
+fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
+    let x = floats(s.tensor(TRANSPOSED_INPUT))?;
+    let weights = floats(filter)?;
+    let input_shape = s.tensor(TRANSPOSED_INPUT).shape();
+    let output_shape = s.output_shape()?;
+
+    // The window slides over the output, and each of its positions is an input pixel.
+    let size = &filter.shape()[..filter.rank() - 2];
+    let grid = Grid::new(s.attrs, &output_shape, input_shape, size);
+    let inputs = channels(input_shape);
+    let outputs = channels(&output_shape);
+    let patch_len = grid.taps() * outputs;
+
+    let mut out = repeated_bias(s, TRANSPOSED_BIAS)?;
+    for (index, block) in x.chunks(TRANSPOSED_BLOCK * inputs.max(1)).enumerate() {
+        let pixels = block.len() / inputs;
+        let block = Matrix::new(block, pixels, inputs);
+        let weights = Matrix::new(&weights, patch_len, inputs).transposed();
+        let mut patches = vec![0.0; pixels * patch_len];
+        multiply(block, weights, &mut patches, patch_len);
+
+        let first = index * TRANSPOSED_BLOCK;
+        for (pixel, patch) in (first..).zip(patches.chunks(patch_len.max(1))) {
             grid.for_taps(pixel, |tap, target| {
-                out[target * outputs..][..outputs]
-                    .iter_mut()
-                    .zip(&row[tap * outputs..])
-                    .for_each(|(sum, x)| *sum += x);
+                let sums = &mut out[target * outputs..][..outputs];
+                for (sum, value) in sums.iter_mut().zip(&patch[tap * outputs..]) {
+                    *sum += value;
+                }
             });
         }
     }
-    Ok(Tensor::from_vec(&output, out))
+    Ok(Tensor::from_vec(&output_shape, out))
+}
+
+pub fn average_pool(s: &Site) -> Result<Tensor> {
+    pool(s, 0.0, |sum, x| sum + x, |sum, count| sum / count)
+}
+
+pub fn max_pool(s: &Site) -> Result<Tensor> {
+    pool(s, f32::MIN, f32::max, |largest, _| largest)
+}
+
+pub fn l2_pool(s: &Site) -> Result<Tensor> {
+    pool(
+        s,
+        0.0,
+        |sum, x| sum + x * x,
+        |sum, count| (sum / count).sqrt(),
+    )
 }
 
 /// Folds each window with `combine`. `finish` also gets the number of pixels, which leaves out the padding.
-pub fn pool(
+fn pool(
     s: &Site,
     start: f32,
     combine: impl Fn(f32, f32) -> f32 + Sync,
     finish: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Result<Tensor> {
-    let (x, output) = (floats(s.tensor(0))?, s.output_shape()?);
+    let x = floats(s.tensor(INPUT))?;
+    let output_shape = s.output_shape()?;
     let size = [FILTER_HEIGHT, FILTER_WIDTH].map(|key| s.attr(key) as usize);
-    let (grid, channels) = (
-        Grid::new(s.attrs, s.tensor(0).shape(), &output, &size),
-        output[3],
-    );
+    let grid = Grid::new(s.attrs, s.tensor(INPUT).shape(), &output_shape, &size);
+    let channels = channels(&output_shape);
+
     by_blocks(s, &vec![start; channels], |first, out| {
         for (pixel, results) in (first..).zip(out.chunks_mut(channels)) {
             let mut count = 0;
             grid.for_taps(pixel, |_, source| {
-                results
-                    .iter_mut()
-                    .zip(&x[source * channels..])
-                    .for_each(|(result, &x)| *result = combine(*result, x));
+                for (result, &value) in results.iter_mut().zip(&x[source * channels..]) {
+                    *result = combine(*result, value);
+                }
                 count += 1;
             });
-            results
-                .iter_mut()
-                .for_each(|result| *result = finish(*result, count as f32));
+
+            for result in results {
+                *result = finish(*result, count as f32);
+            }
         }
     })
 }

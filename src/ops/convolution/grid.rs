@@ -1,4 +1,7 @@
 //! Which input pixels a window covers at each of its positions.
+//!
+//! A *tap* is one place in the window. The taps that fall on padding are cut off axis by axis, so no padded copy of the
+//! image is made, and the inner loop tests no bounds.
 
 use super::Window;
 use crate::ir::{Attrs, Dim, dims_of};
@@ -28,13 +31,16 @@ impl Axis {
 
     /// The taps that fall within the input.
     fn taps(&self, position: usize) -> Range<usize> {
-        let first_from = |edge: usize| {
+        let first_tap_from = |edge: usize| {
             edge.saturating_sub(position * self.stride)
                 .div_ceil(self.dilation)
         };
-        first_from(self.margin)..first_from(self.margin + self.input).min(self.size)
+        let start = first_tap_from(self.margin);
+        let end = first_tap_from(self.margin + self.input).min(self.size);
+        start..end
     }
 
+    /// The input position under a tap.
     fn source(&self, position: usize, tap: usize) -> usize {
         position * self.stride + tap * self.dilation - self.margin
     }
@@ -47,20 +53,24 @@ impl Grid {
     /// `input` and `output` are whole shapes, and `size` has the spatial axes only.
     pub fn new(attrs: &Attrs, input: &[usize], output: &[usize], size: &[usize]) -> Grid {
         let mut axes = [Axis::UNIT; 3];
+        let unused = axes.len() - size.len();
+
         for (axis, window) in Window::per_axis(attrs, &dims_of(size))
             .into_iter()
             .enumerate()
         {
-            let same = window
-                .same_padding(Dim::from(input[axis + 1]))
-                .filter(|_| window.padding == Padding::Same);
-            axes[3 - size.len() + axis] = Axis {
-                input: input[axis + 1],
+            let extent = input[axis + 1];
+            let margin = match window.same_padding(Dim::from(extent)) {
+                Some([before, _]) if window.padding == Padding::Same => before as usize,
+                _ => 0,
+            };
+            axes[unused + axis] = Axis {
+                input: extent,
                 output: output[axis + 1],
                 size: size[axis],
                 stride: window.stride as usize,
                 dilation: window.dilation as usize,
-                margin: same.map_or(0, |[before, _]| before as usize),
+                margin,
             };
         }
         Grid(axes)
@@ -78,20 +88,26 @@ impl Grid {
     /// Calls `visit` with each tap of the window of an output pixel, and the input pixel under it. Padding is skipped.
     #[inline(always)] // into each instruction set's copy of the caller
     pub fn for_taps(&self, pixel: usize, mut visit: impl FnMut(usize, usize)) {
-        let [deep, down, across] = &self.0;
-        let (row, x) = (pixel / across.output, pixel % across.output);
-        let (plane, y) = (row / down.output, row % down.output);
-        let (image, z) = (plane / deep.output, plane % deep.output);
-        let (rows, columns) = (down.taps(y), across.taps(x));
-        for i in deep.taps(z) {
-            for j in rows.clone() {
-                let source_row =
-                    (image * deep.input + deep.source(z, i)) * down.input + down.source(y, j);
-                for k in columns.clone() {
-                    visit(
-                        (i * down.size + j) * across.size + k,
-                        source_row * across.input + across.source(x, k),
-                    );
+        let [depth, height, width] = &self.0;
+
+        let x = pixel % width.output;
+        let row = pixel / width.output;
+        let y = row % height.output;
+        let plane = row / height.output;
+        let z = plane % depth.output;
+        let image = plane / depth.output;
+
+        let taps_y = height.taps(y);
+        let taps_x = width.taps(x);
+        for tap_z in depth.taps(z) {
+            let source_plane = image * depth.input + depth.source(z, tap_z);
+            for tap_y in taps_y.clone() {
+                let tap_row = tap_z * height.size + tap_y;
+                let source_row = source_plane * height.input + height.source(y, tap_y);
+                for tap_x in taps_x.clone() {
+                    let tap = tap_row * width.size + tap_x;
+                    let source = source_row * width.input + width.source(x, tap_x);
+                    visit(tap, source);
                 }
             }
         }

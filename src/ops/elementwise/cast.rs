@@ -2,6 +2,7 @@
 
 use super::extents;
 use crate::ir::{Dim, Type};
+use crate::ops::shapes::may_equal;
 use crate::ops::{Class, Limit, Row, Site};
 use crate::schema::Code;
 use crate::schema::keys::OUT_DATA_TYPE;
@@ -17,14 +18,14 @@ pub fn rows() -> Vec<Row> {
             .partial(extents::cast)
             .limit(cast_limit)
             .version(cast_version),
-        Row::new(Code::Bitcast, 1..=1, infer_bitcast).eval(|s| {
-            Tensor::from_bytes(s.result_dtype(), &s.output_shape()?, s.tensor(0).bytes())
-        }),
+        Row::new(Code::Bitcast, 1..=1, infer_bitcast).eval(eval_bitcast),
     ]
 }
 
+/// A smaller dtype adds a last axis, and a larger one removes it.
 fn infer_bitcast(s: &Site) -> Result<Type> {
-    let (from, to) = (s.dtype(0), s.result_dtype());
+    let from = s.dtype(0);
+    let to = s.result_dtype();
     ensure!(
         from.size() > 0 && to.size() > 0,
         "{from} cannot be read as {to}"
@@ -32,16 +33,14 @@ fn infer_bitcast(s: &Site) -> Result<Type> {
     let Some(mut dims) = s.ty(0).dims.clone() else {
         return Ok(Type::unranked(to));
     };
+
     if from.size() > to.size() {
         dims.push(Dim::from(from.size() / to.size()));
     } else if from.size() < to.size() {
         let parts = to.size() / from.size();
-        let fits = dims
-            .pop()
-            .and_then(|last| last.merge(parts.into()))
-            .is_some();
+        let last = dims.pop();
         ensure!(
-            fits,
+            last.is_some_and(|last| may_equal(last, parts.into())),
             "{} needs a last axis of size {parts} to be read as {to}",
             s.ty(0)
         );
@@ -49,8 +48,13 @@ fn infer_bitcast(s: &Site) -> Result<Type> {
     Ok(Type::new(to, dims))
 }
 
+fn eval_bitcast(s: &Site) -> Result<Tensor> {
+    Tensor::from_bytes(s.result_dtype(), &s.output_shape()?, s.tensor(0).bytes())
+}
+
 fn infer_cast(s: &Site) -> Result<Type> {
-    let (from, to) = (s.dtype(0), s.attr(OUT_DATA_TYPE));
+    let from = s.dtype(0);
+    let to = s.attr(OUT_DATA_TYPE);
     ensure!(
         from.size() > 0 && to.size() > 0,
         "{from} cannot be cast to {to}"
@@ -60,8 +64,8 @@ fn infer_cast(s: &Site) -> Result<Type> {
 
 fn cast_limit(s: &Site) -> Option<Limit> {
     let is_missing = |dtype: DType| matches!(dtype, U64 | C128);
-    (is_missing(s.dtype(0)) || is_missing(s.outputs[0].dtype))
-        .then_some(Limit::Other("has no uint64 or complex128"))
+    let lacks_dtype = is_missing(s.dtype(0)) || is_missing(s.outputs[0].dtype);
+    lacks_dtype.then_some(Limit::Other("has no uint64 or complex128"))
 }
 
 fn cast_version(s: &Site) -> u32 {

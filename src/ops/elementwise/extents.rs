@@ -3,6 +3,7 @@
 use crate::ir::Dim;
 use crate::ops::Site;
 use crate::ops::row::Elements;
+use crate::ops::shapes::is_negative;
 use crate::schema::Activation;
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::tensor::DType;
@@ -11,20 +12,38 @@ fn holds_extents(dtype: DType) -> bool {
     matches!(dtype, DType::I32 | DType::I64)
 }
 
+/// Anything larger may wrap around at run time.
+fn fits_int32(dim: &Dim) -> bool {
+    let (factor, _) = dim.factored();
+    i32::try_from(factor).is_ok()
+}
+
 /// Applies `f` to the pairs in which both elements are non-negative.
 fn pairwise(s: &Site, f: impl Fn(Dim, Dim) -> Option<Dim>) -> Option<Elements> {
-    let (x, y, len) = (
-        s.input(0).elements()?,
-        s.input(1).elements()?,
-        s.outputs[0].count()?,
-    );
-    let plain = holds_extents(s.dtype(0)) && s.attr(FUSED_ACTIVATION_FUNCTION) == Activation::None;
-    let extent =
-        |element: Option<Dim>| element.filter(|dim| dim.value().is_none_or(|size| size >= 0));
-    let result = |index: usize| f(extent(x[index % x.len()])?, extent(y[index % y.len()])?);
-    let fits = |dim: &Dim| i32::try_from(dim.factored().0).is_ok();
-    (plain && [x.len(), y.len()].iter().all(|own| [1, len].contains(own)))
-        .then(|| (0..len).map(|i| result(i).filter(fits)).collect())
+    let x = s.input(0).elements()?;
+    let y = s.input(1).elements()?;
+    let len = s.outputs[0].count()?;
+    if !holds_extents(s.dtype(0)) || s.attr(FUSED_ACTIVATION_FUNCTION) != Activation::None {
+        return None;
+    }
+
+    // Of all broadcasts, only that of a single element is followed.
+    let lines_up = |elements: &Elements| elements.len() == 1 || elements.len() == len;
+    if !lines_up(&x) || !lines_up(&y) {
+        return None;
+    }
+
+    let result = |index: usize| {
+        let x = extent_at(&x, index)?;
+        let y = extent_at(&y, index)?;
+        f(x, y).filter(fits_int32)
+    };
+    Some((0..len).map(result).collect())
+}
+
+/// A single element serves every index.
+fn extent_at(elements: &Elements, index: usize) -> Option<Dim> {
+    elements[index % elements.len()].filter(|&element| !is_negative(element))
 }
 
 pub fn add(s: &Site) -> Option<Elements> {
@@ -35,7 +54,8 @@ pub fn sub(s: &Site) -> Option<Elements> {
     pairwise(s, |x, y| match (x.value(), y.value()) {
         (Some(x), Some(y)) => Some(Dim::known(x - y)),
         (_, Some(0)) => Some(x),
-        _ => (x == y).then_some(Dim::known(0)),
+        _ if x == y => Some(Dim::known(0)),
+        _ => None,
     })
 }
 
@@ -44,29 +64,28 @@ pub fn mul(s: &Site) -> Option<Elements> {
 }
 
 pub fn div(s: &Site) -> Option<Elements> {
-    pairwise(s, |x, y| Some(x.floor_div(y.value().filter(|&y| y > 0)?)))
+    pairwise(s, |x, y| {
+        let divisor = y.value().filter(|&divisor| divisor > 0)?;
+        Some(x.floor_div(divisor))
+    })
 }
 
 pub fn floor_mod(s: &Site) -> Option<Elements> {
     pairwise(s, |x, y| {
-        let rest = x.factored().0.checked_rem(y.value()?)?;
-        Some(if rest == 0 || x.value().is_some() {
-            Dim::known(rest)
+        let (factor, _) = x.factored();
+        let remainder = factor.checked_rem(y.value()?)?;
+        if remainder == 0 || x.value().is_some() {
+            Some(Dim::known(remainder))
         } else {
-            Dim::derived("remainder", &[x, y])
-        })
+            Some(Dim::derived("remainder", &[x, y]))
+        }
     })
 }
 
 pub fn cast(s: &Site) -> Option<Elements> {
-    let elements = s
-        .input(0)
-        .elements()
-        .filter(|_| holds_extents(s.dtype(0)) && holds_extents(s.outputs[0].dtype))?;
-    Some(
-        elements
-            .into_iter()
-            .map(|element| element.filter(|dim| i32::try_from(dim.factored().0).is_ok()))
-            .collect(),
-    )
+    if !holds_extents(s.dtype(0)) || !holds_extents(s.outputs[0].dtype) {
+        return None;
+    }
+    let elements = s.input(0).elements()?.into_iter();
+    Some(elements.map(|element| element.filter(fits_int32)).collect())
 }

@@ -1,6 +1,7 @@
 //! Arithmetic on shapes and indices, which folds wherever the extents are known.
 
 use crate::ir::{Value, attrs};
+use crate::ops::slice::MASK_BITS;
 use crate::ops::{Builder, Step};
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
@@ -23,7 +24,9 @@ impl Builder<'_> {
 
     /// `[index, 0, ...]`, with an entry for each axis of `rows`.
     pub fn row_start(&mut self, rows: Value, index: Value) -> Result<Value> {
-        let start = [vec![index], vec![self.int(0); self.rank(rows)? - 1]].concat();
+        let zero = self.int(0);
+        let mut start = vec![zero; self.rank(rows)? - 1];
+        start.insert(0, index);
         self.pack(&start, 0)
     }
 
@@ -38,23 +41,19 @@ impl Builder<'_> {
 
     /// `shape(x)[start:end]`.
     pub fn shape_part(&mut self, x: Value, start: i64, end: Option<i64>) -> Result<Value> {
-        let operands = [
-            self.shape(x)?,
-            self.ints(&[start]),
-            self.ints(&[end.unwrap_or(0)]),
-            self.ints(&[1]),
-        ];
-        self.emit(
-            Code::StridedSlice,
-            &operands,
-            attrs![END_MASK = i64::from(end.is_none())],
-        )
+        let options = attrs![END_MASK = i64::from(end.is_none())];
+        let shape = self.shape(x)?;
+        let begin = self.ints(&[start]);
+        let end = self.ints(&[end.unwrap_or(0)]);
+        let strides = self.ints(&[1]);
+        self.emit(Code::StridedSlice, &[shape, begin, end, strides], options)
     }
 
     /// The int32 vector 0, 1, ... of a given length.
     pub fn iota(&mut self, len: Value) -> Result<Value> {
-        let bounds = [self.int(0), len, self.int(1)];
-        self.apply(Code::Range, &bounds)
+        let start = self.int(0);
+        let delta = self.int(1);
+        self.apply(Code::Range, &[start, len, delta])
     }
 
     pub fn flatten(&mut self, x: Value) -> Result<Value> {
@@ -75,12 +74,8 @@ impl Builder<'_> {
 
     /// Casts to int32, which holds every valid index. A constant is checked.
     pub fn narrow_indices(&mut self, indices: Value) -> Result<Value> {
-        let all_fit = self
-            .fact(indices)
-            .ints()
-            .into_iter()
-            .flatten()
-            .all(|index| i32::try_from(index).is_ok());
+        let known = self.fact(indices).ints().unwrap_or_default();
+        let all_fit = known.iter().all(|&index| i32::try_from(index).is_ok());
         ensure!(
             all_fit,
             "an index does not fit the 32 bits that TFLite has for it"
@@ -90,15 +85,19 @@ impl Builder<'_> {
 
     /// Turns coordinates, which run along the last axis, into a vector of row-major places within `extents`.
     pub fn flat_indices(&mut self, coordinates: Value, extents: &[Value]) -> Result<Value> {
-        let mut places = self.narrow_indices(coordinates)?;
-        if extents.len() != 1 {
-            let strides = (1..=extents.len())
-                .map(|next| self.product(&extents[next..]))
-                .collect::<Result<Vec<_>>>()?;
-            let strides = self.vector(&strides)?;
-            let terms = self.mul(places, strides)?;
-            places = self.reduce(Code::Sum, terms, &[-1], false)?;
+        let coordinates = self.narrow_indices(coordinates)?;
+        if extents.len() == 1 {
+            return self.flatten(coordinates);
         }
+
+        let mut strides = Vec::new();
+        for axis in 0..extents.len() {
+            strides.push(self.product(&extents[axis + 1..])?);
+        }
+        let strides = self.vector(&strides)?;
+
+        let terms = self.mul(coordinates, strides)?;
+        let places = self.reduce(Code::Sum, terms, &[-1], false)?;
         self.flatten(places)
     }
 
@@ -123,42 +122,71 @@ impl Builder<'_> {
         steps: &[Step],
         bounds: [Value; 3],
     ) -> Result<Value> {
-        let entries = |step: &Step| match *step {
-            Step::Index { entry, .. } => [Some(entry), Some(entry), None],
-            Step::Range {
-                begin, end, stride, ..
-            } => [begin, end, stride],
-            Step::NewAxis => [None; 3],
-        };
-        let mut operands = vec![x];
-        for (which, default) in [0.0, 0.0, 1.0].into_iter().enumerate() {
-            let picks: Vec<_> = steps
-                .iter()
-                .map(|step| entries(step)[which].map_or(0, |entry| entry as i64 + 1))
-                .collect();
-            let default =
-                self.constant(Tensor::vector(vec![default]).cast(self.dtype(bounds[which])));
-            let (pool, picks) = (
-                self.concat(&[default, bounds[which]], 0)?,
-                self.ints(&picks),
-            );
-            operands.push(self.gather(pool, picks, 0)?);
-        }
+        let entries: Vec<_> = steps.iter().map(Entries::of).collect();
+        let [begin, end, strides] = bounds;
+        let begin = self.pick_entries(begin, entries.iter().map(|step| step.begin), 0.0)?;
+        let end = self.pick_entries(end, entries.iter().map(|step| step.end), 0.0)?;
+        let strides = self.pick_entries(strides, entries.iter().map(|step| step.stride), 1.0)?;
+
         ensure!(
-            steps.len() < 32,
+            steps.len() < MASK_BITS,
             "{} axes are more than a mask can describe",
             steps.len()
         );
-        let mask = |is_set: &dyn Fn(&Step) -> bool| {
-            steps
-                .iter()
-                .rfold(0, |mask, step| mask << 1 | i64::from(is_set(step)))
-        };
         let options = attrs![
-            BEGIN_MASK = mask(&|step| entries(step)[0].is_none()),
-            END_MASK = mask(&|step| entries(step)[1].is_none()),
-            SHRINK_AXIS_MASK = mask(&|step| matches!(step, Step::Index { .. })),
+            BEGIN_MASK = mask(entries.iter().map(|step| step.begin.is_none())),
+            END_MASK = mask(entries.iter().map(|step| step.end.is_none())),
+            SHRINK_AXIS_MASK = mask(steps.iter().map(|step| matches!(step, Step::Index { .. }))),
         ];
-        self.emit(Code::StridedSlice, &operands, options)
+        self.emit(Code::StridedSlice, &[x, begin, end, strides], options)
     }
+
+    /// The given entries of a vector, with `default` for each `None`.
+    fn pick_entries(
+        &mut self,
+        vector: Value,
+        entries: impl Iterator<Item = Option<usize>>,
+        default: f64,
+    ) -> Result<Value> {
+        let default = self.constant(Tensor::vector(vec![default]).cast(self.dtype(vector)));
+        let choices = self.concat(&[default, vector], 0)?;
+
+        let picks: Vec<_> = entries
+            .map(|entry| entry.map_or(0, |entry| entry as i64 + 1))
+            .collect();
+        let picks = self.ints(&picks);
+        self.gather(choices, picks, 0)
+    }
+}
+
+/// The entries of begin, end and strides that a step of a strided slice reads.
+#[derive(Default)]
+struct Entries {
+    begin: Option<usize>,
+    end: Option<usize>,
+    stride: Option<usize>,
+}
+
+impl Entries {
+    fn of(step: &Step) -> Entries {
+        match *step {
+            Step::Index { entry, .. } => Entries {
+                begin: Some(entry),
+                end: Some(entry),
+                stride: None,
+            },
+            Step::Range {
+                begin, end, stride, ..
+            } => Entries { begin, end, stride },
+            Step::NewAxis => Entries::default(),
+        }
+    }
+}
+
+/// Packs flags into an integer, the first into the lowest bit.
+fn mask(flags: impl Iterator<Item = bool>) -> i64 {
+    flags
+        .enumerate()
+        .map(|(bit, flag)| i64::from(flag) << bit)
+        .sum()
 }

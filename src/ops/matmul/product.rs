@@ -1,4 +1,6 @@
 //! The float32 matrix product that dense layers and convolutions are evaluated with.
+//!
+//! The left matrix is cut into bands of rows. The bands run in parallel, each as one single-threaded call of `gemm`.
 
 use crate::error::unsupported;
 use crate::ops::Site;
@@ -32,22 +34,16 @@ impl<'a> Matrix<'a> {
     }
 
     pub fn transposed(self) -> Self {
-        let Matrix {
-            values,
-            rows,
-            columns,
-            row_stride,
-            column_stride,
-        } = self;
         Matrix {
-            values,
-            rows: columns,
-            columns: rows,
-            row_stride: column_stride,
-            column_stride: row_stride,
+            values: self.values,
+            rows: self.columns,
+            columns: self.rows,
+            row_stride: self.column_stride,
+            column_stride: self.row_stride,
         }
     }
 
+    /// Up to `BAND` rows, from row `first` on.
     fn band(self, first: usize) -> Self {
         Matrix {
             values: &self.values[first * self.row_stride..],
@@ -57,6 +53,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// The values of a tensor, which can be evaluated only if it is float32.
 pub fn floats(tensor: &Tensor) -> Result<Cow<'_, [f32]>> {
     if tensor.dtype() != DType::F32 {
         unsupported!("it cannot be evaluated for {}", tensor.dtype());
@@ -70,9 +67,8 @@ pub fn repeated_bias(s: &Site, operand: usize) -> Result<Vec<f32>> {
     if !s.has(operand) || len == 0 {
         return Ok(vec![0.0; len]);
     }
-    Ok(s.tensor(operand)
-        .values::<f32>()
-        .repeat(len / s.tensor(operand).len()))
+    let bias = s.tensor(operand).values::<f32>();
+    Ok(bias.repeat(len / bias.len()))
 }
 
 /// Adds the product to `out`, whose rows start `stride` apart.
@@ -81,35 +77,35 @@ pub fn multiply(x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
         return;
     }
     assert!(x.columns == y.rows && y.columns <= stride);
+
     let out = &mut out[..(x.rows - 1) * stride + y.columns];
-    out.par_chunks_mut(BAND * stride)
-        .enumerate()
-        .for_each(|(index, out)| {
-            let x = x.band(index * BAND);
-            // SAFETY: a `Matrix` holds every element that its extents and strides reach, and `out` was cut to hold
-            // `x.rows` rows that do not overlap.
-            unsafe {
-                gemm::gemm(
-                    x.rows,
-                    y.columns,
-                    x.columns,
-                    out.as_mut_ptr(),
-                    1,
-                    stride as isize,
-                    true,
-                    x.values.as_ptr(),
-                    x.column_stride as isize,
-                    x.row_stride as isize,
-                    y.values.as_ptr(),
-                    y.column_stride as isize,
-                    y.row_stride as isize,
-                    1.0,
-                    1.0,
-                    false,
-                    false,
-                    false,
-                    gemm::Parallelism::None,
-                );
-            }
-        });
+    let bands = out.par_chunks_mut(BAND * stride);
+    bands.enumerate().for_each(|(index, out)| {
+        let x = x.band(index * BAND);
+        // SAFETY: a `Matrix` holds every element that its extents and strides reach, and `out` was cut to hold
+        // `x.rows` rows that do not overlap.
+        unsafe {
+            gemm::gemm(
+                x.rows,
+                y.columns,
+                x.columns,
+                out.as_mut_ptr(),
+                1, // the column stride of `out`
+                stride as isize,
+                true, // read `out`, to add to it
+                x.values.as_ptr(),
+                x.column_stride as isize,
+                x.row_stride as isize,
+                y.values.as_ptr(),
+                y.column_stride as isize,
+                y.row_stride as isize,
+                1.0,   // the factor of `out`
+                1.0,   // the factor of the product
+                false, // conjugate `out`
+                false, // conjugate `x`
+                false, // conjugate `y`
+                gemm::Parallelism::None,
+            );
+        }
+    });
 }

@@ -40,9 +40,15 @@ impl Builder<'_> {
         y: [Value; 2],
         times: impl Fn(&mut Self, Value, Value) -> Result<Value>,
     ) -> Result<[Value; 2]> {
-        let (reals, imaginaries) = (times(self, x[0], y[0])?, times(self, x[1], y[1])?);
-        let mixed = [times(self, x[0], y[1])?, times(self, x[1], y[0])?];
-        Ok([self.sub(reals, imaginaries)?, self.add(mixed[0], mixed[1])?])
+        let [a, b] = x;
+        let [c, d] = y;
+
+        // (a + bi)(c + di) = (ac - bd) + (ad + bc)i
+        let ac = times(self, a, c)?;
+        let bd = times(self, b, d)?;
+        let ad = times(self, a, d)?;
+        let bc = times(self, b, c)?;
+        Ok([self.sub(ac, bd)?, self.add(ad, bc)?])
     }
 
     /// The parts of `exp(i angle)`.
