@@ -10,10 +10,8 @@ use crate::schema::Code;
 use crate::tensor::DType::{C64, C128, F32, F64};
 use crate::tensor::Tensor;
 use anyhow::{Result, bail};
-use std::f64::consts::TAU;
-
-/// The real and the imaginary part.
-type Complex = [f64; 2];
+use rustfft::num_complex::Complex64;
+use rustfft::{Fft, FftPlannerScalar};
 
 // The operands of RFFT2D.
 const INPUT: usize = 0;
@@ -23,10 +21,9 @@ pub fn rows() -> Vec<Row> {
     let part = |code| Row::new(code, 1..=1, infer_part).class(Class::Elementwise);
 
     vec![
-        part(Code::Real).eval(|s| map_complex(s, |[real, _]| real)),
-        part(Code::Imag).eval(|s| map_complex(s, |[_, imaginary]| imaginary)),
-        part(Code::ComplexAbs)
-            .eval(|s| map_complex(s, |[real, imaginary]| libm::hypot(real, imaginary))),
+        part(Code::Real).eval(|s| map_complex(s, |z| z.re)),
+        part(Code::Imag).eval(|s| map_complex(s, |z| z.im)),
+        part(Code::ComplexAbs).eval(|s| map_complex(s, |z| libm::hypot(z.re, z.im))),
         Row::new(Code::Rfft2d, 2..=2, infer_rfft)
             .dtypes(&[F32])
             .int32_operands(&[FFT_LENGTH])
@@ -43,7 +40,7 @@ fn infer_part(s: &Site) -> Result<Type> {
     }
 }
 
-fn map_complex(s: &Site, f: fn(Complex) -> f64) -> Result<Tensor> {
+fn map_complex(s: &Site, f: fn(Complex64) -> f64) -> Result<Tensor> {
     // A splat is computed once, and stays a splat.
     let x = s
         .tensor(0)
@@ -53,7 +50,8 @@ fn map_complex(s: &Site, f: fn(Complex) -> f64) -> Result<Tensor> {
     let bytes = x.cast(C128).bytes();
     let numbers = bytes
         .chunks_exact(C128.size())
-        .map(bytemuck::pod_read_unaligned);
+        .map(bytemuck::pod_read_unaligned)
+        .map(|[re, im]: [f64; 2]| Complex64::new(re, im));
     let result = Tensor::from_vec(x.shape(), numbers.map(f).collect());
     Ok(result
         .cast(s.outputs[0].dtype)
@@ -106,56 +104,67 @@ fn rfft_limit(s: &Site) -> Option<Limit> {
     None
 }
 
-/// Crops each image to the lengths, or pads it with zeros, and transforms its rows and then its columns.
+/// Crops each image to the lengths, or pads it with zeros, and transforms it in float64.
 fn eval_rfft(s: &Site) -> Result<Tensor> {
     if rfft_limit(s).is_some() {
         unsupported!("it can be evaluated only for lengths that are powers of two");
     }
-    let (x, lengths) = (s.tensor(0), s.tensor(1).values::<i64>());
-    let (height, width) = (lengths[0] as usize, lengths[1] as usize);
-    let (batch, &[own_height, own_width]) =
+
+    let x = s.tensor(INPUT);
+    let values = x.values::<f64>();
+    let (batch, &[input_height, input_width]) =
         x.shape().split_last_chunk().expect("at least two axes");
-    let (values, bins) = (x.values::<f64>(), width / 2 + 1);
-    let mut spectra = Vec::new();
-    for image in 0..batch.iter().product() {
-        let at = |row, column| {
-            let inside = row < own_height && column < own_width;
-            [
-                if inside {
-                    values[(image * own_height + row) * own_width + column]
-                } else {
-                    0.0
-                },
-                0.0,
-            ]
-        };
-        let rows: Vec<_> = (0..height)
-            .map(|row| fft((0..width).map(|column| at(row, column)).collect()))
-            .collect();
-        let columns: Vec<_> = (0..bins)
-            .map(|bin| fft(rows.iter().map(|row| row[bin]).collect()))
-            .collect();
-        spectra
-            .extend((0..height).flat_map(|row| columns.iter().flat_map(move |column| column[row])));
+    let lengths = s.tensor(FFT_LENGTH).values::<i64>();
+    let height = lengths[0] as usize;
+    let width = lengths[1] as usize;
+    let shape = s.output_shape()?;
+    if batch.contains(&0) {
+        // Planning takes memory by the lengths, even if there is nothing to transform.
+        return Ok(Tensor::zeros(s.outputs[0].dtype, &shape));
     }
-    let bytes = Tensor::vector(spectra).bytes();
-    Ok(Tensor::from_bytes(C128, &s.output_shape()?, bytes)?.cast(s.outputs[0].dtype))
+
+    // Vector instructions would make the rounding depend on the processor.
+    let mut planner = FftPlannerScalar::new();
+    let row_fft = planner.plan_fft_forward(width);
+    let column_fft = planner.plan_fft_forward(height);
+
+    let mut parts = Vec::new();
+    for index in 0..batch.iter().product() {
+        let mut image = vec![Complex64::ZERO; height * width];
+        for (y, row) in image.chunks_mut(width).take(input_height).enumerate() {
+            let input_row = &values[(index * input_height + y) * input_width..][..input_width];
+            for (pixel, &value) in row.iter_mut().zip(input_row) {
+                pixel.re = value;
+            }
+        }
+
+        for bin in half_spectrum(image, &*row_fft, &*column_fft) {
+            parts.extend([bin.re, bin.im]);
+        }
+    }
+
+    let spectra = Tensor::from_bytes(C128, &shape, Tensor::vector(parts).bytes())?;
+    Ok(spectra.cast(s.outputs[0].dtype))
 }
 
-/// The length must be a power of two.
-fn fft(signal: Vec<Complex>) -> Vec<Complex> {
-    let len = signal.len();
-    if len == 1 {
-        return signal;
-    }
-    let [even, odd] = [0, 1].map(|first| fft(signal[first..].iter().step_by(2).copied().collect()));
-    let bin = |index: usize| {
-        let (sin, cos) = libm::sincos(-TAU * index as f64 / len as f64);
-        let (even, odd) = (even[index % (len / 2)], odd[index % (len / 2)]);
-        [
-            even[0] + odd[0] * cos - odd[1] * sin,
-            even[1] + odd[0] * sin + odd[1] * cos,
-        ]
-    };
-    (0..len).map(bin).collect()
+/// Transforms the rows of a real image, and then those columns that symmetry does not make redundant.
+fn half_spectrum(
+    mut image: Vec<Complex64>,
+    row_fft: &dyn Fft<f64>,
+    column_fft: &dyn Fft<f64>,
+) -> Vec<Complex64> {
+    let width = row_fft.len();
+    let height = column_fft.len();
+    let bins = width / 2 + 1;
+
+    row_fft.process(&mut image);
+    let mut columns = first_columns(&image, width, bins);
+    column_fft.process(&mut columns);
+    first_columns(&columns, height, height)
+}
+
+/// The first `count` columns of a row-major matrix, one after another. With all of them, that is its transpose.
+fn first_columns(matrix: &[Complex64], width: usize, count: usize) -> Vec<Complex64> {
+    let column = |index: usize| matrix[index..].iter().step_by(width).copied();
+    (0..count).flat_map(column).collect()
 }
