@@ -1,8 +1,16 @@
 //! Sliding windows as gathers, for ops that no convolution or pooling kernel covers.
+//!
+//! The image is padded, and its spatial axes are flattened into one list of pixels. A *tap* is one place in the window. The
+//! index of the pixel under a tap is the index at which the window starts plus the tap's offset, so one table, with a row
+//! per window and a column per tap, describes them all. GATHER with that table reads every window at once, and
+//! UNSORTED_SEGMENT_SUM with it adds them back into an image. The table is computed by ops, which fold when the sizes are known.
 
-use super::layout::Border;
+use super::layout::{Border, Layout};
 use super::prelude::*;
 use crate::schema::Padding;
+
+/// Where the taps are in what `Windows::read` gives.
+pub const TAP_AXIS: i64 = 2;
 
 /// How a window moves over `N` spatial axes.
 #[derive(Clone, Copy)]
@@ -12,60 +20,89 @@ pub struct Sliding<const N: usize> {
     pub border: Border<N>,
 }
 
-/// A window's course along one axis, in int32 scalars.
-pub struct Course {
-    pub stops: Value,
-    /// The padding before and after the image.
-    pub margins: [Value; 2],
-    pub padded: Value,
+/// The windows along one axis, in int32 scalars.
+pub struct AxisGeometry {
+    pub window_count: Value,
+    /// Before and after the image.
+    pub padding: [Value; 2],
+    pub padded_extent: Value,
 }
 
 impl<const N: usize> Sliding<N> {
-    pub fn course(self, b: &mut Builder, axis: usize, extent: Value, size: i64) -> Result<Course> {
-        let (stride, reach) = (
-            self.strides[axis],
-            (size - 1)
-                .saturating_mul(self.dilations[axis])
-                .saturating_add(1),
-        );
+    /// Reads a node's attributes. Ops differ in the name that they give to the dilations.
+    pub fn of(n: &Node, layout: Layout<N>, dilations_attr: &str) -> Result<Self> {
+        Ok(Sliding {
+            strides: layout.steps(n, "strides")?,
+            dilations: layout.steps(n, dilations_attr)?,
+            border: layout.border(n)?,
+        })
+    }
+
+    pub fn undilated(strides: [i64; N], border: Border<N>) -> Self {
+        Sliding {
+            strides,
+            dilations: [1; N],
+            border,
+        }
+    }
+
+    /// For a window of `size` taps along a spatial axis of `extent` pixels.
+    pub fn geometry(
+        self,
+        b: &mut Builder,
+        axis: usize,
+        extent: Value,
+        size: i64,
+    ) -> Result<AxisGeometry> {
+        let stride = self.strides[axis];
+        let dilation = self.dilations[axis];
+        let span = (size - 1).saturating_mul(dilation).saturating_add(1);
         ensure!(
-            size > 0 && reach <= i32::MAX.into(),
+            size > 0 && span <= i32::MAX.into(),
             "a window must span from 1 to 2^31 - 1 pixels"
         );
         ensure!(
             (1..=i32::MAX.into()).contains(&stride),
             "a stride must be from 1 to 2^31 - 1"
         );
-        let margins = match self.border {
+
+        let [before, after] = match self.border {
             Border::Explicit(amounts) => amounts[axis].map(|amount| b.int(amount)),
             Border::Implied(Padding::Valid) => [b.int(0); 2],
-            Border::Implied(Padding::Same) => {
-                let last = b.sub(extent, 1)?;
-                let beyond_last_stop = b.floor_mod(last, stride)?;
-                let missing = b.sub(reach - 1, beyond_last_stop)?;
-                let total = b.maximum(missing, 0)?;
-                let before = b.floor_div(total, 2)?;
-                [before, b.sub(total, before)?]
-            }
+            Border::Implied(Padding::Same) => same_padding(b, extent, span, stride)?,
         };
-        let growth = b.add(margins[0], margins[1])?;
-        let padded = b.add(extent, growth)?;
-        let room = b.add(padded, stride - reach)?;
-        let stops = b.floor_div(room, stride)?;
-        Ok(Course {
-            stops: b.maximum(stops, 0)?,
-            margins,
-            padded,
+        let growth = b.add(before, after)?;
+        let padded_extent = b.add(extent, growth)?;
+
+        let room = b.add(padded_extent, stride - span)?;
+        let window_count = b.floor_div(room, stride)?;
+        Ok(AxisGeometry {
+            window_count: b.maximum(window_count, 0)?,
+            padding: [before, after],
+            padded_extent,
         })
     }
 }
 
+/// Just enough for the last window that starts in the image. An odd pixel goes after it.
+fn same_padding(b: &mut Builder, extent: Value, span: i64, stride: i64) -> Result<[Value; 2]> {
+    let last_pixel = b.sub(extent, 1)?;
+    let beyond_last_start = b.floor_mod(last_pixel, stride)?;
+    let missing = b.sub(span - 1, beyond_last_start)?;
+    let total = b.maximum(missing, 0)?;
+
+    let before = b.floor_div(total, 2)?;
+    let after = b.sub(total, before)?;
+    Ok([before, after])
+}
+
 /// Every window of an image that has its channels last.
 pub struct Windows {
+    /// Those of the unpadded image, with its batch and channels.
     extents: Vec<Value>,
-    courses: Vec<Course>,
-    /// By window and tap: the number of a pixel in the padded image.
-    places: Value,
+    axes: Vec<AxisGeometry>,
+    /// By window and tap: the index of a pixel in the padded image.
+    pixel_indices: Value,
 }
 
 impl Windows {
@@ -74,24 +111,33 @@ impl Windows {
         b: &mut Builder,
         extents: &[Value],
         size: [i64; N],
-        by: Sliding<N>,
+        sliding: Sliding<N>,
     ) -> Result<Self> {
         ensure!(extents.len() == N + 2, "the image must have {} axes", N + 2);
-        let (mut starts, mut offsets, mut courses) = (b.ints(&[0]), b.ints(&[0]), Vec::new());
+
+        let mut starts = b.ints(&[0]);
+        let mut offsets = b.ints(&[0]);
+        let mut axes = Vec::new();
         for axis in 0..N {
-            let (course, taps) = (
-                by.course(b, axis, extents[axis + 1], size[axis])?,
-                b.int(size[axis]),
-            );
-            starts = with_axis(b, starts, course.padded, course.stops, by.strides[axis])?;
-            offsets = with_axis(b, offsets, course.padded, taps, by.dilations[axis])?;
-            courses.push(course);
+            let geometry = sliding.geometry(b, axis, extents[axis + 1], size[axis])?;
+            let extent = geometry.padded_extent;
+            let tap_count = b.int(size[axis]);
+            starts = with_axis(
+                b,
+                starts,
+                extent,
+                geometry.window_count,
+                sliding.strides[axis],
+            )?;
+            offsets = with_axis(b, offsets, extent, tap_count, sliding.dilations[axis])?;
+            axes.push(geometry);
         }
+
         let starts = b.expand_dims(starts, 1)?;
         Ok(Windows {
             extents: extents.to_vec(),
-            courses,
-            places: b.add(starts, offsets)?,
+            axes,
+            pixel_indices: b.add(starts, offsets)?,
         })
     }
 
@@ -99,116 +145,120 @@ impl Windows {
         b: &mut Builder,
         x: Value,
         size: [i64; N],
-        by: Sliding<N>,
+        sliding: Sliding<N>,
     ) -> Result<Self> {
         let extents = b.dim_values(x)?;
-        Windows::new(b, &extents, size, by)
+        Windows::new(b, &extents, size, sliding)
+    }
+
+    fn batch(&self) -> Value {
+        self.extents[0]
+    }
+
+    fn spatial_extents(&self) -> &[Value] {
+        &self.extents[1..=self.axes.len()]
+    }
+
+    fn channels(&self) -> Value {
+        self.extents[self.axes.len() + 1]
     }
 
     fn padded_extents(&self) -> Vec<Value> {
-        self.courses.iter().map(|course| course.padded).collect()
+        self.axes.iter().map(|axis| axis.padded_extent).collect()
     }
 
     /// The pixels of `x` by batch, window, tap and channel.
     pub fn read(&self, b: &mut Builder, x: Value, filler: f64) -> Result<Value> {
-        let margins: Vec<_> = self.courses.iter().map(|course| course.margins).collect();
-        let (padded, area) = (
-            pad_spatial(b, x, &margins, filler)?,
-            b.product(&self.padded_extents())?,
-        );
-        let extents = [b.dim(x, 0)?, area, b.dim(x, -1)?];
-        let pixels = b.reshape_by(padded, &extents)?;
-        b.gather(pixels, self.places, 1)
+        let padding: Vec<_> = self.axes.iter().map(|axis| axis.padding).collect();
+        let padded = pad_spatial(b, x, &padding, filler)?;
+
+        let area = b.product(&self.padded_extents())?;
+        let batch = b.dim(x, 0)?;
+        let channels = b.dim(x, -1)?;
+        let pixels = b.reshape_by(padded, &[batch, area, channels])?;
+        b.gather(pixels, self.pixel_indices, 1)
     }
 
     /// By window and tap, with axes of one for the batch and channels: one within the image, and zero in its padding.
     pub fn coverage(&self, b: &mut Builder, dtype: DType) -> Result<Value> {
-        let (one, spatial) = (b.int(1), &self.extents[1..=self.courses.len()]);
-        let operands = [
-            b.vector(&[&[one], spatial, &[one]].concat())?,
-            b.scalar(dtype, 1.0),
-        ];
-        let ones = b.apply(Code::Fill, &operands)?;
+        let single = b.int(1);
+        let shape = b.vector(&image_dims(single, self.spatial_extents(), single))?;
+        let one = b.scalar(dtype, 1.0);
+        let ones = b.apply(Code::Fill, &[shape, one])?;
         self.read(b, ones, 0.0)
     }
 
     /// The transpose of `read`: an image in which each pixel is the sum of the taps on it.
     pub fn accumulate(&self, b: &mut Builder, taps: Value) -> Result<Value> {
-        let (batch, channels, padded) = (
-            self.extents[0],
-            self.extents[self.courses.len() + 1],
-            self.padded_extents(),
-        );
-        let (taps, places) = (b.transpose(taps, &[1, 2, 0, 3])?, b.flatten(self.places)?);
-        let (count, area) = (b.dim(places, 0)?, b.product(&padded)?);
-        let taps = b.reshape_by(taps, &[count, batch, channels])?;
-        let sums = b.apply(Code::UnsortedSegmentSum, &[taps, places, area])?;
+        let padded_extents = self.padded_extents();
+
+        // Segments run along the first axis, so the windows and taps go before the batch.
+        let taps = b.transpose(taps, &[1, 2, 0, 3])?;
+        let segments = b.flatten(self.pixel_indices)?;
+        let count = b.dim(segments, 0)?;
+        let area = b.product(&padded_extents)?;
+        let taps = b.reshape_by(taps, &[count, self.batch(), self.channels()])?;
+        let sums = b.apply(Code::UnsortedSegmentSum, &[taps, segments, area])?;
+
         let sums = b.transpose(sums, &[1, 0, 2])?;
-        let image = b.reshape_by(sums, &[&[batch], &padded[..], &[channels]].concat())?;
-        let before: Vec<_> = self
-            .courses
-            .iter()
-            .map(|course| course.margins[0])
-            .collect();
-        crop_spatial(b, image, &before, &self.extents)
+        let extents = image_dims(self.batch(), &padded_extents, self.channels());
+        let padded = b.reshape_by(sums, &extents)?;
+        let before: Vec<_> = self.axes.iter().map(|axis| axis.padding[0]).collect();
+        crop_spatial(b, padded, &before, &self.extents)
     }
 
     /// Arranges results that are ordered by batch and window as an image.
     pub fn image(&self, b: &mut Builder, results: Value, channels: Value) -> Result<Value> {
-        let stops = self.courses.iter().map(|course| course.stops);
-        b.reshape_by(
-            results,
-            &[self.extents[0]]
-                .into_iter()
-                .chain(stops)
-                .chain([channels])
-                .collect::<Vec<_>>(),
-        )
+        let counts: Vec<_> = self.axes.iter().map(|axis| axis.window_count).collect();
+        b.reshape_by(results, &image_dims(self.batch(), &counts, channels))
     }
 
     /// Shapes an image with a pixel per window so that it broadcasts over the taps.
     pub fn per_window(&self, b: &mut Builder, y: Value) -> Result<Value> {
-        let extents = [
-            self.extents[0],
-            b.dim(self.places, 0)?,
-            b.int(1),
-            b.dim(y, -1)?,
-        ];
-        b.reshape_by(y, &extents)
+        let window_count = b.dim(self.pixel_indices, 0)?;
+        let tap_count = b.int(1);
+        let channels = b.dim(y, -1)?;
+        b.reshape_by(y, &[self.batch(), window_count, tap_count, channels])
     }
 }
 
-/// Extends row-major `places` by an axis of `extent` pixels, along which `count` are taken, `step` apart.
+/// Extends row-major `indices` by an axis of `extent` pixels, along which `count` are taken, `step` apart.
 fn with_axis(
     b: &mut Builder,
-    places: Value,
+    indices: Value,
     extent: Value,
     count: Value,
     step: i64,
 ) -> Result<Value> {
-    let (rows, numbers) = (b.mul(places, extent)?, b.iota(count)?);
-    let (rows, columns) = (b.expand_dims(rows, 1)?, b.mul(numbers, step)?);
+    let rows = b.mul(indices, extent)?;
+    let numbers = b.iota(count)?;
+    let rows = b.expand_dims(rows, 1)?;
+    let columns = b.mul(numbers, step)?;
     let grid = b.add(rows, columns)?;
     b.flatten(grid)
+}
+
+/// A list with an entry for each axis of an image that has its channels last.
+pub fn image_dims<T: Copy>(batch: T, spatial: &[T], channels: T) -> Vec<T> {
+    [&[batch], spatial, &[channels]].concat()
 }
 
 /// Pads the axes that follow the batch.
 pub fn pad_spatial(
     b: &mut Builder,
     x: Value,
-    margins: &[[Value; 2]],
+    padding: &[[Value; 2]],
     filler: f64,
 ) -> Result<Value> {
-    if margins
-        .as_flattened()
-        .iter()
-        .all(|&margin| b.fact(margin).int() == Some(0))
-    {
+    let is_zero = |&amount: &Value| b.fact(amount).int() == Some(0);
+    if padding.as_flattened().iter().all(is_zero) {
         return Ok(x);
     }
+
     let mut amounts = vec![[b.int(0); 2]; b.rank(x)?];
-    amounts[1..=margins.len()].copy_from_slice(margins);
-    let (amounts, filler) = (b.vector(amounts.as_flattened())?, b.scalar_like(x, filler));
+    amounts[1..=padding.len()].copy_from_slice(padding);
+    let amounts = b.vector(amounts.as_flattened())?;
+    let filler = b.scalar_like(x, filler);
     let amounts = b.reshape_to(amounts, &[-1, 2])?;
     b.apply(Code::Padv2, &[x, amounts, filler])
 }
@@ -221,20 +271,19 @@ pub fn crop_spatial(
     extents: &[Value],
 ) -> Result<Value> {
     let zero = b.int(0);
-    let operands = [
-        x,
-        b.vector(&[&[zero], before, &[zero]].concat())?,
-        b.vector(extents)?,
-    ];
-    b.apply(Code::Slice, &operands)
+    let begin = b.vector(&image_dims(zero, before, zero))?;
+    let size = b.vector(extents)?;
+    b.apply(Code::Slice, &[x, begin, size])
 }
 
 /// The spatial extents of a filter in TensorFlow's order.
 pub fn filter_size<const N: usize>(b: &Builder, filter: Value) -> Result<[i64; N]> {
-    let (dims, mut size) = (b.dims(filter)?, [0; N]);
+    let dims = b.dims(filter)?;
     ensure!(dims.len() > N, "the filter has too few axes");
-    for (size, dim) in size.iter_mut().zip(dims) {
-        *size = b.known(dim, "the filter's size")?;
+
+    let mut size = [0; N];
+    for (extent, dim) in size.iter_mut().zip(dims) {
+        *extent = b.known(dim, "the filter's size")?;
     }
     Ok(size)
 }
@@ -247,4 +296,14 @@ pub fn extents_in(b: &mut Builder, shape: Value, len: usize) -> Result<Vec<Value
     );
     let shape = b.narrow_indices(shape)?;
     (0..len as i64).map(|axis| b.element(shape, axis)).collect()
+}
+
+/// The entries of an image's shape operand in the node's layout, reordered to have the channels last.
+pub fn image_extents_in<const N: usize>(
+    b: &mut Builder,
+    shape: Value,
+    layout: Layout<N>,
+) -> Result<Vec<Value>> {
+    let extents = extents_in(b, shape, N + 2)?;
+    Ok(layout.order().iter().map(|&axis| extents[axis]).collect())
 }

@@ -1,16 +1,20 @@
 //! Convolutions that no kernel computes, composed of those that exist.
+//!
+//! A convolution is a sum over the taps of its filter, so it can be cut into smaller ones whose results are added: a 2-D
+//! convolution for each plane of a 3-D filter, or a matrix product for each single tap.
 
-use super::{conv_2d, group_count, known_dim, per_channel, per_group, spread};
+use super::{conv_2d, dilate, emit_depthwise, group_count, known_dim, per_group};
 use crate::legalize::lower::layout::{Border, Layout};
 use crate::legalize::lower::prelude::*;
 use crate::legalize::lower::windows::{
-    Sliding, Windows, crop_spatial, extents_in, filter_size, pad_spatial,
+    Sliding, TAP_AXIS, Windows, crop_spatial, filter_size, image_extents_in, pad_spatial,
 };
 use crate::schema::Padding;
 
 /// Each term of a sum over a filter's taps costs a few ops.
 const MOST_TERMS: i64 = 4096;
 
+/// `term(0) + term(1) + ...`, of `count` terms.
 fn sum_of(
     b: &mut Builder,
     count: i64,
@@ -21,9 +25,13 @@ fn sum_of(
             "TFLite has no kernel for it, and more than {MOST_TERMS} filter taps are too many to spell out"
         );
     }
-    (1..count).try_fold(term(b, 0)?, |sum, index| {
-        term(b, index).and_then(|term| b.add(sum, term))
-    })
+
+    let mut sum = term(b, 0)?;
+    for index in 1..count {
+        let next = term(b, index)?;
+        sum = b.add(sum, next)?;
+    }
+    Ok(sum)
 }
 
 /// A 2-D convolution per plane of the filter, since only those kernels know groups.
@@ -31,45 +39,41 @@ pub fn by_planes(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<3>) 
     let [batch, depth, height, width, channels] = b.dim_values(x)?[..] else {
         bail!("the input must have five axes")
     };
-    let [planes] = filter_size(b, filter)?;
-    let course = sliding.course(b, 0, depth, planes)?;
-    let (x, stops) = (
-        pad_spatial(b, x, &[course.margins], 0.0)?,
-        b.iota(course.stops)?,
-    );
-    let (starts, count) = (
-        b.mul(stops, sliding.strides[0])?,
-        b.mul(batch, course.stops)?,
-    );
-    let Sliding {
-        strides: [_, strides @ ..],
-        dilations: [_, dilations @ ..],
-        border,
-    } = sliding;
-    let border = match border {
+    let [filter_depth] = filter_size(b, filter)?;
+    let geometry = sliding.geometry(b, 0, depth, filter_depth)?;
+    let output_depth = geometry.window_count;
+
+    let padded = pad_spatial(b, x, &[geometry.padding], 0.0)?;
+    let output_planes = b.iota(output_depth)?;
+    let starts = b.mul(output_planes, sliding.strides[0])?;
+    let image_count = b.mul(batch, output_depth)?;
+
+    let y = sum_of(b, filter_depth, |b, plane| {
+        let input_planes = b.add(starts, plane * sliding.dilations[0])?;
+        let filter_plane = b.element(filter, plane)?;
+        let images = b.gather(padded, input_planes, 1)?;
+        let images = b.reshape_by(images, &[image_count, height, width, channels])?;
+        conv_2d(b, images, filter_plane, within_plane(sliding))
+    })?;
+
+    let mut extents = vec![batch, output_depth];
+    extents.extend(&b.dim_values(y)?[1..]);
+    b.reshape_by(y, &extents)
+}
+
+/// Leaves out the depth.
+fn within_plane(sliding: Sliding<3>) -> Sliding<2> {
+    let [_, strides @ ..] = sliding.strides;
+    let [_, dilations @ ..] = sliding.dilations;
+    let border = match sliding.border {
         Border::Implied(padding) => Border::Implied(padding),
         Border::Explicit([_, amounts @ ..]) => Border::Explicit(amounts),
     };
-    let y = sum_of(b, planes, |b, plane| {
-        let (places, filter) = (
-            b.add(starts, plane * sliding.dilations[0])?,
-            b.element(filter, plane)?,
-        );
-        let images = b.gather(x, places, 1)?;
-        let images = b.reshape_by(images, &[count, height, width, channels])?;
-        conv_2d(
-            b,
-            images,
-            filter,
-            Sliding {
-                strides,
-                dilations,
-                border,
-            },
-        )
-    })?;
-    let extents = [&[batch, course.stops], &b.dim_values(y)?[1..]].concat();
-    b.reshape_by(y, &extents)
+    Sliding {
+        strides,
+        dilations,
+        border,
+    }
 }
 
 /// A matrix product per tap, which is exact for integers.
@@ -79,64 +83,81 @@ pub fn by_taps<const N: usize>(
     filter: Value,
     sliding: Sliding<N>,
 ) -> Result<Value> {
-    let (size, groups) = (
-        filter_size::<N>(b, filter)?,
-        group_count(known_dim(b, x, N + 1), known_dim(b, filter, N)),
-    );
-    let count = size.into_iter().fold(1, i64::saturating_mul);
-    per_group(b, groups, [x, filter], |b, x, filter| {
-        let (windows, outputs) = (Windows::over(b, x, size, sliding)?, b.dim(filter, -1)?);
-        let extents = [b.int(count), b.dim(filter, -2)?, outputs];
-        let (taps, matrices) = (windows.read(b, x, 0.0)?, b.reshape_by(filter, &extents)?);
-        let y = sum_of(b, count, |b, tap| {
-            let tap = b.int(tap);
-            let factors = [b.gather(taps, tap, 2)?, b.gather(matrices, tap, 0)?];
-            b.apply(Code::BatchMatmul, &factors)
-        })?;
-        windows.image(b, y, outputs)
+    let size = filter_size::<N>(b, filter)?;
+    let channels = known_dim(b, x, N + 1);
+    let groups = group_count(channels, known_dim(b, filter, N));
+    per_group(b, groups, x, filter, |b, x, filter| {
+        group_by_taps(b, x, filter, size, sliding)
     })
 }
 
-/// Spreads the input by the strides, and runs the mirrored filter over it.
+fn group_by_taps<const N: usize>(
+    b: &mut Builder,
+    x: Value,
+    filter: Value,
+    size: [i64; N],
+    sliding: Sliding<N>,
+) -> Result<Value> {
+    let tap_count = size.into_iter().fold(1, i64::saturating_mul);
+    let windows = Windows::over(b, x, size, sliding)?;
+    let outputs = b.dim(filter, -1)?;
+    let inputs = b.dim(filter, -2)?;
+    let matrix_count = b.int(tap_count);
+    let taps = windows.read(b, x, 0.0)?;
+    let matrices = b.reshape_by(filter, &[matrix_count, inputs, outputs])?;
+
+    let y = sum_of(b, tap_count, |b, tap| {
+        let tap = b.int(tap);
+        let pixels = b.gather(taps, tap, TAP_AXIS)?;
+        let matrix = b.gather(matrices, tap, 0)?;
+        b.apply(Code::BatchMatmul, &[pixels, matrix])
+    })?;
+    windows.image(b, y, outputs)
+}
+
+/// Dilates the input by the strides, runs the mirrored filter over it, and crops what the forward convolution padded.
 pub fn transposed_depthwise(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([shape, filter, x], layout) = (n.inputs()?, Layout::<2>::of(n)?);
-    let (mut x, sliding, extents) = (
-        layout.enter(b, x)?,
-        Sliding::of(n, layout)?,
-        extents_in(b, shape, 4)?,
-    );
+    let [shape, filter, x] = n.inputs()?;
+    let layout = Layout::<2>::of(n)?;
+    let mut x = layout.enter(b, x)?;
+    let sliding = Sliding::of(n, layout, "dilations")?;
+    let extents = image_extents_in(b, shape, layout)?;
     if sliding.dilations != [1, 1] {
         unsupported!("TensorFlow's own kernels disagree on what its dilations mean");
     }
-    let extents: Vec<_> = layout
-        .order()
-        .into_iter()
-        .map(|axis| extents[axis])
-        .collect();
-    let ([height, width], mut margins, mut before) =
-        (filter_size(b, filter)?, Vec::new(), Vec::new());
-    for (axis, size) in [height, width].into_iter().enumerate() {
-        before.push(sliding.course(b, axis, extents[axis + 1], size)?.margins[0]);
-        margins.push([b.int(size - 1), b.int(size + sliding.strides[axis] - 2)]);
-        x = spread(b, x, axis + 1, sliding.strides[axis])?;
+
+    let mut crop_before = Vec::new();
+    let mut padding = Vec::new();
+    for (axis, size) in filter_size::<2>(b, filter)?.into_iter().enumerate() {
+        let stride = sliding.strides[axis];
+        let forward = sliding.geometry(b, axis, extents[axis + 1], size)?;
+        crop_before.push(forward.padding[0]);
+        // The end also has room for the pixels, fewer than a stride, that no forward window reached.
+        padding.push([b.int(size - 1), b.int(size + stride - 2)]);
+        x = dilate(b, x, axis + 1, stride)?;
     }
-    let (x, spatial) = (pad_spatial(b, x, &margins, 0.0)?, b.ints(&[0, 1]));
-    let mirrored = b.apply(Code::ReverseV2, &[filter, spatial])?;
-    let dense = Sliding {
-        strides: [1; 2],
-        dilations: [1; 2],
-        border: Border::Implied(Padding::Valid),
-    };
-    let mut y = per_channel(b, x, mirrored, dense, 1)?;
-    if known_dim(b, filter, 3) != Some(1) {
-        let split = [
-            &b.dim_values(y)?[..3],
-            &[b.dim(filter, 2)?, b.dim(filter, 3)?],
-        ]
-        .concat();
-        let copies = b.reshape_by(y, &split)?;
-        y = b.reduce(Code::Sum, copies, &[4], false)?;
-    }
-    let y = crop_spatial(b, y, &before, &extents)?;
+    let padded = pad_spatial(b, x, &padding, 0.0)?;
+
+    let spatial_axes = b.ints(&[0, 1]);
+    let mirrored = b.apply(Code::ReverseV2, &[filter, spatial_axes])?;
+    let dense = Sliding::undilated([1, 1], Border::Implied(Padding::Valid));
+    let y = emit_depthwise(b, padded, mirrored, dense, 1)?;
+
+    let y = sum_over_multiplier(b, y, filter)?;
+    let y = crop_spatial(b, y, &crop_before, &extents)?;
     layout.leave(b, y)
+}
+
+/// Adds up the channels of `y` that the forward convolution made of one input channel.
+fn sum_over_multiplier(b: &mut Builder, y: Value, filter: Value) -> Result<Value> {
+    if known_dim(b, filter, 3) == Some(1) {
+        return Ok(y);
+    }
+
+    let mut extents = b.dim_values(y)?[..3].to_vec();
+    let channels = b.dim(filter, 2)?;
+    let multiplier = b.dim(filter, 3)?;
+    extents.extend([channels, multiplier]);
+    let copies = b.reshape_by(y, &extents)?;
+    b.reduce(Code::Sum, copies, &[4], false)
 }

@@ -1,8 +1,13 @@
 //! XLA's general convolution, which models converted from JAX use.
+//!
+//! The operands are transposed to TensorFlow's usual order. Two things that TFLite's kernels lack are then done to the
+//! input: its dilation inserts zeros, and negative padding crops it. What is left is an ordinary convolution with explicit
+//! padding, whose result is transposed to the order asked for.
 
-use super::{Convolve, Sliding, conv_2d, conv_3d, spread};
+use super::{Convolve, Sliding, conv_2d, conv_3d, dilate};
 use crate::legalize::lower::layout::Border;
 use crate::legalize::lower::prelude::*;
+use crate::legalize::lower::windows::image_dims;
 use bytes::Bytes;
 use prost::Message;
 
@@ -29,38 +34,51 @@ struct Axes {
     output_spatial: Vec<i64>,
 }
 
+/// The axes of each tensor, listed in TensorFlow's usual order.
+struct Orders {
+    input: Vec<usize>,
+    filter: Vec<usize>,
+    output: Vec<usize>,
+}
+
 impl Axes {
-    /// For the input, the filter and the output: their axes in TensorFlow's usual order.
-    fn orders(&self) -> Result<[Vec<usize>; 3]> {
-        let orders = [
-            [
-                &[self.input_batch],
-                &self.input_spatial[..],
-                &[self.input_channels],
-            ]
-            .concat(),
-            [
-                &self.filter_spatial[..],
-                &[self.filter_inputs, self.filter_outputs],
-            ]
-            .concat(),
-            [
-                &[self.output_batch],
-                &self.output_spatial[..],
-                &[self.output_channels],
-            ]
-            .concat(),
-        ];
-        let rank = orders[0].len();
-        let is_complete = |order: &Vec<i64>| {
-            order.len() == rank && (0..rank as i64).all(|axis| order.contains(&axis))
-        };
-        ensure!(
-            orders.iter().all(is_complete),
-            "'dimension_numbers' must name every axis once"
+    fn orders(&self) -> Result<Orders> {
+        let rank = self.input_spatial.len() + 2;
+        let input = image_dims(self.input_batch, &self.input_spatial, self.input_channels);
+        let output = image_dims(
+            self.output_batch,
+            &self.output_spatial,
+            self.output_channels,
         );
-        Ok(orders.map(|order| order.into_iter().map(|axis| axis as usize).collect()))
+        let mut filter = self.filter_spatial.clone();
+        filter.extend([self.filter_inputs, self.filter_outputs]);
+
+        Ok(Orders {
+            input: permutation(&input, rank)?,
+            filter: permutation(&filter, rank)?,
+            output: permutation(&output, rank)?,
+        })
     }
+}
+
+fn permutation(order: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let is_complete = order.len() == rank && (0..rank as i64).all(|axis| order.contains(&axis));
+    ensure!(is_complete, "'dimension_numbers' must name every axis once");
+    Ok(order.iter().map(|&axis| axis as usize).collect())
+}
+
+fn inverse(permutation: &[usize]) -> Vec<usize> {
+    let mut inverse: Vec<_> = (0..permutation.len()).collect();
+    inverse.sort_by_key(|&place| permutation[place]);
+    inverse
+}
+
+/// How the filter moves, with an entry for each spatial axis.
+struct Window {
+    strides: Vec<i64>,
+    dilations: Vec<i64>,
+    /// Before and after each axis. None is negative.
+    padding: Vec<[i64; 2]>,
 }
 
 pub fn lower(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -69,48 +87,62 @@ pub fn lower(b: &mut Builder, n: &Node) -> Result<Value> {
     if n.attr_or("batch_group_count", 1i64)? != 1 {
         unsupported!("TFLite's convolutions cannot group the batch");
     }
-    let [input_order, filter_order, output_order] =
-        Axes::decode(n.attr::<Bytes>("dimension_numbers")?)?.orders()?;
-    let (spatial, dtype) = (
-        input_order.len() - 2,
-        n.attr_or("preferred_element_type", b.dtype(x))?,
-    );
-    let list = |operand, len, what: &str| {
-        let values = b.known_ints(operand, what)?;
-        ensure!(values.len() == len, "{what} must have {len} entries");
-        Ok(values)
-    };
-    let (strides, dilations) = (
-        list(strides, spatial, "the strides")?,
-        list(dilations, spatial, "the dilations")?,
-    );
-    let padding = list(padding, 2 * spatial, "the padding")?;
-    let input_dilations = list(input_dilations, spatial, "the input's dilations")?;
+    let orders = Axes::decode(n.attr::<Bytes>("dimension_numbers")?)?.orders()?;
+    let spatial_rank = orders.input.len() - 2;
+    let dtype = n.attr_or("preferred_element_type", b.dtype(x))?;
 
-    let (x, filter) = (b.cast(x, dtype)?, b.cast(filter, dtype)?);
-    let (mut x, filter) = (
-        b.transpose(x, &input_order)?,
-        b.transpose(filter, &filter_order)?,
-    );
-    let mut margins = Vec::new();
-    for (axis, (&step, &ends)) in (1..).zip(input_dilations.iter().zip(padding.as_chunks::<2>().0))
-    {
-        ensure!(step > 0, "the input's dilations must be positive");
-        x = spread(b, x, axis, step)?;
-        x = crop(b, x, axis, ends.map(|end| end.min(0).saturating_neg()))?;
-        margins.push(ends.map(|end| end.max(0)));
-    }
-    let y = match spatial {
-        0..=2 => with_axes(b, conv_2d, [x, filter], &strides, &dilations, &margins)?,
-        3 => with_axes(b, conv_3d, [x, filter], &strides, &dilations, &margins)?,
+    let strides = known_list(b, strides, spatial_rank, "the strides")?;
+    let dilations = known_list(b, dilations, spatial_rank, "the dilations")?;
+    let padding = known_list(b, padding, 2 * spatial_rank, "the padding")?;
+    let padding = padding.as_chunks::<2>().0;
+    let input_dilations = known_list(b, input_dilations, spatial_rank, "the input's dilations")?;
+
+    let x = b.cast(x, dtype)?;
+    let filter = b.cast(filter, dtype)?;
+    let x = b.transpose(x, &orders.input)?;
+    let filter = b.transpose(filter, &orders.filter)?;
+    let x = dilate_and_crop(b, x, &input_dilations, padding)?;
+
+    let window = Window {
+        strides,
+        dilations,
+        padding: padding
+            .iter()
+            .map(|ends| ends.map(|end| end.max(0)))
+            .collect(),
+    };
+    let y = match spatial_rank {
+        0..=2 => with_spatial_rank(b, conv_2d, x, filter, &window)?,
+        3 => with_spatial_rank(b, conv_3d, x, filter, &window)?,
         _ => unsupported!("TFLite's convolutions have at most three spatial axes"),
     };
-    let mut back: Vec<_> = (0..output_order.len()).collect();
-    back.sort_by_key(|&place| output_order[place]);
-    b.transpose(y, &back)
+    b.transpose(y, &inverse(&orders.output))
 }
 
-/// What negative padding does.
+/// The `len` values of an operand that has to be constant; `what` names it in a refusal.
+fn known_list(b: &Builder, operand: Value, len: usize, what: &str) -> Result<Vec<i64>> {
+    let values = b.known_ints(operand, what)?;
+    ensure!(values.len() == len, "{what} must have {len} entries");
+    Ok(values)
+}
+
+/// Applies the input's dilations, and the negative part of its padding.
+fn dilate_and_crop(
+    b: &mut Builder,
+    mut x: Value,
+    dilations: &[i64],
+    padding: &[[i64; 2]],
+) -> Result<Value> {
+    for (spatial_axis, &dilation) in dilations.iter().enumerate() {
+        ensure!(dilation > 0, "the input's dilations must be positive");
+        let axis = spatial_axis + 1;
+        let cropping = padding[spatial_axis].map(|end| end.min(0).saturating_neg());
+        x = dilate(b, x, axis, dilation)?;
+        x = crop(b, x, axis, cropping)?;
+    }
+    Ok(x)
+}
+
 fn crop(b: &mut Builder, x: Value, axis: usize, [before, after]: [i64; 2]) -> Result<Value> {
     if [before, after] == [0, 0] {
         return Ok(x);
@@ -125,35 +157,33 @@ fn crop(b: &mut Builder, x: Value, axis: usize, [before, after]: [i64; 2]) -> Re
 }
 
 /// Runs a convolution over `N` axes, after adding axes of size one in front of too few.
-fn with_axes<const N: usize>(
+fn with_spatial_rank<const N: usize>(
     b: &mut Builder,
     convolve: Convolve<N>,
-    [mut x, mut filter]: [Value; 2],
-    strides: &[i64],
-    dilations: &[i64],
-    margins: &[[i64; 2]],
+    mut x: Value,
+    mut filter: Value,
+    window: &Window,
 ) -> Result<Value> {
-    fn widened<T: Copy, const N: usize>(values: &[T], neutral: T) -> [T; N] {
-        std::array::from_fn(|axis| {
-            (axis + values.len())
-                .checked_sub(N)
-                .map_or(neutral, |index| values[index])
-        })
+    let missing = N - window.strides.len();
+    for _ in 0..missing {
+        x = b.expand_dims(x, 1)?;
+        filter = b.expand_dims(filter, 0)?;
     }
-    let added: Vec<_> = (1..=(N - strides.len()) as i64).collect();
-    for _ in &added {
-        (x, filter) = (b.expand_dims(x, 1)?, b.expand_dims(filter, 0)?);
-    }
-    let border = Border::Explicit(widened(margins, [0, 0]));
-    let y = convolve(
-        b,
-        x,
-        filter,
-        Sliding {
-            strides: widened(strides, 1),
-            dilations: widened(dilations, 1),
-            border,
-        },
-    )?;
-    b.squeeze(y, &added)
+
+    let sliding = Sliding {
+        strides: padded_in_front(&window.strides, 1),
+        dilations: padded_in_front(&window.dilations, 1),
+        border: Border::Explicit(padded_in_front(&window.padding, [0, 0])),
+    };
+    let y = convolve(b, x, filter, sliding)?;
+
+    let added_axes: Vec<_> = (1..=missing as i64).collect();
+    b.squeeze(y, &added_axes)
+}
+
+/// There are at most `N` values.
+fn padded_in_front<T: Copy, const N: usize>(values: &[T], neutral: T) -> [T; N] {
+    let mut padded = [neutral; N];
+    padded[N - values.len()..].copy_from_slice(values);
+    padded
 }

@@ -2,39 +2,42 @@
 
 use crate::legalize::lower::layout::Layout;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::{Sliding, Windows, filter_size};
+use crate::legalize::lower::windows::{Sliding, TAP_AXIS, Windows, filter_size};
 
-fn sliding<const N: usize>(n: &Node, layout: Layout<N>) -> Result<Sliding<N>> {
-    Ok(Sliding {
-        strides: layout.steps(n, "strides")?,
-        dilations: layout.steps(n, "rates")?,
-        border: layout.border(n)?,
-    })
-}
-
+/// An image with a pixel per window, whose channels are those of all the window's taps.
 pub fn extract<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, layout) = (n.input()?, Layout::<N>::of(n)?);
-    let windows = Windows::over(b, x, layout.steps(n, "ksizes")?, sliding(n, layout)?)?;
+    let x = n.input()?;
+    let layout = Layout::<N>::of(n)?;
+    let size = layout.steps(n, "ksizes")?;
+    let sliding = Sliding::of(n, layout, "rates")?;
+
+    let windows = Windows::over(b, x, size, sliding)?;
     let taps = windows.read(b, x, 0.0)?;
-    let (count, channels) = (b.dim(taps, 2)?, b.dim(x, -1)?);
-    let depth = b.mul(count, channels)?;
+    let tap_count = b.dim(taps, TAP_AXIS)?;
+    let channels = b.dim(x, -1)?;
+    let depth = b.mul(tap_count, channels)?;
     windows.image(b, taps, depth)
 }
 
 /// Grayscale dilation: the greatest sum of a pixel and the filter's entry over it.
 pub fn dilate(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, filter] = n.inputs()?;
-    let (size, lowest) = (filter_size::<2>(b, filter)?, f64::from(f32::MIN));
-    let windows = Windows::over(b, x, size, sliding(n, Layout::of(n)?)?)?;
-    let (taps, channels) = (windows.read(b, x, lowest)?, b.dim(x, 3)?);
-    let count = b.dim(taps, 2)?;
-    let filter = b.reshape_by(filter, &[count, channels])?;
+    let size = filter_size::<2>(b, filter)?;
+    let sliding = Sliding::of(n, Layout::of(n)?, "rates")?;
+    let lowest = f64::from(f32::MIN);
+
+    let windows = Windows::over(b, x, size, sliding)?;
+    let taps = windows.read(b, x, lowest)?;
+    let channels = b.dim(x, 3)?;
+    let tap_count = b.dim(taps, TAP_AXIS)?;
+    let filter = b.reshape_by(filter, &[tap_count, channels])?;
+
     let mut sums = b.add(taps, filter)?;
     if b.dtype(x).is_integer() {
         // The sums in the padding may have wrapped around.
         let is_inside = windows.coverage(b, DType::Bool)?;
         sums = b.select(is_inside, sums, lowest)?;
     }
-    let greatest = b.reduce(Code::ReduceMax, sums, &[2], false)?;
+    let greatest = b.reduce(Code::ReduceMax, sums, &[TAP_AXIS], false)?;
     windows.image(b, greatest, channels)
 }
