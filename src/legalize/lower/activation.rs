@@ -5,6 +5,9 @@ use super::prelude::*;
 pub(super) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 pub(super) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 
+/// TensorFlow's default for `alpha`.
+pub(super) const LEAKY_RELU_ALPHA: f32 = 0.2;
+
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         direct("Relu", Code::Relu),
@@ -16,19 +19,19 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Softmax", |b, n| {
             b.emit(Code::Softmax, &[n.input()?], attrs![BETA = 1.0])
         }),
-        one("LeakyRelu", |b, n| {
-            b.emit(
-                Code::LeakyRelu,
-                &[n.input()?],
-                attrs![ALPHA = n.attr_or("alpha", 0.2)?],
-            )
-        }),
+        one("LeakyRelu", leaky_relu),
         direct("Softplus", Code::Softplus),
         one("Softsign", softsign),
         one("Selu", selu),
         several("SoftmaxCrossEntropyWithLogits", cross_entropy),
         several("SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy),
     ]
+}
+
+fn leaky_relu(b: &mut Builder, n: &Node) -> Result<Value> {
+    let x = n.input()?;
+    let alpha = n.attr_or("alpha", LEAKY_RELU_ALPHA)?;
+    b.emit(Code::LeakyRelu, &[x], attrs![ALPHA = alpha])
 }
 
 fn softsign(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -46,39 +49,42 @@ fn selu(b: &mut Builder, n: &Node) -> Result<Value> {
 
 fn cross_entropy(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let [mut logits, labels] = n.inputs()?;
-    // The operands broadcast, so a single logit may stand for every class.
-    let classes = |x| b.ty(x).dims.as_ref().and_then(|dims| dims.last().copied());
-    if classes(logits)
-        .is_none_or(|own| own.value().is_none_or(|size| size == 1) && Some(own) != classes(labels))
-    {
+    if may_broadcast_over_classes(b, logits, labels) {
         let zeros = b.fill_like(labels, 0.0)?;
         logits = b.add(logits, zeros)?;
     }
+
     let log_probabilities = b.apply(Code::LogSoftmax, &[logits])?;
     let terms = b.mul(labels, log_probabilities)?;
     loss_and_gradient(b, logits, labels, terms)
 }
 
+/// Whether a single logit may stand for every class.
+fn may_broadcast_over_classes(b: &Builder, logits: Value, labels: Value) -> bool {
+    let last_dim = |x| b.ty(x).dims.as_ref().and_then(|dims| dims.last().copied());
+    let Some(classes) = last_dim(logits) else {
+        return true;
+    };
+    let may_be_one = classes.value().is_none_or(|size| size == 1);
+    may_be_one && Some(classes) != last_dim(labels)
+}
+
 fn sparse_cross_entropy(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let [logits, labels] = n.inputs()?;
-    let bounds = [b.int(0), b.dim(logits, -1)?, b.int(1)];
-    let classes = b.apply(Code::Range, &bounds)?;
-    let (classes, column) = (
-        b.cast(classes, b.dtype(labels))?,
-        b.expand_dims(labels, -1)?,
-    );
-    let (is_label, log_probabilities) = (
-        b.equal(column, classes)?,
-        b.apply(Code::LogSoftmax, &[logits])?,
-    );
+    let class_count = b.dim(logits, -1)?;
+    let classes = b.iota(class_count)?;
+    let classes = b.cast(classes, b.dtype(labels))?;
+    let label_column = b.expand_dims(labels, -1)?;
+    let is_label = b.equal(label_column, classes)?;
+
+    let log_probabilities = b.apply(Code::LogSoftmax, &[logits])?;
     // Not a product with the labels: a masked class has a logit of minus infinity.
-    let (terms, one_hot) = (
-        b.select(is_label, log_probabilities, 0.0)?,
-        b.cast(is_label, b.dtype(logits))?,
-    );
+    let terms = b.select(is_label, log_probabilities, 0.0)?;
+    let one_hot = b.cast(is_label, b.dtype(logits))?;
     loss_and_gradient(b, logits, one_hot, terms)
 }
 
+/// `terms` are the log-probabilities, weighted by the labels.
 fn loss_and_gradient(
     b: &mut Builder,
     logits: Value,
