@@ -1,4 +1,8 @@
 //! Linear algebra on batches of small matrices, unrolled into one step per column.
+//!
+//! Each algorithm is an elimination, whose step subtracts the outer product of a column and a row from the whole matrix.
+//! That takes a few elementwise ops, however large the batch. Rows and columns keep both their axes, so that they broadcast.
+//! Pivots depend on the data, so ARG_MAX finds them and GATHER swaps the rows.
 
 use super::prelude::*;
 
@@ -8,18 +12,12 @@ const MOST_COLUMNS: i64 = 128;
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         one("MatrixInverse BatchMatrixInverse", inverse),
-        one("MatrixSolve BatchMatrixSolve", |b, n| {
-            let [matrix, sides] = n.inputs()?;
-            solve(b, n, matrix, sides)
-        }),
+        one("MatrixSolve BatchMatrixSolve", solve),
         one(
             "MatrixTriangularSolve BatchMatrixTriangularSolve",
             triangular_solve,
         ),
-        one("MatrixDeterminant BatchMatrixDeterminant", |b, n| {
-            let factors = determinant_factors(b, n.input()?)?;
-            b.reduce(Code::ReduceProd, factors, &[-1], false)
-        }),
+        one("MatrixDeterminant BatchMatrixDeterminant", determinant),
         several("LogMatrixDeterminant", log_determinant),
         one("Cholesky BatchCholesky", cholesky),
         one("Cross", cross),
@@ -27,14 +25,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 }
 
 /// The number of rows and of columns.
-fn order(b: &Builder, matrix: Value) -> Result<i64> {
+fn square_size(b: &Builder, matrix: Value) -> Result<i64> {
     let [.., rows, columns] = b.dims(matrix)?[..] else {
         bail!("it needs at least two axes")
     };
-    let size = b.known(
-        rows.merge(columns).context("the matrices must be square")?,
-        "the size of the matrices",
-    )?;
+    let size = rows.merge(columns).context("the matrices must be square")?;
+    let size = b.known(size, "the size of the matrices")?;
     if b.dtype(matrix).is_complex() || !(1..=MOST_COLUMNS).contains(&size) {
         unsupported!(
             "tf2lite converts it only for real matrices of 1 to {MOST_COLUMNS} rows, not {}",
@@ -45,11 +41,13 @@ fn order(b: &Builder, matrix: Value) -> Result<i64> {
 }
 
 fn row(b: &mut Builder, matrix: Value, index: i64) -> Result<Value> {
-    b.narrow(matrix, axis_index(-2, b.rank(matrix)?)?, index, 1)
+    let axis = axis_index(-2, b.rank(matrix)?)?;
+    b.narrow(matrix, axis, index, 1)
 }
 
 fn column(b: &mut Builder, matrix: Value, index: i64) -> Result<Value> {
-    b.narrow(matrix, axis_index(-1, b.rank(matrix)?)?, index, 1)
+    let axis = axis_index(-1, b.rank(matrix)?)?;
+    b.narrow(matrix, axis, index, 1)
 }
 
 fn transposed(b: &mut Builder, matrix: Value) -> Result<Value> {
@@ -57,147 +55,231 @@ fn transposed(b: &mut Builder, matrix: Value) -> Result<Value> {
     b.move_axis(matrix, axis_index(-2, rank)?, rank - 1)
 }
 
+fn without_first_row_and_column(b: &mut Builder, matrix: Value) -> Result<Value> {
+    let rank = b.rank(matrix)?;
+    let mut begin = vec![0; rank - 2];
+    begin.extend([1, 1]);
+    b.slice(matrix, &begin, &vec![-1; rank])
+}
+
 /// A column of the numbers of the rows.
 fn row_numbers(b: &mut Builder, size: i64) -> Value {
-    b.indices(&[size as usize, 1], &(0..size).collect::<Vec<_>>())
+    let numbers: Vec<_> = (0..size).collect();
+    b.indices(&[size as usize, 1], &numbers)
+}
+
+fn identity(size: usize) -> Tensor {
+    let mut entries = vec![0f64; size * size];
+    for index in 0..size {
+        entries[index * size + index] = 1.0;
+    }
+    Tensor::from_vec(&[size, size], entries)
 }
 
 /// `matrix - column * row`.
-fn less_outer_product(b: &mut Builder, matrix: Value, column: Value, row: Value) -> Result<Value> {
+fn subtract_outer_product(
+    b: &mut Builder,
+    matrix: Value,
+    column: Value,
+    row: Value,
+) -> Result<Value> {
     let product = b.mul(column, row)?;
     b.sub(matrix, product)
 }
 
-/// Swaps row `step` with the one at or below it that has the largest entry in that column. Also tells which that was.
-fn raise_pivot(b: &mut Builder, matrix: Value, step: i64, size: i64) -> Result<(Value, Value)> {
-    let (rank, entries) = (b.rank(matrix)?, column(b, matrix, step)?);
-    let candidates = b.narrow(entries, rank - 2, step, -1)?;
-    let operands = [b.abs(candidates)?, b.int(rank as i64 - 2)];
-    let offset = b.emit(Code::ArgMax, &operands, attrs![OUTPUT_TYPE = DType::I32])?;
-    let (best, numbers) = (b.add(offset, step)?, b.ints(&(0..size).collect::<Vec<_>>()));
-    let (is_best, is_step) = (b.equal(numbers, best)?, b.equal(numbers, step)?);
-    let sources = b.select(is_best, step, numbers)?;
-    let sources = b.select(is_step, best, sources)?;
-    let batch = rank as i64 - 2;
-    Ok((
-        b.emit(
-            Code::Gather,
-            &[matrix, sources],
-            attrs![AXIS = batch, BATCH_DIMS = batch],
-        )?,
-        best,
-    ))
+/// The row, at or below `step`, that has the largest entry in column `step`.
+fn find_pivot_row(b: &mut Builder, matrix: Value, step: i64) -> Result<Value> {
+    let row_axis = b.rank(matrix)? - 2;
+    let entries = column(b, matrix, step)?;
+    let candidates = b.narrow(entries, row_axis, step, -1)?;
+    let magnitudes = b.abs(candidates)?;
+
+    let axis = b.int(row_axis as i64);
+    let offset = b.emit(
+        Code::ArgMax,
+        &[magnitudes, axis],
+        attrs![OUTPUT_TYPE = DType::I32],
+    )?;
+    b.add(offset, step)
 }
 
-/// Gauss-Jordan elimination with partial pivoting, which turns `[A | B]` into `[I | A⁻¹ B]`.
-fn solve(b: &mut Builder, n: &Node, matrix: Value, sides: Value) -> Result<Value> {
-    let size = order(b, matrix)?;
-    let matrix = if n.flag("adjoint")? {
-        transposed(b, matrix)?
-    } else {
-        matrix
-    };
-    let (mut system, numbers) = (b.concat(&[matrix, sides], -1)?, row_numbers(b, size));
-    for step in 0..size {
-        if step + 1 < size {
-            system = raise_pivot(b, system, step, size)?.0;
-        }
-        let (top, entries) = (row(b, system, step)?, column(b, system, step)?);
-        let pivot = column(b, top, step)?;
-        let (scaled, is_step) = (b.div(top, pivot)?, b.equal(numbers, step)?);
-        let cleared = less_outer_product(b, system, entries, scaled)?;
-        system = b.select(is_step, scaled, cleared)?;
-    }
-    b.narrow(system, b.rank(system)? - 1, size, -1)
+/// Swaps row `step` with `pivot_row`, which differs from one matrix of the batch to the next. Each has `size` rows.
+fn swap_rows(
+    b: &mut Builder,
+    matrix: Value,
+    step: i64,
+    pivot_row: Value,
+    size: i64,
+) -> Result<Value> {
+    let numbers: Vec<_> = (0..size).collect();
+    let numbers = b.ints(&numbers);
+    let is_pivot_row = b.equal(numbers, pivot_row)?;
+    let is_step = b.equal(numbers, step)?;
+    let sources = b.select(is_pivot_row, step, numbers)?;
+    let sources = b.select(is_step, pivot_row, sources)?;
+
+    let batch_rank = b.rank(matrix)? as i64 - 2;
+    let options = attrs![AXIS = batch_rank, BATCH_DIMS = batch_rank];
+    b.emit(Code::Gather, &[matrix, sources], options)
+}
+
+fn solve(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [matrix, right_sides] = n.inputs()?;
+    gauss_jordan(b, n, matrix, right_sides)
 }
 
 fn inverse(b: &mut Builder, n: &Node) -> Result<Value> {
     let matrix = n.input()?;
-    let size = order(b, matrix)? as usize;
-    let entries = (0..size * size).map(|index| f64::from(index % (size + 1) == 0));
-    let identity = Tensor::from_vec(&[size, size], entries.collect()).cast(b.dtype(matrix));
-    let (identity, shape) = (b.constant(identity), b.shape(matrix)?);
-    let sides = b.broadcast_to(identity, shape)?;
-    solve(b, n, matrix, sides)
+    let size = square_size(b, matrix)? as usize;
+    let identity = identity(size).cast(b.dtype(matrix));
+    let identity = b.constant(identity);
+    let shape = b.shape(matrix)?;
+    let right_sides = b.broadcast_to(identity, shape)?;
+    gauss_jordan(b, n, matrix, right_sides)
 }
 
-/// The pivots along a last axis, each negated if it took a swap.
-fn determinant_factors(b: &mut Builder, mut matrix: Value) -> Result<Value> {
-    let mut factors = Vec::new();
-    for size in (2..=order(b, matrix)?).rev() {
-        let (raised, best) = raise_pivot(b, matrix, 0, size)?;
-        let (top, entries) = (row(b, raised, 0)?, column(b, raised, 0)?);
-        let pivot = column(b, top, 0)?;
-        let (factor, is_swapped) = (b.squeeze(pivot, &[-1])?, b.not_equal(best, 0)?);
-        let negated = b.neg(factor)?;
-        factors.push(b.select(is_swapped, negated, factor)?);
-        // A singular matrix has a determinant too.
-        let is_zero = b.equal(pivot, 0.0)?;
-        let divisor = b.select(is_zero, 1.0, pivot)?;
-        let ratios = b.div(entries, divisor)?;
-        let (cleared, rank) = (less_outer_product(b, raised, ratios, top)?, b.rank(raised)?);
-        matrix = b.slice(
-            cleared,
-            &[vec![0; rank - 2], vec![1, 1]].concat(),
-            &vec![-1; rank],
-        )?;
+/// Gauss-Jordan elimination with partial pivoting, which turns `[A | B]` into `[I | A⁻¹ B]`.
+fn gauss_jordan(b: &mut Builder, n: &Node, mut matrix: Value, right_sides: Value) -> Result<Value> {
+    let size = square_size(b, matrix)?;
+    if n.flag("adjoint")? {
+        matrix = transposed(b, matrix)?;
     }
-    factors.push(b.squeeze(matrix, &[-1])?);
-    b.concat(&factors, -1)
+
+    let mut system = b.concat(&[matrix, right_sides], -1)?;
+    let numbers = row_numbers(b, size);
+    for step in 0..size {
+        if step + 1 < size {
+            let pivot_row = find_pivot_row(b, system, step)?;
+            system = swap_rows(b, system, step, pivot_row, size)?;
+        }
+        system = clear_column(b, system, step, numbers)?;
+    }
+
+    let column_axis = b.rank(system)? - 1;
+    b.narrow(system, column_axis, size, -1)
+}
+
+/// Makes a one of the diagonal entry in column `step`, and zeros of the others.
+fn clear_column(b: &mut Builder, system: Value, step: i64, row_numbers: Value) -> Result<Value> {
+    let own_row = row(b, system, step)?;
+    let entries = column(b, system, step)?;
+    let pivot = column(b, own_row, step)?;
+    let scaled_row = b.div(own_row, pivot)?;
+
+    let is_own_row = b.equal(row_numbers, step)?;
+    let cleared = subtract_outer_product(b, system, entries, scaled_row)?;
+    b.select(is_own_row, scaled_row, cleared)
+}
+
+fn determinant(b: &mut Builder, n: &Node) -> Result<Value> {
+    let factors = determinant_factors(b, n.input()?)?;
+    b.reduce(Code::ReduceProd, factors, &[-1], false)
 }
 
 fn log_determinant(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let factors = determinant_factors(b, n.input()?)?;
-    let (signs, sizes) = (b.sign(factors)?, b.abs(factors)?);
-    let logs = b.log(sizes)?;
-    Ok(vec![
-        b.reduce(Code::ReduceProd, signs, &[-1], false)?,
-        b.reduce(Code::Sum, logs, &[-1], false)?,
-    ])
+    let signs = b.sign(factors)?;
+    let magnitudes = b.abs(factors)?;
+    let logs = b.log(magnitudes)?;
+
+    let sign = b.reduce(Code::ReduceProd, signs, &[-1], false)?;
+    let log_magnitude = b.reduce(Code::Sum, logs, &[-1], false)?;
+    Ok(vec![sign, log_magnitude])
 }
 
-/// Substitution. Whatever the other triangle holds reaches only rows that are already done.
+/// The pivots of a Gaussian elimination along a last axis, each negated if it took a swap.
+fn determinant_factors(b: &mut Builder, mut matrix: Value) -> Result<Value> {
+    let mut factors = Vec::new();
+    for size in (2..=square_size(b, matrix)?).rev() {
+        let pivot_row = find_pivot_row(b, matrix, 0)?;
+        let swapped = swap_rows(b, matrix, 0, pivot_row, size)?;
+        let first_row = row(b, swapped, 0)?;
+        let first_column = column(b, swapped, 0)?;
+        let pivot = column(b, first_row, 0)?;
+        factors.push(signed_pivot(b, pivot, pivot_row)?);
+
+        // A singular matrix has a determinant too.
+        let is_zero = b.equal(pivot, 0.0)?;
+        let divisor = b.select(is_zero, 1.0, pivot)?;
+        let ratios = b.div(first_column, divisor)?;
+        let cleared = subtract_outer_product(b, swapped, ratios, first_row)?;
+        matrix = without_first_row_and_column(b, cleared)?;
+    }
+
+    factors.push(b.squeeze(matrix, &[-1])?);
+    b.concat(&factors, -1)
+}
+
+/// Negates a pivot that did not come from the first row.
+fn signed_pivot(b: &mut Builder, pivot: Value, pivot_row: Value) -> Result<Value> {
+    let pivot = b.squeeze(pivot, &[-1])?;
+    let is_swapped = b.not_equal(pivot_row, 0)?;
+    let negated = b.neg(pivot)?;
+    b.select(is_swapped, negated, pivot)
+}
+
+/// Forward or back substitution. Whatever the other triangle holds reaches only rows that are already done.
 fn triangular_solve(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([matrix, mut sides], is_adjoint) = (n.inputs()?, n.flag("adjoint")?);
-    let (size, is_lower) = (order(b, matrix)?, n.attr_or("lower", true)? != is_adjoint);
-    let matrix = if is_adjoint {
-        transposed(b, matrix)?
-    } else {
-        matrix
-    };
-    let mut solution = vec![sides; size as usize];
-    for step in (0..size).map(|done| if is_lower { done } else { size - 1 - done }) {
-        let (side, entries) = (row(b, sides, step)?, column(b, matrix, step)?);
+    let [mut matrix, mut right_sides] = n.inputs()?;
+    let is_adjoint = n.flag("adjoint")?;
+    let size = square_size(b, matrix)?;
+    let mut is_lower = n.attr_or("lower", true)?;
+    if is_adjoint {
+        matrix = transposed(b, matrix)?;
+        is_lower = !is_lower;
+    }
+
+    let mut solution = Vec::new();
+    for done in 0..size {
+        let step = if is_lower { done } else { size - 1 - done };
+        let right_side = row(b, right_sides, step)?;
+        let entries = column(b, matrix, step)?;
         let pivot = row(b, entries, step)?;
-        solution[step as usize] = b.div(side, pivot)?;
-        sides = less_outer_product(b, sides, entries, solution[step as usize])?;
+        let solved = b.div(right_side, pivot)?;
+        right_sides = subtract_outer_product(b, right_sides, entries, solved)?;
+        solution.push(solved);
+    }
+
+    if !is_lower {
+        solution.reverse();
     }
     b.concat(&solution, -2)
 }
 
 /// Reads only the lower triangle, as TensorFlow does.
 fn cholesky(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (mut rest, size) = (n.input()?, order(b, n.input()?)?);
-    let (numbers, mut columns) = (row_numbers(b, size), Vec::new());
+    let mut rest = n.input()?;
+    let size = square_size(b, rest)?;
+    let numbers = row_numbers(b, size);
+
+    let mut columns = Vec::new();
     for step in 0..size {
         let entries = column(b, rest, step)?;
         let pivot = row(b, entries, step)?;
-        let (root, is_lower) = (b.sqrt(pivot)?, b.greater_equal(numbers, step)?);
+        let root = b.sqrt(pivot)?;
+        let is_lower = b.greater_equal(numbers, step)?;
         let scaled = b.div(entries, root)?;
         let factor = b.select(is_lower, scaled, 0.0)?;
-        let as_row = transposed(b, factor)?;
-        rest = less_outer_product(b, rest, factor, as_row)?;
         columns.push(factor);
+
+        let as_row = transposed(b, factor)?;
+        rest = subtract_outer_product(b, rest, factor, as_row)?;
     }
     b.concat(&columns, -1)
 }
 
+/// Component `i` is `x[i + 1] * y[i - 1] - x[i - 1] * y[i + 1]`, with indices that wrap around.
 fn cross(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([x, y], next, previous) = (n.inputs()?, b.ints(&[1, 2, 0]), b.ints(&[2, 0, 1]));
-    let mut term = |of_x, of_y| {
-        let (x, y) = (b.gather(x, of_x, -1)?, b.gather(y, of_y, -1)?);
-        b.mul(x, y)
-    };
-    let (added, subtracted) = (term(next, previous)?, term(previous, next)?);
+    let [x, y] = n.inputs()?;
+    let next = b.ints(&[1, 2, 0]);
+    let previous = b.ints(&[2, 0, 1]);
+
+    let x_next = b.gather(x, next, -1)?;
+    let y_previous = b.gather(y, previous, -1)?;
+    let added = b.mul(x_next, y_previous)?;
+
+    let x_previous = b.gather(x, previous, -1)?;
+    let y_next = b.gather(y, next, -1)?;
+    let subtracted = b.mul(x_previous, y_next)?;
     b.sub(added, subtracted)
 }

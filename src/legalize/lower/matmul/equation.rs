@@ -2,6 +2,8 @@
 
 use crate::legalize::lower::prelude::*;
 
+const ELLIPSIS: &str = "...";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Label {
     Named(char),
@@ -17,31 +19,29 @@ pub struct Equation {
 impl Equation {
     pub fn parse(b: &Builder, text: &str, operands: &[Value]) -> Result<Equation> {
         let compact: String = text.split_whitespace().collect();
-        let (inputs, output) = compact
+        let (input_terms, output_term) = compact
             .split_once("->")
             .with_context(|| format!("the equation '{text}' has no '->'"))?;
+        let input_terms: Vec<_> = input_terms.split(',').collect();
         ensure!(
-            inputs.split(',').count() == operands.len(),
+            input_terms.len() == operands.len(),
             "'{text}' does not have {} operands",
             operands.len()
         );
-        let inputs: Vec<_> = inputs
-            .split(',')
-            .zip(operands)
-            .map(|(term, &x)| operand_labels(b, term, x))
-            .collect::<Result<_>>()?;
-        let unnamed = |labels: &Vec<Label>| {
-            labels
-                .iter()
-                .filter(|label| matches!(label, Label::Unnamed(_)))
-                .count()
-        };
-        let hidden = inputs.iter().map(unnamed).max().unwrap_or(0);
+
+        let mut inputs = Vec::new();
+        for (term, &operand) in input_terms.into_iter().zip(operands) {
+            inputs.push(operand_labels(b, term, operand)?);
+        }
+
+        let unnamed_counts = inputs.iter().map(|labels| count_unnamed(labels));
+        let unnamed = unnamed_counts.max().unwrap_or(0);
         ensure!(
-            hidden == 0 || output.contains("..."),
+            unnamed == 0 || output_term.contains(ELLIPSIS),
             "the output of '{text}' needs an ellipsis"
         );
-        let output = labels(output, hidden);
+
+        let output = labels(output_term, unnamed);
         let is_defined = |label| inputs.iter().any(|input| input.contains(label));
         ensure!(
             output.iter().all(is_defined),
@@ -49,28 +49,50 @@ impl Equation {
         );
         Ok(Equation { inputs, output })
     }
+
+    /// The labels of the output and of every operand but one.
+    pub fn labels_outside(&self, operand: usize) -> Vec<Label> {
+        let mut labels = self.output.clone();
+        for (index, input) in self.inputs.iter().enumerate() {
+            if index != operand {
+                labels.extend(input);
+            }
+        }
+        labels
+    }
+}
+
+fn count_unnamed(labels: &[Label]) -> usize {
+    labels
+        .iter()
+        .filter(|label| matches!(label, Label::Unnamed(_)))
+        .count()
 }
 
 fn operand_labels(b: &Builder, term: &str, x: Value) -> Result<Vec<Label>> {
-    let hidden = if term.contains("...") {
-        b.rank(x)?.saturating_sub(labels(term, 0).len())
+    let unnamed = if term.contains(ELLIPSIS) {
+        let named = labels(term, 0).len();
+        b.rank(x)?.saturating_sub(named)
     } else {
         0
     };
-    let labels = labels(term, hidden);
-    let fits = b.ty(x).rank().is_none_or(|rank| rank == labels.len())
-        && !labels.contains(&Label::Named('.'));
-    ensure!(fits, "'{term}' does not describe {}", b.ty(x));
+    let labels = labels(term, unnamed);
+
+    let matches_rank = b.ty(x).rank().is_none_or(|rank| rank == labels.len());
+    let has_stray_dot = labels.contains(&Label::Named('.'));
+    ensure!(
+        matches_rank && !has_stray_dot,
+        "'{term}' does not describe {}",
+        b.ty(x)
+    );
     Ok(labels)
 }
 
-fn labels(term: &str, hidden: usize) -> Vec<Label> {
-    let (before, after) = term.split_once("...").unwrap_or((term, ""));
-    let unnamed = (0..hidden).rev().map(Label::Unnamed);
-    before
-        .chars()
-        .map(Label::Named)
-        .chain(unnamed)
-        .chain(after.chars().map(Label::Named))
-        .collect()
+/// The labels of a term whose ellipsis stands for `unnamed` axes.
+fn labels(term: &str, unnamed: usize) -> Vec<Label> {
+    let (before, after) = term.split_once(ELLIPSIS).unwrap_or((term, ""));
+    let mut labels: Vec<_> = before.chars().map(Label::Named).collect();
+    labels.extend((0..unnamed).rev().map(Label::Unnamed));
+    labels.extend(after.chars().map(Label::Named));
+    labels
 }
