@@ -8,6 +8,7 @@ mod sample;
 
 use super::layout::Layout;
 use super::prelude::*;
+use crate::ir::Attrs;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -21,14 +22,8 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("BatchToSpace", |b, n| {
             move_squares(b, n, Code::BatchToSpaceNd)
         }),
-        one("ResizeBilinear", |b, n| {
-            let [x, size] = n.inputs()?;
-            let x = b.cast(x, DType::F32)?;
-            resize(b, n, Code::ResizeBilinear, [x, size])
-        }),
-        one("ResizeNearestNeighbor", |b, n| {
-            resize(b, n, Code::ResizeNearestNeighbor, n.inputs()?)
-        }),
+        one("ResizeBilinear", resize_bilinear),
+        one("ResizeNearestNeighbor", resize_nearest),
         one("ResizeBicubic", resize::bicubic),
         one("ResizeArea", resize::area),
         one("ScaleAndTranslate", resize::scale_and_translate),
@@ -60,11 +55,13 @@ fn float_iota(b: &mut Builder, len: Value) -> Result<Value> {
 }
 
 /// Whether coordinates are from zero to `last`, inclusive.
-fn is_within(b: &mut Builder, at: Value, last: Value) -> Result<Value> {
-    let (from_start, to_end) = (b.greater_equal(at, 0)?, b.less_equal(at, last)?);
+fn is_within(b: &mut Builder, coordinates: Value, last: Value) -> Result<Value> {
+    let from_start = b.greater_equal(coordinates, 0)?;
+    let to_end = b.less_equal(coordinates, last)?;
     b.and(from_start, to_end)
 }
 
+/// Between the spatial axes and the channels.
 fn move_blocks(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
     let layout = Layout::<2>::of(n)?;
     let x = layout.enter(b, n.input()?)?;
@@ -72,15 +69,29 @@ fn move_blocks(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
     layout.leave(b, y)
 }
 
+/// Between the spatial axes and the batch. These older ops have one block size for both axes.
 fn move_squares(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
-    let ([x, margins], block) = (n.inputs()?, b.ints(&[n.attr("block_size")?; 2]));
+    let [x, margins] = n.inputs()?;
+    let side = n.attr("block_size")?;
+    let block = b.ints(&[side, side]);
     b.apply(code, &[x, block, margins])
 }
 
-fn resize(b: &mut Builder, n: &Node, code: Code, operands: [Value; 2]) -> Result<Value> {
-    let options = attrs![
+/// TensorFlow's result is float32, whatever the image's dtype.
+fn resize_bilinear(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, size] = n.inputs()?;
+    let x = b.cast(x, DType::F32)?;
+    b.emit(Code::ResizeBilinear, &[x, size], resize_options(n)?)
+}
+
+fn resize_nearest(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, size] = n.inputs()?;
+    b.emit(Code::ResizeNearestNeighbor, &[x, size], resize_options(n)?)
+}
+
+fn resize_options(n: &Node) -> Result<Attrs> {
+    Ok(attrs![
         ALIGN_CORNERS = n.flag("align_corners")?,
         HALF_PIXEL_CENTERS = n.flag("half_pixel_centers")?
-    ];
-    b.emit(code, &operands, options)
+    ])
 }
