@@ -1,10 +1,12 @@
 //! Ops that resample, rearrange or recolour images.
 
 mod color;
+mod crop;
 mod filters;
 mod patches;
 mod resize;
 mod sample;
+mod warp;
 
 use super::layout::Layout;
 use super::prelude::*;
@@ -27,10 +29,10 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("ResizeBicubic", resize::bicubic),
         one("ResizeArea", resize::area),
         one("ScaleAndTranslate", resize::scale_and_translate),
-        one("CropAndResize", sample::crop_and_resize),
+        one("CropAndResize", crop::lower),
         one(
             "ImageProjectiveTransformV2 ImageProjectiveTransformV3",
-            sample::projective_transform,
+            warp::lower,
         ),
         one("ExtractImagePatches", patches::extract::<2>),
         one("ExtractVolumePatches", patches::extract::<3>),
