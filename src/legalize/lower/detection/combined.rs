@@ -5,7 +5,7 @@
 //!
 //! An image has either a set of boxes for each class, or one set that all classes share.
 
-use super::{overlap_limit, with_area};
+use super::operands::{overlap_limit, with_area};
 use crate::legalize::lower::prelude::*;
 use crate::legalize::lower::repeat::RowMap;
 use crate::legalize::lower::windows::pad_spatial;
