@@ -10,8 +10,10 @@ pub struct Layout<const N: usize> {
     channels_first: bool,
 }
 
+/// A node's `padding`.
 #[derive(Clone, Copy)]
 pub enum Border<const N: usize> {
+    /// SAME or VALID, which TFLite's ops have too.
     Implied(Padding),
     /// Before and after each spatial axis.
     Explicit([[i64; 2]; N]),
@@ -34,11 +36,11 @@ impl<const N: usize> Layout<N> {
 
     /// The node's axes in the order batch, spatial, channels.
     pub fn order(self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..N + 2).collect();
         if self.channels_first {
-            [0].into_iter().chain(2..N + 2).chain([1]).collect()
-        } else {
-            (0..N + 2).collect()
+            order[1..].rotate_left(1);
         }
+        order
     }
 
     /// Moves the channels last.
@@ -48,11 +50,12 @@ impl<const N: usize> Layout<N> {
 
     /// Moves the channels back to where the node has them.
     pub fn leave(self, b: &mut Builder, x: Value) -> Result<Value> {
-        if self.channels_first {
-            b.transpose(x, &[0, N + 1].into_iter().chain(1..=N).collect::<Vec<_>>())
-        } else {
-            Ok(x)
+        if !self.channels_first {
+            return Ok(x);
         }
+        let mut order: Vec<_> = (0..N + 2).collect();
+        order[1..].rotate_right(1);
+        b.transpose(x, &order)
     }
 
     /// The spatial entries of a list with one per axis. Those of the batch and the channels must be `neutral`.
@@ -67,8 +70,11 @@ impl<const N: usize> Layout<N> {
             "'{name}' must have an entry for each of {} axes",
             N + 2
         );
+
         let order = self.order();
-        if values[0] != neutral || values[order[N + 1]] != neutral {
+        let for_batch = values[0];
+        let for_channels = values[order[N + 1]];
+        if for_batch != neutral || for_channels != neutral {
             unsupported!("'{name}' acts on the batch or the channels, which TFLite cannot do");
         }
         Ok(std::array::from_fn(|axis| values[order[axis + 1]]))
@@ -76,7 +82,8 @@ impl<const N: usize> Layout<N> {
 
     /// An attribute such as `strides`, which is all ones if missing.
     pub fn steps(self, n: &Node, name: &str) -> Result<[i64; N]> {
-        let steps = self.spatial(name, &n.attr_or(name, vec![1; N + 2])?, 1)?;
+        let per_axis = n.attr_or(name, vec![1; N + 2])?;
+        let steps = self.spatial(name, &per_axis, 1)?;
         ensure!(
             steps
                 .iter()
@@ -91,11 +98,10 @@ impl<const N: usize> Layout<N> {
         Ok(match n.attr::<String>("padding")?.as_str() {
             "SAME" => Border::Implied(Padding::Same),
             "VALID" => Border::Implied(Padding::Valid),
-            "EXPLICIT" => Border::Explicit(self.spatial(
-                "explicit_paddings",
-                amounts.as_chunks().0,
-                [0, 0],
-            )?),
+            "EXPLICIT" => {
+                let (pairs, _) = amounts.as_chunks();
+                Border::Explicit(self.spatial("explicit_paddings", pairs, [0, 0])?)
+            }
             other => bail!("'{}' is not a kind of padding", printable(other)),
         })
     }
@@ -104,16 +110,16 @@ impl<const N: usize> Layout<N> {
 impl<const N: usize> Border<N> {
     /// Pads a channels-last image with `filler` where TFLite's window cannot, and gives the padding left to the op.
     pub fn apply(self, b: &mut Builder, x: Value, filler: f64) -> Result<(Value, Padding)> {
-        match self {
-            Border::Implied(padding) => Ok((x, padding)),
-            Border::Explicit(amounts) => {
-                let amounts = b.indices(
-                    &[N + 2, 2],
-                    [&[[0, 0]], &amounts[..], &[[0, 0]]].concat().as_flattened(),
-                );
-                let filler = b.scalar_like(x, filler);
-                Ok((b.apply(Code::Padv2, &[x, amounts, filler])?, Padding::Valid))
-            }
-        }
+        let spatial = match self {
+            Border::Implied(padding) => return Ok((x, padding)),
+            Border::Explicit(spatial) => spatial,
+        };
+
+        let mut amounts = vec![[0, 0]; N + 2];
+        amounts[1..=N].copy_from_slice(&spatial);
+        let amounts = b.indices(&[N + 2, 2], amounts.as_flattened());
+        let filler = b.scalar_like(x, filler);
+        let padded = b.apply(Code::Padv2, &[x, amounts, filler])?;
+        Ok((padded, Padding::Valid))
     }
 }

@@ -1,6 +1,7 @@
 //! Elementwise arithmetic, comparisons and casts.
 
 mod bits;
+mod cast;
 mod dequantize;
 
 use super::prelude::*;
@@ -47,15 +48,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("LogicalNot", Code::LogicalNot),
         direct("SelectV2", Code::SelectV2),
         one("Select", select),
-        one("Cast", cast),
+        one("Cast", cast::cast),
         one("Bitcast", |b, n| b.bitcast(n.input()?, n.attr("type")?)),
         one("Dequantize", dequantize::dequantize),
-        one("ToBool", to_bool),
+        one("ToBool", cast::to_bool),
         direct("Atan2", Code::Atan2),
-        one("Atan", |b, n| {
-            let operands = [n.input()?, b.scalar_like(n.input()?, 1.0)];
-            b.apply(Code::Atan2, &operands)
-        }),
+        one("Atan", atan),
         direct("Tan", Code::Tan),
         direct("Asin", Code::Asin),
         direct("Acos", Code::Acos),
@@ -81,53 +79,28 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Inv Reciprocal", |b, n| b.div(1.0, n.input()?)),
         one("TruncateDiv", truncate_div),
         one("Mod TruncateMod", truncate_mod),
-        one("ClipByValue", |b, n| {
-            let [x, low, high] = n.inputs()?;
-            b.minimum(high, x)
-                .and_then(|lowered| b.maximum(low, lowered))
-        }),
-        one("ApproximateEqual", |b, n| {
-            let difference = b.apply(Code::Sub, n.all_inputs())?;
-            let distance = b.abs(difference)?;
-            b.less(distance, f64::from(n.attr_or("tolerance", 1e-5f32)?))
-        }),
+        one("ClipByValue", clip),
+        one("ApproximateEqual", approximate_equal),
         one("DivNoNan", |b, n| {
-            zero_where_zero(b, n, 1, |b, x, y| b.div(x, y))
+            zero_where_zero(b, n, Guarded::Y, |b, x, y| b.div(x, y))
         }),
         one("MulNoNan", |b, n| {
-            zero_where_zero(b, n, 1, |b, x, y| b.mul(x, y))
+            zero_where_zero(b, n, Guarded::Y, |b, x, y| b.mul(x, y))
         }),
         one("Xdivy", |b, n| {
-            zero_where_zero(b, n, 0, |b, x, y| b.div(x, y))
+            zero_where_zero(b, n, Guarded::X, |b, x, y| b.div(x, y))
         }),
-        one("Xlogy", |b, n| {
-            zero_where_zero(b, n, 0, |b, x, y| b.log(y).and_then(|log| b.mul(x, log)))
-        }),
+        one("Xlogy", |b, n| zero_where_zero(b, n, Guarded::X, x_log_y)),
         one("Xlog1py", |b, n| {
-            zero_where_zero(b, n, 0, |b, x, y| {
-                b.apply(Code::Log1p, &[y]).and_then(|log| b.mul(x, log))
-            })
+            zero_where_zero(b, n, Guarded::X, x_log1p_y)
         }),
-        one("IsNan", |b, n| b.not_equal(n.input()?, n.input()?)),
-        one("IsInf", |b, n| {
-            b.abs(n.input()?)
-                .and_then(|size| b.equal(size, f64::INFINITY))
-        }),
-        one("IsFinite", |b, n| {
-            b.abs(n.input()?)
-                .and_then(|size| b.less(size, f64::INFINITY))
-        }),
+        one("IsNan", is_nan),
+        one("IsInf", is_infinite),
+        one("IsFinite", is_finite),
         one("SqrtGrad", sqrt_grad),
         one("RsqrtGrad", rsqrt_grad),
         one(COMPOSITION, unary_composition),
-        one("AddN AccumulateNV2", |b, n| {
-            if let &[only] = n.all_inputs() {
-                Ok(only)
-            } else {
-                b.apply(Code::AddN, n.all_inputs())
-            }
-        })
-        .ignoring(&["shape"]),
+        one("AddN AccumulateNV2", add_n).ignoring(&["shape"]),
     ];
     [arithmetic, bits::rows()].concat()
 }
@@ -135,9 +108,11 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 /// On request, tensors whose shapes do not broadcast are simply unequal.
 fn equality(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
     let [x, y] = n.inputs()?;
-    if !n.attr_or("incompatible_shape_error", true)?
-        && let (Some(x), Some(y)) = (&b.ty(x).dims, &b.ty(y).dims)
-        && broadcast_dims(x, y).is_err()
+    let allows_any_shapes = !n.attr_or("incompatible_shape_error", true)?;
+    if allows_any_shapes
+        && let Some(x_dims) = &b.ty(x).dims
+        && let Some(y_dims) = &b.ty(y).dims
+        && broadcast_dims(x_dims, y_dims).is_err()
     {
         return Ok(b.scalar(DType::Bool, f64::from(code == Code::NotEqual)));
     }
@@ -147,68 +122,59 @@ fn equality(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
 /// A vector of conditions picks rows here, whereas broadcasting would have it pick columns.
 fn select(b: &mut Builder, n: &Node) -> Result<Value> {
     let [condition, x, y] = n.inputs()?;
-    let rank = b.ty(condition).rank();
-    let may_pick_rows = rank.is_none_or(|rank| rank == 1 && b.ty(x).rank() != Some(1));
-    let same_shapes = [x, y]
-        .iter()
-        .all(|&choice| b.ty(choice).same_shape(b.ty(condition)));
-    let broadcasting_agrees = !may_pick_rows && (rank == Some(0) || same_shapes);
-    if broadcasting_agrees {
+    if selects_as_by_broadcasting(b, condition, x, y) {
         return b.select(condition, x, y);
     }
+
     let chosen = b.apply(Code::Select, &[condition, x, y])?;
-    // The kernel leaves a result of one element in its declared shape, which for an unknown rank is a scalar's.
     if b.ty(chosen).rank().is_some() {
-        Ok(chosen)
-    } else {
-        b.shape(x).and_then(|shape| b.reshape(chosen, shape))
+        return Ok(chosen);
+    }
+
+    // The kernel leaves a result of one element in its declared shape, which for an unknown rank is
+    // a scalar's.
+    let shape = b.shape(x)?;
+    b.reshape(chosen, shape)
+}
+
+fn selects_as_by_broadcasting(b: &Builder, condition: Value, x: Value, y: Value) -> bool {
+    let condition = b.ty(condition);
+    match condition.rank() {
+        None => false,
+        Some(0) => true,
+        Some(1) if b.ty(x).rank() != Some(1) => false,
+        Some(_) => b.ty(x).same_shape(condition) && b.ty(y).same_shape(condition),
     }
 }
 
-fn cast(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, to): (_, DType) = (n.input()?, n.attr("DstT")?);
-    let from = b.dtype(x);
-    let has_mantissa = |dtype: DType| dtype.is_float() || dtype.is_complex();
-    if n.flag("Truncate")?
-        && has_mantissa(from)
-        && has_mantissa(to)
-        && from != to
-        && to.size() <= from.size()
-    {
-        unsupported!("TFLite rounds when it casts {from} to {to}, and cannot truncate");
-    }
-    b.cast(x, to)
-}
-
-/// A scalar is true unless it is zero or the empty string; any other tensor, unless it has no elements.
-fn to_bool(b: &mut Builder, n: &Node) -> Result<Value> {
+fn atan(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input()?;
-    if b.rank(x)? > 0 {
-        let shape = b.shape(x)?;
-        let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
-        return b.cast(count, DType::Bool);
-    }
-    if b.dtype(x) != DType::String {
-        return b.cast(x, DType::Bool);
-    }
-    let empty = b.constant(Tensor::zeros(DType::String, &[]));
-    b.not_equal(x, empty)
+    let one = b.scalar_like(x, 1.0);
+    b.apply(Code::Atan2, &[x, one])
 }
 
+/// `scaled` is the Bessel function times `exp(-|x|)`.
+fn unscaled_bessel(b: &mut Builder, x: Value, scaled: Code) -> Result<Value> {
+    let magnitude = b.abs(x)?;
+    let scaled = b.apply(scaled, &[x])?;
+    let scale = b.exp(magnitude)?;
+    b.mul(scaled, scale)
+}
+
+/// Rounds towards zero, as DIV does for integers.
 fn truncate_div(b: &mut Builder, n: &Node) -> Result<Value> {
     let quotient = b.apply(Code::Div, n.all_inputs())?;
     if b.dtype(quotient).is_integer() {
         return Ok(quotient);
     }
-    let (negative, up, down) = (
-        b.less(quotient, 0.0)?,
-        b.apply(Code::Ceil, &[quotient])?,
-        b.floor(quotient)?,
-    );
-    b.select(negative, up, down)
+
+    let is_negative = b.less(quotient, 0.0)?;
+    let ceiling = b.apply(Code::Ceil, &[quotient])?;
+    let floor = b.floor(quotient)?;
+    b.select(is_negative, ceiling, floor)
 }
 
-/// The remainder has the sign of the dividend. For floats, FLOOR_MOD is exact and a quotient is not.
+/// The remainder has the sign of the dividend.
 fn truncate_mod(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, y] = n.inputs()?;
     if b.dtype(x).is_integer() {
@@ -216,59 +182,123 @@ fn truncate_mod(b: &mut Builder, n: &Node) -> Result<Value> {
         let multiple = b.mul(quotient, y)?;
         return b.sub(x, multiple);
     }
-    let (dividend, divisor) = (b.abs(x)?, b.abs(y)?);
-    let (remainder, sign) = (b.floor_mod(dividend, divisor)?, b.sign(x)?);
+
+    // For floats, FLOOR_MOD is exact and a quotient is not.
+    let dividend = b.abs(x)?;
+    let divisor = b.abs(y)?;
+    let remainder = b.floor_mod(dividend, divisor)?;
+    let sign = b.sign(x)?;
     b.mul(remainder, sign)
 }
 
-fn unscaled_bessel(b: &mut Builder, x: Value, scaled: Code) -> Result<Value> {
-    let size = b.abs(x)?;
-    let (scaled, scale) = (b.apply(scaled, &[x])?, b.exp(size)?);
-    b.mul(scaled, scale)
+fn clip(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, low, high] = n.inputs()?;
+    let capped = b.minimum(high, x)?;
+    b.maximum(low, capped)
 }
 
-/// `formula`, except that the result is zero wherever input `decisive` is, whatever the other holds.
+fn approximate_equal(b: &mut Builder, n: &Node) -> Result<Value> {
+    let difference = b.apply(Code::Sub, n.all_inputs())?;
+    let distance = b.abs(difference)?;
+    let tolerance = n.attr_or("tolerance", 1e-5f32)?;
+    b.less(distance, f64::from(tolerance))
+}
+
+/// The operand whose zeros make the result zero.
+enum Guarded {
+    X,
+    Y,
+}
+
+/// `formula`, except that the result is zero wherever the `guarded` operand is, whatever the other
+/// holds.
 fn zero_where_zero(
     b: &mut Builder,
     n: &Node,
-    decisive: usize,
+    guarded: Guarded,
     formula: fn(&mut Builder, Value, Value) -> Result<Value>,
 ) -> Result<Value> {
-    let inputs @ [x, y] = n.inputs()?;
+    let [x, y] = n.inputs()?;
     ensure!(b.dtype(x).size() > 0, "it does not take {}", b.dtype(x));
-    let (is_zero, result) = (b.equal(inputs[decisive], 0.0)?, formula(b, x, y)?);
-    if b.uniform_value(is_zero) == Some(0.0) {
-        Ok(result)
-    } else {
-        b.select(is_zero, 0.0, result)
+
+    let is_zero = match guarded {
+        Guarded::X => b.equal(x, 0.0)?,
+        Guarded::Y => b.equal(y, 0.0)?,
+    };
+    let result = formula(b, x, y)?;
+
+    let is_never_zero = b.uniform_value(is_zero) == Some(0.0);
+    if is_never_zero {
+        return Ok(result);
     }
+    b.select(is_zero, 0.0, result)
 }
 
+fn x_log_y(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let log = b.log(y)?;
+    b.mul(x, log)
+}
+
+fn x_log1p_y(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let log = b.apply(Code::Log1p, &[y])?;
+    b.mul(x, log)
+}
+
+fn is_nan(b: &mut Builder, n: &Node) -> Result<Value> {
+    let x = n.input()?;
+    b.not_equal(x, x)
+}
+
+fn is_infinite(b: &mut Builder, n: &Node) -> Result<Value> {
+    let magnitude = b.abs(n.input()?)?;
+    b.equal(magnitude, f64::INFINITY)
+}
+
+fn is_finite(b: &mut Builder, n: &Node) -> Result<Value> {
+    let magnitude = b.abs(n.input()?)?;
+    b.less(magnitude, f64::INFINITY)
+}
+
+/// `gradient / 2y`, where `y` is the square root.
 fn sqrt_grad(b: &mut Builder, n: &Node) -> Result<Value> {
     let [y, gradient] = n.inputs()?;
     let half = b.mul(gradient, 0.5)?;
     b.div(half, y)
 }
 
+/// `-gradient y³ / 2`, where `y` is the reciprocal square root.
 fn rsqrt_grad(b: &mut Builder, n: &Node) -> Result<Value> {
     let [y, gradient] = n.inputs()?;
-    let (square, scaled) = (b.square(y)?, b.mul(gradient, y)?);
+    let square = b.square(y)?;
+    let scaled = b.mul(gradient, y)?;
     let product = b.mul(square, scaled)?;
     b.mul(product, -0.5)
 }
 
 /// TensorFlow's graph optimizer joins a chain of unary ops into one node.
 fn unary_composition(b: &mut Builder, n: &Node) -> Result<Value> {
-    n.attr::<Vec<String>>("op_names")?
-        .iter()
-        .try_fold(n.input()?, |x, name| {
-            match registry::find(name)
-                .filter(|_| name != COMPOSITION)
-                .map(|lowering| lowering.lower)
-            {
-                Some(Lower::Direct(code)) => b.apply(code, &[x]),
-                Some(Lower::One(lower)) => lower(b, &Node::new(n.definition, &[], vec![x])),
-                _ => unsupported!("tf2lite cannot convert the op {name} in it"),
-            }
-        })
+    let ops: Vec<String> = n.attr("op_names")?;
+    let mut x = n.input()?;
+    for op in &ops {
+        x = apply_unary(b, n, op, x)?;
+    }
+    Ok(x)
+}
+
+/// Lowers one `op` of the composition `n`.
+fn apply_unary(b: &mut Builder, n: &Node, op: &str, x: Value) -> Result<Value> {
+    // A composition that names itself would recurse without end.
+    let lowering = registry::find(op).filter(|_| op != COMPOSITION);
+    match lowering.map(|lowering| lowering.lower) {
+        Some(Lower::Direct(code)) => b.apply(code, &[x]),
+        Some(Lower::One(lower)) => lower(b, &Node::new(n.definition, &[], vec![x])),
+        _ => unsupported!("tf2lite cannot convert the op {op} in it"),
+    }
+}
+
+fn add_n(b: &mut Builder, n: &Node) -> Result<Value> {
+    match n.all_inputs() {
+        &[only] => Ok(only),
+        terms => b.apply(Code::AddN, terms),
+    }
 }

@@ -14,16 +14,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Min", |b, n| reduce(b, n, Code::ReduceMin)),
         one("Any", |b, n| reduce(b, n, Code::ReduceAny)),
         one("All", |b, n| reduce(b, n, Code::ReduceAll)),
-        one("Cumsum", |b, n| {
-            b.emit(
-                Code::Cumsum,
-                n.all_inputs(),
-                attrs![
-                    EXCLUSIVE = n.flag("exclusive")?,
-                    REVERSE = n.flag("reverse")?
-                ],
-            )
-        }),
+        one("Cumsum", cumsum),
         one("Cumprod", scan::cumprod),
         one("CumulativeLogsumexp", scan::cumulative_logsumexp),
         one("EuclideanNorm", euclidean_norm),
@@ -33,12 +24,20 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 }
 
 fn reduce(b: &mut Builder, n: &Node, code: Code) -> Result<Value> {
-    let ([x, axes], keep_dims) = (n.inputs()?, n.flag("keep_dims")?);
+    let [x, axes] = n.inputs()?;
+    let keep_dims = n.flag("keep_dims")?;
     if b.ty(axes).count() == Some(0) {
-        Ok(x)
-    } else {
-        b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims])
+        return Ok(x);
     }
+    b.emit(code, &[x, axes], attrs![KEEP_DIMS = keep_dims])
+}
+
+fn cumsum(b: &mut Builder, n: &Node) -> Result<Value> {
+    let options = attrs![
+        EXCLUSIVE = n.flag("exclusive")?,
+        REVERSE = n.flag("reverse")?
+    ];
+    b.emit(Code::Cumsum, n.all_inputs(), options)
 }
 
 fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -47,39 +46,44 @@ fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {
     if dtype.is_integer() {
         unsupported!("TFLite has no exact square root of integers");
     }
-    let sizes = if dtype.is_complex() {
+
+    let reals = if dtype.is_complex() {
         b.apply(Code::ComplexAbs, &[x])?
     } else {
         x
     };
-    let squares = b.square(sizes)?;
-    let sum = b.emit(
-        Code::Sum,
-        &[squares, axes],
-        attrs![KEEP_DIMS = n.flag("keep_dims")?],
-    )?;
+    let squares = b.square(reals)?;
+    let options = attrs![KEEP_DIMS = n.flag("keep_dims")?];
+    let sum = b.emit(Code::Sum, &[squares, axes], options)?;
     let norm = b.sqrt(sum)?;
     b.cast(norm, dtype)
 }
 
+/// Half the sum of all squares.
 fn l2_loss(b: &mut Builder, n: &Node) -> Result<Value> {
-    let mut squares = b.square(n.input()?)?;
-    if b.ty(squares).rank().is_none() {
-        squares = b.reshape_to(squares, &[-1])?;
-    }
-    let axes: Vec<_> = (0..b.rank(squares)? as i64).collect();
-    let total = if axes.is_empty() {
-        squares
-    } else {
-        b.reduce(Code::Sum, squares, &axes, false)?
-    };
+    let squares = b.square(n.input()?)?;
+    let total = sum_all(b, squares)?;
     b.div(total, 2.0)
 }
 
+fn sum_all(b: &mut Builder, mut x: Value) -> Result<Value> {
+    if b.ty(x).rank().is_none() {
+        x = b.flatten(x)?;
+    }
+    let axes: Vec<_> = (0..b.rank(x)? as i64).collect();
+    if axes.is_empty() {
+        return Ok(x);
+    }
+    b.reduce(Code::Sum, x, &axes, false)
+}
+
+/// Sums over every axis but the channels.
 fn bias_add_grad(b: &mut Builder, n: &Node) -> Result<Value> {
-    let rank = b.rank(n.input()?)? as i64;
+    let gradient = n.input()?;
+    let rank = b.rank(gradient)? as i64;
     ensure!(rank >= 2, "it needs at least two axes");
-    let channels = if channels_first(n)? { 1 } else { rank - 1 };
-    let axes: Vec<_> = (0..rank).filter(|&axis| axis != channels).collect();
-    b.reduce(Code::Sum, n.input()?, &axes, false)
+
+    let channel_axis = if channels_first(n)? { 1 } else { rank - 1 };
+    let axes: Vec<_> = (0..rank).filter(|&axis| axis != channel_axis).collect();
+    b.reduce(Code::Sum, gradient, &axes, false)
 }

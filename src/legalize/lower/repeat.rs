@@ -1,10 +1,14 @@
 //! Loops that a lowering needs although the model has none.
+//!
+//! A WHILE's subgraphs see only their own inputs. So a value that the loop merely reads is copied
+//! into each subgraph if it is constant, and otherwise carried after the state, unchanged.
 
 use super::prelude::*;
-use crate::ir::Graph;
+use crate::ir::{Graph, Type};
 use crate::legalize::Scope;
 
-/// Takes the values that a loop only reads, and those that it changes.
+/// A loop's condition or body. It takes the values that the loop only reads, and those that it
+/// changes.
 pub type Part<'f> = &'f dyn Fn(&mut Scope, &[Value], &[Value]) -> Result<Vec<Value>>;
 
 /// Replaces `state` by what `step` makes of it while `goes_on`. No shape may change.
@@ -16,56 +20,99 @@ pub fn repeat(
     step: Part,
 ) -> Result<Vec<Value>> {
     let is_computed = |value: &Value| s.b.as_constant(*value).is_none();
-    let carried: Vec<_> = state
-        .iter()
-        .copied()
-        .chain(fixed.iter().copied().filter(is_computed))
-        .collect();
-    let types: Vec<_> = carried.iter().map(|&value| s.b.ty(value).clone()).collect();
-    let mut subgraph = |role: &str, part: Part, passes_on: bool| -> Result<i64> {
-        let mut graph = Graph::new(format!("{}/{role}", s.b.origin.path()));
-        let inputs: Vec<_> = types.iter().map(|ty| graph.add_input(ty.clone())).collect();
-        let (state, computed) = inputs.split_at(state.len());
-        let (mut b, mut unused) = (
-            Builder::new(&mut graph, s.b.origin.clone()),
-            computed.iter().copied(),
-        );
-        let inside = |&value| {
-            s.b.as_constant(value)
-                .map(|known| b.constant(known.clone()))
-                .or_else(|| unused.next())
+    let mut carried = state.to_vec();
+    carried.extend(fixed.iter().copied().filter(is_computed));
+
+    let signature = Signature {
+        types: carried.iter().map(|&value| s.b.ty(value).clone()).collect(),
+        state_len: state.len(),
+        fixed,
+    };
+    let cond = signature.add_subgraph(s, Role::Condition, goes_on)?;
+    let body = signature.add_subgraph(s, Role::Body, step)?;
+
+    let options = attrs![COND_SUBGRAPH_INDEX = cond, BODY_SUBGRAPH_INDEX = body];
+    let mut results =
+        s.b.emit_declared(Code::While, &carried, options, signature.types)?;
+    results.truncate(state.len());
+    Ok(results)
+}
+
+#[derive(PartialEq)]
+enum Role {
+    Condition,
+    Body,
+}
+
+/// What both subgraphs of a loop take.
+struct Signature<'a> {
+    /// Of the state, and then of the fixed values that are not constant.
+    types: Vec<Type>,
+    state_len: usize,
+    /// As values of the outer graph.
+    fixed: &'a [Value],
+}
+
+impl Signature<'_> {
+    /// Returns the index of the new subgraph.
+    fn add_subgraph(&self, s: &mut Scope, role: Role, part: Part) -> Result<i64> {
+        let name = match role {
+            Role::Condition => "cond",
+            Role::Body => "body",
         };
-        let fixed: Vec<_> = fixed.iter().filter_map(inside).collect();
+        let mut graph = Graph::new(format!("{}/{name}", s.b.origin.path()));
+        let inputs: Vec<_> = self
+            .types
+            .iter()
+            .map(|ty| graph.add_input(ty.clone()))
+            .collect();
+        let (state, passed_on) = inputs.split_at(self.state_len);
+
+        let mut b = Builder::new(&mut graph, s.b.origin.clone());
+        let fixed = self.fixed_inside(&s.b, &mut b, passed_on);
         let mut results = part(&mut Scope { cx: s.cx, b }, &fixed, state)?;
-        results.extend(computed.iter().filter(|_| passes_on));
+        if role == Role::Body {
+            results.extend(passed_on);
+        }
+
         graph.set_outputs(&results);
         Ok(s.cx.module.add_graph(graph) as i64)
-    };
-    let (cond, body) = (
-        subgraph("cond", goes_on, false)?,
-        subgraph("body", step, true)?,
-    );
-    let options = attrs![COND_SUBGRAPH_INDEX = cond, BODY_SUBGRAPH_INDEX = body];
-    Ok(s.b.emit_declared(Code::While, &carried, options, types)?[..state.len()].to_vec())
+    }
+
+    /// The fixed values as those of a subgraph, whose `inputs` are the ones that are not constant.
+    fn fixed_inside(&self, outer: &Builder, inner: &mut Builder, inputs: &[Value]) -> Vec<Value> {
+        let mut inputs = inputs.iter().copied();
+        self.fixed
+            .iter()
+            .filter_map(|&value| match outer.as_constant(value) {
+                Some(tensor) => Some(inner.constant(tensor.clone())),
+                None => inputs.next(),
+            })
+            .collect()
+    }
 }
 
 /// Room for a loop's results: `count` entries with the given extents.
 pub fn zero_stack(b: &mut Builder, count: Value, extents: &[Value], dtype: DType) -> Result<Value> {
-    let operands = [
-        b.vector(&[&[count], extents].concat())?,
-        b.scalar(dtype, 0.0),
-    ];
-    b.apply(Code::Fill, &operands)
+    let shape = b.vector(&[&[count], extents].concat())?;
+    let zero = b.scalar(dtype, 0.0);
+    b.apply(Code::Fill, &[shape, zero])
 }
 
+/// `stack[index] = entry`.
 pub fn write_entry(b: &mut Builder, stack: Value, index: Value, entry: Value) -> Result<Value> {
-    let start = [vec![index], vec![b.int(0); b.rank(entry)?]].concat();
-    let operands = [stack, b.expand_dims(entry, 0)?, b.vector(&start)?];
-    b.apply(Code::DynamicUpdateSlice, &operands)
+    let zero = b.int(0);
+    let mut start = vec![zero; b.rank(entry)? + 1];
+    start[0] = index;
+
+    let update = b.expand_dims(entry, 0)?;
+    let start = b.vector(&start)?;
+    b.apply(Code::DynamicUpdateSlice, &[stack, update, start])
 }
 
 /// Applies a function to the first, second, ... entries of some tensors, and stacks its results.
 pub struct RowMap<'a> {
+    /// The tensors, whose first axes have one length.
     pub rows: &'a [Value],
     /// What the function reads besides.
     pub fixed: &'a [Value],
@@ -88,46 +135,70 @@ impl RowMap<'_> {
     }
 
     fn unrolled(&self, s: &mut Scope, count: i64, function: Part) -> Result<Vec<Value>> {
-        let unpack = |&x| {
-            s.b.emit_several(Code::Unpack, &[x], attrs![NUM = count, AXIS = 0])
-        };
-        let entries: Vec<_> = self.rows.iter().map(unpack).collect::<Result<_>>()?;
-        let nth = |lists: &[Vec<Value>], index: usize| {
-            lists.iter().map(|list| list[index]).collect::<Vec<_>>()
-        };
-        let results: Vec<_> = (0..count as usize)
-            .map(|row| function(s, self.fixed, &nth(&entries, row)))
-            .collect::<Result<_>>()?;
+        let mut unpacked = Vec::new();
+        for &tensor in self.rows {
+            let options = attrs![NUM = count, AXIS = 0];
+            unpacked.push(s.b.emit_several(Code::Unpack, &[tensor], options)?);
+        }
+
+        let mut results_by_row = Vec::new();
+        for row in 0..count as usize {
+            let entries = nth_of_each(&unpacked, row);
+            results_by_row.push(function(s, self.fixed, &entries)?);
+        }
+
         (0..self.results.len())
-            .map(|result| s.b.pack(&nth(&results, result), 0))
+            .map(|result| s.b.pack(&nth_of_each(&results_by_row, result), 0))
             .collect()
     }
 
+    /// The loop's state is the index, and a stack for each result. Its fixed values are `count`,
+    /// `self.rows` and `self.fixed`.
     fn looped(&self, s: &mut Scope, count: Value, function: Part) -> Result<Vec<Value>> {
+        let fixed = [&[count], self.rows, self.fixed].concat();
         let mut state = vec![s.b.int(0)];
         for (dtype, extents) in self.results {
             state.push(zero_stack(&mut s.b, count, extents, *dtype)?);
         }
-        let step: Part = &|s, fixed, state| {
-            let ((rows, fixed), index) = (fixed[1..].split_at(self.rows.len()), state[0]);
-            let entries: Vec<_> = rows
-                .iter()
-                .map(|&x| s.b.gather(x, index, 0))
-                .collect::<Result<_>>()?;
-            let mut next = vec![s.b.add(index, 1)?];
-            for (result, &stack) in function(s, fixed, &entries)?.into_iter().zip(&state[1..]) {
-                next.push(write_entry(&mut s.b, stack, index, result)?);
-            }
-            Ok(next)
+
+        let has_rows_left: Part = &|s, fixed, state| {
+            let index = state[0];
+            let count = fixed[0];
+            Ok(vec![s.b.less(index, count)?])
         };
-        let goes_on: Part = &|s, fixed, state| Ok(vec![s.b.less(state[0], fixed[0])?]);
-        Ok(repeat(
-            s,
-            &[&[count], self.rows, self.fixed].concat(),
-            &state,
-            goes_on,
-            step,
-        )?
-        .split_off(1))
+        let step: Part = &|s, fixed, state| self.step(s, fixed, state, function);
+        let last_state = repeat(s, &fixed, &state, has_rows_left, step)?;
+        Ok(last_state[1..].to_vec())
     }
+
+    /// The body of the loop, which does one row.
+    fn step(
+        &self,
+        s: &mut Scope,
+        fixed: &[Value],
+        state: &[Value],
+        function: Part,
+    ) -> Result<Vec<Value>> {
+        let (rows, fixed) = fixed[1..].split_at(self.rows.len());
+        let index = state[0];
+        let stacks = &state[1..];
+
+        let mut entries = Vec::new();
+        for &tensor in rows {
+            entries.push(s.b.gather(tensor, index, 0)?);
+        }
+
+        let next_index = s.b.add(index, 1)?;
+        let results = function(s, fixed, &entries)?;
+
+        let mut next_state = vec![next_index];
+        for (&stack, result) in stacks.iter().zip(results) {
+            next_state.push(write_entry(&mut s.b, stack, index, result)?);
+        }
+        Ok(next_state)
+    }
+}
+
+fn nth_of_each(lists: &[Vec<Value>], index: usize) -> Vec<Value> {
+    lists.iter().map(|list| list[index]).collect()
 }

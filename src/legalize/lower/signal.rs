@@ -1,9 +1,12 @@
 //! Complex numbers and Fourier transforms.
+//!
+//! TFLite has next to no complex arithmetic, so the work is done on the real and imaginary parts. A
+//! transform of several axes is a transform of each in turn.
 
 mod fourier;
 
 use super::prelude::*;
-use fourier::{Length, Parts};
+use fourier::{Length, Parts, map_parts};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -12,14 +15,8 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("ComplexAbs", Code::ComplexAbs),
         one("Complex", complex),
         one("Conj", |b, n| b.conjugate(n.input()?)),
-        one("ConjugateTranspose", |b, n| {
-            b.apply(Code::Transpose, n.all_inputs())
-                .and_then(|z| b.conjugate(z))
-        }),
-        one("Angle", |b, n| {
-            b.parts(n.input()?)
-                .and_then(|[real, imaginary]| b.apply(Code::Atan2, &[imaginary, real]))
-        }),
+        one("ConjugateTranspose", conjugate_transpose),
+        one("Angle", angle),
         one("FFT BatchFFT", |b, n| fft(b, n, 1, fourier::forward)),
         one("FFT2D BatchFFT2D", |b, n| fft(b, n, 2, fourier::forward)),
         one("FFT3D BatchFFT3D", |b, n| fft(b, n, 3, fourier::forward)),
@@ -35,90 +32,130 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     ]
 }
 
-/// Of the last axis.
+fn complex(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [real, imaginary] = n.inputs()?;
+    if b.ty(real).same_shape(b.ty(imaginary)) {
+        return b.complex([real, imaginary]);
+    }
+
+    let real_shape = b.shape(real)?;
+    let imaginary_shape = b.shape(imaginary)?;
+    let shape = b.apply(Code::BroadcastArgs, &[real_shape, imaginary_shape])?;
+    let real = b.broadcast_to(real, shape)?;
+    let imaginary = b.broadcast_to(imaginary, shape)?;
+    b.complex([real, imaginary])
+}
+
+fn conjugate_transpose(b: &mut Builder, n: &Node) -> Result<Value> {
+    let transposed = b.apply(Code::Transpose, n.all_inputs())?;
+    b.conjugate(transposed)
+}
+
+fn angle(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [real, imaginary] = b.parts(n.input()?)?;
+    b.apply(Code::Atan2, &[imaginary, real])
+}
+
+/// A complex transform of the last axis.
 type Transform = fn(&mut Builder, Parts, Length) -> Result<Parts>;
 
-fn complex(b: &mut Builder, n: &Node) -> Result<Value> {
-    let mut parts = n.inputs()?;
-    if !b.ty(parts[0]).same_shape(b.ty(parts[1])) {
-        let shapes = [b.shape(parts[0])?, b.shape(parts[1])?];
-        let shape = b.apply(Code::BroadcastArgs, &shapes)?;
-        parts = [
-            b.broadcast_to(parts[0], shape)?,
-            b.broadcast_to(parts[1], shape)?,
-        ];
+/// Transforms the last `axis_count` axes, at the lengths that they have.
+fn fft(b: &mut Builder, n: &Node, axis_count: i64, transform: Transform) -> Result<Value> {
+    let [real, imaginary] = b.parts(n.input()?)?;
+
+    let mut lengths = Vec::new();
+    for axis in -axis_count..0 {
+        let extent = b.dim(real, axis)?;
+        lengths.push(Length::new(b, extent)?);
     }
-    b.complex(parts)
-}
 
-/// Transforms one axis per length. They are the last ones, apart from `skipped` more.
-fn along_axes(
-    b: &mut Builder,
-    z: Parts,
-    lengths: &[Length],
-    skipped: usize,
-    transform: Transform,
-) -> Result<Parts> {
-    lengths
-        .iter()
-        .rev()
-        .zip(skipped..)
-        .try_fold(z, |z, (&length, from_end)| {
-            if from_end == 0 {
-                return transform(b, z, length);
-            }
-            let rank = b.rank(z[0])?;
-            let axis = axis_index(-1 - from_end as i64, rank)?;
-            let moved = fourier::each(z, |part| b.move_axis(part, axis, rank - 1))?;
-            fourier::each(transform(b, moved, length)?, |part| {
-                b.move_axis(part, rank - 1, axis)
-            })
-        })
-}
-
-fn fft(b: &mut Builder, n: &Node, axes: i64, transform: Transform) -> Result<Value> {
-    let z = b.parts(n.input()?)?;
-    let lengths =
-        (-axes..0).map(|axis| b.dim(z[0], axis).and_then(|extent| Length::new(b, extent)));
-    let lengths: Vec<_> = lengths.collect::<Result<_>>()?;
-    let transformed = along_axes(b, z, &lengths, 0, transform)?;
+    let transformed = along_axes(b, [real, imaginary], &lengths, -1, transform)?;
     b.complex(transformed)
 }
 
-/// Those of the outer axes, and that of the last.
-fn given_lengths(b: &mut Builder, lengths: Value, axes: usize) -> Result<(Vec<Length>, Length)> {
-    ensure!(
-        b.ty(lengths).count().is_none_or(|count| count == axes),
-        "it needs {axes} lengths"
-    );
-    let mut length = |entry| {
-        b.element(lengths, entry as i64)
-            .and_then(|extent| Length::new(b, extent))
-    };
-    Ok((
-        (0..axes - 1).map(&mut length).collect::<Result<_>>()?,
-        length(axes - 1)?,
-    ))
-}
+/// Only the transform of the last axis is real.
+fn rfft(b: &mut Builder, n: &Node, axis_count: usize) -> Result<Value> {
+    let [x, fft_length] = n.inputs()?;
+    let lengths = RealLengths::of(b, fft_length, axis_count)?;
 
-fn rfft(b: &mut Builder, n: &Node, axes: usize) -> Result<Value> {
-    let [x, lengths] = n.inputs()?;
-    let (outer, last) = given_lengths(b, lengths, axes)?;
-    match outer[..] {
-        [] if last.suits_kernel() => return fourier::by_kernel(b, x, last),
-        [height] if last.suits_kernel() && (height.suits_kernel() || height.is_one()) => {
-            return b.apply(Code::Rfft2d, &[x, lengths]);
+    if lengths.last.suits_kernel() {
+        match lengths.outer[..] {
+            [] => return fourier::by_kernel(b, x, lengths.last),
+            [height] if height.suits_kernel() || height.is_one() => {
+                return b.apply(Code::Rfft2d, &[x, fft_length]);
+            }
+            _ => {}
         }
-        _ => {}
     }
-    let rows = fourier::half_spectrum(b, x, last)?;
-    let spectrum = along_axes(b, rows, &outer, 1, fourier::forward)?;
+
+    let rows = fourier::half_spectrum(b, x, lengths.last)?;
+    let spectrum = along_axes(b, rows, &lengths.outer, -2, fourier::forward)?;
     b.complex(spectrum)
 }
 
-fn irfft(b: &mut Builder, n: &Node, axes: usize) -> Result<Value> {
-    let [spectrum, lengths] = n.inputs()?;
-    let ((outer, last), spectrum) = (given_lengths(b, lengths, axes)?, b.parts(spectrum)?);
-    let rows = along_axes(b, spectrum, &outer, 1, fourier::inverse)?;
-    fourier::real_inverse(b, rows, last)
+fn irfft(b: &mut Builder, n: &Node, axis_count: usize) -> Result<Value> {
+    let [spectrum, fft_length] = n.inputs()?;
+    let lengths = RealLengths::of(b, fft_length, axis_count)?;
+
+    let spectrum = b.parts(spectrum)?;
+    let rows = along_axes(b, spectrum, &lengths.outer, -2, fourier::inverse)?;
+    fourier::real_inverse(b, rows, lengths.last)
+}
+
+/// The `fft_length` operand of a real transform.
+struct RealLengths {
+    outer: Vec<Length>,
+    last: Length,
+}
+
+impl RealLengths {
+    fn of(b: &mut Builder, fft_length: Value, axis_count: usize) -> Result<Self> {
+        let given = b.ty(fft_length).count();
+        ensure!(
+            given.is_none_or(|given| given == axis_count),
+            "it needs {axis_count} lengths"
+        );
+
+        let mut outer = Vec::new();
+        for entry in 0..axis_count as i64 {
+            let extent = b.element(fft_length, entry)?;
+            outer.push(Length::new(b, extent)?);
+        }
+        let last = outer.remove(axis_count - 1);
+        Ok(RealLengths { outer, last })
+    }
+}
+
+/// Transforms a run of axes, one per length. It ends at `last_axis`, which is negative.
+fn along_axes(
+    b: &mut Builder,
+    mut z: Parts,
+    lengths: &[Length],
+    last_axis: i64,
+    transform: Transform,
+) -> Result<Parts> {
+    let mut axis = last_axis;
+    for &length in lengths.iter().rev() {
+        z = along_axis(b, z, length, axis, transform)?;
+        axis -= 1;
+    }
+    Ok(z)
+}
+
+fn along_axis(
+    b: &mut Builder,
+    z: Parts,
+    length: Length,
+    axis: i64,
+    transform: Transform,
+) -> Result<Parts> {
+    if axis == -1 {
+        return transform(b, z, length);
+    }
+
+    let rank = b.rank(z[0])?;
+    let axis = axis_index(axis, rank)?;
+    let moved = map_parts(z, |part| b.move_axis(part, axis, rank - 1))?;
+    let transformed = transform(b, moved, length)?;
+    map_parts(transformed, |part| b.move_axis(part, rank - 1, axis))
 }

@@ -12,17 +12,15 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         structural("Placeholder PlaceholderV2", placeholder).ignoring(&["shape"]),
         structural("Identity RefIdentity", identity),
         structural("IdentityN", |_, n| Ok(n.all_items().to_vec())).taking_failures(),
-        one("StopGradient PreventGradient Snapshot DeepCopy GuaranteeConst CheckNumerics CheckNumericsV2", |_, n| {
-            n.input()
-        })
+        one("StopGradient PreventGradient Snapshot DeepCopy GuaranteeConst CheckNumerics CheckNumericsV2", pass_through)
         .ignoring(&["message"]),
-        one("PlaceholderWithDefault", |_, n| n.input()).ignoring(&["shape"]),
-        one("XlaSharding", |_, n| n.input()).ignoring(&["sharding", "unspecified_dims"]),
+        one("PlaceholderWithDefault", pass_through).ignoring(&["shape"]),
+        one("XlaSharding", pass_through).ignoring(&["sharding", "unspecified_dims"]),
         one("EnsureShape", ensure_shape),
         structural("NoOp ControlTrigger Assert PrintV2", |_, _| Ok(Vec::new()))
             .ignoring(&["summarize", "output_stream", "end"])
             .taking_failures(),
-        structural("Print", |_, n| Ok(n.all_items().iter().take(1).cloned().collect()))
+        structural("Print", first_input)
             .ignoring(&["message", "first_n", "summarize"])
             .taking_failures(),
         structural("PartitionedCall StatefulPartitionedCall", call)
@@ -39,30 +37,40 @@ fn placeholder(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
             "the outputs need it, but it is not an input\nadd it to --inputs"
         )
     );
-    let ty = n
-        .attr_or("shape", Shape(None))?
-        .with_dtype(n.attr("dtype")?);
+
+    let shape = n.attr_or("shape", Shape(None))?;
+    let ty = shape.with_dtype(n.attr("dtype")?);
     Ok(vec![Item::Tensor(s.b.add_input(ty))])
 }
 
 /// A handle passes through. A reference variable is read, since an Identity is how TF1 takes its value.
 fn identity(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [item] = n.items()?;
-    let reads = matches!(item, Item::Variable(_))
+    let reads_variable = matches!(item, Item::Variable(_))
         && n.op() == "Identity"
         && n.attr_or("T", DType::Resource)? != DType::Resource;
-    Ok(vec![if reads {
-        Item::Tensor(s.tensor(item)?)
-    } else {
-        item.clone()
-    }])
+    if reads_variable {
+        return Ok(vec![Item::Tensor(s.tensor(item)?)]);
+    }
+    Ok(vec![item.clone()])
+}
+
+fn pass_through(_: &mut Builder, n: &Node) -> Result<Value> {
+    n.input()
+}
+
+/// The other inputs of a Print are only what it prints.
+fn first_input(_: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    Ok(n.all_items().iter().take(1).cloned().collect())
 }
 
 fn ensure_shape(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, shape) = (n.input()?, n.attr::<Shape>("shape")?);
+    let x = n.input()?;
+    let shape: Shape = n.attr("shape")?;
     b.assume_type(x, &shape.with_dtype(b.dtype(x)))
 }
 
+/// The function's name is the node's op, or else its attribute `f`.
 fn call(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let library = &s.cx.program.library;
     let name = if library.has_function(n.op()) {
@@ -70,5 +78,6 @@ fn call(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     } else {
         n.attr::<FunctionRef>("f")?.name
     };
-    s.call(&*library.function(&name)?, n.definition, n.all_items())
+    let function = library.function(&name)?;
+    s.call(&function, n.definition, n.all_items())
 }

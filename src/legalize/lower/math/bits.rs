@@ -7,75 +7,68 @@ pub fn rows() -> Vec<Lowering> {
         direct("BitwiseAnd", Code::BitwiseAnd),
         direct("BitwiseXor", Code::BitwiseXor),
         direct("RightShift", Code::RightShift),
-        one("BitwiseOr", |b, n| {
-            let halves = [
-                b.apply(Code::BitwiseXor, n.all_inputs())?,
-                b.apply(Code::BitwiseAnd, n.all_inputs())?,
-            ];
-            b.apply(Code::BitwiseXor, &halves)
-        }),
-        one("Invert", |b, n| {
-            let ones = Tensor::scalar(-1i64).cast(integer_dtype(b, n.input()?)?);
-            let operands = [n.input()?, b.constant(ones)];
-            b.apply(Code::BitwiseXor, &operands)
-        }),
+        one("BitwiseOr", or),
+        one("Invert", invert),
         one("LeftShift", left_shift),
         one("PopulationCount", population_count),
     ]
 }
 
 fn integer_dtype(b: &Builder, x: Value) -> Result<DType> {
-    ensure!(
-        b.dtype(x).is_integer(),
-        "it needs integers, not {}",
-        b.dtype(x)
-    );
-    Ok(b.dtype(x))
+    let dtype = b.dtype(x);
+    ensure!(dtype.is_integer(), "it needs integers, not {dtype}");
+    Ok(dtype)
 }
 
-/// A product that wraps around. TensorFlow clamps the count to the width.
+fn or(b: &mut Builder, n: &Node) -> Result<Value> {
+    let set_in_one = b.apply(Code::BitwiseXor, n.all_inputs())?;
+    let set_in_both = b.apply(Code::BitwiseAnd, n.all_inputs())?;
+    b.apply(Code::BitwiseXor, &[set_in_one, set_in_both])
+}
+
+fn invert(b: &mut Builder, n: &Node) -> Result<Value> {
+    let x = n.input()?;
+    let dtype = integer_dtype(b, x)?;
+    let all_set = b.constant(Tensor::scalar(-1i64).cast(dtype));
+    b.apply(Code::BitwiseXor, &[x, all_set])
+}
+
+/// Multiplies by a power of two, and lets the product wrap around.
 fn left_shift(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, count] = n.inputs()?;
     let dtype = integer_dtype(b, x)?;
-    let (bits, working) = (
-        8 * dtype.size() as i64,
-        if dtype.size() == 8 {
-            DType::I64
-        } else {
-            DType::I32
-        },
-    );
-    let powers =
-        b.constant(Tensor::vector((0..bits).map(|bit| 1i64 << bit).collect()).cast(working));
-    let count = b.minimum(count, bits - 1)?;
-    let count = if dtype.is_unsigned() {
-        count
-    } else {
-        b.maximum(count, 0)?
-    };
+    let bits = 8 * dtype.size() as i64;
+    let working_dtype = if bits == 64 { DType::I64 } else { DType::I32 };
+
+    let powers = (0..bits).map(|bit| 1i64 << bit).collect();
+    let powers = b.constant(Tensor::vector(powers).cast(working_dtype));
+
+    // TensorFlow clamps the count to the width.
+    let mut count = b.minimum(count, bits - 1)?;
+    if !dtype.is_unsigned() {
+        count = b.maximum(count, 0)?;
+    }
     let count = b.cast(count, DType::I32)?;
-    let (x, factor) = (b.cast(x, working)?, b.gather(powers, count, 0)?);
+
+    let x = b.cast(x, working_dtype)?;
+    let factor = b.gather(powers, count, 0)?;
     let product = b.mul(x, factor)?;
     b.cast(product, dtype)
 }
 
-/// Looks up each byte.
+/// Looks up each byte in a table, and adds up the bytes of each element.
 fn population_count(b: &mut Builder, n: &Node) -> Result<Value> {
-    let (size, bytes) = (
-        integer_dtype(b, n.input()?)?.size(),
-        b.bitcast(n.input()?, DType::U8)?,
-    );
-    let table = b.ints(
-        &(0..=u8::MAX)
-            .map(|byte| byte.count_ones().into())
-            .collect::<Vec<_>>(),
-    );
-    let bytes = b.cast(bytes, DType::I32)?;
-    let counts = b.gather(table, bytes, 0)?;
-    let total = if size == 1 {
-        counts
-    } else {
-        b.reduce(Code::Sum, counts, &[-1], false)?
-    };
-    b.cast(total, DType::U8)
+    let x = n.input()?;
+    let dtype = integer_dtype(b, x)?;
+    let bytes = b.bitcast(x, DType::U8)?;
+
+    let table: Vec<i64> = (0..=u8::MAX).map(|byte| byte.count_ones().into()).collect();
+    let table = b.ints(&table);
+    let indices = b.cast(bytes, DType::I32)?;
+    let mut counts = b.gather(table, indices, 0)?;
+
+    if dtype.size() != 1 {
+        counts = b.reduce(Code::Sum, counts, &[-1], false)?;
+    }
+    b.cast(counts, DType::U8)
 }

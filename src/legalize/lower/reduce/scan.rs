@@ -1,63 +1,80 @@
 //! Running reductions that TFLite has no kernel for.
+//!
+//! This is Hillis and Steele's parallel scan ("Data Parallel Algorithms", 1986), with a radix above
+//! two. At first each position holds its own element. A round gathers, for every position, a window
+//! of `RADIX` partial results that cover adjoining stretches, and reduces the window. So the
+//! stretches grow by that factor each round, and the number of ops is logarithmic in the length.
+//!
+//! The operand gets one neutral element before its first. A window that reaches too far back reads
+//! that one. A reversed scan is the mirror image.
 
 use crate::legalize::lower::prelude::*;
 
 /// Each round combines this many partial results, and so reaches this many times as far.
 const RADIX: i64 = 8;
-/// What an axis of unknown length is assumed not to pass: a round over a longer one would not fit a tensor.
-const LONGEST: i64 = i32::MAX as i64 / RADIX;
+/// What an axis of unknown length is assumed not to pass: a round over a longer one would not fit a
+/// tensor.
+const MAX_LENGTH: i64 = i32::MAX as i64 / RADIX;
 
 pub fn cumprod(b: &mut Builder, n: &Node) -> Result<Value> {
-    let ([x, axis], scan) = (n.inputs()?, Scan::of(b, n)?);
-    let products = scan.run(b, x, 1.0, |b, windows, axis| {
-        b.reduce(Code::ReduceProd, windows, &[axis], false)
-    })?;
-    if scan.longest <= RADIX || !b.dtype(x).is_float() {
+    let [x, axis] = n.inputs()?;
+    let scan = Scan::of(b, n)?;
+    let products = scan.run(b, x, 1.0, product)?;
+    if scan.max_length <= RADIX || !b.dtype(x).is_float() {
         return Ok(products);
     }
+
     // A stretch after a zero may overflow on its own, and would turn the zero into NaN.
     let is_zero = b.equal(x, 0.0)?;
-    let operands = [b.cast(is_zero, DType::I32)?, axis];
-    let zeros = b.emit(
-        Code::Cumsum,
-        &operands,
-        attrs![EXCLUSIVE = scan.exclusive, REVERSE = scan.reverse],
-    )?;
-    let has_zero = b.greater(zeros, 0)?;
+    let is_zero = b.cast(is_zero, DType::I32)?;
+    let options = attrs![EXCLUSIVE = scan.exclusive, REVERSE = scan.reverse];
+    let zeros_so_far = b.emit(Code::Cumsum, &[is_zero, axis], options)?;
+    let has_zero = b.greater(zeros_so_far, 0)?;
     b.select(has_zero, 0.0, products)
+}
+
+fn product(b: &mut Builder, x: Value, axis: i64) -> Result<Value> {
+    b.reduce(Code::ReduceProd, x, &[axis], false)
 }
 
 pub fn cumulative_logsumexp(b: &mut Builder, n: &Node) -> Result<Value> {
     let [x, _] = n.inputs()?;
     let dtype = b.dtype(x);
-    let wide = b.cast(
-        x,
-        if dtype == DType::F64 {
-            dtype
-        } else {
-            DType::F32
-        },
-    )?;
-    let result = Scan::of(b, n)?.run(b, wide, f64::NEG_INFINITY, logsumexp)?;
+    let working_dtype = if dtype == DType::F64 {
+        dtype
+    } else {
+        DType::F32
+    };
+
+    let x = b.cast(x, working_dtype)?;
+    let result = Scan::of(b, n)?.run(b, x, f64::NEG_INFINITY, logsumexp)?;
     b.cast(result, dtype)
 }
 
 fn logsumexp(b: &mut Builder, x: Value, axis: i64) -> Result<Value> {
+    // The shift keeps EXP from overflowing. It must be finite, or the difference could be NaN.
     let highest = b.reduce(Code::ReduceMax, x, &[axis], false)?;
     let shift = b.maximum(highest, f64::from(f32::MIN))?;
-    let spread = b.expand_dims(shift, axis)?;
-    let lowered = b.sub(x, spread)?;
-    let terms = b.exp(lowered)?;
+    let broadcast_shift = b.expand_dims(shift, axis)?;
+    let shifted = b.sub(x, broadcast_shift)?;
+
+    let terms = b.exp(shifted)?;
     let sum = b.reduce(Code::Sum, terms, &[axis], false)?;
-    let (log, is_nothing) = (b.log(sum)?, b.equal(sum, 0.0)?);
+    let log = b.log(sum)?;
+
     // The ADD kernel would make minus infinity finite.
+    let sum_is_zero = b.equal(sum, 0.0)?;
     let result = b.add(log, shift)?;
-    b.select(is_nothing, f64::NEG_INFINITY, result)
+    b.select(sum_is_zero, f64::NEG_INFINITY, result)
 }
+
+/// Reduces one axis of a tensor.
+type Reduction = fn(&mut Builder, Value, i64) -> Result<Value>;
 
 struct Scan {
     axis: usize,
-    longest: i64,
+    /// The length of the axis, or a bound on it.
+    max_length: i64,
     exclusive: bool,
     reverse: bool,
 }
@@ -66,65 +83,82 @@ impl Scan {
     fn of(b: &Builder, n: &Node) -> Result<Scan> {
         let [x, axis] = n.inputs()?;
         let axis = axis_index(b.known_int(axis, "the axis")?, b.rank(x)?)?;
-        let longest = b.dims(x)?[axis].value().unwrap_or(LONGEST);
         Ok(Scan {
             axis,
-            longest,
+            max_length: b.dims(x)?[axis].value().unwrap_or(MAX_LENGTH),
             exclusive: n.flag("exclusive")?,
             reverse: n.flag("reverse")?,
         })
     }
 
-    /// Puts `neutral` before the first element, where every window that reaches too far back ends up.
-    fn run(
+    fn run(&self, b: &mut Builder, x: Value, neutral: f64, reduction: Reduction) -> Result<Value> {
+        let window_axis = self.axis as i64 + 1;
+        let extents = b.dim_values(x)?;
+        let len = extents[self.axis];
+
+        let mut partials = self.with_neutral(b, x, extents, neutral)?;
+        let padded_len = b.add(len, 1)?;
+        let all_positions = b.iota(padded_len)?;
+
+        // How many elements a partial result covers.
+        let mut reach = 1;
+        while reach * RADIX < self.max_length {
+            let windows = self.windows(b, partials, all_positions, len, reach)?;
+            partials = reduction(b, windows, window_axis)?;
+            reach *= RADIX;
+        }
+
+        // The last round computes only the result. An exclusive scan starts at the neutral element
+        // and an inclusive one does not, so one of the two ends is left out.
+        let skips_first = self.exclusive == self.reverse;
+        let positions = b.iota(len)?;
+        let positions = b.add(positions, i64::from(skips_first))?;
+        let windows = self.windows(b, partials, positions, len, reach)?;
+        reduction(b, windows, window_axis)
+    }
+
+    /// Adds `neutral` at the end where the scan starts. `extents` are those of `x`.
+    fn with_neutral(
         &self,
         b: &mut Builder,
         x: Value,
+        mut extents: Vec<Value>,
         neutral: f64,
-        combine: fn(&mut Builder, Value, i64) -> Result<Value>,
     ) -> Result<Value> {
-        let (axis, mut extents) = (self.axis as i64, b.dim_values(x)?);
-        let len = std::mem::replace(&mut extents[self.axis], b.int(1));
-        let operands = [b.vector(&extents)?, b.scalar_like(x, neutral)];
-        let start = b.apply(Code::Fill, &operands)?;
-        let mut partial = b.concat(&if self.reverse { [x, start] } else { [start, x] }, axis)?;
-        let (count, mut reach) = (b.add(len, 1)?, 1);
-        let all = b.iota(count)?;
-        while reach * RADIX < self.longest {
-            let windows = self.windows(b, partial, all, len, reach)?;
-            (partial, reach) = (combine(b, windows, axis + 1)?, reach * RADIX);
-        }
-        let places = b.iota(len)?;
-        let wanted = b.add(places, i64::from(self.exclusive == self.reverse))?;
-        let windows = self.windows(b, partial, wanted, len, reach)?;
-        combine(b, windows, axis + 1)
+        extents[self.axis] = b.int(1);
+        let shape = b.vector(&extents)?;
+        let neutral = b.scalar_like(x, neutral);
+        let start = b.apply(Code::Fill, &[shape, neutral])?;
+
+        let parts = if self.reverse { [x, start] } else { [start, x] };
+        b.concat(&parts, self.axis as i64)
     }
 
-    /// Adds an axis with the partial results that lead up to each place, `reach` apart and the earliest first.
+    /// Adds an axis with the partial results that lead up to each position, `reach` apart and the
+    /// earliest first.
     fn windows(
         &self,
         b: &mut Builder,
-        partial: Value,
-        places: Value,
+        partials: Value,
+        positions: Value,
         len: Value,
         reach: i64,
     ) -> Result<Value> {
-        let distances = (0..RADIX)
+        let distances: Vec<_> = (0..RADIX)
             .rev()
             .map(|step| step * reach)
-            .filter(|&distance| distance < self.longest.max(1));
-        let (distances, places) = (
-            b.ints(&distances.collect::<Vec<_>>()),
-            b.expand_dims(places, 1)?,
-        );
-        let sources = match self.reverse {
-            true => b
-                .add(places, distances)
-                .and_then(|sources| b.minimum(sources, len))?,
-            false => b
-                .sub(places, distances)
-                .and_then(|sources| b.maximum(sources, 0))?,
+            .filter(|&distance| distance < self.max_length.max(1))
+            .collect();
+        let distances = b.ints(&distances);
+        let positions = b.expand_dims(positions, 1)?;
+
+        let indices = if self.reverse {
+            let later = b.add(positions, distances)?;
+            b.minimum(later, len)?
+        } else {
+            let earlier = b.sub(positions, distances)?;
+            b.maximum(earlier, 0)?
         };
-        b.gather(partial, sources, self.axis as i64)
+        b.gather(partials, indices, self.axis as i64)
     }
 }
