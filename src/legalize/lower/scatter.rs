@@ -1,10 +1,15 @@
 //! Ops that write at computed indices, or reduce by segment.
+//!
+//! TFLite's SCATTER_ND only adds into zeros. To replace instead, a lowering works out which update
+//! each slice ends up with, by a segment maximum over the updates' numbers, and gathers it.
 
+mod bincount;
 mod segments;
 
 use super::prelude::*;
-pub(super) use segments::{counts, rows_of_values};
-use segments::{segment_count, unsorted};
+use super::slicing::{mirror_pad, strided_slice};
+use segments::{Segments, segment_count};
+pub(super) use segments::{counts, value_row_ids};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     let scatters = vec![
@@ -15,48 +20,34 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         })
         .ignoring(&["validate_indices"]),
         one("TensorScatterUpdate", |b, n| scatter_update(b, n.inputs()?)),
-        one("TensorScatterAdd", |b, n| {
-            scatter_sum(b, Code::Add, n.inputs()?)
-        }),
-        one("TensorScatterSub", |b, n| {
-            scatter_sum(b, Code::Sub, n.inputs()?)
-        }),
+        one("TensorScatterAdd", |b, n| scatter_add(b, n.inputs()?)),
+        one("TensorScatterSub", |b, n| scatter_sub(b, n.inputs()?)),
         one("TensorScatterMax", |b, n| {
-            scatter_extreme(b, Code::UnsortedSegmentMax, Code::Maximum, n.inputs()?)
+            scatter_extreme(b, n, Code::UnsortedSegmentMax, Code::Maximum)
         }),
         one("TensorScatterMin", |b, n| {
-            scatter_extreme(b, Code::UnsortedSegmentMin, Code::Minimum, n.inputs()?)
+            scatter_extreme(b, n, Code::UnsortedSegmentMin, Code::Minimum)
         }),
         one("DynamicStitch ParallelDynamicStitch", stitch),
-        one("InvertPermutation", |b, n| inverse(b, n.input()?)),
+        one("InvertPermutation", |b, n| {
+            invert_permutation(b, n.input()?)
+        }),
         one("InplaceUpdate", |b, n| {
             by_rows(b, n.inputs()?, scatter_update)
         }),
-        one("InplaceAdd", |b, n| {
-            by_rows(b, n.inputs()?, |b, operands| {
-                scatter_sum(b, Code::Add, operands)
-            })
-        }),
-        one("InplaceSub", |b, n| {
-            by_rows(b, n.inputs()?, |b, operands| {
-                scatter_sum(b, Code::Sub, operands)
-            })
-        }),
+        one("InplaceAdd", |b, n| by_rows(b, n.inputs()?, scatter_add)),
+        one("InplaceSub", |b, n| by_rows(b, n.inputs()?, scatter_sub)),
         one("TensorStridedSliceUpdate", |b, n| {
             replace_slice(b, n, n.inputs()?)
         }),
-        one("StridedSliceGrad", |b, n| {
-            let [shape, begin, end, strides, gradient] = n.inputs()?;
-            let zero = b.zero_like(gradient);
-            let zeros = b.apply(Code::Fill, &[shape, zero])?;
-            replace_slice(b, n, [zeros, begin, end, strides, gradient])
-        }),
+        one("StridedSliceGrad", strided_slice_gradient),
         one("MirrorPadGrad", mirror_pad_gradient),
     ];
-    [scatters, segments::rows()].concat()
+    [scatters, segments::rows(), bincount::rows()].concat()
 }
 
-/// Adds updates to `x`, or with `Code::Sub` subtracts them. The last axis of `indices` holds coordinates.
+/// Adds updates to `x`, or with `Code::Sub` subtracts them. The last axis of `indices` holds
+/// coordinates.
 pub(in crate::legalize) fn scatter_sum(
     b: &mut Builder,
     code: Code,
@@ -67,29 +58,98 @@ pub(in crate::legalize) fn scatter_sum(
     b.apply(code, &[x, sums])
 }
 
-/// Replaces slices of `x`. The last axis of `indices` holds coordinates. Where they repeat, the last update stays.
+fn scatter_add(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
+    scatter_sum(b, Code::Add, operands)
+}
+
+fn scatter_sub(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
+    scatter_sum(b, Code::Sub, operands)
+}
+
+/// Replaces slices of `x`. The last axis of `indices` holds coordinates. Where they repeat, the last
+/// update stays.
 pub(in crate::legalize) fn scatter_update(
     b: &mut Builder,
     [x, indices, updates]: [Value; 3],
 ) -> Result<Value> {
-    let Slots {
-        depth,
-        count,
-        targets,
-    } = Slots::of(b, x, indices)?;
-    let (slice, writes) = (b.shape_part(x, depth, None)?, b.dim(targets, 0)?);
-    let rows = [
-        as_rows(b, x, count, slice)?,
-        as_rows(b, updates, writes, slice)?,
-    ];
-    let pool = b.concat(&rows, 0)?;
-    // The updates follow the old rows in the pool, so the highest number that a slot gets is the row to keep.
-    let (old, new) = (b.iota(count)?, b.iota(writes)?);
-    let new = b.add(new, count)?;
-    let latest = b.apply(Code::UnsortedSegmentMax, &[new, targets, count])?;
-    let sources = b.maximum(latest, old)?;
-    let (result, shape) = (b.gather(pool, sources, 0)?, b.shape(x)?);
-    b.reshape(result, shape)
+    let slices = Slices::of(b, x, indices)?;
+    let old_rows = as_rows(b, x, slices.count, slices.shape)?;
+    let new_rows = as_rows(b, updates, slices.update_count, slices.shape)?;
+    let all_rows = b.concat(&[old_rows, new_rows], 0)?;
+
+    // The updates follow the old rows, so the highest number that a slice gets is the row to keep.
+    let old_numbers = b.iota(slices.count)?;
+    let new_numbers = b.iota(slices.update_count)?;
+    let new_numbers = b.add(new_numbers, slices.count)?;
+    let latest = b.apply(
+        Code::UnsortedSegmentMax,
+        &[new_numbers, slices.targets, slices.count],
+    )?;
+    let kept = b.maximum(latest, old_numbers)?;
+
+    let result = b.gather(all_rows, kept, 0)?;
+    reshape_like(b, result, x)
+}
+
+/// Reduces the updates of each slice with `by_segment`, and combines that with `x` by `pairwise`.
+fn scatter_extreme(b: &mut Builder, n: &Node, by_segment: Code, pairwise: Code) -> Result<Value> {
+    let [x, indices, updates] = n.inputs()?;
+    let slices = Slices::of(b, x, indices)?;
+    let segments = Segments {
+        data: as_rows(b, updates, slices.update_count, slices.shape)?,
+        ids: slices.targets,
+        count: slices.count,
+    };
+
+    let extremes = segments.reduce(b, by_segment)?;
+    let extremes = reshape_like(b, extremes, x)?;
+    b.apply(pairwise, &[x, extremes])
+}
+
+/// The slices of a tensor that a scatter's indices can name, numbered in row-major order.
+struct Slices {
+    count: Value,
+    /// Of one slice.
+    shape: Value,
+    /// The slice that each update goes to, as an int32 vector.
+    targets: Value,
+    update_count: Value,
+}
+
+impl Slices {
+    fn of(b: &mut Builder, x: Value, indices: Value) -> Result<Slices> {
+        let depth = *b
+            .dims(indices)?
+            .last()
+            .context("the indices must not be a scalar")?;
+        let depth = b.known(depth, "the number of coordinates in an index")?;
+        let indexed_extents: Vec<_> = (0..depth)
+            .map(|axis| b.dim(x, axis))
+            .collect::<Result<_>>()?;
+
+        let count = b.product(&indexed_extents)?;
+        let targets = b.flat_indices(indices, &indexed_extents)?;
+        let shape = b.shape_part(x, depth, None)?;
+        let update_count = b.dim(targets, 0)?;
+        Ok(Slices {
+            count,
+            shape,
+            targets,
+            update_count,
+        })
+    }
+}
+
+/// Reshapes `x` to `count` rows of the shape `row_shape`.
+fn as_rows(b: &mut Builder, x: Value, count: Value, row_shape: Value) -> Result<Value> {
+    let count = b.vector(&[count])?;
+    let shape = b.concat(&[count, row_shape], 0)?;
+    b.reshape(x, shape)
+}
+
+fn reshape_like(b: &mut Builder, x: Value, like: Value) -> Result<Value> {
+    let shape = b.shape(like)?;
+    b.reshape(x, shape)
 }
 
 /// Scatters whole rows of `x`. A scalar update stands for all of them.
@@ -98,132 +158,98 @@ pub(in crate::legalize) fn by_rows(
     [x, rows, updates]: [Value; 3],
     scatter: fn(&mut Builder, [Value; 3]) -> Result<Value>,
 ) -> Result<Value> {
-    let rows = b.reshape_to(rows, &[-1, 1])?;
+    let indices = b.reshape_to(rows, &[-1, 1])?;
     let mut extents = b.dim_values(x)?;
-    *extents.first_mut().context("a scalar has no rows")? = b.dim(rows, 0)?;
+    let update_count = b.dim(indices, 0)?;
+    ensure!(!extents.is_empty(), "a scalar has no rows");
+    extents[0] = update_count;
+
     let shape = b.pack(&extents, 0)?;
-    let code = if b.ty(updates).rank() == Some(0) {
-        Code::BroadcastTo
+    let updates = if b.ty(updates).rank() == Some(0) {
+        b.broadcast_to(updates, shape)?
     } else {
-        Code::Reshape
+        b.reshape(updates, shape)?
     };
-    let updates = b.apply(code, &[updates, shape])?;
-    scatter(b, [x, rows, updates])
+    scatter(b, [x, indices, updates])
 }
 
-/// `x[begin:end:strides] = new`, with the node's masks. Slicing the numbers of the places tells which are meant.
+/// `x[begin:end:strides] = new`, with the node's masks.
 pub(in crate::legalize) fn replace_slice(
     b: &mut Builder,
     n: &Node,
     [x, begin, end, strides, new]: [Value; 5],
 ) -> Result<Value> {
-    let places = b.positions(x)?;
-    let places = super::slicing::strided_slice(b, n, [places, begin, end, strides])?;
-    let new = b
-        .shape(places)
-        .and_then(|shape| b.broadcast_to(new, shape))?;
-    let (operands, shape) = ([b.flatten(x)?, places, new], b.shape(x)?);
-    let updated = by_rows(b, operands, scatter_update)?;
+    // The same slice of the elements' flat indices tells which are meant.
+    let all_indices = b.positions(x)?;
+    let indices = strided_slice(b, n, [all_indices, begin, end, strides])?;
+    let slice_shape = b.shape(indices)?;
+    let updates = b.broadcast_to(new, slice_shape)?;
+
+    let flat = b.flatten(x)?;
+    let shape = b.shape(x)?;
+    let updated = by_rows(b, [flat, indices, updates], scatter_update)?;
     b.reshape(updated, shape)
 }
 
-/// Pads the numbers of the places, and sums the gradient by them.
+fn strided_slice_gradient(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [shape, begin, end, strides, gradient] = n.inputs()?;
+    let zero = b.zero_like(gradient);
+    let zeros = b.apply(Code::Fill, &[shape, zero])?;
+    replace_slice(b, n, [zeros, begin, end, strides, gradient])
+}
+
+/// Pads the elements' flat indices, which tells where each part of the gradient belongs.
 fn mirror_pad_gradient(b: &mut Builder, n: &Node) -> Result<Value> {
     let [gradient, amounts] = n.inputs()?;
-    let (amounts, padded) = (b.narrow_indices(amounts)?, b.shape(gradient)?);
-    let shape = b
-        .reduce(Code::Sum, amounts, &[1], false)
-        .and_then(|added| b.sub(padded, added))?;
+    let amounts = b.narrow_indices(amounts)?;
+    let padded_shape = b.shape(gradient)?;
+    let added = b.reduce(Code::Sum, amounts, &[1], false)?;
+    let shape = b.sub(padded_shape, added)?;
+
     let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
-    let places = b
-        .iota(count)
-        .and_then(|numbers| b.reshape(numbers, shape))?;
-    let places = super::slicing::mirror_pad(b, n, [places, amounts])?;
-    let sums = b.apply(Code::UnsortedSegmentSum, &[gradient, places, count])?;
+    let indices = b.iota(count)?;
+    let indices = b.reshape(indices, shape)?;
+    let sources = mirror_pad(b, n, [indices, amounts])?;
+
+    let sums = b.apply(Code::UnsortedSegmentSum, &[gradient, sources, count])?;
     b.reshape(sums, shape)
 }
 
-fn scatter_extreme(
-    b: &mut Builder,
-    by_segment: Code,
-    pairwise: Code,
-    [x, indices, updates]: [Value; 3],
-) -> Result<Value> {
-    let Slots {
-        depth,
-        count,
-        targets,
-    } = Slots::of(b, x, indices)?;
-    let (slice, writes) = (b.shape_part(x, depth, None)?, b.dim(targets, 0)?);
-    let rows = as_rows(b, updates, writes, slice)?;
-    let (extremes, shape) = (
-        unsorted(b, by_segment, [rows, targets, count])?,
-        b.shape(x)?,
-    );
-    let extremes = b.reshape(extremes, shape)?;
-    b.apply(pairwise, &[x, extremes])
-}
-
-/// The slices of a tensor that coordinates can name, numbered in order.
-struct Slots {
-    /// How many axes the coordinates cover.
-    depth: i64,
-    count: Value,
-    /// The slot of each update, as an int32 vector.
-    targets: Value,
-}
-
-impl Slots {
-    fn of(b: &mut Builder, x: Value, indices: Value) -> Result<Slots> {
-        let depth = *b
-            .dims(indices)?
-            .last()
-            .context("the indices must not be a scalar")?;
-        let depth = b.known(depth, "the number of coordinates in an index")?;
-        let extents: Vec<_> = (0..depth)
-            .map(|axis| b.dim(x, axis))
-            .collect::<Result<_>>()?;
-        Ok(Slots {
-            depth,
-            count: b.product(&extents)?,
-            targets: b.flat_indices(indices, &extents)?,
-        })
-    }
-}
-
-/// Reshapes `x` to `count` slices of the shape `slice`.
-fn as_rows(b: &mut Builder, x: Value, count: Value, slice: Value) -> Result<Value> {
-    let count = b.vector(&[count])?;
-    let shape = b.concat(&[count, slice], 0)?;
-    b.reshape(x, shape)
-}
-
+/// `result[indices[i]] = parts[i]` for each `i`. Where indices repeat, the last row stays.
 fn stitch(b: &mut Builder, n: &Node) -> Result<Value> {
     let (indices, parts) = n.all_inputs().split_at(n.all_inputs().len() / 2);
     ensure!(
         !parts.is_empty() && indices.len() == parts.len(),
         "it needs as many index tensors as data tensors"
     );
-    let slice = b.shape_part(parts[0], b.rank(indices[0])? as i64, None)?;
-    let (mut targets, mut rows) = (Vec::new(), Vec::new());
+    let index_rank = b.rank(indices[0])?;
+    let row_shape = b.shape_part(parts[0], index_rank as i64, None)?;
+
+    let mut targets = Vec::new();
+    let mut rows = Vec::new();
     for (&indices, &part) in indices.iter().zip(parts) {
         let flat = b.flatten(indices)?;
         let count = b.dim(flat, 0)?;
         targets.push(flat);
-        rows.push(as_rows(b, part, count, slice)?);
+        rows.push(as_rows(b, part, count, row_shape)?);
     }
-    let (targets, pool) = (b.concat(&targets, 0)?, b.concat(&rows, 0)?);
-    let (writes, count) = (b.dim(targets, 0)?, segment_count(b, targets)?);
-    let numbers = b.iota(writes)?;
-    let latest = b.apply(Code::UnsortedSegmentMax, &[numbers, targets, count])?;
-    // TensorFlow leaves a row that no index names undefined.
-    let sources = b.maximum(latest, 0)?;
-    b.gather(pool, sources, 0)
+    let targets = b.concat(&targets, 0)?;
+    let rows = b.concat(&rows, 0)?;
+
+    let row_count = b.dim(targets, 0)?;
+    let result_len = segment_count(b, targets)?;
+    let numbers = b.iota(row_count)?;
+    let latest = b.apply(Code::UnsortedSegmentMax, &[numbers, targets, result_len])?;
+
+    // TensorFlow leaves a row that no index names undefined, so the first will do.
+    let kept = b.maximum(latest, 0)?;
+    b.gather(rows, kept, 0)
 }
 
-pub(super) fn inverse(b: &mut Builder, permutation: Value) -> Result<Value> {
+/// Each segment has one element, so the sum only moves it.
+pub(super) fn invert_permutation(b: &mut Builder, permutation: Value) -> Result<Value> {
     let len = b.dim(permutation, 0)?;
-    let places = b.iota(len)?;
-    let inverse = b.apply(Code::UnsortedSegmentSum, &[places, permutation, len])?;
+    let indices = b.iota(len)?;
+    let inverse = b.apply(Code::UnsortedSegmentSum, &[indices, permutation, len])?;
     b.cast(inverse, b.dtype(permutation))
 }

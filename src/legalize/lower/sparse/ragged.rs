@@ -1,7 +1,11 @@
-//! Ragged tensors: flat values, and for each ragged axis the places where its rows start, followed by the end.
+//! Ragged tensors.
+//!
+//! A ragged tensor is flat values, and row splits for each ragged axis: the index at which each row
+//! starts, followed by the end of the last. The splits of an outer axis index the rows of the next.
+//! The lowerings follow the splits inwards to compute indices, and gather the values once.
 
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::scatter::{counts, rows_of_values};
+use crate::legalize::lower::scatter::{counts, value_row_ids};
 
 pub fn rows() -> Vec<Lowering> {
     vec![
@@ -11,157 +15,260 @@ pub fn rows() -> Vec<Lowering> {
     ]
 }
 
-fn splits_of(b: &mut Builder, lengths: Value) -> Result<Value> {
-    let operands = [b.pad(lengths, &[[1, 0]])?, b.int(0)];
-    b.apply(Code::Cumsum, &operands)
+fn splits_from_lengths(b: &mut Builder, lengths: Value) -> Result<Value> {
+    let from_zero = b.pad(lengths, &[[1, 0]])?;
+    let axis = b.int(0);
+    b.apply(Code::Cumsum, &[from_zero, axis])
 }
 
-/// Where each of `rows` starts, and how long it is. The row after the last is empty.
-fn spans(b: &mut Builder, splits: Value, rows: Value) -> Result<[Value; 2]> {
-    let (len, next) = (b.dim(splits, 0)?, b.add(rows, 1)?);
-    let last = b.sub(len, 1)?;
-    let next = b.minimum(next, last)?;
-    let (starts, ends) = (b.gather(splits, rows, 0)?, b.gather(splits, next, 0)?);
-    Ok([starts, b.sub(ends, starts)?])
+/// Where some rows lie among the values.
+struct Spans {
+    starts: Value,
+    lengths: Value,
 }
 
-/// For rows of the given lengths: their splits, then the row of each value and its place in that row.
-fn enumerate(b: &mut Builder, lengths: Value) -> Result<[Value; 3]> {
-    let splits = splits_of(b, lengths)?;
-    let total = b.element(splits, -1)?;
-    let rows = rows_of_values(b, splits, total)?;
-    let (places, starts) = (b.iota(total)?, b.gather(splits, rows, 0)?);
-    Ok([splits, rows, b.sub(places, starts)?])
+impl Spans {
+    /// `rows` may name the row after the last, which is empty.
+    fn of(b: &mut Builder, splits: Value, rows: Value) -> Result<Spans> {
+        let split_count = b.dim(splits, 0)?;
+        let next_rows = b.add(rows, 1)?;
+        let last_split = b.sub(split_count, 1)?;
+        let next_rows = b.minimum(next_rows, last_split)?;
+
+        let starts = b.gather(splits, rows, 0)?;
+        let ends = b.gather(splits, next_rows, 0)?;
+        let lengths = b.sub(ends, starts)?;
+        Ok(Spans { starts, lengths })
+    }
+}
+
+/// How a new ragged axis divides its values into rows.
+struct Partition {
+    splits: Value,
+    /// The row of each value.
+    row_ids: Value,
+    /// The index of each value within its row.
+    columns: Value,
+}
+
+impl Partition {
+    fn from_lengths(b: &mut Builder, lengths: Value) -> Result<Partition> {
+        let splits = splits_from_lengths(b, lengths)?;
+        let value_count = b.element(splits, -1)?;
+        let row_ids = value_row_ids(b, splits, value_count)?;
+
+        let indices = b.iota(value_count)?;
+        let row_starts = b.gather(splits, row_ids, 0)?;
+        let columns = b.sub(indices, row_starts)?;
+        Ok(Partition {
+            splits,
+            row_ids,
+            columns,
+        })
+    }
+}
+
+/// Works out which value each element takes, an axis at a time. Padding takes the one after the last,
+/// where the default is put.
+fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [shape, values, default, ref partitions @ ..] = *n.all_inputs() else {
+        bail!("it needs at least 4 inputs");
+    };
+    let nested_splits = nested_splits(b, n, partitions)?;
+    let shape = b.narrow_indices(shape)?;
+    let rank = nested_splits.len() + b.rank(values)?;
+    let requested = RequestedShape::new(b, shape, rank)?;
+
+    let mut indices = outermost_rows(b, nested_splits[0], requested)?;
+    for (level, &splits) in nested_splits.iter().enumerate() {
+        let longest = longest_row(b, splits)?;
+        let width = requested.extent(b, level + 1, longest)?;
+        indices = expand_rows(b, splits, indices, width)?;
+    }
+
+    let value_extents = b.dim_values(values)?;
+    for (axis, &extent) in value_extents.iter().enumerate().skip(1) {
+        requested.ensure_unchanged(b, nested_splits.len() + axis, extent)?;
+    }
+
+    let values = append_default(b, values, value_extents, default)?;
+    b.gather(values, indices, 0)
 }
 
 /// The int32 splits of each ragged axis, however the node describes its rows.
-fn partitions(b: &mut Builder, n: &Node, tensors: &[Value]) -> Result<Vec<Value>> {
-    let (mut splits, mut rows) = (Vec::new(), None);
-    for (kind, &tensor) in n
-        .attr::<Vec<String>>("row_partition_types")?
-        .iter()
-        .zip(tensors)
-    {
-        let tensor = b.narrow_indices(tensor)?;
-        match (kind.as_str(), rows) {
-            ("FIRST_DIM_SIZE", None) => rows = Some(tensor),
-            ("ROW_SPLITS", _) => splits.push(tensor),
-            ("VALUE_ROWIDS", Some(count)) => {
-                let lengths = counts(b, tensor, count)?;
-                splits.push(splits_of(b, lengths)?);
+fn nested_splits(b: &mut Builder, n: &Node, partitions: &[Value]) -> Result<Vec<Value>> {
+    let kinds: Vec<String> = n.attr("row_partition_types")?;
+    let mut nested = Vec::new();
+    // Of the next axis. Row ids do not tell it, since the last rows may be empty.
+    let mut row_count = None;
+
+    for (kind, &partition) in kinds.iter().zip(partitions) {
+        let partition = b.narrow_indices(partition)?;
+        let splits = match (kind.as_str(), row_count) {
+            ("FIRST_DIM_SIZE", None) => {
+                row_count = Some(partition);
+                continue;
+            }
+            ("ROW_SPLITS", _) => partition,
+            ("VALUE_ROWIDS", Some(row_count)) => {
+                let lengths = counts(b, partition, row_count)?;
+                splits_from_lengths(b, lengths)?
             }
             _ => unsupported!("tf2lite does not implement rows that are given as {kind} here"),
-        }
-        rows = splits
-            .last()
-            .map_or(Ok(rows), |&latest| b.element(latest, -1).map(Some))?;
+        };
+        nested.push(splits);
+        row_count = Some(b.element(splits, -1)?);
     }
-    ensure!(!splits.is_empty(), "it has no row partition");
-    Ok(splits)
+
+    ensure!(!nested.is_empty(), "it has no row partition");
+    Ok(nested)
 }
 
-/// Works out which value each place takes, an axis at a time. Padding takes the one after the last: the default.
-fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [shape, values, default, ref tensors @ ..] = *n.all_inputs() else {
-        bail!("it needs at least 4 inputs")
-    };
-    let (splits, shape) = (partitions(b, n, tensors)?, b.narrow_indices(shape)?);
-    let rank = splits.len() + b.rank(values)?;
-    // A scalar -1 leaves every extent open.
-    let axes = b.ints(&[rank as i64]);
-    let shape = b.broadcast_to(shape, axes)?;
-    let extent = |b: &mut Builder, axis: usize, natural: Value| {
-        let wanted = b.element(shape, axis as i64)?;
-        let is_open = b.less(wanted, 0)?;
-        match b.uniform_value(is_open) {
-            Some(open) => Ok(if open == 0.0 { wanted } else { natural }),
-            None => b.select(is_open, natural, wanted),
-        }
-    };
-    let len = b.dim(splits[0], 0)?;
-    let rows = b.sub(len, 1)?;
-    let height = extent(b, 0, rows)?;
-    let mut sources = b.iota(height).and_then(|places| b.minimum(places, rows))?;
-    for (level, &splits) in splits.iter().enumerate() {
-        let every_row = b.dim(splits, 0).and_then(|len| b.iota(len))?;
-        let [_, lengths] = spans(b, splits, every_row)?;
-        let longest = b.reduce(Code::ReduceMax, lengths, &[0], false)?;
-        let (width, rows) = (extent(b, level + 1, longest)?, b.expand_dims(sources, -1)?);
-        let ([starts, lengths], places, end) = (
-            spans(b, splits, rows)?,
-            b.iota(width)?,
-            b.element(splits, -1)?,
-        );
-        let (is_inside, inside) = (b.less(places, lengths)?, b.add(starts, places)?);
-        sources = b.select(is_inside, inside, end)?;
+/// The shape of the dense result, in which a negative extent asks for the natural one.
+#[derive(Clone, Copy)]
+struct RequestedShape(Value);
+
+impl RequestedShape {
+    /// A scalar -1 stands for that on every axis.
+    fn new(b: &mut Builder, shape: Value, rank: usize) -> Result<Self> {
+        let len = b.ints(&[rank as i64]);
+        Ok(RequestedShape(b.broadcast_to(shape, len)?))
     }
-    let mut row_shape = b.dim_values(values)?;
-    for (axis, &own) in row_shape.iter().enumerate().skip(1) {
-        let wanted = extent(b, splits.len() + axis, own)?;
-        if wanted != own
-            && b.fact(wanted)
-                .int()
-                .is_none_or(|size| b.fact(own).int() != Some(size))
-        {
+
+    fn extent(self, b: &mut Builder, axis: usize, natural: Value) -> Result<Value> {
+        let requested = b.element(self.0, axis as i64)?;
+        let is_natural = b.less(requested, 0)?;
+        match b.uniform_value(is_natural) {
+            Some(0.0) => Ok(requested),
+            Some(_) => Ok(natural),
+            None => b.select(is_natural, natural, requested),
+        }
+    }
+
+    fn ensure_unchanged(self, b: &mut Builder, axis: usize, natural: Value) -> Result<()> {
+        let extent = self.extent(b, axis, natural)?;
+        let size = b.fact(extent).int();
+        let is_same_size = size.is_some() && size == b.fact(natural).int();
+        if extent != natural && !is_same_size {
             unsupported!("tf2lite pads and cuts only the ragged axes and the first");
         }
+        Ok(())
     }
-    row_shape[0] = b.int(1);
-    let row_shape = b.vector(&row_shape)?;
-    let filler = b.broadcast_to(default, row_shape)?;
-    let pool = b.concat(&[values, filler], 0)?;
-    b.gather(pool, sources, 0)
 }
 
+/// The row for each index along the result's first axis. Padding takes the row after the last.
+fn outermost_rows(b: &mut Builder, splits: Value, requested: RequestedShape) -> Result<Value> {
+    let split_count = b.dim(splits, 0)?;
+    let row_count = b.sub(split_count, 1)?;
+    let height = requested.extent(b, 0, row_count)?;
+    let rows = b.iota(height)?;
+    b.minimum(rows, row_count)
+}
+
+fn longest_row(b: &mut Builder, splits: Value) -> Result<Value> {
+    // With the empty row after the last, there is always one to take the maximum of.
+    let split_count = b.dim(splits, 0)?;
+    let rows = b.iota(split_count)?;
+    let spans = Spans::of(b, splits, rows)?;
+    b.reduce(Code::ReduceMax, spans.lengths, &[0], false)
+}
+
+/// Replaces each of `rows` by the indices of its first `width` elements, along a new last axis.
+/// Padding takes the index after the last.
+fn expand_rows(b: &mut Builder, splits: Value, rows: Value, width: Value) -> Result<Value> {
+    let rows = b.expand_dims(rows, -1)?;
+    let spans = Spans::of(b, splits, rows)?;
+    let columns = b.iota(width)?;
+    let end = b.element(splits, -1)?;
+
+    let is_inside = b.less(columns, spans.lengths)?;
+    let indices = b.add(spans.starts, columns)?;
+    b.select(is_inside, indices, end)
+}
+
+/// `extents` are those of `values`.
+fn append_default(
+    b: &mut Builder,
+    values: Value,
+    mut extents: Vec<Value>,
+    default: Value,
+) -> Result<Value> {
+    extents[0] = b.int(1);
+    let shape = b.vector(&extents)?;
+    let default = b.broadcast_to(default, shape)?;
+    b.concat(&[values, default], 0)
+}
+
+/// A row for each start, limit and step, any of which may be one scalar for all rows.
 fn range(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let [start, limit, step] = n.inputs::<3>()?.map(|x| b.flatten(x));
-    let (start, limit, step) = (start?, limit?, step?);
-    let shortfall = b.sub(start, limit)?;
-    let negated = b.floor_div(shortfall, step)?;
-    let lengths = b.neg(negated).and_then(|lengths| b.maximum(lengths, 0))?;
-    let lengths = b.cast(lengths, DType::I32)?;
-    let ([splits, rows, places], shape) = (enumerate(b, lengths)?, b.shape(lengths)?);
-    let [start, step] = [start, step].map(|x| {
-        b.broadcast_to(x, shape)
-            .and_then(|all| b.gather(all, rows, 0))
-    });
-    let places = b.cast(places, b.dtype(limit))?;
-    let advance = b.mul(places, step?)?;
-    Ok(vec![
-        b.cast(splits, n.attr_or("Tsplits", DType::I64)?)?,
-        b.add(start?, advance)?,
-    ])
+    let [start, limit, step] = n.inputs()?;
+    let start = b.flatten(start)?;
+    let limit = b.flatten(limit)?;
+    let step = b.flatten(step)?;
+
+    let lengths = range_lengths(b, start, limit, step)?;
+    let partition = Partition::from_lengths(b, lengths)?;
+
+    let shape = b.shape(lengths)?;
+    let start_by_row = b.broadcast_to(start, shape)?;
+    let start_by_value = b.gather(start_by_row, partition.row_ids, 0)?;
+    let step_by_row = b.broadcast_to(step, shape)?;
+    let step_by_value = b.gather(step_by_row, partition.row_ids, 0)?;
+
+    let columns = b.cast(partition.columns, b.dtype(limit))?;
+    let distances = b.mul(columns, step_by_value)?;
+    let splits = b.cast(partition.splits, n.attr_or("Tsplits", DType::I64)?)?;
+    let values = b.add(start_by_value, distances)?;
+    Ok(vec![splits, values])
 }
 
+/// `ceil((limit - start) / step)` in int32, or zero where that is negative.
+fn range_lengths(b: &mut Builder, start: Value, limit: Value, step: Value) -> Result<Value> {
+    // There is no division that rounds up, so the negated quotient is rounded down.
+    let negated_span = b.sub(start, limit)?;
+    let negated_lengths = b.floor_div(negated_span, step)?;
+    let lengths = b.neg(negated_lengths)?;
+    let lengths = b.maximum(lengths, 0)?;
+    b.cast(lengths, DType::I32)
+}
+
+/// Gives the splits of each ragged axis of the result, and then its values.
 fn gather(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let [ref nested @ .., values, indices] = *n.all_inputs() else {
-        bail!("it needs at least 3 inputs")
+    let [ref nested_splits @ .., values, indices] = *n.all_inputs() else {
+        bail!("it needs at least 3 inputs");
     };
-    let (extents, mut results) = (b.dim_values(indices)?, Vec::new());
-    for axis in 1..extents.len() {
-        let starts = b
-            .product(&extents[..axis])
-            .and_then(|rows| b.add(rows, 1))?;
-        results.push(b.iota(starts).and_then(|rows| b.mul(rows, extents[axis]))?);
+    let mut result_splits = uniform_splits(b, indices)?;
+
+    // The rows that are gathered at one level name those to gather at the next.
+    let indices = b.narrow_indices(indices)?;
+    let mut indices = b.flatten(indices)?;
+    for &splits in nested_splits {
+        let splits = b.narrow_indices(splits)?;
+        let spans = Spans::of(b, splits, indices)?;
+        let partition = Partition::from_lengths(b, spans.lengths)?;
+        let row_starts = b.gather(spans.starts, partition.row_ids, 0)?;
+        indices = b.add(row_starts, partition.columns)?;
+        result_splits.push(partition.splits);
     }
-    let mut wanted = b
-        .narrow_indices(indices)
-        .and_then(|indices| b.flatten(indices))?;
-    for &splits in nested {
-        let [starts, lengths] = b
-            .narrow_indices(splits)
-            .and_then(|splits| spans(b, splits, wanted))?;
-        let [splits, rows, places] = enumerate(b, lengths)?;
-        wanted = b
-            .gather(starts, rows, 0)
-            .and_then(|starts| b.add(starts, places))?;
-        results.push(splits);
+
+    let splits_dtype = n.attr_or("Tsplits", DType::I64)?;
+    let mut results = Vec::new();
+    for splits in result_splits {
+        results.push(b.cast(splits, splits_dtype)?);
     }
-    let dtype = n.attr_or("Tsplits", DType::I64)?;
-    let mut results: Vec<_> = results
-        .into_iter()
-        .map(|splits| b.cast(splits, dtype))
-        .collect::<Result<_>>()?;
-    results.push(b.gather(values, wanted, 0)?);
+    results.push(b.gather(values, indices, 0)?);
     Ok(results)
+}
+
+/// The splits that a dense tensor has if every axis but its first is taken as ragged.
+fn uniform_splits(b: &mut Builder, x: Value) -> Result<Vec<Value>> {
+    let extents = b.dim_values(x)?;
+    let mut nested = Vec::new();
+    for axis in 1..extents.len() {
+        let row_count = b.product(&extents[..axis])?;
+        let split_count = b.add(row_count, 1)?;
+        let rows = b.iota(split_count)?;
+        nested.push(b.mul(rows, extents[axis])?);
+    }
+    Ok(nested)
 }
