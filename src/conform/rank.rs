@@ -1,9 +1,16 @@
 //! Runs an op on fewer axes, by merging neighbours that it treats alike.
+//!
+//! Merging neighbouring axes is a reshape, which moves no data. So the operands are reshaped to a rank that the kernel
+//! takes, and the result is reshaped back. Extents are int32 scalars throughout, which fold wherever they are known.
 
+mod elementwise;
 mod movement;
+mod unshaped;
+
+pub use elementwise::with_explicit_broadcast;
 
 use super::Replacement;
-use crate::ir::{Dim, Op, Type, Value, attrs};
+use crate::ir::{Op, Value};
 use crate::ops::{self, Builder, Class, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{KEEP_DIMS, SQUEEZE_DIMS};
@@ -22,139 +29,70 @@ pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
         Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll => {
             Some(reduce_as_matrix(b, op)?)
         }
-        code if ops::row(code)?.class == Class::Elementwise => match with_merged_axes(b, op, most)?
-        {
-            None => Some(with_explicit_broadcast(b, op)?),
-            merged => merged,
-        },
+        code if ops::row(code)?.class == Class::Elementwise => {
+            Some(elementwise::reduce_rank(b, op, most)?)
+        }
         _ => None,
     };
     Ok(result.map(|result| vec![result]))
 }
 
 fn squeeze_as_reshape(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    let (x, named) = (op.inputs[0], op.attrs.get(SQUEEZE_DIMS));
+    let x = op.inputs[0];
     let extents = b.dim_values(x)?;
-    let axes: Vec<_> = named
-        .into_iter()
-        .map(|axis| axis_index(axis, extents.len()))
-        .collect::<Result<_>>()?;
-    if axes.is_empty() {
-        let shape = b
-            .ty(op.output())
-            .dims
-            .clone()
-            .and_then(|dims| b.constant_shape(&dims));
-        return shape.map(|shape| b.reshape(x, shape)).transpose();
+    let squeezed = axis_indices(&op.attrs.get(SQUEEZE_DIMS), extents.len())?;
+    if squeezed.is_empty() {
+        // Every axis of size 1 goes, and only the result's type tells which those are.
+        let dims = b.ty(op.output()).dims.clone();
+        let Some(shape) = dims.and_then(|dims| b.constant_shape(&dims)) else {
+            return Ok(None);
+        };
+        return b.reshape(x, shape).map(Some);
     }
-    let kept: Vec<_> = (0..extents.len())
-        .filter(|axis| !axes.contains(axis))
-        .map(|axis| extents[axis])
-        .collect();
-    b.reshape_by(x, &kept).map(Some)
+
+    let kept = other_axes(&squeezed, extents.len());
+    b.reshape_by(x, &extents_along(&extents, &kept)).map(Some)
 }
 
 /// Reduces in one step, with the reduced axes moved last: a mean of means would round twice.
 fn reduce_as_matrix(b: &mut Builder, op: &Op) -> Result<Value> {
-    let extents = b.dim_values(op.inputs[0])?;
-    let axes = movement::constant_axes(b, op.inputs[1], extents.len())?;
-    let (reduced, kept): (Vec<_>, Vec<_>) =
-        (0..extents.len()).partition(|axis| axes.contains(axis));
-    let of = |axes: &[usize]| axes.iter().map(|&axis| extents[axis]).collect::<Vec<_>>();
-    let size = [b.product(&of(&kept))?, b.product(&of(&reduced))?];
-    let moved = b.transpose(op.inputs[0], &[&kept[..], &reduced].concat())?;
-    let matrix = b.reshape_by(moved, &size)?;
-    let (result, mut shape) = (b.reduce(op.code, matrix, &[1], false)?, of(&kept));
+    let x = op.inputs[0];
+    let extents = b.dim_values(x)?;
+    let mut reduced = constant_axes(b, op.inputs[1], extents.len())?;
+    reduced.sort_unstable();
+    reduced.dedup();
+    let kept = other_axes(&reduced, extents.len());
+
+    let rows = b.product(&extents_along(&extents, &kept))?;
+    let columns = b.product(&extents_along(&extents, &reduced))?;
+    let moved = b.transpose(x, &[&kept[..], &reduced].concat())?;
+    let matrix = b.reshape_by(moved, &[rows, columns])?;
+    let result = b.reduce(op.code, matrix, &[1], false)?;
+
+    let mut result_extents = extents_along(&extents, &kept);
     if op.attrs.get(KEEP_DIMS) {
-        reduced
-            .into_iter()
-            .for_each(|axis| shape.insert(axis, b.int(1)));
+        for axis in reduced {
+            result_extents.insert(axis, b.int(1));
+        }
     }
-    b.reshape_by(result, &shape)
+    b.reshape_by(result, &result_extents)
 }
 
-/// Neighbouring axes merge where every operand either spans both or broadcasts along both.
-fn with_merged_axes(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Value>> {
-    let Some(dims) = b.ty(op.output()).dims.clone() else {
-        return Ok(None);
-    };
-    let padded = |x: &Value| {
-        b.dims(*x)
-            .map(|own| [vec![Dim::ONE; dims.len() - own.len()], own].concat())
-    };
-    let operands: Vec<_> = op.inputs.iter().map(padded).collect::<Result<_>>()?;
-    if operands.iter().any(|own| {
-        own.iter()
-            .zip(&dims)
-            .any(|(own, dim)| !own.is(1) && own != dim)
-    }) {
-        return Ok(None);
-    }
-    let axes: Vec<_> = (0..dims.len()).filter(|&axis| !dims[axis].is(1)).collect();
-    let groups: Vec<_> = axes
-        .chunk_by(|&a, &b| operands.iter().all(|own| own[a].is(1) == own[b].is(1)))
-        .collect();
-    if groups.len() > most {
-        return Ok(None);
-    }
-    let (one, mut inputs) = (b.int(1), Vec::new());
-    let mut result_extents = vec![one; dims.len()];
-    for (&x, own) in op.inputs.iter().zip(&operands) {
-        let extents = [vec![one; dims.len() - b.rank(x)?], b.dim_values(x)?].concat();
-        (0..dims.len())
-            .filter(|&axis| !own[axis].is(1))
-            .for_each(|axis| result_extents[axis] = extents[axis]);
-        let merged = groups
-            .iter()
-            .map(|group| b.product(&extents[group[0]..=group[group.len() - 1]]));
-        let merged: Vec<_> = merged.collect::<Result<_>>()?;
-        inputs.push(b.reshape_by(x, &merged)?);
-    }
-    let result = b.emit(op.code, &inputs, op.attrs.clone())?;
-    b.reshape_by(result, &result_extents).map(Some)
+/// The axes that an operand names, none negative.
+fn constant_axes(b: &Builder, axes: Value, rank: usize) -> Result<Vec<usize>> {
+    let axes = b.known_ints(axes, &format!("with a rank of {rank}, the axes"))?;
+    axis_indices(&axes, rank)
 }
 
-/// Broadcasts the operands by separate ops, so that the kernel need not.
-pub fn with_explicit_broadcast(b: &mut Builder, op: &Op) -> Result<Value> {
-    let (shape, result) = (common_shape(b, op)?, b.ty(op.output()).clone());
-    // Declaring the operands' types is what shows their shapes to be equal. Without a rank, only vectors can show it.
-    let common = if result.dims.is_some() {
-        result.clone()
-    } else {
-        Type::of_rank(result.dtype, Some(1))
-    };
-    let mut inputs = Vec::new();
-    for &x in &op.inputs {
-        let ty = common.with_dtype(b.dtype(x));
-        let (code, operands) = match result.dims {
-            Some(_) => (Code::BroadcastTo, [x, shape]),
-            None => (Code::Reshape, [b.broadcast_to(x, shape)?, b.ints(&[-1])]),
-        };
-        inputs.push(if *b.ty(x) == ty {
-            x
-        } else {
-            b.emit_declared(code, &operands, attrs![], vec![ty])?[0]
-        });
-    }
-    let computed = b.emit(op.code, &inputs, op.attrs.clone())?;
-    if result.dims.is_some() {
-        Ok(computed)
-    } else {
-        b.reshape(computed, shape)
-    }
+/// Counts each axis from the front.
+pub fn axis_indices(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    axes.iter().map(|&axis| axis_index(axis, rank)).collect()
 }
 
-fn common_shape(b: &mut Builder, op: &Op) -> Result<Value> {
-    if let Some(&full) = op
-        .inputs
-        .iter()
-        .find(|&&x| b.ty(x).same_shape(b.ty(op.output())))
-    {
-        return b.shape(full);
-    }
-    let first = b.shape(op.inputs[0])?;
-    op.inputs[1..].iter().try_fold(first, |shape, &x| {
-        let own = b.shape(x)?;
-        b.apply(Code::BroadcastArgs, &[shape, own])
-    })
+fn other_axes(axes: &[usize], rank: usize) -> Vec<usize> {
+    (0..rank).filter(|axis| !axes.contains(axis)).collect()
+}
+
+fn extents_along(extents: &[Value], axes: &[usize]) -> Vec<Value> {
+    axes.iter().map(|&axis| extents[axis]).collect()
 }

@@ -25,18 +25,17 @@ pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
 
 /// Slices with a negative id go to an extra first segment, which is then cut off.
 fn sum_by_scattering(b: &mut Builder, op: &Op) -> Result<Value> {
-    let (x, ids) = (
-        b.expand_dims(op.inputs[0], 0)?,
-        b.maximum(op.inputs[1], -1)?,
-    );
-    let (ids, count) = (b.add(ids, 1)?, b.add(op.inputs[2], 1)?);
+    let x = b.expand_dims(op.inputs[0], 0)?;
+    let ids = b.maximum(op.inputs[1], -1)?;
+    let ids = b.add(ids, 1)?;
+    let count = b.add(op.inputs[2], 1)?;
     let ids = b.expand_dims(ids, 0)?;
-    let parts = [
-        b.reshape_to(count, &[1])?,
-        b.shape_part(x, b.rank(ids)? as i64, None)?,
-    ];
-    let operands = [b.expand_dims(ids, -1)?, x, b.concat(&parts, 0)?];
-    let sums = b.apply(Code::ScatterNd, &operands)?;
+
+    let count = b.reshape_to(count, &[1])?;
+    let slice_shape = b.shape_part(x, b.rank(ids)? as i64, None)?;
+    let coordinates = b.expand_dims(ids, -1)?;
+    let shape = b.concat(&[count, slice_shape], 0)?;
+    let sums = b.apply(Code::ScatterNd, &[coordinates, x, shape])?;
     b.narrow(sums, 0, 1, -1)
 }
 
@@ -73,11 +72,10 @@ fn extreme_by_halves(b: &mut Builder, op: &Op, neutral: i32) -> Result<Value> {
 fn product_by_selection(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
     let x = op.inputs[0];
     let ids = op.inputs[1];
-    let (Some(shape), Some(elements), Some(slices)) = (
-        b.ty(op.output()).shape(),
-        b.ty(x).count(),
-        b.ty(ids).count(),
-    ) else {
+    let Some(shape) = b.ty(op.output()).shape() else {
+        return Ok(None);
+    };
+    let (Some(elements), Some(slices)) = (b.ty(x).count(), b.ty(ids).count()) else {
         return Ok(None);
     };
     if slices == 0 || shape[0].saturating_mul(elements) > MOST_PAIRS {

@@ -1,253 +1,226 @@
 //! Slices, pads, broadcasts and transposes a tensor of any rank, a few axes at a time.
 
+use super::unshaped::{Layout, Unshaped};
+use super::{constant_axes, extents_along};
 use crate::ir::{Dim, Op, Value};
-use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
+use crate::ops::{Builder, Site, Step, slice_steps};
 use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::Result;
 
-/// A tensor's elements in their order, and the extents that it is meant to have, whatever its shape is for now.
-struct Unshaped {
-    elements: Value,
-    extents: Vec<Value>,
-}
-
-/// For each axis of a view: the original axis that is to change, or `None` for merged ones that stay.
-type Layout = [Option<usize>];
-
-impl Unshaped {
-    fn of(b: &mut Builder, x: Value) -> Result<Unshaped> {
-        Ok(Unshaped {
-            elements: x,
-            extents: b.dim_values(x)?,
-        })
-    }
-
-    fn shaped(self, b: &mut Builder) -> Result<Value> {
-        b.reshape_by(self.elements, &self.extents)
-    }
-
-    /// Merges each group of neighbouring axes into one.
-    fn view(&self, b: &mut Builder, groups: &[&[usize]]) -> Result<Value> {
-        let merged = |group: &&[usize]| {
-            b.product(
-                &group
-                    .iter()
-                    .map(|&axis| self.extents[axis])
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let extents: Vec<_> = groups.iter().map(merged).collect::<Result<_>>()?;
-        b.reshape_by(self.elements, &extents)
-    }
-
-    /// Applies `change`, which keeps the rank, to views of at most `most` axes, until it has seen all of `axes`.
-    fn change(
-        mut self,
-        b: &mut Builder,
-        mut axes: &[usize],
-        most: usize,
-        mut change: impl FnMut(&mut Builder, Value, &Layout) -> Result<Value>,
-    ) -> Result<Unshaped> {
-        let all: Vec<_> = (0..self.extents.len()).collect();
-        let groups = |now: &[usize]| {
-            all.chunk_by(|a, b| !now.contains(a) && !now.contains(b))
-                .collect::<Vec<_>>()
-        };
-        while !axes.is_empty() {
-            let count = (1..=axes.len())
-                .rfind(|&count| groups(&axes[..count]).len() <= most)
-                .unwrap_or(1);
-            let (now, later) = axes.split_at(count);
-            let layout: Vec<_> = groups(now)
-                .iter()
-                .map(|group| now.contains(&group[0]).then_some(group[0]))
-                .collect();
-            let view = self.view(b, &groups(now))?;
-            (self.elements, axes) = (change(b, view, &layout)?, later);
-            for (place, axis) in layout.into_iter().enumerate() {
-                if let Some(axis) = axis {
-                    self.extents[axis] = b.dim(self.elements, place as i64)?;
-                }
-            }
-        }
-        Ok(self)
-    }
+/// The axes along which two shapes of one rank may differ.
+fn differing_axes(old: &[Dim], new: &[Dim]) -> Vec<usize> {
+    (0..old.len())
+        .filter(|&axis| old[axis] != new[axis])
+        .collect()
 }
 
 /// The axes along which an op's result may differ in extent from its first operand.
 fn resized_axes(b: &Builder, op: &Op) -> Result<Vec<usize>> {
-    let (old, new) = (b.dims(op.inputs[0])?, b.dims(op.output())?);
-    Ok((0..old.len())
-        .filter(|&axis| old[axis] != new[axis])
-        .collect())
+    let old = b.dims(op.inputs[0])?;
+    let new = b.dims(op.output())?;
+    Ok(differing_axes(&old, &new))
 }
 
 /// Rearranges an operand that has an entry per axis for a view. Merged axes get `default`.
 fn per_axis(b: &mut Builder, operand: Value, layout: &Layout, default: Value) -> Result<Value> {
     let operand = b.narrow_indices(operand)?;
-    let picks: Vec<_> = layout
-        .iter()
-        .map(|axis| axis.map_or(0, |axis| axis as i64 + 1))
-        .collect();
-    let (pool, picks) = (b.concat(&[default, operand], 0)?, b.ints(&picks));
+    let pool = b.concat(&[default, operand], 0)?;
+
+    let place_in_pool = |axis: &Option<usize>| axis.map_or(0, |axis| axis as i64 + 1);
+    let picks: Vec<_> = layout.iter().map(place_in_pool).collect();
+    let picks = b.ints(&picks);
     b.gather(pool, picks, 0)
 }
 
 pub fn slice(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
-    let (axes, first, rest) = (resized_axes(b, op)?, b.ints(&[0]), b.ints(&[-1]));
-    let sliced = Unshaped::of(b, op.inputs[0])?.change(b, &axes, most, |b, x, layout| {
-        let operands = [
-            x,
-            per_axis(b, op.inputs[1], layout, first)?,
-            per_axis(b, op.inputs[2], layout, rest)?,
-        ];
-        b.apply(Code::Slice, &operands)
-    });
-    sliced?.shaped(b)
+    let axes = resized_axes(b, op)?;
+    let from_start = b.ints(&[0]);
+    let to_end = b.ints(&[-1]);
+
+    let mut x = Unshaped::of(b, op.inputs[0])?;
+    x.change(b, &axes, most, |b, view, layout| {
+        let begin = per_axis(b, op.inputs[1], layout, from_start)?;
+        let size = per_axis(b, op.inputs[2], layout, to_end)?;
+        b.apply(Code::Slice, &[view, begin, size])
+    })?;
+    x.shaped(b)
 }
 
 pub fn pad(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
-    let (axes, nothing) = (resized_axes(b, op)?, b.indices(&[1, 2], &[0, 0]));
-    let padded = Unshaped::of(b, op.inputs[0])?.change(b, &axes, most, |b, x, layout| {
-        let amounts = per_axis(b, op.inputs[1], layout, nothing)?;
-        b.apply(op.code, &[&[x, amounts], &op.inputs[2..]].concat())
-    });
-    padded?.shaped(b)
+    let axes = resized_axes(b, op)?;
+    let no_padding = b.indices(&[1, 2], &[0, 0]);
+    let filler = &op.inputs[2..];
+
+    let mut x = Unshaped::of(b, op.inputs[0])?;
+    x.change(b, &axes, most, |b, view, layout| {
+        let amounts = per_axis(b, op.inputs[1], layout, no_padding)?;
+        b.apply(op.code, &[&[view, amounts], filler].concat())
+    })?;
+    x.shaped(b)
 }
 
 pub fn strided_slice(b: &mut Builder, op: &Op, most: usize) -> Result<Option<Value>> {
     let Some(steps) = slice_steps(&Site::of(b, op))? else {
         return Ok(None);
     };
-    let own: Vec<_> = steps
-        .iter()
-        .copied()
-        .filter(|step| step.axis().is_some())
-        .collect();
+    let mut axis_steps = steps.clone();
+    axis_steps.retain(|step| step.axis().is_some());
     let strides = b.fact(op.inputs[3]).ints();
-    let is_whole = |step: Step| match step {
-        Step::Range {
-            begin: None,
-            end: None,
-            stride,
-            ..
-        } => stride.is_none_or(|entry| strides.as_ref().is_some_and(|strides| strides[entry] == 1)),
-        _ => false,
-    };
-    let axes: Vec<_> = (0..own.len())
-        .filter(|&axis| !is_whole(own[axis]))
+    let axes: Vec<_> = (0..axis_steps.len())
+        .filter(|&axis| !takes_whole_axis(axis_steps[axis], strides.as_deref()))
         .collect();
-    let sliced = Unshaped::of(b, op.inputs[0])?.change(b, &axes, most, |b, x, layout| {
-        let steps: Vec<_> = (0..layout.len())
-            .map(|place| layout[place].map_or(Step::whole(place), |axis| own[axis]))
-            .collect();
-        let part = b.slice_by_steps(x, &steps, [op.inputs[1], op.inputs[2], op.inputs[3]])?;
-        let mut dropped =
-            (0..steps.len()).filter(|&place| matches!(steps[place], Step::Index { .. }));
-        dropped.try_fold(part, |part, place| b.expand_dims(part, place as i64))
+
+    let mut x = Unshaped::of(b, op.inputs[0])?;
+    x.change(b, &axes, most, |b, view, layout| {
+        slice_view(b, op, view, layout, &axis_steps)
     })?;
-    let extent = |step: &Step| match *step {
-        Step::NewAxis => Some(b.int(1)),
-        Step::Index { .. } => None,
-        Step::Range { axis, .. } => Some(sliced.extents[axis]),
-    };
-    Unshaped {
-        extents: steps.iter().filter_map(extent).collect(),
-        elements: sliced.elements,
+
+    // Axes are added and dropped only now, by the last reshape.
+    let mut extents = Vec::new();
+    for step in steps {
+        match step {
+            Step::NewAxis => extents.push(b.int(1)),
+            Step::Index { .. } => {}
+            Step::Range { axis, .. } => extents.push(x.extents[axis]),
+        }
     }
-    .shaped(b)
-    .map(Some)
+    b.reshape_by(x.elements, &extents).map(Some)
+}
+
+fn takes_whole_axis(step: Step, strides: Option<&[i64]>) -> bool {
+    let Step::Range {
+        begin: None,
+        end: None,
+        stride,
+        ..
+    } = step
+    else {
+        return false;
+    };
+    match stride {
+        Some(entry) => strides.is_some_and(|strides| strides[entry] == 1),
+        None => true,
+    }
+}
+
+/// Does the part of a strided slice that falls on the axes of a view. An indexed axis stays, with a size of 1.
+fn slice_view(
+    b: &mut Builder,
+    op: &Op,
+    view: Value,
+    layout: &Layout,
+    axis_steps: &[Step],
+) -> Result<Value> {
+    let step_at = |place: usize| layout[place].map_or(Step::whole(place), |axis| axis_steps[axis]);
+    let steps: Vec<_> = (0..layout.len()).map(step_at).collect();
+    let bounds = [op.inputs[1], op.inputs[2], op.inputs[3]];
+
+    let mut part = b.slice_by_steps(view, &steps, bounds)?;
+    for (place, step) in steps.iter().enumerate() {
+        if matches!(step, Step::Index { .. }) {
+            part = b.expand_dims(part, place as i64)?;
+        }
+    }
+    Ok(part)
 }
 
 pub fn broadcast(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
-    let (own, target, shape) = (
-        b.dims(op.inputs[0])?,
-        b.dims(op.output())?,
-        b.narrow_indices(op.inputs[1])?,
-    );
-    let (added, mut x) = (target.len() - own.len(), Unshaped::of(b, op.inputs[0])?);
+    let dims = b.dims(op.inputs[0])?;
+    let result_dims = b.dims(op.output())?;
+    let shape = b.narrow_indices(op.inputs[1])?;
+
+    let added = result_dims.len() - dims.len();
+    let dims = [vec![Dim::ONE; added], dims].concat();
+    let axes = differing_axes(&dims, &result_dims);
+
+    let mut x = Unshaped::of(b, op.inputs[0])?;
     x.extents.splice(..0, vec![b.int(1); added]);
-    let own = [vec![Dim::ONE; added], own].concat();
-    let axes: Vec<_> = (0..own.len())
-        .filter(|&axis| own[axis] != target[axis])
-        .collect();
-    let spread = x.change(b, &axes, most, |b, x, layout| {
-        let extent = |place: usize| match layout[place] {
-            Some(axis) => b.element(shape, axis as i64),
-            None => b.dim(x, place as i64),
-        };
-        let extents: Vec<_> = (0..layout.len()).map(extent).collect::<Result<_>>()?;
-        let shape = b.vector(&extents)?;
-        b.broadcast_to(x, shape)
-    });
-    spread?.shaped(b)
+    x.change(b, &axes, most, |b, view, layout| {
+        broadcast_view(b, view, layout, shape)
+    })?;
+    x.shaped(b)
 }
 
-/// The axes that an operand names, none negative.
-pub fn constant_axes(b: &Builder, axes: Value, rank: usize) -> Result<Vec<usize>> {
-    let axes = b.known_ints(axes, &format!("with a rank of {rank}, the axes"))?;
-    axes.into_iter()
-        .map(|axis| axis_index(axis, rank))
-        .collect()
+fn broadcast_view(b: &mut Builder, view: Value, layout: &Layout, shape: Value) -> Result<Value> {
+    let mut extents = Vec::new();
+    for (place, &axis) in layout.iter().enumerate() {
+        extents.push(match axis {
+            Some(axis) => b.element(shape, axis as i64)?,
+            None => b.dim(view, place as i64)?,
+        });
+    }
+    let view_shape = b.vector(&extents)?;
+    b.broadcast_to(view, view_shape)
 }
 
 /// Axes that stay neighbours are merged. If there are still too many, one group after another is moved into place.
 pub fn transpose(b: &mut Builder, op: &Op, most: usize) -> Result<Value> {
-    let wanted = constant_axes(b, op.inputs[1], b.rank(op.inputs[0])?)?;
+    let permutation = constant_axes(b, op.inputs[1], b.rank(op.inputs[0])?)?;
+    let wanted: Vec<_> = permutation
+        .chunk_by(|axis, next| axis + 1 == *next)
+        .map(<[usize]>::to_vec)
+        .collect();
+    let mut current = wanted.clone();
+    current.sort_unstable();
+
     let mut x = Unshaped::of(b, op.inputs[0])?;
-    let groups: Vec<_> = wanted.chunk_by(|a, b| a + 1 == *b).collect();
-    let mut order = groups.clone();
-    order.sort_unstable();
-    if groups.len() <= most {
-        let permutation: Vec<_> = groups
-            .iter()
-            .map(|group| order.partition_point(|other| other < group))
-            .collect();
-        let view = x.view(b, &order)?;
-        x.elements = b.transpose(view, &permutation)?;
+    if wanted.len() <= most {
+        let place_of = |group| current.partition_point(|other| other < group);
+        let order: Vec<_> = wanted.iter().map(place_of).collect();
+        let view = x.view(b, &current)?;
+        x.elements = b.transpose(view, &order)?;
     } else {
-        for (to, group) in groups.iter().enumerate() {
-            let from = to
-                + order[to..]
-                    .iter()
-                    .take_while(|other| *other != group)
-                    .count();
-            if from > to {
-                let parts = [
-                    &order[..to],
-                    &order[to..from],
-                    &order[from..=from],
-                    &order[from + 1..],
-                ]
-                .map(<[_]>::concat);
-                let view = x.view(b, &parts.each_ref().map(Vec::as_slice))?;
-                x.elements = b.transpose(view, &[0, 2, 1, 3])?;
-                order[to..=from].rotate_right(1);
-            }
+        move_groups_in_turn(b, &mut x, current, &wanted)?;
+    }
+    b.reshape_by(x.elements, &extents_along(&x.extents, &permutation))
+}
+
+/// Each move is a transposition of four axes: the groups in place, those jumped over, the one moved, and the rest.
+fn move_groups_in_turn(
+    b: &mut Builder,
+    x: &mut Unshaped,
+    mut current: Vec<Vec<usize>>,
+    wanted: &[Vec<usize>],
+) -> Result<()> {
+    for (to, group) in wanted.iter().enumerate() {
+        let jumped = current[to..]
+            .iter()
+            .take_while(|&other| other != group)
+            .count();
+        if jumped == 0 {
+            continue;
         }
+
+        let from = to + jumped;
+        let parts = [
+            current[..to].concat(),
+            current[to..from].concat(),
+            current[from].clone(),
+            current[from + 1..].concat(),
+        ];
+        let view = x.view(b, &parts)?;
+        x.elements = b.transpose(view, &[0, 2, 1, 3])?;
+        current[to..=from].rotate_right(1);
     }
-    Unshaped {
-        extents: wanted.iter().map(|&axis| x.extents[axis]).collect(),
-        ..x
-    }
-    .shaped(b)
+    Ok(())
 }
 
 /// Writes into a vector, at places worked out from the coordinates.
 pub fn sparse_to_dense(b: &mut Builder, op: &Op) -> Result<Value> {
+    let coordinates = op.inputs[0];
     let shape = b.cast(op.inputs[1], DType::I32)?;
-    let extents: Vec<_> = (0..b.rank(op.output())? as i64)
-        .map(|axis| b.element(shape, axis))
-        .collect::<Result<_>>()?;
-    let (places, count) = (
-        b.flat_indices(op.inputs[0], &extents)?,
-        b.product(&extents)?,
-    );
-    let len = b.vector(&[count])?;
-    let flat = b.apply(
-        Code::SparseToDense,
-        &[places, len, op.inputs[2], op.inputs[3]],
-    )?;
+    let values = op.inputs[2];
+    let default = op.inputs[3];
+
+    let mut extents = Vec::new();
+    for axis in 0..b.rank(op.output())? {
+        extents.push(b.element(shape, axis as i64)?);
+    }
+    let places = b.flat_indices(coordinates, &extents)?;
+    let count = b.product(&extents)?;
+    let flat_shape = b.vector(&[count])?;
+
+    let flat = b.apply(Code::SparseToDense, &[places, flat_shape, values, default])?;
     b.reshape(flat, shape)
 }

@@ -61,59 +61,81 @@ const QUANTILE: [f64; 15] = [
     -4.535917760e-01,
     1.002076036e+00,
 ];
+/// The 4 in the variable of `I0E` and `I1E`.
+const BESSEL_SHIFT: f64 = 4.0;
+/// The 9 in the variable of `QUANTILE`.
+const QUANTILE_SHIFT: f64 = 9.0;
 
 pub fn expand(b: &mut Builder, op: &Op) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else {
-        return Ok(None);
-    };
-    Ok(Some(match op.code {
-        Code::BesselI0e => bessel(b, x, &I0E)?.0,
-        Code::BesselI1e => {
-            let (even, shifted) = bessel(b, x, &I1E)?;
-            let odd = b.div(x, shifted)?;
-            b.mul(even, odd)?
-        }
-        Code::Erfinv => {
-            let (tails, scaled) = ([b.add(x, 1.0)?, b.sub(1.0, x)?], b.mul(x, FRAC_1_SQRT_2)?);
-            quantile(b, scaled, tails)?
-        }
-        Code::Ndtri => {
-            let doubled = b.mul(x, 2.0)?;
-            let (tails, centered) = ([doubled, b.sub(2.0, doubled)?], b.sub(doubled, 1.0)?);
-            quantile(b, centered, tails)?
-        }
+    let function = match op.code {
+        Code::BesselI0e => bessel_i0e,
+        Code::BesselI1e => bessel_i1e,
+        Code::Erfinv => erfinv,
+        Code::Ndtri => ndtri,
         _ => return Ok(None),
-    }))
+    };
+    function(b, op.inputs[0]).map(Some)
 }
 
-/// The polynomial over `sqrt(|x| + 4)`, and `|x| + 4`.
-fn bessel(b: &mut Builder, x: Value, coefficients: &[f64]) -> Result<(Value, Value)> {
-    let size = b.abs(x)?;
-    let shifted = b.add(size, 4.0)?;
-    let ratio = b.div(8.0, shifted)?;
-    let place = b.sub(1.0, ratio)?;
-    // XNNPACK's square root is wrong in the top quarter of the float range.
-    let (quarter, halved) = (
-        b.mul(shifted, 0.25)?,
-        coefficients.iter().map(|coefficient| coefficient / 2.0),
-    );
-    let (series, root) = (
-        polynomial(b, place, &halved.collect::<Vec<_>>())?,
-        b.sqrt(quarter)?,
-    );
-    Ok((b.div(series, root)?, shifted))
+fn bessel_i0e(b: &mut Builder, x: Value) -> Result<Value> {
+    let shifted = shifted_magnitude(b, x)?;
+    bessel_series(b, shifted, &I0E)
 }
 
-/// `factor ndtri(p) / (2p - 1)`, where `tails` are `2p` and `2 - 2p`.
-fn quantile(b: &mut Builder, factor: Value, tails: [Value; 2]) -> Result<Value> {
-    let product = b.mul(tails[0], tails[1])?;
-    let log = b.log(product)?;
-    let square = b.sub(9.0, log)?;
-    let root = b.sqrt(square)?;
-    let ratio = b.div(9.0, root)?;
-    let place = b.sub(ratio, 2.0)?;
-    let series = polynomial(b, place, &QUANTILE)?;
-    let (is_pole, slope) = (b.equal(product, 0.0)?, b.mul(series, root)?);
-    let slope = b.select(is_pole, f64::INFINITY, slope)?;
+fn bessel_i1e(b: &mut Builder, x: Value) -> Result<Value> {
+    let shifted = shifted_magnitude(b, x)?;
+    let even = bessel_series(b, shifted, &I1E)?;
+    let odd = b.div(x, shifted)?;
+    b.mul(even, odd)
+}
+
+fn shifted_magnitude(b: &mut Builder, x: Value) -> Result<Value> {
+    let magnitude = b.abs(x)?;
+    b.add(magnitude, BESSEL_SHIFT)
+}
+
+/// The polynomial over `sqrt(shifted)`, where `shifted` is `|x| + 4`.
+fn bessel_series(b: &mut Builder, shifted: Value, coefficients: &[f64]) -> Result<Value> {
+    let ratio = b.div(2.0 * BESSEL_SHIFT, shifted)?;
+    let variable = b.sub(1.0, ratio)?;
+
+    // XNNPACK's square root is wrong in the top quarter of the float range, so both sides of the quotient are halved.
+    let quarter = b.mul(shifted, 0.25)?;
+    let halved: Vec<_> = coefficients.iter().map(|whole| whole / 2.0).collect();
+    let series = polynomial(b, variable, &halved)?;
+    let root = b.sqrt(quarter)?;
+    b.div(series, root)
+}
+
+/// `erfinv(x) = ndtri((x + 1) / 2) / sqrt(2)`.
+fn erfinv(b: &mut Builder, x: Value) -> Result<Value> {
+    let lower_tail = b.add(x, 1.0)?;
+    let upper_tail = b.sub(1.0, x)?;
+    let factor = b.mul(x, FRAC_1_SQRT_2)?;
+    let slope = quantile_slope(b, lower_tail, upper_tail)?;
     b.mul(factor, slope)
+}
+
+fn ndtri(b: &mut Builder, p: Value) -> Result<Value> {
+    let lower_tail = b.mul(p, 2.0)?;
+    let upper_tail = b.sub(2.0, lower_tail)?;
+    let centered = b.sub(lower_tail, 1.0)?;
+    let slope = quantile_slope(b, lower_tail, upper_tail)?;
+    b.mul(centered, slope)
+}
+
+/// `ndtri(p) / (2p - 1)`, where the tails are `2p` and `2 - 2p`.
+fn quantile_slope(b: &mut Builder, lower_tail: Value, upper_tail: Value) -> Result<Value> {
+    let product = b.mul(lower_tail, upper_tail)?;
+    let log = b.log(product)?;
+    let square = b.sub(QUANTILE_SHIFT, log)?;
+    let root = b.sqrt(square)?;
+
+    let ratio = b.div(QUANTILE_SHIFT, root)?;
+    let variable = b.sub(ratio, 2.0)?;
+    let series = polynomial(b, variable, &QUANTILE)?;
+
+    let is_pole = b.equal(product, 0.0)?;
+    let slope = b.mul(series, root)?;
+    b.select(is_pole, f64::INFINITY, slope)
 }

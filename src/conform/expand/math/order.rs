@@ -1,4 +1,7 @@
 //! Compares float64 and uint64 values exactly, through int64 keys that are in the same order.
+//!
+//! The key of a uint64 is its bits with the top one flipped. The bits of a float64's magnitude are already in order,
+//! so its key is those, negated for a negative number. A NaN has no place in the order, and is masked separately.
 
 use crate::ir::{Op, Value};
 use crate::ops::Builder;
@@ -10,49 +13,74 @@ const SIGN_BIT: i64 = i64::MIN;
 /// Every larger magnitude is a NaN.
 const INFINITY_BITS: i64 = f64::INFINITY.to_bits() as i64;
 
-pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
-    let Some(&x) = op.inputs.first() else {
-        return Ok(None);
-    };
-    Ok(Some(match (op.code, dtype) {
-        (Code::Less | Code::LessEqual | Code::Greater | Code::GreaterEqual, _)
-        | (Code::Equal, F64) => compare(b, op.code, x, op.inputs[1])?,
-        (Code::NotEqual, F64) => b.equal(x, op.inputs[1]).and_then(|equal| b.not(equal))?,
-        (Code::Maximum, _) => b
-            .less(x, op.inputs[1])
-            .and_then(|less| b.select(less, op.inputs[1], x))?,
-        (Code::Minimum, _) => b
-            .greater(x, op.inputs[1])
-            .and_then(|more| b.select(more, op.inputs[1], x))?,
-        (Code::Relu, F64) => b.maximum(x, 0.0)?,
-        (Code::Relu6, F64) => b
-            .maximum(x, 0.0)
-            .and_then(|positive| b.minimum(positive, 6.0))?,
-        (Code::Neg, F64) => flip_top_bit(b, x).and_then(|bits| b.bitcast(bits, F64))?,
-        (Code::Abs, F64) => sign_and_magnitude(b, x).and_then(|(_, bits)| b.bitcast(bits, F64))?,
-        _ => return Ok(None),
-    }))
+/// A float64, taken apart.
+struct SignAndMagnitude {
+    is_negative: Value,
+    /// The bits without the sign, as an int64.
+    magnitude: Value,
 }
 
+struct FloatKey {
+    /// Both zeros have the same key.
+    key: Value,
+    is_number: Value,
+}
+
+pub fn expand(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
+    use Code::*;
+    let result = match (op.code, dtype, &op.inputs[..]) {
+        (Less | LessEqual | Greater | GreaterEqual, _, &[x, y]) | (Equal, F64, &[x, y]) => {
+            compare(b, op.code, x, y)?
+        }
+        (NotEqual, F64, &[x, y]) => {
+            let is_equal = b.equal(x, y)?;
+            b.not(is_equal)?
+        }
+        (Maximum, _, &[x, y]) => {
+            let is_less = b.less(x, y)?;
+            b.select(is_less, y, x)?
+        }
+        (Minimum, _, &[x, y]) => {
+            let is_greater = b.greater(x, y)?;
+            b.select(is_greater, y, x)?
+        }
+        (Relu, F64, &[x]) => b.maximum(x, 0.0)?,
+        (Relu6, F64, &[x]) => b.clamp(x, 0.0, 6.0)?,
+        (Neg, F64, &[x]) => {
+            let bits = flip_top_bit(b, x)?;
+            b.bitcast(bits, F64)?
+        }
+        (Abs, F64, &[x]) => {
+            let bits = sign_and_magnitude(b, x)?.magnitude;
+            b.bitcast(bits, F64)?
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(result))
+}
+
+/// As an int64. The sum wraps around.
 fn flip_top_bit(b: &mut Builder, x: Value) -> Result<Value> {
     let bits = b.bitcast(x, I64)?;
     b.add(bits, SIGN_BIT)
 }
 
-/// Whether the sign bit is set, and the other bits.
-fn sign_and_magnitude(b: &mut Builder, x: Value) -> Result<(Value, Value)> {
-    let (bits, flipped) = (b.bitcast(x, I64)?, flip_top_bit(b, x)?);
-    Ok((b.less(bits, 0.0)?, b.maximum(bits, flipped)?))
+fn sign_and_magnitude(b: &mut Builder, x: Value) -> Result<SignAndMagnitude> {
+    let bits = b.bitcast(x, I64)?;
+    let flipped = flip_top_bit(b, x)?;
+    Ok(SignAndMagnitude {
+        is_negative: b.less(bits, 0.0)?,
+        magnitude: b.maximum(bits, flipped)?,
+    })
 }
 
-/// The key of a float64, which is one for both zeros, and whether it is a number.
-fn float_key(b: &mut Builder, x: Value) -> Result<(Value, Value)> {
-    let (negative, magnitude) = sign_and_magnitude(b, x)?;
-    let negated = b.neg(magnitude)?;
-    Ok((
-        b.select(negative, negated, magnitude)?,
-        b.less_equal(magnitude, INFINITY_BITS)?,
-    ))
+fn float_key(b: &mut Builder, x: Value) -> Result<FloatKey> {
+    let x = sign_and_magnitude(b, x)?;
+    let negated = b.neg(x.magnitude)?;
+    Ok(FloatKey {
+        key: b.select(x.is_negative, negated, x.magnitude)?,
+        is_number: b.less_equal(x.magnitude, INFINITY_BITS)?,
+    })
 }
 
 fn compare(b: &mut Builder, code: Code, x: Value, y: Value) -> Result<Value> {
@@ -60,7 +88,10 @@ fn compare(b: &mut Builder, code: Code, x: Value, y: Value) -> Result<Value> {
         let keys = [flip_top_bit(b, x)?, flip_top_bit(b, y)?];
         return b.apply(code, &keys);
     }
-    let ((x, x_is_number), (y, y_is_number)) = (float_key(b, x)?, float_key(b, y)?);
-    let (holds, ordered) = (b.apply(code, &[x, y])?, b.and(x_is_number, y_is_number)?);
-    b.and(holds, ordered)
+
+    let x = float_key(b, x)?;
+    let y = float_key(b, y)?;
+    let holds = b.apply(code, &[x.key, y.key])?;
+    let are_numbers = b.and(x.is_number, y.is_number)?;
+    b.and(holds, are_numbers)
 }
