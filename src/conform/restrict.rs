@@ -4,6 +4,7 @@
 //! tried. So a remedy need not know the platform, and an op that none helps stays as it is, to be named in the verdict.
 
 mod arithmetic;
+mod axes;
 mod general;
 mod indexing;
 mod layers;

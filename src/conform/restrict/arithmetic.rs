@@ -2,242 +2,291 @@
 
 use super::{one, reshaped, sizes};
 use crate::conform::Replacement;
+use crate::conform::expand::add_in_turn;
 use crate::ir::{Op, Value, attrs};
 use crate::ops::{Builder, Grid, Site};
 use crate::schema::keys::{ALPHA, APPROXIMATE};
 use crate::schema::{Activation, Code};
 use crate::target::Lack;
-use crate::tensor::DType::{self, *};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::Result;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2, PI};
 
 /// Each squaring doubles the relative error.
 const MOST_MULTIPLIED_EXPONENT: f64 = 64.0;
+/// The factor of `x³` in the tanh form of GELU.
+const GELU_CUBIC: f64 = 0.044715;
+/// `atan(t) = t - t³ / 3 + t⁵ / 5 - ...`, with the highest power first.
+const ARCTANGENT_DIVISORS: [f64; 5] = [9.0, -7.0, 5.0, -3.0, 1.0];
+/// How often an angle of up to π / 4 is halved for that series to be exact in float32.
+const ANGLE_HALVINGS: u32 = 2;
 
 pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     let Some(&x) = op.inputs.first() else {
         return Ok(None);
     };
+    // The second operand has the data's dtype in a SELECT too, whose first is the condition.
     let y = op.inputs.get(1).copied().unwrap_or(x);
+
     one(match (op.code, b.dtype(y)) {
         (Code::Neg, F32 | I32) => b.mul(x, -1.0)?,
-        (Code::Abs, F32 | I32) => b.neg(x).and_then(|negated| b.maximum(x, negated))?,
+        (Code::Abs, F32 | I32) => {
+            let negated = b.neg(x)?;
+            b.maximum(x, negated)?
+        }
         (Code::Square, _) => b.mul(x, x)?,
-        (Code::SquaredDifference, _) => b.sub(x, y).and_then(|difference| b.square(difference))?,
+        (Code::SquaredDifference, _) => {
+            let difference = b.sub(x, y)?;
+            b.square(difference)?
+        }
         (Code::Sign, F32 | I32) => sign(b, x)?,
-        (Code::Ceil, F32) => b
-            .neg(x)
-            .and_then(|negated| b.floor(negated))
-            .and_then(|floor| b.neg(floor))?,
-        (Code::AddN, _) => op.inputs[1..]
-            .iter()
-            .try_fold(x, |sum, &term| b.add(sum, term))?,
+        (Code::Ceil, F32) => ceil(b, x)?,
+        (Code::AddN, _) => add_in_turn(b, &op.inputs)?,
         (Code::FloorDiv, I32) => floor_div(b, x, y)?,
-        (Code::FloorMod, I32) => floor_div(b, x, y)
-            .and_then(|times| b.mul(times, y))
-            .and_then(|most| b.sub(x, most))?,
+        (Code::FloorMod, I32) => floor_mod(b, x, y)?,
         (Code::Pow, F32 | I32) if let Some(result) = power(b, x, y)? => result,
-        (Code::Atan2, F32) => arctangent(b, x, y)?,
+        (Code::Atan2, F32) => atan2(b, x, y)?,
         (Code::Relu, _) => b.maximum(x, 0.0)?,
         (Code::Relu6, _) => b.clamp(x, 0.0, 6.0)?,
-        (Code::ReluN1To1, _) => {
-            // Unlike a clamp, it gets a scale of its own when it is quantized.
-            let operands = [x, b.zero_like(x)];
-            b.emit(
-                Code::Add,
-                &operands,
-                attrs![FUSED_ACTIVATION_FUNCTION = Activation::ReluN1To1],
-            )?
-        }
+        (Code::ReluN1To1, _) => relu_n1_to_1(b, x)?,
         (Code::Relu0To1, _) => b.clamp(x, 0.0, 1.0)?,
         (Code::LeakyRelu, F32) => {
             let slope = b.scalar_like(x, op.attrs.get(ALPHA).into());
-            leaky(b, x, slope)?
+            leaky_relu(b, x, slope)?
         }
-        (Code::Prelu, F32) => leaky(b, x, y)?,
+        (Code::Prelu, F32) => leaky_relu(b, x, y)?,
         (Code::HardSwish, F32) => hard_swish(b, x)?,
-        (Code::Gelu, F32) => gelu(b, x, op.attrs.get(APPROXIMATE))?,
-        (Code::FakeQuant, F32) => snap(b, x, Grid::of(&Site::of(b, op))?)?,
+        (Code::Gelu, F32) if op.attrs.get(APPROXIMATE) => approximate_gelu(b, x)?,
+        (Code::Gelu, F32) => gelu(b, x)?,
+        (Code::FakeQuant, F32) => round_to_grid(b, x, Grid::of(&Site::of(b, op))?)?,
         (Code::Cast, _) if b.dtype(op.output()) == Bool => b.not_equal(x, 0.0)?,
         (Code::Select, _) => select_rows(b, op)?,
-        (Code::SelectV2, Bool | I32) => select_integers(b, op)?,
+        (Code::SelectV2, Bool) => select_booleans(b, x, y, op.inputs[2])?,
+        (Code::SelectV2, I32) => select_integers(b, x, y, op.inputs[2])?,
         (Code::SelectV2, _) if matches!(lack, Lack::TooNew(..)) => select_whole(b, op)?,
         (Code::ZerosLike, _) => b.fill_like(x, 0.0)?,
         _ => return Ok(None),
     })
 }
 
-fn indicator(b: &mut Builder, mask: Result<Value>, dtype: DType) -> Result<Value> {
-    b.cast(mask?, dtype)
+fn sign(b: &mut Builder, x: Value) -> Result<Value> {
+    let dtype = b.dtype(x);
+    let is_positive = b.greater(x, 0.0)?;
+    let is_negative = b.less(x, 0.0)?;
+    let positive = b.cast(is_positive, dtype)?;
+    let negative = b.cast(is_negative, dtype)?;
+    b.sub(positive, negative)
 }
 
-fn sign(b: &mut Builder, x: Value) -> Result<Value> {
-    let (above, below, dtype) = (b.greater(x, 0.0), b.less(x, 0.0), b.dtype(x));
-    let (above, below) = (indicator(b, above, dtype)?, indicator(b, below, dtype)?);
-    b.sub(above, below)
+fn ceil(b: &mut Builder, x: Value) -> Result<Value> {
+    let negated = b.neg(x)?;
+    let floor = b.floor(negated)?;
+    b.neg(floor)
 }
 
 /// DIV truncates, which is one too many where the remainder and the divisor differ in sign.
 fn floor_div(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
     let quotient = b.div(x, y)?;
-    let remainder = b.mul(quotient, y).and_then(|most| b.sub(x, most))?;
-    let direction = b.clamp(y, -1, 1)?;
-    let is_over = b
-        .mul(remainder, direction)
-        .and_then(|turned| b.less(turned, 0));
-    let excess = indicator(b, is_over, I32)?;
+    let multiple = b.mul(quotient, y)?;
+    let remainder = b.sub(x, multiple)?;
+
+    let divisor_sign = b.clamp(y, -1, 1)?;
+    let agreement = b.mul(remainder, divisor_sign)?;
+    let signs_differ = b.less(agreement, 0)?;
+    let excess = b.cast(signs_differ, I32)?;
     b.sub(quotient, excess)
+}
+
+fn floor_mod(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let quotient = floor_div(b, x, y)?;
+    let multiple = b.mul(quotient, y)?;
+    b.sub(x, multiple)
 }
 
 fn power(b: &mut Builder, x: Value, y: Value) -> Result<Option<Value>> {
     let is_float = b.dtype(x) == F32;
-    let is_whole =
-        |n: &f64| n.fract() == 0.0 && n.abs() <= MOST_MULTIPLIED_EXPONENT && (is_float || *n > 0.0);
-    let exponent = b
-        .uniform_value(y)
-        .filter(|_| b.ty(y).count() == Some(1) && b.rank(y).ok() <= b.rank(x).ok());
-    let is_positive =
-        |tensor: &crate::tensor::Tensor| tensor.values::<f32>().iter().all(|&base| base > 0.0);
-    Ok(Some(match exponent {
+    let is_small_whole = |n: f64| n.fract() == 0.0 && n.abs() <= MOST_MULTIPLIED_EXPONENT;
+
+    let result = match single_exponent(b, x, y) {
         Some(0.0) => b.fill_like(x, 1.0)?,
-        Some(n) if is_whole(&n) && n > 0.0 => multiplied(b, x, n as u32)?,
-        Some(n) if is_whole(&n) => b
-            .div(1.0, x)
-            .and_then(|inverse| multiplied(b, inverse, -n as u32))?,
+        Some(n) if is_small_whole(n) && n > 0.0 => power_by_squaring(b, x, n as u32)?,
         _ if !is_float => return Ok(None),
-        // A negative base then gives NaN, as it should.
-        Some(n) if n.fract() != 0.0 => by_logarithm(b, x, y)?,
-        _ if b.as_constant(x).is_some_and(is_positive) => by_logarithm(b, x, y)?,
-        _ => signed_power(b, x, y)?,
-    }))
-}
-
-fn multiplied(b: &mut Builder, x: Value, times: u32) -> Result<Value> {
-    (0..times.ilog2()).rev().try_fold(x, |power, bit| {
-        let squared = b.mul(power, power)?;
-        if times >> bit & 1 == 1 {
-            b.mul(squared, x)
-        } else {
-            Ok(squared)
+        Some(n) if is_small_whole(n) => {
+            let inverse = b.div(1.0, x)?;
+            power_by_squaring(b, inverse, -n as u32)?
         }
-    })
+        // A negative base then gives NaN, as it should.
+        Some(n) if n.fract() != 0.0 => power_by_logarithm(b, x, y)?,
+        _ if b.as_constant(x).is_some_and(is_positive) => power_by_logarithm(b, x, y)?,
+        _ => signed_power(b, x, y)?,
+    };
+    Ok(Some(result))
 }
 
-fn by_logarithm(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
-    b.log(x)
-        .and_then(|logarithm| b.mul(logarithm, y))
-        .and_then(|scaled| b.exp(scaled))
+/// The value of `y`, if that is one number which leaves the shape of `x` as it is.
+fn single_exponent(b: &Builder, x: Value, y: Value) -> Option<f64> {
+    let keeps_shape = b.ty(y).count() == Some(1) && b.ty(y).rank() <= b.ty(x).rank();
+    b.uniform_value(y).filter(|_| keeps_shape)
+}
+
+fn is_positive(tensor: &Tensor) -> bool {
+    tensor.values::<f32>().iter().all(|&value| value > 0.0)
+}
+
+/// Goes through the bits of a positive exponent, from the second highest down.
+fn power_by_squaring(b: &mut Builder, x: Value, exponent: u32) -> Result<Value> {
+    let mut power = x;
+    for bit in (0..exponent.ilog2()).rev() {
+        power = b.mul(power, power)?;
+        if exponent >> bit & 1 == 1 {
+            power = b.mul(power, x)?;
+        }
+    }
+    Ok(power)
+}
+
+fn power_by_logarithm(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
+    let log = b.log(x)?;
+    let scaled = b.mul(log, y)?;
+    b.exp(scaled)
 }
 
 /// A negative base has a power only for a whole exponent, and a negative one where that is odd.
 fn signed_power(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
-    let is_whole = b.floor(y).and_then(|floor| b.equal(floor, y))?;
-    let base = b.abs(x).and_then(|size| b.select(is_whole, size, x))?;
-    let size = by_logarithm(b, base, y)?;
-    let is_odd = b.floor_mod(y, 2.0).and_then(|rest| b.equal(rest, 1.0))?;
-    let is_negative = b
-        .less(x, 0.0)
-        .and_then(|is_below| b.and(is_below, is_odd))?;
-    let signed = b
-        .neg(size)
-        .and_then(|negated| b.select(is_negative, negated, size))?;
-    let is_zeroth = b.equal(y, 0.0)?;
-    b.select(is_zeroth, 1.0, signed)
+    let floor = b.floor(y)?;
+    let is_whole = b.equal(floor, y)?;
+    let magnitude = b.abs(x)?;
+    let base = b.select(is_whole, magnitude, x)?;
+    let unsigned = power_by_logarithm(b, base, y)?;
+
+    let parity = b.floor_mod(y, 2.0)?;
+    let is_odd = b.equal(parity, 1.0)?;
+    let base_is_negative = b.less(x, 0.0)?;
+    let is_negative = b.and(base_is_negative, is_odd)?;
+    let negated = b.neg(unsigned)?;
+    let signed = b.select(is_negative, negated, unsigned)?;
+
+    let exponent_is_zero = b.equal(y, 0.0)?;
+    b.select(exponent_is_zero, 1.0, signed)
 }
 
-/// The angle within the first octant is halved twice, to where five terms of the series are exact, and then unfolded.
-fn arctangent(b: &mut Builder, y: Value, x: Value) -> Result<Value> {
-    let (rise, run) = (b.abs(y)?, b.abs(x)?);
-    let (low, high) = (b.minimum(rise, run)?, b.maximum(rise, run)?);
-    let is_origin = b.equal(high, 0.0)?;
-    let mut slope = b
-        .select(is_origin, 1.0, high)
-        .and_then(|high| b.div(low, high))?;
-    for _ in 0..2 {
-        let secant = b
-            .square(slope)
-            .and_then(|square| b.add(square, 1.0))
-            .and_then(|sum| b.sqrt(sum))?;
-        slope = b.add(secant, 1.0).and_then(|sum| b.div(slope, sum))?;
+/// Finds the angle within the first octant, and mirrors it into the point's own.
+fn atan2(b: &mut Builder, y: Value, x: Value) -> Result<Value> {
+    let rise = b.abs(y)?;
+    let run = b.abs(x)?;
+    let shorter = b.minimum(rise, run)?;
+    let longer = b.maximum(rise, run)?;
+    let is_origin = b.equal(longer, 0.0)?;
+    let divisor = b.select(is_origin, 1.0, longer)?;
+    let slope = b.div(shorter, divisor)?;
+    let mut angle = arctangent_up_to_one(b, slope)?;
+
+    let is_left = has_sign_bit(b, x)?;
+    let is_below = has_sign_bit(b, y)?;
+    let is_steep = b.greater(rise, run)?;
+    for (is_mirrored, total) in [(is_steep, FRAC_PI_2), (is_left, PI), (is_below, 0.0)] {
+        let mirrored = b.sub(total, angle)?;
+        angle = b.select(is_mirrored, mirrored, angle)?;
     }
-    let (square, mut series) = (b.square(slope)?, b.scalar_like(x, 4.0 / 9.0));
-    for term in [-7.0, 5.0, -3.0, 1.0] {
-        series = b
-            .mul(series, square)
-            .and_then(|product| b.add(product, 4.0 / term))?;
-    }
-    let mut angle = b.mul(series, slope)?;
-    // A zero's sign shows in its reciprocal.
-    let mut is_negative = |value| {
-        b.div(1.0, value)
-            .and_then(|inverse| b.add(inverse, value))
-            .and_then(|sum| b.less(sum, 0.0))
-    };
-    let (is_left, is_down) = (is_negative(x)?, is_negative(y)?);
-    for (is_mirrored, around) in [
-        (b.greater(rise, run)?, FRAC_PI_2),
-        (is_left, PI),
-        (is_down, 0.0),
-    ] {
-        angle = b
-            .sub(around, angle)
-            .and_then(|mirrored| b.select(is_mirrored, mirrored, angle))?;
-    }
-    let is_number = b.add(rise, run).and_then(|sum| b.greater_equal(sum, 0.0))?;
+
+    // MINIMUM and MAXIMUM may have lost a NaN.
+    let sum = b.add(rise, run)?;
+    let is_number = b.greater_equal(sum, 0.0)?;
     b.select(is_number, angle, f64::NAN)
 }
 
-fn leaky(b: &mut Builder, x: Value, slope: Value) -> Result<Value> {
-    if b.uniform_value(slope)
-        .is_some_and(|slope| slope > 0.0 && slope <= 1.0)
-    {
-        return b.mul(x, slope).and_then(|scaled| b.maximum(x, scaled));
+/// Halves the angle by `tan(a / 2) = tan(a) / (1 + sec(a))`, and scales the series up to make up for it.
+fn arctangent_up_to_one(b: &mut Builder, mut slope: Value) -> Result<Value> {
+    for _ in 0..ANGLE_HALVINGS {
+        let square = b.square(slope)?;
+        let sum = b.add(square, 1.0)?;
+        let secant = b.sqrt(sum)?;
+        let divisor = b.add(secant, 1.0)?;
+        slope = b.div(slope, divisor)?;
     }
-    let (above, below) = (b.apply(Code::Relu, &[x])?, b.minimum(x, 0.0)?);
-    b.mul(below, slope).and_then(|scaled| b.add(above, scaled))
+
+    let scale = f64::from(1 << ANGLE_HALVINGS);
+    let square = b.square(slope)?;
+    let mut series = b.scalar_like(slope, scale / ARCTANGENT_DIVISORS[0]);
+    for divisor in &ARCTANGENT_DIVISORS[1..] {
+        let raised = b.mul(series, square)?;
+        series = b.add(raised, scale / divisor)?;
+    }
+    b.mul(series, slope)
 }
 
+/// A zero's sign shows in its reciprocal.
+fn has_sign_bit(b: &mut Builder, x: Value) -> Result<Value> {
+    let inverse = b.div(1.0, x)?;
+    let sum = b.add(inverse, x)?;
+    b.less(sum, 0.0)
+}
+
+/// As a fused activation. Unlike a clamp, it gets a scale of its own when it is quantized.
+fn relu_n1_to_1(b: &mut Builder, x: Value) -> Result<Value> {
+    let zero = b.zero_like(x);
+    let options = attrs![FUSED_ACTIVATION_FUNCTION = Activation::ReluN1To1];
+    b.emit(Code::Add, &[x, zero], options)
+}
+
+fn leaky_relu(b: &mut Builder, x: Value, slope: Value) -> Result<Value> {
+    let is_gentle = |slope: f64| slope > 0.0 && slope <= 1.0;
+    if b.uniform_value(slope).is_some_and(is_gentle) {
+        let scaled = b.mul(x, slope)?;
+        return b.maximum(x, scaled);
+    }
+
+    let positive = b.apply(Code::Relu, &[x])?;
+    let negative = b.minimum(x, 0.0)?;
+    let scaled = b.mul(negative, slope)?;
+    b.add(positive, scaled)
+}
+
+/// `x relu6(x + 3) / 6`.
 fn hard_swish(b: &mut Builder, x: Value) -> Result<Value> {
-    let gate = b
-        .add(x, 3.0)
-        .and_then(|shifted| b.apply(Code::Relu6, &[shifted]))?;
-    b.mul(gate, 1.0 / 6.0).and_then(|gate| b.mul(x, gate))
-}
-
-fn gelu(b: &mut Builder, x: Value, is_approximate: bool) -> Result<Value> {
-    let gate = if is_approximate {
-        // (1 + tanh(u)) / 2 is the logistic function of 2u.
-        let scale = 2.0 * (2.0 / PI).sqrt();
-        let bend = b
-            .square(x)
-            .and_then(|square| b.mul(square, 0.044715 * scale))?;
-        let argument = b.add(bend, scale).and_then(|factor| b.mul(factor, x))?;
-        b.apply(Code::Logistic, &[argument])?
-    } else {
-        let tail = b
-            .mul(x, -FRAC_1_SQRT_2)
-            .and_then(|scaled| b.apply(Code::Erfc, &[scaled]))?;
-        b.mul(tail, 0.5)?
-    };
+    let shifted = b.add(x, 3.0)?;
+    let clamped = b.apply(Code::Relu6, &[shifted])?;
+    let gate = b.mul(clamped, 1.0 / 6.0)?;
     b.mul(x, gate)
 }
 
-fn snap(b: &mut Builder, x: Value, grid: Grid) -> Result<Value> {
+/// `x erfc(-x / sqrt(2)) / 2`.
+fn gelu(b: &mut Builder, x: Value) -> Result<Value> {
+    let scaled = b.mul(x, -FRAC_1_SQRT_2)?;
+    let tail = b.apply(Code::Erfc, &[scaled])?;
+    let gate = b.mul(tail, 0.5)?;
+    b.mul(x, gate)
+}
+
+/// The tanh form, whose gate `(1 + tanh(u)) / 2` is the logistic function of `2u`.
+fn approximate_gelu(b: &mut Builder, x: Value) -> Result<Value> {
+    let scale = 2.0 * (2.0 / PI).sqrt();
+    let square = b.square(x)?;
+    let bend = b.mul(square, GELU_CUBIC * scale)?;
+    let factor = b.add(bend, scale)?;
+    let argument = b.mul(factor, x)?;
+    let gate = b.apply(Code::Logistic, &[argument])?;
+    b.mul(x, gate)
+}
+
+fn round_to_grid(b: &mut Builder, x: Value, grid: Grid) -> Result<Value> {
     if grid.step == 0.0 {
         return b.fill_like(x, 0.0);
     }
+
     let [low, high] = grid.bounds().map(f64::from);
-    let above = b
-        .clamp(x, low, high)
-        .and_then(|clamped| b.sub(clamped, low))?;
-    let steps = b
-        .mul(above, f64::from(grid.step.recip()))
-        .and_then(|steps| b.add(steps, 0.5))?;
-    b.floor(steps)
-        .and_then(|steps| b.mul(steps, f64::from(grid.step)))
-        .and_then(|above| b.add(above, low))
+    let clamped = b.clamp(x, low, high)?;
+    let offset = b.sub(clamped, low)?;
+    let steps = b.mul(offset, f64::from(grid.step.recip()))?;
+
+    let raised = b.add(steps, 0.5)?;
+    let whole_steps = b.floor(raised)?;
+    let rounded_offset = b.mul(whole_steps, f64::from(grid.step))?;
+    b.add(rounded_offset, low)
 }
 
+/// SELECT lines its condition up with the first axes, and SELECT_V2 with the last.
 fn select_rows(b: &mut Builder, op: &Op) -> Result<Value> {
     let mut shape = sizes(b, op.inputs[0])?;
     shape.resize(b.rank(op.output())?, 1);
@@ -247,37 +296,36 @@ fn select_rows(b: &mut Builder, op: &Op) -> Result<Value> {
 
 /// The first form of the op does not broadcast.
 fn select_whole(b: &mut Builder, op: &Op) -> Result<Value> {
-    let whole = b.ty(op.output()).clone();
-    let like = op
+    let result_type = b.ty(op.output()).clone();
+    let shape = match op
         .inputs
         .iter()
-        .copied()
-        .find(|&x| b.ty(x).same_shape(&whole));
-    let shape = match like {
-        Some(like) => b.shape(like)?,
-        None => sizes(b, op.output()).map(|sizes| b.ints(&sizes))?,
+        .find(|&&x| b.ty(x).same_shape(&result_type))
+    {
+        Some(&full) => b.shape(full)?,
+        None => b.ints(&sizes(b, op.output())?),
     };
-    let spread = |&x: &Value| {
-        if b.ty(x).same_shape(&whole) {
-            Ok(x)
-        } else {
-            b.broadcast_to(x, shape)
+
+    let mut inputs = op.inputs.clone();
+    for x in &mut inputs {
+        if !b.ty(*x).same_shape(&result_type) {
+            *x = b.broadcast_to(*x, shape)?;
         }
-    };
-    let operands: Vec<_> = op.inputs.iter().map(spread).collect::<Result<_>>()?;
-    b.apply(Code::Select, &operands)
+    }
+    b.apply(Code::Select, &inputs)
 }
 
-fn select_integers(b: &mut Builder, op: &Op) -> Result<Value> {
-    let [condition, x, y] = [op.inputs[0], op.inputs[1], op.inputs[2]];
-    if b.dtype(x) == Bool {
-        let (first, second) = (
-            b.and(condition, x)?,
-            b.not(condition).and_then(|other| b.and(other, y))?,
-        );
-        return b.or(first, second);
-    }
-    let on = b.cast(condition, I32)?;
-    let (first, second) = (b.mul(on, x)?, b.sub(1, on).and_then(|off| b.mul(off, y))?);
-    b.add(first, second)
+fn select_booleans(b: &mut Builder, condition: Value, x: Value, y: Value) -> Result<Value> {
+    let from_x = b.and(condition, x)?;
+    let opposite = b.not(condition)?;
+    let from_y = b.and(opposite, y)?;
+    b.or(from_x, from_y)
+}
+
+fn select_integers(b: &mut Builder, condition: Value, x: Value, y: Value) -> Result<Value> {
+    let weight_x = b.cast(condition, I32)?;
+    let from_x = b.mul(weight_x, x)?;
+    let weight_y = b.sub(1, weight_x)?;
+    let from_y = b.mul(weight_y, y)?;
+    b.add(from_x, from_y)
 }

@@ -1,8 +1,8 @@
 //! The remedies that serve many ops: another dtype, another rank, or no work at run time at all.
 
 use super::{one, reshaped, shaped_as, sizes};
-use crate::conform::{Replacement, dtype, rank};
-use crate::ir::{Attr, Op, Value};
+use crate::conform::{Replacement, dtype, expand, rank};
+use crate::ir::{Attr, Attrs, Op, Value};
 use crate::ops::{self, Builder, Class, Purity, Site};
 use crate::schema::keys::{
     BEGIN_MASK, ELLIPSIS_MASK, END_MASK, FUSED_ACTIVATION_FUNCTION, NEW_AXIS_MASK, SHRINK_AXIS_MASK,
@@ -14,24 +14,34 @@ use anyhow::Result;
 
 /// A result larger than this is not worth storing in place of its op.
 const MOST_STORED_BYTES: usize = 16 << 20;
+/// Every runtime has had this many axes from the start.
+const UNIVERSAL_RANK: usize = 4;
+/// One unit of the high half of an int32.
+const HIGH_UNIT: i64 = 1 << 16;
+/// The operand of GATHER and GATHER_ND that holds the indices.
+const GATHER_INDICES: usize = 1;
+/// The operand of DYNAMIC_UPDATE_SLICE that holds the starts.
+const UPDATE_STARTS: usize = 2;
 
 pub fn narrow_indices(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    match (lack, op.code) {
-        // The kernel moves a start that is out of range back inside, so it must not wrap.
-        (_, Code::DynamicUpdateSlice) if b.dtype(op.inputs[2]) == I64 => {
-            let starts = b.clamp(op.inputs[2], 0, i64::from(i32::MAX))?;
-            let starts = b.cast(starts, I32)?;
-            one(b.apply(op.code, &[op.inputs[0], op.inputs[1], starts])?)
+    let dtype_of = |operand: usize| b.dtype(op.inputs[operand]);
+    let operand = match (lack, op.code) {
+        (_, Code::DynamicUpdateSlice) if dtype_of(UPDATE_STARTS) == I64 => {
+            return one(update_at_narrowed_starts(b, op)?);
         }
-        (Lack::IndexType(operand), _) => dtype::narrow_indices(b, op, operand),
-        (_, Code::Gather | Code::GatherNd) if b.dtype(op.inputs[1]) != I32 => {
-            dtype::narrow_indices(b, op, 1)
-        }
-        (_, Code::DynamicUpdateSlice) if b.dtype(op.inputs[2]) != I32 => {
-            dtype::narrow_indices(b, op, 2)
-        }
-        _ => Ok(None),
-    }
+        (Lack::IndexType(operand), _) => operand,
+        (_, Code::Gather | Code::GatherNd) if dtype_of(GATHER_INDICES) != I32 => GATHER_INDICES,
+        (_, Code::DynamicUpdateSlice) if dtype_of(UPDATE_STARTS) != I32 => UPDATE_STARTS,
+        _ => return Ok(None),
+    };
+    dtype::narrow_indices(b, op, operand)
+}
+
+/// The kernel moves a start that is out of range back inside, so it must not wrap.
+fn update_at_narrowed_starts(b: &mut Builder, op: &Op) -> Result<Value> {
+    let starts = b.clamp(op.inputs[UPDATE_STARTS], 0, i64::from(i32::MAX))?;
+    let starts = b.cast(starts, I32)?;
+    b.apply(op.code, &[op.inputs[0], op.inputs[1], starts])
 }
 
 pub fn lower_rank(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
@@ -41,122 +51,141 @@ pub fn lower_rank(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     with_rank(b, op, most)
 }
 
-/// Every runtime has had four axes from the start.
 pub fn lower_to_rank_four(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    if Usage::of(b, op).rank() > 4 {
-        with_rank(b, op, 4)
-    } else {
-        Ok(None)
+    if Usage::of(b, op).rank() <= UNIVERSAL_RANK {
+        return Ok(None);
     }
+    with_rank(b, op, UNIVERSAL_RANK)
 }
 
 fn with_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
     match op.code {
-        Code::BatchMatmul => crate::conform::expand::expand(b, op, ops::Limit::Rank(most)),
+        Code::BatchMatmul => expand::expand(b, op, ops::Limit::Rank(most)),
         _ => rank::reduce_rank(b, op, most),
     }
 }
 
 /// Puts axes of size 1 in front.
 pub fn raise_rank(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    let least = if let Lack::LeastRank(least) = lack {
-        least
-    } else {
-        0
+    let least = match lack {
+        Lack::LeastRank(least) => least,
+        _ => 0,
     };
-    let (mut inputs, mut attrs) = (op.inputs.clone(), op.attrs.clone());
     if Usage::of(b, op).class() == Class::Elementwise {
-        let rank = b.rank(op.output())?.max(least);
-        for input in &mut inputs {
-            let is_number = b
-                .as_constant(*input)
-                .is_some_and(|tensor| tensor.rank() == 0);
-            *input = if is_number {
-                *input
-            } else {
-                with_leading_ones(b, *input, rank)?
-            };
-        }
+        raise_elementwise(b, op, least)
     } else {
-        // What each further operand gets for a new axis.
-        let fillers: &[i64] = match op.code {
-            Code::Slice => &[0, 1],
-            Code::StridedSlice if attrs.get(ELLIPSIS_MASK) | attrs.get(NEW_AXIS_MASK) == 0 => {
-                &[0, 1, 1]
-            }
-            Code::Pad | Code::Padv2 | Code::MirrorPad => &[0],
-            _ => return Ok(None),
-        };
-        let added = least.saturating_sub(b.rank(inputs[0])?);
-        inputs[0] = with_leading_ones(b, inputs[0], least)?;
-        for (input, &filler) in inputs[1..].iter_mut().zip(fillers) {
-            let mut shape: Vec<_> = sizes(b, *input)?
-                .into_iter()
-                .map(|size| size as usize)
-                .collect();
-            let fill = vec![filler; added * shape.iter().skip(1).product::<usize>()];
-            shape[0] += added;
-            *input = b.indices(
-                &shape,
-                &[fill, b.known_ints(*input, "the bounds")?].concat(),
-            );
+        raise_slice_or_pad(b, op, least)
+    }
+}
+
+/// Gives one rank to all operands but the constant scalars.
+fn raise_elementwise(b: &mut Builder, op: &Op, least: usize) -> Replacement {
+    let rank = b.rank(op.output())?.max(least);
+    let mut inputs = op.inputs.clone();
+    for x in &mut inputs {
+        let is_number = b.as_constant(*x).is_some_and(|tensor| tensor.rank() == 0);
+        if !is_number {
+            *x = with_leading_ones(b, *x, rank)?;
         }
-        for mask in [BEGIN_MASK, END_MASK, SHRINK_AXIS_MASK]
-            .into_iter()
-            .filter(|_| op.code == Code::StridedSlice)
-        {
+    }
+    emit_raised(b, op, &inputs, op.attrs.clone())
+}
+
+fn raise_slice_or_pad(b: &mut Builder, op: &Op, least: usize) -> Replacement {
+    let Some(neutral_bounds) = neutral_bounds(op) else {
+        return Ok(None);
+    };
+    let added = least.saturating_sub(b.rank(op.inputs[0])?);
+
+    let mut inputs = op.inputs.clone();
+    inputs[0] = with_leading_ones(b, inputs[0], least)?;
+    for (bounds, &neutral) in inputs[1..].iter_mut().zip(neutral_bounds) {
+        *bounds = with_leading_rows(b, *bounds, added, neutral)?;
+    }
+
+    let mut attrs = op.attrs.clone();
+    if op.code == Code::StridedSlice {
+        for mask in [BEGIN_MASK, END_MASK, SHRINK_AXIS_MASK] {
             attrs.insert(mask.name, Attr::Int(op.attrs.get(mask) << added));
         }
     }
-    if inputs == op.inputs {
+    emit_raised(b, op, &inputs, attrs)
+}
+
+/// For each operand after the data, the entry that leaves an axis of size 1 as it is.
+fn neutral_bounds(op: &Op) -> Option<&'static [i64]> {
+    match op.code {
+        // The begin and the size.
+        Code::Slice => Some(&[0, 1]),
+        // The begin, the end and the stride.
+        Code::StridedSlice if op.attrs.get(ELLIPSIS_MASK) | op.attrs.get(NEW_AXIS_MASK) == 0 => {
+            Some(&[0, 1, 1])
+        }
+        Code::Pad | Code::Padv2 | Code::MirrorPad => Some(&[0]),
+        _ => None,
+    }
+}
+
+/// Puts `added` rows of `filler` ahead of a constant that has a row for each axis.
+fn with_leading_rows(b: &mut Builder, bounds: Value, added: usize, filler: i64) -> Result<Value> {
+    let mut shape: Vec<_> = sizes(b, bounds)?
+        .into_iter()
+        .map(|size| size as usize)
+        .collect();
+    let row_len: usize = shape.iter().skip(1).product();
+    shape[0] += added;
+
+    let mut values = vec![filler; added * row_len];
+    values.extend(b.known_ints(bounds, "the bounds")?);
+    Ok(b.indices(&shape, &values))
+}
+
+/// Runs the op on new operands, if any has changed, and gives the result its old shape.
+fn emit_raised(b: &mut Builder, op: &Op, inputs: &[Value], attrs: Attrs) -> Replacement {
+    if *inputs == op.inputs[..] {
         return Ok(None);
     }
-    let result = b.emit(op.code, &inputs, attrs)?;
+    let result = b.emit(op.code, inputs, attrs)?;
     one(shaped_as(b, result, op.output())?)
 }
 
 fn with_leading_ones(b: &mut Builder, x: Value, rank: usize) -> Result<Value> {
-    let own = sizes(b, x)?;
-    reshaped(
-        b,
-        x,
-        &[vec![1; rank.saturating_sub(own.len())], own].concat(),
-    )
+    let shape = sizes(b, x)?;
+    let ones = vec![1; rank.saturating_sub(shape.len())];
+    reshaped(b, x, &[ones, shape].concat())
 }
 
 pub fn broadcast_first(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    if Usage::of(b, op).broadcasts() {
-        one(rank::with_explicit_broadcast(b, op)?)
-    } else {
-        Ok(None)
+    if !Usage::of(b, op).broadcasts() {
+        return Ok(None);
     }
+    one(rank::with_explicit_broadcast(b, op)?)
 }
 
 pub fn separate_activation(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    let code = match op.attrs.get(FUSED_ACTIVATION_FUNCTION) {
-        _ if !ops::row(op.code)?.fuses_activation => return Ok(None),
+    if !ops::row(op.code)?.fuses_activation {
+        return Ok(None);
+    }
+    let activation = match op.attrs.get(FUSED_ACTIVATION_FUNCTION) {
         Activation::Relu => Code::Relu,
         Activation::Relu6 => Code::Relu6,
         Activation::ReluN1To1 => Code::ReluN1To1,
         _ => return Ok(None),
     };
-    let plain = b.emit(
-        op.code,
-        &op.inputs,
-        op.attrs.clone().without(FUSED_ACTIVATION_FUNCTION),
-    )?;
-    one(b.apply(code, &[plain])?)
+
+    let attrs = op.attrs.clone().without(FUSED_ACTIVATION_FUNCTION);
+    let plain = b.emit(op.code, &op.inputs, attrs)?;
+    one(b.apply(activation, &[plain])?)
 }
 
+/// `None` for an op whose meaning depends on the very dtype, so that no stand-in will do.
 fn data_dtype(b: &Builder, op: &Op) -> Option<DType> {
-    let is_typed = !matches!(
-        op.code,
-        Code::Cast | Code::Bitcast | Code::If | Code::While | Code::Custom
-    );
-    Usage::of(b, op)
-        .data()
-        .filter(|_| is_typed)
-        .map(|data| b.dtype(data))
+    use Code::*;
+    if matches!(op.code, Cast | Bitcast | If | While | Custom) {
+        return None;
+    }
+    let data = Usage::of(b, op).data()?;
+    Some(b.dtype(data))
 }
 
 /// Whether every element of the result is one of the data's, or a zero.
@@ -200,55 +229,56 @@ fn converted(b: &mut Builder, op: &Op, stand_in: DType) -> Replacement {
 
 /// A float cannot hold every int32, but it can hold each half of one.
 pub fn move_in_halves(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    const HALF: i64 = 1 << 16;
     if data_dtype(b, op) != Some(I32) || !copies(b, op) || op.code == Code::Padv2 {
         return Ok(None);
     }
-    let (mut highs, mut lows) = (op.inputs.clone(), op.inputs.clone());
+
+    let mut high_inputs = op.inputs.clone();
+    let mut low_inputs = op.inputs.clone();
     for operand in ops::row(op.code)?.data_operands(&Site::of(b, op)) {
-        let high = b.div(op.inputs[operand], HALF)?;
-        let whole = b.mul(high, HALF)?;
-        let low = b.sub(op.inputs[operand], whole)?;
-        (highs[operand], lows[operand]) = (b.cast(high, F32)?, b.cast(low, F32)?);
+        let high = b.div(op.inputs[operand], HIGH_UNIT)?;
+        let upper = b.mul(high, HIGH_UNIT)?;
+        let low = b.sub(op.inputs[operand], upper)?;
+        high_inputs[operand] = b.cast(high, F32)?;
+        low_inputs[operand] = b.cast(low, F32)?;
     }
-    let highs = b.emit_several(op.code, &highs, op.attrs.clone())?;
-    let lows = b.emit_several(op.code, &lows, op.attrs.clone())?;
-    let rejoin = |(high, low)| {
-        let (high, low) = (b.cast(high, I32)?, b.cast(low, I32)?);
-        let whole = b.mul(high, HALF)?;
-        b.add(whole, low)
-    };
-    highs
-        .into_iter()
-        .zip(lows)
-        .map(rejoin)
-        .collect::<Result<_>>()
-        .map(Some)
+
+    let highs = b.emit_several(op.code, &high_inputs, op.attrs.clone())?;
+    let lows = b.emit_several(op.code, &low_inputs, op.attrs.clone())?;
+    let mut results = Vec::new();
+    for (high, low) in highs.into_iter().zip(lows) {
+        results.push(join_halves(b, high, low)?);
+    }
+    Ok(Some(results))
+}
+
+fn join_halves(b: &mut Builder, high: Value, low: Value) -> Result<Value> {
+    let high = b.cast(high, I32)?;
+    let low = b.cast(low, I32)?;
+    let upper = b.mul(high, HIGH_UNIT)?;
+    b.add(upper, low)
 }
 
 /// Stores a result that folding had left to run time for its size.
 pub fn evaluate(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    let bytes =
-        |&output: &Value| Some(b.ty(output).count()?.saturating_mul(b.dtype(output).size()));
-    let is_small = op
-        .outputs
-        .iter()
-        .all(|output| bytes(output).is_some_and(|bytes| bytes <= MOST_STORED_BYTES));
+    let is_small = op.outputs.iter().all(|&output| is_worth_storing(b, output));
     let is_known = Usage::of(b, op)
         .operands()
         .all(|input| b.as_constant(input).is_some());
     if !is_small || !is_known || ops::row(op.code)?.purity != Purity::Pure {
         return Ok(None);
     }
-    let operands: Vec<_> = op
-        .inputs
-        .iter()
-        .map(|&input| b.as_constant(input).cloned())
-        .collect();
-    Ok(Some(
-        ops::evaluate(op.code, &op.attrs, &operands)?
-            .into_iter()
-            .map(|tensor| b.constant(tensor))
-            .collect(),
-    ))
+
+    let constant = |&input: &Value| b.as_constant(input).cloned();
+    let operands: Vec<_> = op.inputs.iter().map(constant).collect();
+    let tensors = ops::evaluate(op.code, &op.attrs, &operands)?;
+    let results = tensors.into_iter().map(|tensor| b.constant(tensor));
+    Ok(Some(results.collect()))
+}
+
+fn is_worth_storing(b: &Builder, value: Value) -> bool {
+    let Some(count) = b.ty(value).count() else {
+        return false;
+    };
+    count.saturating_mul(b.dtype(value).size()) <= MOST_STORED_BYTES
 }

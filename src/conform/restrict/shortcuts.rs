@@ -1,6 +1,6 @@
 //! Removes the round trips that neighbouring remedies leave between them.
 
-use crate::ir::{Graph, Op, Value};
+use crate::ir::{Graph, Op, OpId, Value};
 use crate::schema::Code;
 use crate::target::Platform;
 use crate::tensor::DType;
@@ -8,43 +8,55 @@ use crate::tensor::DType;
 /// `mark` tells the remedies' ops from the others. What is skipped stays behind unused.
 pub fn take(graph: &mut Graph, mark: usize, platform: &Platform) {
     for id in graph.op_ids().collect::<Vec<_>>() {
-        let op = graph.op(id).clone();
-        let (Some(&x), &[result]) = (op.inputs.first(), &op.outputs[..]) else {
-            continue;
-        };
-        let Some(before) = graph.producer(x) else {
-            continue;
-        };
-        let first = graph.op(before).clone();
-        let Some(&source) = first.inputs.first().filter(|_| !graph.is_state(result)) else {
-            continue;
-        };
-        let is_new = id.index().max(before.index()) >= mark;
-        if is_new && is_round_trip(graph, &first, &op, source) && !graph.outputs().contains(&result)
-        {
-            graph.replace_uses(result, source);
-        } else if is_new
-            && (first.code, op.code) == (Code::Reshape, Code::Reshape)
-            && platform.device.is_some()
-        {
-            graph.set_inputs(id, &[&[source], &op.inputs[1..]].concat());
-        }
+        skip_producer(graph, id, mark, platform);
     }
 }
 
+/// Looks at an op together with the one that produces its first operand.
+fn skip_producer(graph: &mut Graph, id: OpId, mark: usize, platform: &Platform) {
+    let second = graph.op(id).clone();
+    let [result] = second.outputs[..] else {
+        return;
+    };
+    let Some(producer) = second.inputs.first().and_then(|&x| graph.producer(x)) else {
+        return;
+    };
+    let first = graph.op(producer).clone();
+    let Some(&source) = first.inputs.first() else {
+        return;
+    };
+    let is_new = id.index().max(producer.index()) >= mark;
+    if !is_new || graph.is_state(result) {
+        return;
+    }
+
+    let are_reshapes = first.code == Code::Reshape && second.code == Code::Reshape;
+    if is_round_trip(graph, &first, &second, source) && !graph.outputs().contains(&result) {
+        graph.replace_uses(result, source);
+    } else if are_reshapes && platform.device.is_some() {
+        graph.set_inputs(id, &[&[source], &second.inputs[1..]].concat());
+    }
+}
+
+/// Whether `second` gives back `source`, which `first` takes.
 fn is_round_trip(graph: &Graph, first: &Op, second: &Op, source: Value) -> bool {
     let result = second.output();
     let is_alike = graph.dtype(source) == graph.dtype(result)
         && graph.ty(source).same_shape(graph.ty(result))
         && graph.quantization(source) == graph.quantization(result);
-    is_alike
-        && match (first.code, second.code) {
-            (Code::Reshape, Code::Reshape) | (Code::Dequantize, Code::Quantize) => true,
-            (Code::Cast, Code::Cast) => {
-                graph.dtype(source).size() <= 2
-                    && !graph.dtype(source).is_float()
-                    && matches!(graph.dtype(first.output()), DType::I32 | DType::F32)
-            }
-            _ => false,
-        }
+    if !is_alike {
+        return false;
+    }
+
+    match (first.code, second.code) {
+        (Code::Reshape, Code::Reshape) | (Code::Dequantize, Code::Quantize) => true,
+        (Code::Cast, Code::Cast) => is_exact_cast(graph.dtype(source), graph.dtype(first.output())),
+        _ => false,
+    }
+}
+
+/// Among the casts that remedies emit.
+fn is_exact_cast(from: DType, to: DType) -> bool {
+    let is_short_integer = from.size() <= DType::I16.size() && !from.is_float();
+    is_short_integer && matches!(to, DType::I32 | DType::F32)
 }
