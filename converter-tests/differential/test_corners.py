@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from consumers import micro
-from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save
+from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save, save_data
 
 INF, NAN, LARGEST = np.inf, np.nan, np.finfo(np.float32).max
 m = tf.math
@@ -245,3 +245,28 @@ def test_a_test_of_a_networks_result_repairs_only_its_ends():
         return convert(*freeze(model, normal(2, 8))).ops
 
     assert network(8).total() - network(3).total() == 5
+
+
+@pytest.mark.parametrize("flags", [PLATFORMS["micro"], PLATFORMS["old"]], ids=["micro", "old"])
+def test_sign_of_nan_where_there_is_no_sign_kernel(flags):
+    ops = check(tf.sign, SPECIAL, flags=flags).ops
+    assert not ops["SIGN"] and ops.total() <= 5
+
+
+@pytest.mark.parametrize("shape", [[None], None])
+def test_sign_of_an_open_shape_on_an_old_runtime(shape):
+    check(tf.sign, ORDINARY, shapes=[shape], flags=["--min-runtime", "2.0"])
+
+
+def test_sign_of_nan_on_micro_itself():
+    converted = convert(*freeze(tf.sign, SPECIAL), *PLATFORMS["micro"])
+    [[got]] = micro.run(converted.path, [[SPECIAL]])
+    np.testing.assert_array_equal(got, tf.sign(SPECIAL))
+
+
+def test_sign_in_integers_only_is_not_as_coarse_as_its_operand():
+    x = np.float32([-90, -5, 0, 5, 90])
+    flags = ["--quantize", "int8", "--integer-only", "--calibration", save_data(x0=x)]
+    converted = convert(*freeze(tf.sign, x), *PLATFORMS["micro"], *flags)
+    [[got]] = micro.run(converted.path, [[x]])
+    np.testing.assert_allclose(got, np.sign(x), atol=0.01)

@@ -40,7 +40,8 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
             let difference = b.sub(x, y)?;
             b.square(difference)?
         }
-        (Code::Sign, F32 | I32) => sign(b, x)?,
+        (Code::Sign, F32) if b.ty(x).shape().is_some() => sign_by_selection(b, x)?,
+        (Code::Sign, F32 | I32) => sign_by_casts(b, x)?,
         (Code::Ceil, F32) => ceil(b, x)?,
         (Code::AddN, _) => add_in_turn(b, &op.inputs)?,
         (Code::FloorDiv, I32) => floor_div(b, x, y)?,
@@ -70,13 +71,24 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
     })
 }
 
-fn sign(b: &mut Builder, x: Value) -> Result<Value> {
+/// This makes zero of a NaN, but needs no SELECT, which old runtimes cannot broadcast to an open shape.
+fn sign_by_casts(b: &mut Builder, x: Value) -> Result<Value> {
     let dtype = b.dtype(x);
     let is_positive = b.greater(x, 0.0)?;
     let is_negative = b.less(x, 0.0)?;
     let positive = b.cast(is_positive, dtype)?;
     let negative = b.cast(is_negative, dtype)?;
     b.sub(positive, negative)
+}
+
+/// What is neither positive nor negative is a zero or a NaN, and is its own sign.
+fn sign_by_selection(b: &mut Builder, x: Value) -> Result<Value> {
+    let is_positive = b.greater(x, 0.0)?;
+    let is_negative = b.less(x, 0.0)?;
+    // Not `x` itself: a quantized SELECT would give its coarse scale to the result.
+    let zero_or_nan = b.mul(x, 0.0)?;
+    let unless_positive = b.select(is_negative, -1.0, zero_or_nan)?;
+    b.select(is_positive, 1.0, unless_positive)
 }
 
 fn ceil(b: &mut Builder, x: Value) -> Result<Value> {
