@@ -270,3 +270,23 @@ def test_sign_in_integers_only_is_not_as_coarse_as_its_operand():
     converted = convert(*freeze(tf.sign, x), *PLATFORMS["micro"], *flags)
     [[got]] = micro.run(converted.path, [[x]])
     np.testing.assert_allclose(got, np.sign(x), atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.bool_])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("has_rank", [True, False])
+def test_unstacking_many_pieces_that_are_empty_only_at_run_time(has_rank, axis, dtype):
+    def unstack(x):
+        return tf.unstack(x, 6, axis)
+
+    def shape(*other_sizes):
+        sizes = list(other_sizes)
+        sizes.insert(axis % 3, 6)
+        return sizes
+
+    runs = [np.maximum(normal(*shape(*sizes)), 0).astype(dtype) for sizes in [(2, 3), (0, 3), (2, 0), (1, 1)]]
+    declared = shape(None, None) if has_rank else None
+    converted = convert(*freeze(unstack, runs[0], shapes=[declared]))
+    for x in runs:
+        pieces = {str(i): piece for i, piece in enumerate(unstack(x))}
+        compare(converted.path, [(None, {"0": x})], [pieces])

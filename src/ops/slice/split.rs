@@ -145,15 +145,10 @@ fn infer_unpack(s: &Site) -> Result<Vec<Type>> {
     Ok(vec![Type::new(s.dtype(0), without_axis(dims, axis)); count])
 }
 
-/// An open extent may be zero. That counts where few ops can do the same: with one such extent, or with few pieces.
+/// An open extent may be zero at run time, and so may any extent of an unknown rank.
 fn unpack_limit(s: &Site) -> Option<Limit> {
-    const FEW_PIECES: i64 = 4;
-
-    let dims = s.dims(0).unwrap_or_default();
-    let open = dims.iter().filter(|dim| dim.value().is_none()).count();
-    let is_empty = s.ty(0).count() == Some(0);
-    let is_worth_avoiding = open == 1 || (open > 1 && s.attr(NUM) <= FEW_PIECES);
-    (is_empty || is_worth_avoiding).then_some(Limit::Other("takes no empty tensor"))
+    let may_be_empty = s.ty(0).count().is_none_or(|count| count == 0);
+    may_be_empty.then_some(Limit::Other("takes no empty tensor"))
 }
 
 fn eval_unpack(s: &Site) -> Result<Vec<Tensor>> {
