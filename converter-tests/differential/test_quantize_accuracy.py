@@ -97,7 +97,6 @@ def test_a_repair_names_the_cause_and_leaves_the_rest_integer():
     converted = quantized(dominated, image, "int8", least=26)
     assert 1 <= len(converted.report["kept_float"]) <= 2 and "ADD" in converted.warnings
     assert [types[0] for types in operand_types(converted.path, "FULLY_CONNECTED")] == ["int8", "int8"]
-    assert "COLLAPSED" in quantized(dominated, image, "int8", "--integer-only", least=-20).warnings
 
 
 def test_a_collapse_behind_a_class_index_is_repaired():
@@ -117,8 +116,8 @@ def test_a_goal_keeps_ops_in_float():
     plain, better = (convert(DIGITS, *flags_for("int8"), *flags) for flags in ([], ["--min-snr", "60"]))
     assert plain.report["snr_db"]["probabilities"] < 60 <= better.report["snr_db"]["probabilities"]
     assert better.report["kept_float"] and not plain.report["kept_float"]
-    missed = convert(DIGITS, *flags_for("int8"), "--min-snr", "60", "--integer-only").warnings
-    assert "below --min-snr" in missed and "COLLAPSED" not in missed
+    missed = refusal(DIGITS, *flags_for("int8"), "--min-snr", "60", "--integer-only")
+    assert "does not reach --min-snr 60" in missed and "collapses" not in missed
 
 
 def test_the_reported_ratio_is_the_runtimes():

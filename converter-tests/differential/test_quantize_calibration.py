@@ -113,8 +113,8 @@ def test_memory_does_not_grow_with_the_files_either():
 
 def test_blank_samples_are_named_and_do_not_verify():
     flags = flags_for("int8", save_data(image=np.zeros((4, 16, 16, 1))))
-    assert "'image' is zero in every sample" in convert(DIGITS, *flags).warnings
-    assert "fails --verify" in refusal(DIGITS, *flags, "--verify")
+    assert "'image' is zero in every calibration sample" in refusal(DIGITS, *flags)
+    assert "fails --verify" in refusal(DIGITS, *flags, "--input-range", "0,1", "--min-snr", "-inf", "--verify")
 
 
 def test_a_terminal_shows_a_bar():

@@ -5,7 +5,7 @@ import pytest
 import runtime
 import tensorflow as tf
 from consumers import micro, old_runtime
-from harness import convert, freeze, integers, normal, rng, save_data, scratch_path
+from harness import convert, freeze, integers, normal, refusal, rng, save_data, scratch_path
 from quantizing import fixed, flags_for, integer_modes, quantized, snr, stacked, worst_snr
 
 MICRO, OLD = ["--target", "micro"], ["--min-runtime", "2.14"]
@@ -52,7 +52,8 @@ def test_softplus_of_a_wide_range(mode, least):
 @pytest.mark.parametrize("function", [tf.math.log, tf.math.rsqrt, lambda x: tf.exp(-x)], ids=["log", "rsqrt", "exp"])
 def test_the_report_counts_the_error_of_int16_tables(function):
     runs = [[np.exp(rng.uniform(-2, 7, 512)).astype(np.float32)] for _ in range(4)]
-    converted = convert(*freeze(function, *runs[0]), *flags_for("int16x8", stacked(runs)), "--integer-only")
+    flags = [*flags_for("int16x8", stacked(runs)), "--integer-only", "--min-snr", "-inf"]
+    converted = convert(*freeze(function, *runs[0]), *flags)
     (reported,) = converted.report["snr_db"].values()
     assert worst_snr(converted.path, function, runs) == pytest.approx(reported, abs=1)
 
@@ -169,4 +170,4 @@ def test_each_array_of_a_series_is_one_sample_where_rows_meet():
 def test_the_reported_ratio_counts_the_rounding_of_an_integer_input():
     x = 100 * normal(1, 64)
     flags = ["--quantize", "int8", "--calibration", save_data(x0=x), "--input-type", "int8", "--keep-float", "SIN"]
-    assert "COLLAPSED" in convert(*freeze(tf.sin, x), *flags).warnings
+    assert "collapses" in refusal(*freeze(tf.sin, x), *flags)

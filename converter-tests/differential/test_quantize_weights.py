@@ -52,7 +52,8 @@ def uneven(rows, columns):
 @pytest.mark.parametrize("shape", [(1, 256), (3, 5, 256)], ids=str)
 def test_blocks_fit_uneven_weights_better(size, activation, shape):
     def model(x):
-        return activation(x @ (uneven(256, 37) / 8) + fixed(37))
+        # The weights of a first layer would be evened out.
+        return activation(tf.tanh(x) @ (uneven(256, 37) / 8) + fixed(37))
 
     x = normal(*shape) * (np.arange(256) >= 64)
     source = freeze(model, x)
