@@ -108,6 +108,14 @@ fn wrong_usage_exits_with_2_and_a_bad_model_with_1() {
         &["--shape", "imgae=1,16,16,1"],
         &["--frobnicate"],
         &["--quantize", "int8"],
+        &[
+            "--quantize",
+            "int8",
+            "--default-range",
+            "-1,1",
+            "--min-snr",
+            "nan",
+        ],
     ] {
         assert_eq!(
             run(&folder, &[&["convert", DIGITS], flags].concat()).code,
@@ -264,12 +272,14 @@ fn a_reader_that_has_gone_is_no_error() {
 }
 
 #[test]
-fn timings_name_every_stage() {
+fn timings_name_the_passes() {
     let timings = run(&TempDir::new().unwrap(), &["convert", DIGITS, "--timings"]).err;
     assert!(
-        ["read", "legalize", "optimize", "conform", "write"]
-            .iter()
-            .all(|stage| timings.contains(stage)),
+        [
+            "read", "legalize", "simplify", "expand", "quantize", "write"
+        ]
+        .iter()
+        .all(|stage| timings.contains(stage)),
         "{timings}"
     );
 }

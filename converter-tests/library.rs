@@ -1,8 +1,9 @@
 //! The public interface, as a program uses it.
 
+use std::sync::{Arc, Mutex};
 use tf2lite::{
-    Array, Calibration, CheckOptions, CustomOp, CustomOpRule, DType, ErrorKind, Options, Quantize,
-    Source, Stage, TensorType,
+    Array, Calibration, CheckOptions, CustomOp, CustomOpRule, DType, DiagnosticCode, ErrorKind,
+    Options, Outputs, Phase, Progress, Quantize, Source, Stage, TensorType,
 };
 
 const UNKNOWN_OP: &str = r#"
@@ -15,11 +16,10 @@ fn digits() -> Source {
 
 #[test]
 fn a_path_a_writer_and_memory_get_the_same_bytes() {
-    let (model, folder) = (
-        digits().convert(&Options::default()).unwrap(),
-        tempfile::tempdir().unwrap(),
-    );
-    let (path, mut streamed) = (folder.path().join("model.tflite"), Vec::new());
+    let model = digits().convert(&Options::default()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.tflite");
+    let mut streamed = Vec::new();
     model.save(&path).unwrap();
     model.write_to(&mut streamed).unwrap();
     assert_eq!(streamed.len() as u64, model.report().bytes);
@@ -109,7 +109,10 @@ fn a_composite_rule_comes_first_and_may_decline() {
     assert_eq!(convert("padding").custom_ops[0].name, "SAME");
     let declined = convert("flavour");
     assert!(
-        declined.custom_ops.is_empty() && declined.warnings[0].contains("'flavour' is missing")
+        declined.custom_ops.is_empty()
+            && declined.warnings[0]
+                .message
+                .contains("'flavour' is missing")
     );
 }
 
@@ -129,7 +132,8 @@ fn calibration_from_an_iterator() {
         })
     };
     let mut options = Options::default();
-    (options.quantize, options.input_type) = (Some(Quantize::Int8), Some(DType::U8));
+    options.quantize = Some(Quantize::Int8);
+    options.input_type = Some(DType::U8);
     options.calibration = Some(Calibration::from_fn(samples));
     let report = digits().convert(&options).unwrap().report().clone();
     assert_eq!(report.signatures[0].inputs[0].dtype, DType::U8);
@@ -138,7 +142,9 @@ fn calibration_from_an_iterator() {
 
 #[test]
 fn every_number_of_rewrites_gives_a_right_model() {
-    let (source, mut options, mut counts) = (digits(), Options::default(), Vec::new());
+    let source = digits();
+    let mut options = Options::default();
+    let mut counts = Vec::new();
     for limit in [0, 1, 5, 10, 1000] {
         options.max_rewrites = Some(limit);
         let model = source.convert(&options).unwrap();
@@ -169,4 +175,62 @@ fn a_dump_shows_its_stage() {
             && !dump(Stage::Optimize).contains("BATCH_MATMUL")
     );
     assert!(dump(Stage::Conform).contains("fused_activation_function=RELU6"));
+}
+
+fn calibrated() -> Options {
+    let mut options = Options::default();
+    options.quantize = Some(Quantize::Int8);
+    options.calibration = Some(Calibration::from_path("models/digits-calibration.npz"));
+    options
+}
+
+#[test]
+fn progress_names_its_phase() {
+    let reports = Arc::new(Mutex::new(Vec::new()));
+    let log = reports.clone();
+    let mut options = calibrated();
+    options.progress = Some(Progress::new(move |phase, done, total| {
+        log.lock().unwrap().push((phase, done, total))
+    }));
+    let model = digits().convert(&options).unwrap();
+
+    let reports = reports.lock().unwrap();
+    let samples = model.report().calibration_samples;
+    assert_eq!(reports[0].0, Phase::Converting);
+    assert!(
+        reports.contains(&(Phase::Calibrating, samples, Some(samples))),
+        "{reports:?}"
+    );
+}
+
+#[test]
+fn a_cancelled_conversion_leaves_no_file() {
+    let mut options = calibrated();
+    let cancellation = options.cancellation.clone();
+    options.progress = Some(Progress::new(move |phase, _, _| {
+        if phase == Phase::Calibrating {
+            cancellation.cancel();
+        }
+    }));
+    let folder = tempfile::tempdir().unwrap();
+    let mut outputs = Outputs::default();
+    outputs.model = Some(folder.path().join("model.tflite"));
+
+    let error = digits().convert_to(&options, &outputs).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Cancelled);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_program_can_tell_warnings_apart() {
+    let mut options = calibrated();
+    options.keep_float.push("no_such_node".into());
+    let model = digits().convert(&options).unwrap();
+    let codes: Vec<_> = model
+        .report()
+        .warnings
+        .iter()
+        .map(|warning| warning.code)
+        .collect();
+    assert_eq!(codes, [DiagnosticCode::NoEffect]);
 }

@@ -1,6 +1,13 @@
-//! The library's error type, and the means to give an internal error a kind.
+//! The library's error type, and the helpers that word messages.
+//!
+//! Inside the crate, errors travel as `anyhow` ones and gather context on their way up. One that has an [`Error`] at its
+//! root takes its kind, code and remedy from it. Any other means an invalid model, or a failure of I/O.
 
+use crate::diagnostic::{Diagnostic, DiagnosticCode};
 use std::fmt;
+
+/// A list in a message spells out no more items than this.
+const SHOWN_ITEMS: usize = 8;
 
 /// What went wrong, broadly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,22 +21,52 @@ pub enum ErrorKind {
     InvalidOptions,
     /// The model is sound, but TFLite cannot express it with the options given.
     Unsupported,
+    /// The caller has stopped the conversion through its [`Cancellation`](crate::Cancellation).
+    Cancelled,
     /// A fault in tf2lite itself.
     Internal,
+}
+
+impl ErrorKind {
+    /// The word for it in JSON.
+    pub fn name(self) -> &'static str {
+        self.code().name()
+    }
+
+    /// The code of an error that has no more particular one.
+    pub(crate) fn code(self) -> DiagnosticCode {
+        match self {
+            ErrorKind::Io => DiagnosticCode::Io,
+            ErrorKind::InvalidModel => DiagnosticCode::InvalidModel,
+            ErrorKind::InvalidOptions => DiagnosticCode::InvalidOptions,
+            ErrorKind::Unsupported => DiagnosticCode::Unsupported,
+            ErrorKind::Cancelled => DiagnosticCode::Cancelled,
+            ErrorKind::Internal => DiagnosticCode::Internal,
+        }
+    }
 }
 
 /// Why a model was not converted. It displays as a few lines: where, the cause, and what to do.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    diagnostic: Box<Diagnostic>,
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+    /// An error of the caller's own, such as a wrong option. A second line of `message` is its remedy.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+        let text = message.into();
+        let diagnostic = match text
+            .split_once('\n')
+            .filter(|(_, rest)| !rest.contains('\n'))
+        {
+            Some((message, remedy)) => Diagnostic::new(kind.code(), message).remedy(remedy),
+            None => Diagnostic::new(kind.code(), text),
+        };
         Error {
             kind,
-            message: message.into(),
+            diagnostic: diagnostic.into(),
         }
     }
 
@@ -38,25 +75,61 @@ impl Error {
         self.kind
     }
 
+    /// The problem in parts: its code, its subject, its message and its remedy.
+    pub fn diagnostic(&self) -> &Diagnostic {
+        &self.diagnostic
+    }
+
     /// Flattens an internal error and its context.
     pub(crate) fn from_internal(error: anyhow::Error) -> Error {
-        let lines: Vec<_> = format!("{error:#}")
+        let kind = kind_of(&error);
+        let text = format!("{error:#}");
+        let lines: Vec<_> = text
             .split('\n')
             .map(|line| shortened(printable(line)))
             .collect();
-        Error::new(kind_of(&error), lines.join("\n"))
+        let Some(root) = error.downcast_ref::<Error>().map(Error::diagnostic) else {
+            return Error::new(kind, lines.join("\n"));
+        };
+
+        let remedy = root
+            .remedy
+            .as_ref()
+            .filter(|remedy| text.ends_with(&format!("\n{remedy}")));
+        let remedy_lines = remedy.map_or(0, |remedy| remedy.split('\n').count());
+        let (message, remedy) = lines.split_at(lines.len() - remedy_lines);
+        let diagnostic = Diagnostic {
+            code: root.code,
+            subject: root.subject.as_deref().map(printable),
+            message: message.join("\n"),
+            remedy: (!remedy.is_empty()).then(|| remedy.join("\n")),
+        };
+        diagnostic.error(kind)
+    }
+}
+
+impl Diagnostic {
+    /// Makes this the reason that a conversion stops.
+    pub(crate) fn error(self, kind: ErrorKind) -> Error {
+        Error {
+            kind,
+            diagnostic: self.into(),
+        }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.diagnostic.message)?;
+        match &self.diagnostic.remedy {
+            Some(remedy) => write!(f, "\n{remedy}"),
+            None => Ok(()),
+        }
     }
 }
 
 impl std::error::Error for Error {}
 
-/// Internal errors are plain `anyhow` ones, and mean an invalid model unless they say otherwise.
 pub(crate) fn kind_of(error: &anyhow::Error) -> ErrorKind {
     match error.downcast_ref::<Error>() {
         Some(error) => error.kind,
@@ -67,20 +140,16 @@ pub(crate) fn kind_of(error: &anyhow::Error) -> ErrorKind {
 
 /// Escapes control characters, so that text from a model cannot drive a terminal.
 pub(crate) fn printable(text: &str) -> String {
-    let hidden =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(hidden) {
-        return text.into();
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        let changes_direction = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || changes_direction {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
     }
-    text.chars()
-        .map(|c| {
-            if hidden(c) {
-                c.escape_default().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
+    escaped
 }
 
 /// Drops the middle of a line that a model's text has made too long to read.
@@ -89,43 +158,57 @@ fn shortened(line: String) -> String {
     if line.len() <= MOST_LINE_BYTES {
         return line;
     }
-    let [head, tail] = [MOST_LINE_BYTES / 4, line.len() - MOST_LINE_BYTES / 4]
-        .map(|at| line.floor_char_boundary(at));
-    format!("{} ... {}", &line[..head], &line[tail..])
+    let head_end = line.floor_char_boundary(MOST_LINE_BYTES / 4);
+    let tail_start = line.floor_char_boundary(line.len() - MOST_LINE_BYTES / 4);
+    format!("{} ... {}", &line[..head_end], &line[tail_start..])
 }
 
 /// Lists the first few names, quoted.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
-    const SHOWN: usize = 8;
-    let names: Vec<_> = names.into_iter().collect();
-    let shown: Vec<_> = names
-        .iter()
-        .take(SHOWN)
+    let quoted: Vec<_> = names
+        .into_iter()
         .map(|name| format!("'{}'", printable(name.as_ref())))
         .collect();
-    match names.len() {
-        0 => "none".into(),
-        1..=SHOWN => shown.join(", "),
-        count => format!("{} and {} more", shown.join(", "), count - SHOWN),
+    if quoted.is_empty() {
+        "none".into()
+    } else {
+        first_few(&quoted)
     }
 }
 
-/// A closing sentence that proposes the candidate nearest to `name`, or nothing if none is near.
-pub(crate) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
-    // Comparing takes quadratic time, and nobody types a name this long.
-    let candidates = candidates
-        .into_iter()
-        .filter(|candidate| candidate.len().max(name.len()) <= 1000);
-    let distances = candidates.map(|candidate| (strsim::osa_distance(name, candidate), candidate));
-    let nearest = distances
-        .min()
-        .filter(|(distance, _)| *distance <= name.len().div_ceil(3));
-    nearest.map_or(String::new(), |(_, candidate)| {
-        format!("\ndid you mean '{}'?", printable(candidate))
-    })
+/// Lists the first few items as they are.
+pub(crate) fn first_few(items: &[String]) -> String {
+    match items.split_at(items.len().min(SHOWN_ITEMS)) {
+        (shown, []) => shown.join(", "),
+        (shown, rest) => format!("{} and {} more", shown.join(", "), rest.len()),
+    }
 }
 
-/// An `anyhow::Error` of the given [`ErrorKind`].
+/// The candidate nearest to `name`, if any is near.
+pub(crate) fn nearest<'a>(
+    name: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    /// Comparing takes quadratic time, and nobody types a name this long.
+    const MOST_BYTES: usize = 1000;
+    let comparable = candidates
+        .into_iter()
+        .filter(|candidate| candidate.len().max(name.len()) <= MOST_BYTES);
+    let (distance, candidate) = comparable
+        .map(|candidate| (strsim::osa_distance(name, candidate), candidate))
+        .min()?;
+    (distance <= name.len().div_ceil(3)).then_some(candidate)
+}
+
+/// A closing line that proposes the candidate nearest to `name`, or nothing if none is near.
+pub(crate) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    match nearest(name, candidates) {
+        Some(candidate) => format!("\ndid you mean '{}'?", printable(candidate)),
+        None => String::new(),
+    }
+}
+
+/// An `anyhow::Error` of the given [`ErrorKind`]. A second line of the message is its remedy.
 macro_rules! error {
     ($kind:ident, $($message:tt)*) => {
         anyhow::Error::new($crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)*)))

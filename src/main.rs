@@ -1,11 +1,9 @@
 //! The `tf2lite` command.
 
-mod cli;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-mod heap;
+/// A graph is very many small objects, on which the system's allocator would spend a third of a conversion.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    heap::prepare();
-    cli::main(std::env::args_os().collect()).into()
+    tf2lite::main(std::env::args_os().collect()).into()
 }

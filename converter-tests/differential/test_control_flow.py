@@ -290,3 +290,11 @@ def test_long_lists_are_filled_through_a_window(rows):
     first, *others = ([normal(n, 3), np.int32(start), np.int32(stop)] for n, start, stop in spans)
     converted = check(fill, *first, shapes=[[rows, 3], [], []], also=others, tolerance=1e-3)
     assert (converted.ops["WHILE"], converted.ops["DYNAMIC_UPDATE_SLICE"]) == (2, 4)
+
+
+def test_a_loop_variable_that_has_no_lowering_matters_only_if_it_is_needed():
+    def model(x):
+        body = lambda i, unused, y: (i + 1, tf.math.zeta(unused + 2, unused), tf.tanh(y) + x)  # noqa: E731
+        return tf.while_loop(lambda i, *_: i < 3, body, (0, tf.abs(x), x))[2]
+
+    check(model, normal(2, 3))

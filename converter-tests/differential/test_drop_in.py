@@ -251,7 +251,7 @@ def test_the_functions_take_the_commands_flags_as_python_values():
     content, report = tf2lite.convert(DIGITS, shape=[2, 16, 16, 1], html=page, verify=True, **options)
     assert report["calibration_samples"] == 50 and "<svg" in page.read_text()
     assert [tf2lite.verify(DIGITS, content, min_snr=least)["passed"] for least in (15, 90)] == [True, False]
-    with pytest.raises(ValueError, match="--quantize <MODE>"):
+    with pytest.raises(ValueError, match="per_tensor needs quantize"):
         tf2lite.convert(DIGITS, per_tensor=True)
 
 
@@ -296,7 +296,7 @@ def test_errors_have_the_official_types_and_a_generators_own_comes_through():
         tf2lite.TFLiteConverter.from_saved_model("nowhere")
     with pytest.raises(ValueError, match="calibration"):
         tf2lite.convert(DIGITS, quantize="int8")
-    with pytest.raises(ValueError, match="--frobnicate"):
+    with pytest.raises(ValueError, match="frobnicate"):
         tf2lite.convert(DIGITS, frobnicate=True)
     with pytest.raises(tf2lite.ConverterError, match="Acme"):
         tf2lite.convert(b'node { name: "y" op: "Acme" }')

@@ -136,7 +136,9 @@ def test_serve_is_dropped_only_if_it_computes_the_same(difference):
         specs = [tf.TensorSpec(X.shape, name=name) for name in "ab"]
         return tf.function(function, autograph=False).get_concrete_function(*specs)
 
-    tf.saved_model.save(module, path := str(scratch_path()), {"serving_default": signature(""), "serve": signature(difference)})
+    tf.saved_model.save(
+        module, path := str(scratch_path()), {"serving_default": signature(""), "serve": signature(difference)}
+    )
     keys = ["serving_default"] if difference == "none" else ["serving_default", "serve"]
     converted = check_saved(path, *[(key, {"a": X, "b": X * X}) for key in keys])
     assert [signature["key"] for signature in converted.report["signatures"]] == keys
@@ -196,6 +198,18 @@ def test_text_graphs(spelling):
     assert_gives(write(SPELLINGS[spelling](text_format.MessageToString(graph)), ".txt"), want)
 
 
+def test_a_string_in_another_encoding_is_not_guessed():
+    assert_refused(write((INPUT + node("modèle", "Relu", "x")).encode("cp1252")), "line 3", "save the file as UTF-8")
+
+
+def test_a_binary_graph_that_starts_like_json():
+    graph, want = dense_graph()
+    while graph.node[0].ByteSize() < ord("{"):
+        graph.node[0].device += "/"
+    assert graph.SerializeToString().startswith(b"\n{")
+    assert_gives(write(graph.SerializeToString(), ".pb"), want)
+
+
 @pytest.mark.parametrize("right, wrong", [("float_val", "float_vals"), ("dim", "dims"), ("input", "inptu")])
 def test_a_misspelt_field_is_named(right, wrong):
     text = INPUT + constant("gain", [1]) + node("y", "Mul", "x", "gain", T="type: DT_FLOAT")
@@ -213,7 +227,9 @@ def test_every_field_that_tensorflow_has_is_known():
                 value.append(scalar) if hasattr(value, "append") else setattr(message, field.name, scalar)
             elif depth and field.message_type.GetOptions().map_entry:
                 if field.message_type.fields_by_name["value"].message_type:
-                    filled(value["a" if field.message_type.fields[0].cpp_type == field.CPPTYPE_STRING else 1], depth - 1)
+                    filled(
+                        value["a" if field.message_type.fields[0].cpp_type == field.CPPTYPE_STRING else 1], depth - 1
+                    )
             elif depth:
                 filled(value.add() if hasattr(value, "add") else value, depth - 1)
         return message

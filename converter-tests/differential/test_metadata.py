@@ -103,7 +103,9 @@ def test_heads_keep_their_labels_thresholds_and_translations_when_reordered(two_
         "animal": {"labels": LABELS, "display_names": {"de": list("vwxyz"), "fr": french}},
         "other": {"labels": list("abcde"), "score_threshold": threshold},
     }
-    paths = [convert(two_heads, "--match", model, *described({"outputs": heads} | CENTRED)).path for model in (old, swapped)]
+    paths = [
+        convert(two_heads, "--match", model, *described({"outputs": heads} | CENTRED)).path for model in (old, swapped)
+    ]
     results = tasks.classify(paths, PIXELS, display_names_locale="fr")
     assert list(results[0]) == list(results[1])[::-1]
     for result in results:
@@ -311,7 +313,9 @@ def theirs(classifier):
 
 def test_adding_to_another_writers_metadata_keeps_all_of_it(theirs):
     added = convert(theirs, *described({"author": "Ann", "labels": list("abcde")})).path
-    assert all(detail.startswith("added") for subject, detail in changes(theirs, added).items() if "labels" not in subject)
+    assert all(
+        detail.startswith("added") for subject, detail in changes(theirs, added).items() if "labels" not in subject
+    )
     with zipfile.ZipFile(theirs) as old, zipfile.ZipFile(added) as new:
         assert sorted(new.namelist()) == ["fit.csv", "labels-2.txt", "labels.txt"]
         assert all(new.read(name) == old.read(name) for name in ("fit.csv", "labels.txt"))

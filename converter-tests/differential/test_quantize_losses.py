@@ -30,7 +30,9 @@ def test_a_normalization_stays_in_front_of_rounded_weights(mode, least):
 
 def test_a_normalization_stays_in_front_of_a_convolution():
     units, filters = np.float32([10_000, 1, 1, 0.01]), normal(3, 3, 4, 32)
-    quantized(lambda x: tf.nn.conv2d(x / units, filters, 1, "SAME"), lambda: normal(1, 6, 6, 4) * units, "dynamic", least=35)
+    quantized(
+        lambda x: tf.nn.conv2d(x / units, filters, 1, "SAME"), lambda: normal(1, 6, 6, 4) * units, "dynamic", least=35
+    )
 
 
 @pytest.mark.parametrize("mode, least", [("dynamic", 30), ("float16", 55)])
@@ -81,7 +83,9 @@ def test_a_table_that_is_picked_by_columns_stays_float_if_they_differ():
 @pytest.mark.parametrize("shape", [(2000,), (600, 2), (300, 32)])
 def test_an_even_table_keeps_one_scale(shape):
     table = normal(*shape)
-    converted = quantized(lambda ids: tf.gather(table, ids), lambda: np.arange(200, dtype=np.int32), "dynamic", least=35)
+    converted = quantized(
+        lambda ids: tf.gather(table, ids), lambda: np.arange(200, dtype=np.int32), "dynamic", least=35
+    )
     assert operand_types(converted.path, "GATHER") == [["int8", "int32"]]
 
 

@@ -6,12 +6,14 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
+from consumers import old_runtime
 from harness import convert, freeze, integers, normal, save_data, tf2lite
 from quantizing import (
     MASK,
     fixed,
     image,
     quantized,
+    snr,
     worst_snr,
 )
 from tflite_files import TYPE_NAMES, load, operand_types
@@ -40,6 +42,27 @@ def test_weights_alone_shrink(case, mode):
     stored = [t for t in load(converted.path).subgraphs[0].tensors if np.prod(t.shape) >= 1024 and t.buffer]
     assert stored and all(t.type != 0 for t in stored)
     assert (TYPE_NAMES[stored[0].type] == "int4") == (is_int4 and not case.endswith(("odd", "grouped")))
+
+
+@pytest.mark.parametrize("flags", [[], ["--block-size", 32]], ids=str)
+@pytest.mark.parametrize("case", ["CONV_2D", "FULLY_CONNECTED", "GATHER"])
+def test_int4_for_an_old_runtime_takes_a_precision_that_it_has(case, flags):
+    x = normal(2, 6, 6, 32)
+    source = [*freeze(LAYERS[case], x), "--min-runtime", "2.14"]
+    converted = convert(*source, "--quantize", "int4", *flags)
+    assert converted.report["bytes"] < 0.6 * convert(*source).report["bytes"]
+    # Weights that are stored in eight bits must not have been rounded to four.
+    is_int4 = any(TYPE_NAMES[tensor.type] == "int4" for tensor in load(converted.path).subgraphs[0].tensors)
+    for [[got]] in old_runtime.run(converted.path, [[x]]):
+        assert snr(got, LAYERS[case](x)) >= (13 if is_int4 else 33)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int4", "int8"])
+def test_weights_of_a_layer_that_has_no_integer_kernel(mode):
+    def model(x):
+        return tf.nn.conv3d(x, fixed(3, 3, 3, 8, 6) * np.float32([1, 2, 4, 8, 16, 32]), [1] * 5, "SAME")
+
+    quantized(model, lambda: normal(1, 4, 4, 4, 8), mode, least=30)
 
 
 def uneven(rows, columns):

@@ -3,7 +3,7 @@
 use super::random::Random;
 use crate::data::Batch;
 use crate::flexbuffer::Flex;
-use crate::ir::{Attrs, Module, OpId, Origin, PINNED_VERSION};
+use crate::ir::{Attrs, Module, OpId, Origin, STATED_VERSION};
 use crate::schema::Code;
 use crate::{ErrorKind, Options, Source, text, tflite};
 use std::io::Write;
@@ -34,7 +34,7 @@ pub fn random_flex(random: &mut Random, depth: usize) -> Flex {
 #[test]
 fn flexbuffers_round_trip() {
     for seed in 0..2000 {
-        let value = random_flex(&mut Random(seed), 4);
+        let value = random_flex(&mut Random::new(seed), 4);
         assert_eq!(Flex::decode(&value.encode()).unwrap(), value, "seed {seed}");
     }
 }
@@ -81,7 +81,7 @@ fn the_layout_for_huge_files_reads_back_equal() {
     assert_eq!(text::print(&outside), text::print(&inline));
 }
 
-/// Such ops stay pinned, and no rewrite may rely on their form.
+/// Such ops are opaque, and no rewrite may rely on their form.
 #[test]
 fn ops_that_lack_operands_or_results_pass_the_optimizer() {
     for (code, operands, results) in [
@@ -94,13 +94,14 @@ fn ops_that_lack_operands_or_results_pass_the_optimizer() {
         )
         .unwrap();
         let graph = &mut module.graphs[0];
-        let (x, pinned) = (graph.inputs[0], Attrs::default().with(PINNED_VERSION, 1));
+        let x = graph.inputs[0];
+        let attrs = Attrs::default().with(STATED_VERSION, 1);
         let facts = vec![graph.fact(x).clone(); results];
         let id = graph.insert(
             OpId::RETURN,
             code,
             &vec![x; operands],
-            pinned,
+            attrs,
             facts,
             Origin::default(),
         );

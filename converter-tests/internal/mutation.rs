@@ -104,7 +104,7 @@ fn tflite_files() {
 #[test]
 fn flexbuffers() {
     let seeds: Vec<_> = (0..50)
-        .map(|seed| super::formats::random_flex(&mut Random(seed), 3).encode())
+        .map(|seed| super::formats::random_flex(&mut Random::new(seed), 3).encode())
         .collect();
     fuzz("flexbuffers", 2000, &seeds, damaged, |bytes| {
         Flex::decode(&bytes).map(drop).map_err(Error::from_internal)
@@ -337,7 +337,7 @@ fn fuzz(
     let seconds = env::var("TF2LITE_FUZZ_SECONDS")
         .ok()
         .map(|text| text.parse::<u64>().expect("a number of seconds"));
-    let mut random = Random(seconds.map_or(1, |_| {
+    let mut random = Random::new(seconds.map_or(1, |_| {
         SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64
     }));
     let (read, start, folder) = (Arc::new(read), Instant::now(), Path::new("target/mutation"));

@@ -19,7 +19,7 @@ const SPECIALS: &[f32] = &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
 #[test]
 fn optimizing_keeps_results() {
     for seed in 0..GRAPHS {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let (mut module, inputs) = random_module(&mut random);
         let (before, expected) = (
             text::print(&module),

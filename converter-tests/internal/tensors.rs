@@ -87,7 +87,7 @@ fn step(random: &mut Random, tensor: &Tensor, plain: &Plain) -> (Tensor, Plain) 
 
 #[test]
 fn any_range_of_any_chain_of_recipes_reads_the_right_elements() {
-    let mut random = Random(1);
+    let mut random = Random::new(1);
     for _ in 0..60 {
         let shape = vec![
             1 + random.below(4),

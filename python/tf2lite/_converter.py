@@ -27,13 +27,19 @@ ALWAYS_SO = {
     "exclude_conversion_metadata": True,
     "output_format": "TFLITE",
 }
+# Options of `convert`, and the attributes that set them.
+PER_TENSOR = {
+    "per_tensor": "_experimental_disable_per_channel",
+    "per_tensor_dense": "_experimental_disable_per_channel_quantization_for_dense_layers",
+}
 
 
 class TFLiteConverter:
     """Make one with a `from_` method, set its attributes, and call `convert`."""
 
     def __init__(self, model: Model, **options: Any) -> None:
-        self._model, self._options = model, options
+        self._model = model
+        self._options = options
         self.optimizations: Any = set()
         self.target_spec: Any = TargetSpec()
         self.representative_dataset: Any = None
@@ -41,6 +47,7 @@ class TFLiteConverter:
         self.inference_output_type: Any = None
         self.allow_custom_ops = False
         self.allow_narrowing = False
+        self.min_snr: float | None = None
         self._experimental_disable_per_channel = False
         self._experimental_disable_per_channel_quantization_for_dense_layers = False
         self.inference_type: Any = None
@@ -116,9 +123,8 @@ class TFLiteConverter:
 
     @classmethod
     def from_session(cls, sess: Any, input_tensors: Sequence[Any], output_tensors: Sequence[Any]) -> "TFLiteConverter":
-        inputs, outputs = (
-            [tensor.name.removesuffix(":0") for tensor in side] for side in (input_tensors, output_tensors)
-        )
+        inputs = [tensor.name.removesuffix(":0") for tensor in input_tensors]
+        outputs = [tensor.name.removesuffix(":0") for tensor in output_tensors]
         return cls(_export.frozen_session(sess, output_tensors), inputs=inputs, outputs=outputs)
 
     def get_input_arrays(self) -> list[str]:
@@ -132,8 +138,10 @@ class TFLiteConverter:
             warnings.warn(f"{name} has no effect in tf2lite", stacklevel=2)
         ops = names_of(self.target_spec.supported_ops if self.target_ops is None else self.target_ops)
         options = self._options | self._quantization(ops)
-        options |= {"allow_flex": "SELECT_TF_OPS" in ops, "allow_custom_ops": bool(self.allow_custom_ops)}
+        options["allow_flex"] = "SELECT_TF_OPS" in ops
+        options["allow_custom_ops"] = bool(self.allow_custom_ops)
         options["allow_narrowing"] = bool(self.allow_narrowing)
+        options["min_snr"] = self.min_snr
         return convert(self._model, **options).content or b""
 
     def _without_effect(self) -> list[str]:
@@ -146,46 +154,69 @@ class TFLiteConverter:
         return names + sorted(chosen & {"EXPERIMENTAL_SPARSITY", "EXPERIMENTAL_STABLEHLO_OPS", "bfloat16"})
 
     def _quantization(self, ops: set[str]) -> dict[str, Any]:
-        types, inference_type = names_of(self.target_spec.supported_types), name_of(self.inference_type)
-        optimizes = bool(names_of(self.optimizations) - {"EXPERIMENTAL_SPARSITY"} or self.post_training_quantize)
-        dataset = getattr(self.representative_dataset, "input_gen", self.representative_dataset)
-        # TF1's way to ask for integers; scripts that calibrate leave it in, and TF2 ignores it.
-        by_ranges = inference_type in ("uint8", "int8") and bool(self.quantized_input_stats) and dataset is None
-        wants_integers = INT16_OPS in ops or "TFLITE_BUILTINS_INT8" in ops or "int8" in types
-        ports = {"input_type": self.inference_input_type, "output_type": self.inference_output_type}
-        options: dict[str, Any] = {k: name_of(v) for k, v in ports.items() if v is not None}
-        if by_ranges:
-            options = {"input_type": inference_type, "output_type": inference_type, **options}
-            options["default_range"] = self.default_ranges_stats
-            mode = "int8"
-        elif optimizes and "float16" in types:
-            mode = "float16"
-        elif wants_integers or (optimizes and (dataset is not None or self._is_quantization_aware())):
-            mode = "int16x8" if INT16_OPS in ops else "int8"
-            options["calibration"] = dataset() if callable(dataset) else dataset
-            options["integer_only"] = wants_integers and not ops & {"TFLITE_BUILTINS", "SELECT_TF_OPS"}
-        else:
-            mode = "dynamic" if optimizes else ""
+        options = self._mode(ops)
+        if self.inference_input_type is not None:
+            options["input_type"] = name_of(self.inference_input_type)
+        if self.inference_output_type is not None:
+            options["output_type"] = name_of(self.inference_output_type)
         if options.get("input_type") in ("uint8", "int8") and "calibration" not in options:
-            options["input_range"] = {
-                k: _range(options["input_type"], *v) for k, v in self.quantized_input_stats.items()
+            statistics = self.quantized_input_stats.items()
+            options["input_range"] = {name: _range(options["input_type"], *both) for name, both in statistics}
+        if "quantize" in options:
+            options |= {option: bool(getattr(self, attribute)) for option, attribute in PER_TENSOR.items()}
+        for name in self._idle_settings(options):
+            warnings.warn(f"{name} has no effect with these settings", stacklevel=3)
+        return options
+
+    def _mode(self, ops: set[str]) -> dict[str, Any]:
+        """The `quantize` option that the settings ask for, with the options that go with it."""
+        if self._quantizes_by_ranges():
+            dtype = name_of(self.inference_type)
+            return {
+                "quantize": "int8",
+                "input_type": dtype,
+                "output_type": dtype,
+                "default_range": self.default_ranges_stats,
             }
-        per_tensor = {
-            "per_tensor": "_experimental_disable_per_channel",
-            "per_tensor_dense": "_experimental_disable_per_channel_quantization_for_dense_layers",
-        }
-        idle = {
-            "representative_dataset": dataset is not None and "calibration" not in options,
-            "inference_type": self.inference_type is not None and inference_type != "float32" and not by_ranges,
-            "target_spec.supported_types": "float16" in types and mode != "float16",
+
+        types = names_of(self.target_spec.supported_types)
+        optimizes = bool(names_of(self.optimizations) - {"EXPERIMENTAL_SPARSITY"} or self.post_training_quantize)
+        if optimizes and "float16" in types:
+            return {"quantize": "float16"}
+
+        dataset = self._dataset()
+        wants_integers = INT16_OPS in ops or "TFLITE_BUILTINS_INT8" in ops or "int8" in types
+        if wants_integers or (optimizes and (dataset is not None or self._is_quantization_aware())):
+            return {
+                "quantize": "int16x8" if INT16_OPS in ops else "int8",
+                "calibration": dataset() if callable(dataset) else dataset,
+                "integer_only": wants_integers and not ops & {"TFLITE_BUILTINS", "SELECT_TF_OPS"},
+            }
+        return {"quantize": "dynamic"} if optimizes else {}
+
+    def _dataset(self) -> Any:
+        return getattr(self.representative_dataset, "input_gen", self.representative_dataset)
+
+    def _quantizes_by_ranges(self) -> bool:
+        """TF1's way to ask for integers. Scripts that calibrate leave it in, and TF2 ignores it."""
+        is_integer = name_of(self.inference_type) in ("uint8", "int8")
+        return is_integer and bool(self.quantized_input_stats) and self._dataset() is None
+
+    def _idle_settings(self, options: Mapping[str, Any]) -> list[str]:
+        """Those that are set, but have not found their way into `options`."""
+        mode = options.get("quantize")
+        by_ranges = self._quantizes_by_ranges()
+        is_float = self.inference_type is None or name_of(self.inference_type) == "float32"
+        asks_for_float16 = "float16" in names_of(self.target_spec.supported_types)
+        is_idle = {
+            "representative_dataset": self._dataset() is not None and "calibration" not in options,
+            "inference_type": not is_float and not by_ranges,
+            "target_spec.supported_types": asks_for_float16 and mode != "float16",
             "quantized_input_stats": self.quantized_input_stats and not options.get("input_range"),
             "default_ranges_stats": self.default_ranges_stats and not by_ranges,
-        } | {name: getattr(self, name) and not mode for name in per_tensor.values()}
-        for name in filter(idle.get, idle):
-            warnings.warn(f"{name} has no effect with these settings", stacklevel=3)
-        if mode:
-            options |= {"quantize": mode} | {option: bool(getattr(self, name)) for option, name in per_tensor.items()}
-        return options
+        }
+        is_idle |= {attribute: getattr(self, attribute) and not mode for attribute in PER_TENSOR.values()}
+        return [name for name, idle in is_idle.items() if idle]
 
     def _is_quantization_aware(self) -> bool:
         ops = inspect(self._model, **self._options)["tensorflow_ops"]

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _native
-from ._settings import name_of
+from ._options import plain
 
 Path = str | os.PathLike[str]
 Model = Path | bytes
+NativeInput = tuple[str, str, tuple[int, ...], bytes]
+"""An input's name, and its array's dtype, shape and bytes."""
 
 
 class Converted(NamedTuple):
@@ -20,43 +22,29 @@ class Converted(NamedTuple):
     """What `tf2lite convert --json` prints."""
 
 
-def _joined(numbers: Iterable[Any]) -> str:
-    return ",".join(map(str, numbers))
-
-
-def _flags(options: Mapping[str, Any]) -> list[str]:
-    flags = []
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        if name == "metadata" and isinstance(value, Mapping | bool):
-            flags += (
-                [] if value is False else [f"{flag}={json.dumps({} if value is True else value, default=os.fspath)}"]
-            )
-        elif name in ("input_type", "output_type") and value is not None:
-            flags.append(f"{flag}={name_of(value)}")
-        elif isinstance(value, Mapping):
-            flags += [f"{flag}={key}={_joined(numbers)}" for key, numbers in value.items()]
-        elif name in ("shape", "input_range", "default_range") and not isinstance(value, str | None):
-            flags.append(f"{flag}={_joined(value)}")
-        elif isinstance(value, list | tuple | set):
-            flags += [f"{flag}={item}" for item in value]
-        elif value is not None and value is not False:
-            flags.append(flag if value is True else f"{flag}={value}")
-    return flags
-
-
-def _samples(samples: Iterable[Any]) -> Iterator[list[tuple[str, str, tuple[int, ...], bytes]]]:
+def _arrays_by_name(sample: Any) -> dict[str, Any]:
     """A sample is a list in the inputs' order, a dict by name, a signature's key and such a dict, or one bare array."""
+    if isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[0], str):
+        key, arrays = sample
+        return {f"{key}/{name}": array for name, array in _arrays_by_name(arrays).items()}
+    if isinstance(sample, Mapping):
+        return dict(sample)
+    in_order = sample if isinstance(sample, list | tuple) else [sample]
+    return {f"arr_{position}": array for position, array in enumerate(in_order)}
+
+
+def _native_input(name: str, value: Any) -> NativeInput:
+    # NumPy takes longer to import than most conversions take.
     import numpy as np
 
+    array = np.asarray(value)
+    little_endian = array.astype(array.dtype.newbyteorder("<"))
+    return name, array.dtype.name, array.shape, little_endian.tobytes()
+
+
+def _samples(samples: Iterable[Any]) -> Iterator[list[NativeInput]]:
     for sample in [samples] if isinstance(samples, Mapping) else samples:
-        prefix = ""
-        if isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[0], str):
-            prefix, sample = f"{sample[0]}/", sample[1]
-        if not isinstance(sample, Mapping):
-            sample = {f"arr_{i}": x for i, x in enumerate(sample if isinstance(sample, list | tuple) else [sample])}
-        arrays = {prefix + name: np.asarray(value) for name, value in sample.items()}
-        yield [(n, a.dtype.name, a.shape, a.astype(a.dtype.newbyteorder("<")).tobytes()) for n, a in arrays.items()]
+        yield [_native_input(name, value) for name, value in _arrays_by_name(sample).items()]
 
 
 def convert(
@@ -77,7 +65,7 @@ def convert(
         options["calibration"] = os.fspath(calibration)
     elif calibration is not None:
         samples = _samples(calibration() if callable(calibration) else calibration)
-    content, report = _native.convert(model, out, _flags(options), samples)
+    content, report = _native.convert(model, out, plain(options), samples)
     converted = Converted(content, json.loads(report))
     for warning in converted.report["warnings"]:
         warnings.warn(warning, stacklevel=2)
@@ -90,12 +78,12 @@ def _parsed(text: str) -> dict[str, Any]:
 
 def diff(first: Model, second: Model, **options: Any) -> dict[str, Any]:
     """What `tf2lite diff --json` prints. `passed` tells whether the models are the same, or within the gates."""
-    return _parsed(_native.diff(first, second, _flags(options)))
+    return _parsed(_native.diff(first, second, plain(options)))
 
 
 def inspect(model: Model, **options: Any) -> dict[str, Any]:
     """What `tf2lite inspect --json` prints."""
-    return _parsed(_native.inspect(model, _flags(options)))
+    return _parsed(_native.inspect(model, plain(options)))
 
 
 def verify(source: Model, model: Model, *, real_runtimes: bool = False, **options: Any) -> dict[str, Any]:
@@ -108,4 +96,4 @@ def verify(source: Model, model: Model, *, real_runtimes: bool = False, **option
         from . import _runtimes
 
         return _runtimes.verify(source, model, **options)
-    return _parsed(_native.verify(source, model, _flags(options)))
+    return _parsed(_native.verify(source, model, plain(options)))

@@ -1,7 +1,7 @@
 """Loads Keras files without running code that they hold.
 
-A Lambda layer is Python bytecode, and a configuration can name any module or TensorFlow function. Keras 3 refuses most of
-that, and Keras 2 runs it. So the configuration is read first, as plain JSON.
+A Lambda layer is Python bytecode, and a configuration can name any module or TensorFlow function. Keras 3 refuses
+most of that, and Keras 2 runs it. So the configuration is read first, as plain JSON.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ KERAS_TOOLS = {"applications", "config", "datasets", "saving", "utils"}
 OP_NAMESPACES = {"__operators__", "bitwise", "image", "linalg", "math", "nn", "random", "signal"}
 OP_FUNCTIONS = set(
     """argsort boolean_mask broadcast_to cast clip_by_value concat convert_to_tensor einsum expand_dims fill gather
-    gather_nd identity norm one_hot ones ones_like pad range rank repeat reshape reverse roll shape size slice sort split
-    squeeze stack stop_gradient strided_slice tensordot tile transpose unstack where zeros zeros_like""".split()
+    gather_nd identity norm one_hot ones ones_like pad range rank repeat reshape reverse roll shape size slice sort
+    split squeeze stack stop_gradient strided_slice tensordot tile transpose unstack where zeros zeros_like""".split()
 )
 
 

@@ -1,18 +1,20 @@
-//! Comparing and describing models.
+//! Comparing models, and the gates that a comparison must pass.
 
-use super::source::Form;
-use super::{Options, Report, Source, Stage, pipeline};
-use crate::check::{self, Comparison, Data, OpCost};
+use super::Source;
+use super::destinations::Destinations;
+use crate::check::{self, ChangeKind, Comparison, Data};
 use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
+use crate::diagnostic::Diagnostic;
 use crate::error::{Error, ErrorKind, error, kind_of, printable};
 use crate::ir::Module;
-use crate::target::{Blocked, Obstacle, Platform};
-use anyhow::{Context, Result};
-use std::collections::BTreeMap;
+use crate::pipeline::{Options, Stage, Threads, Until};
+use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
 /// How to compare two models. Start from [`CheckOptions::default`] and set fields.
+///
+/// With no gate, [`diff`] fails for any change. With any, only the gates decide.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CheckOptions {
@@ -22,220 +24,199 @@ pub struct CheckOptions {
     pub data: Option<PathBuf>,
     /// How a TensorFlow model is to be read.
     pub source: Options,
+    /// A gate: the signal-to-noise ratio that every output must reach. For [`verify`], the default suits the model's types.
+    pub min_snr_db: Option<f64>,
+    /// A gate for [`diff`]: the kinds of change that must not occur.
+    pub only: Vec<ChangeKind>,
+    /// A gate for [`diff`]: by how many percent the second file may be larger.
+    pub max_growth: Option<f64>,
+    /// Also writes the comparison to this file, as a page.
+    pub html: Option<PathBuf>,
 }
 
 impl CheckOptions {
     fn batches(&self) -> Result<Vec<Batch>> {
-        let files = self
-            .data
-            .as_deref()
-            .map(data::files_at)
-            .transpose()?
-            .unwrap_or_default();
-        files
-            .iter()
-            .map(|file| Batch::read(file).with_context(|| file.display().to_string()))
-            .collect()
+        let Some(path) = &self.data else {
+            return Ok(Vec::new());
+        };
+        let read = |file: &PathBuf| Batch::read(file).with_context(|| file.display().to_string());
+        data::files_at(path)?.iter().map(read).collect()
     }
-}
 
-fn named(sources: [&Source; 2]) -> Comparison {
-    Comparison {
-        models: sources.map(|source| printable(&source.name.to_string_lossy())),
-        ..Comparison::default()
+    /// Runs `compare` on an empty comparison of the two sources, with all that comes before and after any check.
+    fn run(
+        &self,
+        sources: [&Source; 2],
+        compare: impl FnOnce(&mut Comparison, &Threads) -> Result<()> + Send,
+    ) -> Result<Comparison, Error> {
+        let mut destinations = Destinations::default();
+        destinations.sources.extend(sources);
+        destinations.reads("--data", self.data.as_deref());
+        destinations.writes("--html", self.html.as_deref());
+        destinations.check()?;
+
+        let threads = Threads::new(self.source.threads)?;
+        threads.run(|| {
+            // A gate at NaN would let everything pass.
+            let are_finite = self
+                .min_snr_db
+                .iter()
+                .chain(&self.max_growth)
+                .all(|gate| gate.is_finite());
+            ensure!(
+                are_finite,
+                error!(
+                    InvalidOptions,
+                    "--min-snr and --max-growth must be finite numbers"
+                )
+            );
+
+            let models = sources.map(|source| printable(&source.name.to_string_lossy()));
+            let mut comparison = Comparison {
+                models,
+                ..Comparison::default()
+            };
+            compare(&mut comparison, &threads)?;
+            if let Some(page) = &self.html {
+                comparison.save_html(page)?;
+            }
+            Ok(comparison)
+        })
+    }
+
+    /// How the comparison falls below `least_db`, if it does.
+    fn snr_failure(&self, comparison: &Comparison, least_db: f64) -> Option<String> {
+        let worst_db = comparison.worst_snr_db();
+        let worst = comparison
+            .outputs
+            .iter()
+            .find(|output| output.snr_db == worst_db && worst_db < least_db)?;
+        let hint = if self.data.is_none() && worst_db.is_finite() {
+            " on seeded inputs; --data gives real ones"
+        } else {
+            ""
+        };
+        Some(format!(
+            "output {} is below {least_db} dB: {}{hint}",
+            worst.name,
+            worst.ratio()
+        ))
+    }
+
+    fn diff_failures(&self, comparison: &Comparison) -> Vec<String> {
+        let mut failures = Vec::new();
+        let has_gates =
+            !self.only.is_empty() || self.min_snr_db.is_some() || self.max_growth.is_some();
+        let counted = comparison
+            .changes
+            .iter()
+            .filter(|change| !has_gates || self.only.contains(&change.kind));
+        match counted.count() {
+            0 => {}
+            1 => failures.push("1 change".into()),
+            count => failures.push(format!("{count} changes")),
+        }
+        if let Some(least_db) = self.min_snr_db {
+            failures.extend(self.snr_failure(comparison, least_db));
+        }
+        if let Some(most) = self.max_growth
+            && comparison.growth().is_some_and(|growth| growth > most)
+        {
+            failures.push(format!("the file grew by more than {most}%"));
+        }
+        failures
     }
 }
 
 /// How `second` differs from `first`. Both may come from any converter; a TensorFlow model is converted first.
 pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<Comparison, Error> {
-    pipeline::guarded(|| {
-        let (before, after) = (
-            first.as_file(&options.source)?,
-            second.as_file(&options.source)?,
-        );
-        let changes = check::changes(&before.module, &after.module)?;
-        let mut comparison = Comparison {
-            changes,
-            bytes: Some([before.bytes, after.bytes]),
-            ..named([first, second])
-        };
+    options.run([first, second], |comparison, threads| {
+        let before = first.as_file(&options.source, threads)?;
+        let after = second.as_file(&options.source, threads)?;
+        comparison.bytes = Some([before.bytes, after.bytes]);
         for (name, file) in comparison.models.iter().zip([&before, &after]) {
-            comparison.warnings.extend(
-                file.warnings
-                    .iter()
-                    .map(|warning| format!("{name}: {}", printable(warning))),
-            );
+            let named = |warning: Diagnostic| {
+                Diagnostic {
+                    message: format!("{name}: {}", warning.message),
+                    ..warning
+                }
+                .printable()
+            };
+            comparison
+                .warnings
+                .extend(file.contents.all_warnings().into_iter().map(named));
         }
-        if options.numeric || options.data.is_some() {
+
+        let modules = [&before.contents.module, &after.contents.module];
+        comparison.changes = check::changes(modules[0], modules[1]);
+        if options.numeric || options.data.is_some() || options.min_snr_db.is_some() {
             let data = Data {
                 batches: &options.batches()?,
                 uses_expected_outputs: false,
             };
-            check::compare_results([&before.module, &after.module], &data, &mut comparison)?;
+            check::compare_results(modules, &data, comparison)?;
         }
-        Ok(comparison)
+        comparison.failures = options.diff_failures(comparison);
+        Ok(())
     })
 }
 
 /// Runs `source`, without any optimization, against the converted `model`. Where the data also has arrays named as
 /// outputs, the model's results are compared with those too.
+///
+/// ```
+/// use tf2lite::{CheckOptions, Options, Quantize, Source};
+///
+/// let source = Source::open("models/digits")?;
+/// let mut options = Options::default();
+/// options.quantize = Some(Quantize::Dynamic);
+/// let file = Source::from_bytes(source.convert(&options)?.to_bytes())?;
+///
+/// let mut check = CheckOptions::default();
+/// check.data = Some("models/digits-calibration.npz".into());
+/// check.min_snr_db = Some(30.0);
+/// let comparison = tf2lite::verify(&source, &file, &check)?;
+/// assert!(comparison.passed(), "{:?}", comparison.failures);
+/// # Ok::<(), tf2lite::Error>(())
+/// ```
 pub fn verify(
     source: &Source,
     model: &Source,
     options: &CheckOptions,
 ) -> Result<Comparison, Error> {
-    pipeline::guarded(|| {
-        let (mut reference, file) = (
-            pipeline::run(source, &options.source, Stage::Legalize)?,
-            model.as_file(&options.source)?,
-        );
+    options.run([source, model], |comparison, threads| {
+        let reference = source
+            .run(&options.source, Until::EndOf(Stage::Legalize))?
+            .module;
+        let file = model.as_file(&options.source, threads)?;
         let data = Data {
             batches: &options.batches()?,
             uses_expected_outputs: true,
         };
-        let compare = |reference: &Module| {
-            let mut comparison = named([source, model]);
-            check::compare_results([reference, &file.module], &data, &mut comparison)
-                .map(|()| comparison)
-        };
-        match compare(&reference.module) {
-            // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
-            Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
-                let mut findings = Findings::default();
-                conform::conform(&mut reference.module, &mut findings).map_err(|_| error)?;
-                compare(&reference.module)
-            }
-            outcome => outcome,
-        }
+        compare_with_reference(reference, &file.contents.module, &data, comparison)?;
+
+        let least_db = options.min_snr_db.unwrap_or(comparison.expected_snr_db);
+        comparison
+            .failures
+            .extend(options.snr_failure(comparison, least_db));
+        Ok(())
     })
 }
 
-/// A form that models are stored in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Format {
-    /// TensorFlow's folder, with signatures and variables.
-    SavedModel,
-    /// A frozen graph, binary or text.
-    GraphDef,
-    /// A `.tflite` file.
-    Tflite,
-}
-
-impl Format {
-    /// The word for it in JSON.
-    pub fn name(self) -> &'static str {
-        ["SavedModel", "GraphDef", "TFLite"][self as usize]
-    }
-}
-
-/// What a model holds.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Inspection {
-    /// The form that the source is stored in.
-    pub format: Format,
-    /// The `.tflite` file that the source is or converts to, or else what blocks its conversion.
-    pub model: Result<Report, Error>,
-    /// That file's ops, the costliest first.
-    pub costs: Vec<OpCost>,
-    /// How often each TensorFlow op occurs.
-    pub tensorflow_ops: BTreeMap<String, usize>,
-    /// All the signatures of a SavedModel.
-    pub signature_keys: Vec<String>,
-    /// The placeholders of a graph without signatures.
-    pub likely_inputs: Vec<String>,
-    /// Its nodes that nothing reads.
-    pub likely_outputs: Vec<String>,
-    /// What keeps that file from running on the options' target and oldest runtime: nothing, if it runs. `None` if
-    /// neither is set, or if the conversion fails for another reason.
-    pub obstacles: Option<Vec<Obstacle>>,
-}
-
-impl Source {
-    /// Describes the model. For a TensorFlow one, that includes whether it converts with `options`.
-    pub fn inspect(&self, options: &Options) -> Result<Inspection, Error> {
-        let platform = pipeline::platform_of(options).map_err(Error::from_internal)?;
-        let (mut costs, mut obstacles) = (Vec::new(), None);
-        let model = pipeline::guarded(|| match &self.form {
-            Form::Tflite(_) if options.selects() => {
-                let advice = "`tf2lite convert` applies --signature and --shape to it";
-                Err(error!(
-                    InvalidOptions,
-                    "a .tflite file is inspected as it is\n{advice}"
-                ))
-            }
-            Form::Tflite(bytes) => {
-                let file = self.read(bytes)?;
-                costs = check::op_costs(&file.module);
-                obstacles = Some(self.obstacles_in(&file.module, &platform, options));
-                Report::new(&file.module, file.bytes, file.warnings)
-            }
-            Form::TensorFlow(_) => {
-                let outcome = pipeline::run(self, options, Stage::Conform);
-                obstacles = outcome.as_ref().map_or_else(blocking, |_| Some(Vec::new()));
-                let outcome = outcome?;
-                costs = check::op_costs(&outcome.module);
-                Ok(super::Model::new(outcome)?.report().clone())
-            }
-        });
-        let (format, outline) = match &self.form {
-            Form::Tflite(_) => (Format::Tflite, model.clone().map(|_| Default::default())?),
-            Form::TensorFlow(located) => (
-                if located.is_saved_model {
-                    Format::SavedModel
-                } else {
-                    Format::GraphDef
-                },
-                pipeline::guarded(|| crate::tf::outline(located, &options.tags))?,
-            ),
-        };
-        let crate::tf::Outline {
-            ops,
-            signature_keys,
-            likely_inputs,
-            likely_outputs,
-        } = outline;
-        let obstacles = obstacles.filter(|_| platform.is_restricted());
-        Ok(Inspection {
-            format,
-            model,
-            costs,
-            tensorflow_ops: ops,
-            signature_keys,
-            likely_inputs,
-            likely_outputs,
-            obstacles,
-        })
-    }
-
-    /// Those of the file as it is. A trial conversion tells which of them tf2lite can remove.
-    fn obstacles_in(
-        &self,
-        module: &Module,
-        platform: &Platform,
-        options: &Options,
-    ) -> Vec<Obstacle> {
-        let mut obstacles = platform.obstacles(module, |_| true);
-        if obstacles.is_empty() {
-            return obstacles;
+fn compare_with_reference(
+    mut reference: Module,
+    model: &Module,
+    data: &Data,
+    comparison: &mut Comparison,
+) -> Result<()> {
+    let empty = comparison.clone();
+    match check::compare_results([&reference, model], data, comparison) {
+        // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
+        Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
+            conform::conform(&mut reference, &mut Findings::default()).map_err(|_| error)?;
+            *comparison = empty;
+            check::compare_results([&reference, model], data, comparison)
         }
-        let trial = pipeline::run(self, options, Stage::Conform);
-        let Some(left) = trial.as_ref().map_or_else(blocking, |_| Some(Vec::new())) else {
-            return obstacles;
-        };
-        for obstacle in obstacles
-            .iter_mut()
-            .filter(|obstacle| !left.iter().any(|own| own.op == obstacle.op))
-        {
-            obstacle.fix = format!("`tf2lite convert {}` rewrites it", platform.flags());
-        }
-        obstacles
+        outcome => outcome,
     }
-}
-
-fn blocking(error: &anyhow::Error) -> Option<Vec<Obstacle>> {
-    error
-        .downcast_ref::<Blocked>()
-        .map(|blocked| blocked.0.clone())
 }

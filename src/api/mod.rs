@@ -1,19 +1,19 @@
 //! The public interface. Everything that it exposes is a promise; the IR stays behind it.
 
-mod calibration;
 mod checks;
+mod destinations;
+mod inspection;
 mod interface;
+mod json;
 mod model;
-mod options;
-mod pipeline;
-mod quantization;
+mod outputs;
 mod report;
 mod source;
 
-pub use calibration::{Array, Calibration, Progress};
-pub use checks::{CheckOptions, Format, Inspection, diff, verify};
+pub use checks::{CheckOptions, diff, verify};
+pub use inspection::{Format, Inspection};
 pub use model::Model;
-pub use options::{Options, Stage};
+pub use outputs::{Outputs, Written};
 pub use report::{CustomOpUse, Provider, Quantization, Report, Signature, TensorInfo};
 pub use source::Source;
 
@@ -29,8 +29,13 @@ pub struct OpFamily {
 
 /// Every TensorFlow op that tf2lite has a lowering for.
 pub fn supported_ops() -> Vec<OpFamily> {
-    crate::legalize::supported_ops()
-        .into_iter()
+    let families = crate::legalize::supported_ops().into_iter();
+    families
         .map(|(title, ops)| OpFamily { title, ops })
         .collect()
+}
+
+/// The names of the passes that follow legalization, in order, for [`Source::dump_pass`]. They may change.
+pub fn pass_names() -> Vec<&'static str> {
+    crate::pipeline::pass_names().collect()
 }

@@ -1,10 +1,10 @@
 //! A converted model, and the ways to store it.
 
 use super::Report;
-use super::pipeline::{self, Outcome};
 use crate::error::{Error, error};
 use crate::files;
 use crate::firmware::{self, CArray};
+use crate::pipeline::{Outcome, Threads};
 use crate::tflite::{self, Image};
 use anyhow::{Context, ensure};
 use std::fmt;
@@ -15,6 +15,8 @@ use std::path::Path;
 pub struct Model {
     image: Image,
     report: Report,
+    /// Those that converted it, which also compute its weights.
+    threads: Threads,
 }
 
 impl fmt::Debug for Model {
@@ -26,31 +28,32 @@ impl fmt::Debug for Model {
 }
 
 impl Model {
-    pub(super) fn new(
-        Outcome {
+    pub(super) fn new(outcome: Outcome, threads: Threads) -> anyhow::Result<Model> {
+        let Outcome {
             module,
-            warnings,
-            measurement,
-            mut stopwatch,
-        }: Outcome,
-    ) -> anyhow::Result<Model> {
-        let (image, report) = rayon::join(
+            diagnostics,
+            accuracy,
+            mut timings,
+        } = outcome;
+        let (image, mut report) = rayon::join(
             || tflite::write(&module),
-            || Report::new(&module, 0, warnings),
+            || Report::new(&module, 0, diagnostics),
         );
         let image = image?;
-        let mut report = Report {
-            bytes: image.len(),
-            ..report?
-        };
-        measurement
-            .into_iter()
-            .for_each(|measurement| report.add_measurement(measurement));
+        report.bytes = image.len();
+        if let Some(accuracy) = accuracy {
+            report.add_accuracy(accuracy);
+        }
         // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
         rayon::spawn(move || drop(module));
-        stopwatch.lap("layout");
-        report.timings = stopwatch.laps;
-        Ok(Model { report, image })
+
+        timings.lap("layout");
+        report.timings = timings.laps;
+        Ok(Model {
+            image,
+            report,
+            threads,
+        })
     }
 
     /// What the model takes, gives and needs.
@@ -58,19 +61,24 @@ impl Model {
         &self.report
     }
 
-    /// Writes the file using all cores. It appears only when complete: a failure leaves an earlier file as it was.
+    /// Writes the file on all of the conversion's threads. It appears only when complete: a failure leaves an earlier file
+    /// as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        files::save(
-            path.as_ref(),
-            |file| self.image.write_in_parallel(file),
-            |pipe| self.image.write_in_order(pipe),
-        )
+        let path = path.as_ref();
+        let image = &self.image;
+        self.threads.run(|| {
+            Ok(files::save(
+                path,
+                |file| image.write_in_parallel(file),
+                |pipe| image.write_in_order(pipe),
+            )?)
+        })
     }
 
     /// Streams the file to `writer`.
     pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
-        self.image
-            .write_in_order(&mut writer)
+        let written = self.image.write_in_order(&mut writer);
+        written
             .context("cannot write the model")
             .map_err(Error::from_internal)
     }
@@ -79,7 +87,7 @@ impl Model {
     /// for a model that Micro cannot run.
     pub fn to_c_array(&self, path: impl AsRef<Path>) -> Result<CArray, Error> {
         let path = path.as_ref();
-        pipeline::guarded(|| {
+        self.threads.run(|| {
             let fits = self.image.len() < firmware::MOST_BYTES / 2;
             ensure!(
                 fits,

@@ -1,13 +1,17 @@
 //! The description of a converted model.
 
 use crate::check::{Agreement, Change, ChangeKind, Comparison, QUANTIZED_SNR_DB};
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::printable;
-use crate::ir::{DETECTION, Graph, Module, Value};
+use crate::eval::Noise;
+use crate::ir::{DETECTION, Entry, Graph, Module, Value};
+use crate::kernels::Release;
 use crate::metadata::StoredMetadata;
-use crate::quantize::Measurement;
+use crate::quantize::Accuracy;
 use crate::schema::Code;
-use crate::target::Release;
 use crate::tensor::DType;
+use rustc_hash::FxHashSet;
+use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What a converted model takes, gives and needs.
@@ -32,14 +36,30 @@ pub struct Report {
     pub calibration_samples: usize,
     /// The ops that were kept in float to restore accuracy.
     pub kept_float: Vec<String>,
-    /// How long each stage took, under names that may change. Storing the model is not among them.
+    /// How long each pass took, under names that may change. Storing the model is not among them.
     pub timings: Vec<(&'static str, std::time::Duration)>,
     /// What the user should know, although the model converted.
-    pub warnings: Vec<String>,
+    ///
+    /// ```
+    /// use tf2lite::{DiagnosticCode, Options, Source, Target};
+    ///
+    /// let mut options = Options::default();
+    /// options.target = Some(Target::Micro);
+    /// let model = Source::open("models/digits")?.convert(&options)?;
+    ///
+    /// for warning in &model.report().warnings {
+    ///     eprintln!("warning: {warning}");
+    /// }
+    /// let first = &model.report().warnings[0];
+    /// assert_eq!(first.code, DiagnosticCode::SizesChanged);
+    /// assert_eq!(first.subject.as_deref(), Some("image"));
+    /// # Ok::<(), tf2lite::Error>(())
+    /// ```
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// One way to call a model.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Signature {
     /// `None` for a frozen graph, which has no signatures.
@@ -51,7 +71,7 @@ pub struct Signature {
 }
 
 /// An input or an output.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct TensorInfo {
     /// Its name in the signature, or as the options gave it.
@@ -67,7 +87,7 @@ pub struct TensorInfo {
 }
 
 /// A real value is `scale * (stored - zero_point)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Quantization {
     /// The real size of one step.
@@ -77,7 +97,7 @@ pub struct Quantization {
 }
 
 /// A custom op in a model.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct CustomOpUse {
     /// The name that its kernel is registered under.
@@ -87,7 +107,8 @@ pub struct CustomOpUse {
 }
 
 /// Where a custom op's kernel comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Provider {
     /// The stock runtime has it.
@@ -110,119 +131,117 @@ impl CustomOpUse {
 }
 
 impl Report {
-    pub(super) fn add_measurement(
-        &mut self,
-        Measurement {
-            outputs,
-            layers,
-            kept_float,
-            samples,
-        }: Measurement,
-    ) {
-        self.calibration_samples = samples;
-        let [outputs, layers] = [outputs, layers].map(|all| {
-            all.iter()
-                .map(|(name, noise)| Agreement::new(name, *noise))
-                .collect()
-        });
-        let models = ["the float model", "the quantized model"].map(String::from);
-        let changes = kept_float
-            .iter()
-            .map(|op| Change::new(ChangeKind::Ops, op, "stays in float"))
-            .collect();
-        self.accuracy = Some(Comparison {
-            models,
-            changes,
-            outputs,
-            layers,
-            expected_snr_db: QUANTIZED_SNR_DB,
-            ..Comparison::default()
-        });
-        self.kept_float = kept_float.iter().map(|op| printable(op)).collect();
-    }
-
-    pub(super) fn new(
-        module: &Module,
-        bytes: u64,
-        mut warnings: Vec<String>,
-    ) -> anyhow::Result<Report> {
+    pub(super) fn new(module: &Module, bytes: u64, mut warnings: Vec<Diagnostic>) -> Report {
         let metadata = StoredMetadata::read(module).unwrap_or_else(|damage| {
-            warnings.push(format!("{damage:#}"));
+            warnings.push(diagnostic!(DamagedMetadata, "{damage:#}"));
             None
         });
-        let signatures = module.entries.iter().map(|entry| {
-            let graph = &module.graphs[entry.graph];
-            let (inputs, outputs) = (
-                describe(graph, &graph.inputs, &entry.inputs),
-                describe(graph, graph.outputs(), &entry.outputs),
-            );
-            Signature {
-                key: entry.key.clone(),
-                inputs,
-                outputs,
-            }
-        });
-        let mut ops = BTreeMap::new();
-        module
-            .graphs
+        let mut seen = FxHashSet::default();
+        let warnings = warnings
             .iter()
-            .flat_map(Graph::ops)
-            .for_each(|op| *ops.entry(op.name()).or_default() += 1);
-        let custom_ops: BTreeSet<_> = module
-            .graphs
-            .iter()
-            .flat_map(Graph::ops)
-            .filter(|op| op.code == Code::Custom)
-            .map(|op| op.name())
+            .filter(|warning| seen.insert(*warning))
+            .map(Diagnostic::printable)
             .collect();
-        let mut seen = rustc_hash::FxHashSet::default();
-        Ok(Report {
-            signatures: signatures.collect(),
+
+        let mut ops = BTreeMap::new();
+        let mut custom_names = BTreeSet::new();
+        for op in module.graphs.iter().flat_map(Graph::ops) {
+            *ops.entry(op.name()).or_default() += 1;
+            if op.code == Code::Custom {
+                custom_names.insert(op.name());
+            }
+        }
+
+        Report {
+            signatures: module
+                .entries
+                .iter()
+                .map(|entry| Signature::of(module, entry))
+                .collect(),
             ops,
-            custom_ops: custom_ops.into_iter().map(CustomOpUse::new).collect(),
+            custom_ops: custom_names.into_iter().map(CustomOpUse::new).collect(),
             min_runtime: Release::oldest_for(module).map(Release::in_full),
             metadata,
             bytes,
             accuracy: None,
             calibration_samples: 0,
-            timings: Vec::new(),
             kept_float: Vec::new(),
-            warnings: warnings
-                .iter()
-                .filter(|warning| seen.insert(*warning))
-                .map(|warning| printable(warning))
-                .collect(),
-        })
+            timings: Vec::new(),
+            warnings,
+        }
+    }
+
+    pub(super) fn add_accuracy(&mut self, accuracy: Accuracy) {
+        let agreements = |all: &[(String, Noise)]| {
+            all.iter()
+                .map(|(name, noise)| Agreement::new(name, *noise))
+                .collect()
+        };
+        let stays_in_float = |op: &String| Change::new(ChangeKind::Ops, op, "stays in float");
+        self.accuracy = Some(Comparison {
+            models: ["the float model".into(), "the quantized model".into()],
+            changes: accuracy.kept_float.iter().map(stays_in_float).collect(),
+            outputs: agreements(&accuracy.outputs),
+            layers: agreements(&accuracy.layers),
+            expected_snr_db: QUANTIZED_SNR_DB,
+            ..Comparison::default()
+        });
+        self.calibration_samples = accuracy.samples;
+        self.kept_float = accuracy.kept_float.iter().map(|op| printable(op)).collect();
     }
 }
 
-fn describe(graph: &Graph, values: &[Value], names: &[String]) -> Vec<TensorInfo> {
-    let info = |(&value, name): (&Value, &String)| TensorInfo {
-        name: name.clone(),
-        dtype: graph.dtype(value),
-        shape: graph.ty(value).sizes(),
-        role: role(graph, value),
-        quantization: graph
+impl Signature {
+    fn of(module: &Module, entry: &Entry) -> Signature {
+        let graph = &module.graphs[entry.graph];
+        let describe = |(name, &value): (&String, &Value)| TensorInfo::of(graph, value, name);
+        Signature {
+            key: entry.key.clone(),
+            inputs: entry
+                .inputs
+                .iter()
+                .zip(&graph.inputs)
+                .map(describe)
+                .collect(),
+            outputs: entry
+                .outputs
+                .iter()
+                .zip(graph.outputs())
+                .map(describe)
+                .collect(),
+        }
+    }
+}
+
+impl TensorInfo {
+    fn of(graph: &Graph, value: Value, name: &str) -> TensorInfo {
+        let one_scale = graph
             .quantization(value)
-            .filter(|stored| stored.scales.len() == 1)
-            .map(|stored| Quantization {
+            .filter(|stored| stored.scales.len() == 1);
+        TensorInfo {
+            name: name.into(),
+            dtype: graph.dtype(value),
+            shape: graph.ty(value).sizes(),
+            role: role(graph, value),
+            quantization: one_scale.map(|stored| Quantization {
                 scale: stored.scales[0],
                 zero_point: stored.zero_points[0],
             }),
-    };
-    values.iter().zip(names).map(info).collect()
+        }
+    }
 }
 
 fn role(graph: &Graph, value: Value) -> Option<&'static str> {
-    let op = Some(graph.op(graph.producer(value)?)).filter(|op| op.name() == DETECTION)?;
-    let roles = [
+    const DETECTION_ROLES: [&str; 4] = [
         "detection boxes",
         "detection classes",
         "detection scores",
         "detection count",
     ];
-    op.outputs
-        .iter()
-        .zip(roles)
-        .find_map(|(&output, role)| (output == value).then_some(role))
+    let op = graph.op(graph.producer(value)?);
+    if op.name() != DETECTION {
+        return None;
+    }
+    let position = op.outputs.iter().position(|&output| output == value)?;
+    DETECTION_ROLES.get(position).copied()
 }

@@ -1,12 +1,14 @@
 //! A model that has been opened.
 
-use super::{Model, Options, Stage, pipeline};
-use crate::error::{Error, kind_of};
+use super::{Model, interface};
+use crate::error::Error;
 use crate::ir::Module;
 use crate::metadata::{self, Request};
+use crate::pipeline::{self, Input, Options, Outcome, Stage, Threads, Until};
 use crate::tf::Located;
-use crate::{files, tflite};
-use anyhow::Result;
+use crate::tflite::{self, Contents};
+use crate::{files, text};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -20,6 +22,12 @@ pub struct Source {
 pub(super) enum Form {
     TensorFlow(Located),
     Tflite(Bytes),
+}
+
+/// A `.tflite` file that has been read.
+pub(super) struct File {
+    pub contents: Contents,
+    pub bytes: u64,
 }
 
 impl fmt::Debug for Source {
@@ -46,110 +54,111 @@ impl Source {
     }
 
     fn new(name: PathBuf, bytes: Bytes, file: PathBuf) -> Result<Source> {
-        Ok(Source {
-            name,
-            form: if tflite::is_tflite(&bytes) {
-                Form::Tflite(bytes)
-            } else {
-                Form::TensorFlow(Located::new(file, bytes)?)
-            },
-        })
+        let form = if tflite::is_tflite(&bytes) {
+            Form::Tflite(bytes)
+        } else {
+            Form::TensorFlow(Located::new(file, bytes)?)
+        };
+        Ok(Source { name, form })
     }
 
     /// Whether `path` is one of the source's own files, which storing a model there would destroy.
     pub fn owns(&self, path: impl AsRef<Path>) -> bool {
         match &self.form {
             Form::TensorFlow(located) => located.owns(path.as_ref()),
-            Form::Tflite(_) => path
-                .as_ref()
-                .canonicalize()
-                .is_ok_and(|path| self.name.canonicalize().is_ok_and(|own| own == path)),
+            Form::Tflite(_) => {
+                matches!((path.as_ref().canonicalize(), self.name.canonicalize()), (Ok(path), Ok(own)) if path == own)
+            }
         }
-    }
-
-    /// Whether this is a `.tflite` file that tf2lite wrote.
-    pub fn is_written_by_tf2lite(&self) -> bool {
-        matches!(&self.form, Form::Tflite(bytes) if tflite::is_own_file(bytes))
     }
 
     /// Converts the graph. The weights are not computed until the [`Model`] is stored.
     pub fn convert(&self, options: &Options) -> Result<Model, Error> {
-        pipeline::guarded(|| self.model(options))
+        let threads = Threads::new(options.threads)?;
+        threads.run(|| self.model(options, &threads))
     }
 
-    fn model(&self, options: &Options) -> Result<Model> {
+    /// The graph as text after `stage`. It is for people to read, and its form may change.
+    pub fn dump(&self, options: &Options, stage: Stage) -> Result<String, Error> {
+        self.dump_until(options, Until::EndOf(stage))
+    }
+
+    /// The same after one of [`pass_names`](crate::pass_names).
+    pub fn dump_pass(&self, options: &Options, pass: &str) -> Result<String, Error> {
+        self.dump_until(options, Until::Pass(pass))
+    }
+
+    fn dump_until(&self, options: &Options, until: Until) -> Result<String, Error> {
+        Threads::new(options.threads)?.run(|| Ok(text::print(&self.run(options, until)?.module)))
+    }
+
+    /// The text of the `.tflite` file that this source is, or converts to. It too is for people to read.
+    pub fn graph_text(&self, options: &Options) -> Result<String, Error> {
+        let threads = Threads::new(options.threads)?;
+        threads.run(|| {
+            Ok(text::print(
+                &self.as_file(options, &threads)?.contents.module,
+            ))
+        })
+    }
+
+    pub(super) fn run(&self, options: &Options, until: Until) -> Result<Outcome> {
+        let input = match &self.form {
+            Form::TensorFlow(located) => Input::TensorFlow(located),
+            Form::Tflite(bytes) => Input::Tflite(self.read(bytes)?.contents),
+        };
+        pipeline::run(input, options, until)
+    }
+
+    pub(super) fn model(&self, options: &Options, threads: &Threads) -> Result<Model> {
         // A typing mistake must not wait for calibration to end.
         let request = options.metadata.as_ref().map(Request::read).transpose()?;
-        let mut outcome = pipeline::run(self, options, Stage::Conform)?;
+        let mut outcome = self.run(options, Until::END)?;
+        if let Some(path) = &options.match_interface {
+            let shipped = Source::open(path)?.as_file(&Options::default(), threads)?;
+            interface::imitate(&mut outcome.module, &shipped.contents.module)?;
+        }
 
-        let has_metadata = outcome
-            .module
-            .metadata
-            .iter()
-            .any(|(name, _)| name == metadata::BUFFER);
-        let described = match &self.form {
-            Form::Tflite(bytes) if has_metadata => Some(self.read(bytes)?.module),
-            _ => None,
-        };
+        let described = self.described_module(&outcome.module)?;
         if let Some(request) = request {
             metadata::attach(
                 &mut outcome.module,
                 described.as_ref(),
                 &request,
-                &mut outcome.warnings,
+                &mut outcome.diagnostics,
             )?;
         } else if let Some(described) = described {
             metadata::check_carried(&described, &outcome.module)?;
         }
-        Model::new(outcome)
+        Model::new(outcome, threads.clone())
     }
 
-    /// The graph as text after `stage`. It is for people to read, and its form may change.
-    pub fn dump(&self, options: &Options, stage: Stage) -> Result<String, Error> {
-        pipeline::guarded(|| {
-            Ok(crate::text::print(
-                &pipeline::run(self, options, stage)?.module,
-            ))
-        })
-    }
-
-    /// The text of the `.tflite` file that this source is, or converts to. It too is for people to read.
-    pub fn graph_text(&self, options: &Options) -> Result<String, Error> {
-        pipeline::guarded(|| Ok(crate::text::print(&self.as_file(options)?.module)))
+    /// The source's own module, if `converted` has task metadata from it.
+    fn described_module(&self, converted: &Module) -> Result<Option<Module>> {
+        let has_metadata = converted
+            .metadata
+            .iter()
+            .any(|(name, _)| name == metadata::BUFFER);
+        match &self.form {
+            Form::Tflite(bytes) if has_metadata => Ok(Some(self.read(bytes)?.contents.module)),
+            _ => Ok(None),
+        }
     }
 
     /// The `.tflite` file that this source is, or converts to.
-    pub(super) fn as_file(&self, options: &Options) -> Result<File> {
+    pub(super) fn as_file(&self, options: &Options, threads: &Threads) -> Result<File> {
         match &self.form {
             Form::Tflite(bytes) => self.read(bytes),
-            Form::TensorFlow(_) => self.read(&self.model(options)?.to_bytes().into()),
+            Form::TensorFlow(_) => self.read(&self.model(options, threads)?.to_bytes().into()),
         }
     }
 
     pub(super) fn read(&self, bytes: &Bytes) -> Result<File> {
-        let located = |error| {
-            Error::new(
-                kind_of(&error),
-                format!(
-                    "cannot read {} as a TFLite model: {error:#}",
-                    self.name.display()
-                ),
-            )
-        };
-        let contents = tflite::read(bytes.clone()).map_err(located)?;
+        let contents = tflite::read(bytes.clone())
+            .with_context(|| format!("cannot read {} as a TFLite model", self.name.display()))?;
         Ok(File {
-            module: contents.module,
+            contents,
             bytes: bytes.len() as u64,
-            warnings: [contents.warnings, contents.unknown_options.clone()].concat(),
-            unknown_options: contents.unknown_options,
         })
     }
-}
-
-pub(super) struct File {
-    pub module: Module,
-    pub bytes: u64,
-    pub warnings: Vec<String>,
-    /// Those of the warnings that rule out converting the file.
-    pub unknown_options: Vec<String>,
 }

@@ -1,14 +1,17 @@
 //! Where a model's bytes and arithmetic go.
 
 use crate::ir::{Graph, Module, Op, Value};
+use crate::ops::Roles;
 use crate::schema::Code;
 use crate::schema::keys::ADJ_X;
-
+use crate::tensor::Tensor;
 use rustc_hash::FxHashSet;
+use serde::Serialize;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 /// What all the ops of one name cost together.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct OpCost {
     /// The builtin's or the custom op's name.
@@ -23,7 +26,8 @@ pub struct OpCost {
 
 /// The costliest first.
 pub fn op_costs(module: &Module) -> Vec<OpCost> {
-    let (mut costs, mut counted) = (BTreeMap::<String, OpCost>::new(), FxHashSet::default());
+    let mut costs = BTreeMap::new();
+    let mut counted = FxHashSet::default();
     for graph in &module.graphs {
         for op in graph.ops() {
             let cost = costs.entry(op.name()).or_insert_with(|| OpCost {
@@ -38,66 +42,67 @@ pub fn op_costs(module: &Module) -> Vec<OpCost> {
                 .inputs
                 .iter()
                 .filter_map(|&input| graph.as_constant(input))
-                .filter(|tensor| counted.insert(tensor.reshaped(&[tensor.len()])))
             {
-                let packed = if tensor.dtype().is_packed() {
-                    tensor.len().div_ceil(2)
-                } else {
-                    tensor.byte_len()
-                };
-                cost.bytes += (packed
-                    + tensor
-                        .strings()
-                        .iter()
-                        .map(|string| string.len() + 4)
-                        .sum::<usize>()) as u64;
+                if counted.insert(tensor.reshaped(&[tensor.len()])) {
+                    cost.bytes += stored_bytes(tensor) as u64;
+                }
             }
         }
     }
     let mut costs: Vec<_> = costs.into_values().collect();
-    costs.sort_by_key(|cost| std::cmp::Reverse((cost.multiply_adds, cost.bytes, cost.count)));
+    costs.sort_by_key(|cost| Reverse((cost.multiply_adds, cost.bytes, cost.count)));
     costs
 }
 
-fn multiply_adds(graph: &Graph, op: &Op) -> Option<u64> {
-    let sizes = |value: Option<&Value>| {
-        Some(
-            graph
-                .ty(*value?)
-                .sizes()?
-                .into_iter()
-                .map(i64::unsigned_abs)
-                .collect::<Vec<_>>(),
-        )
-    };
-    let product = |sizes: &[u64]| {
-        sizes
-            .iter()
-            .fold(1, |product: u64, &size| product.saturating_mul(size))
-    };
-    let (output, operand) = (sizes(op.outputs.first())?, |index| {
-        sizes(op.inputs.get(index))
-    });
-    // A layer applies all of its weights once at each position.
-    let at_each = |positions: &[u64], weights: u64| {
-        Some(product(positions.split_last()?.1).saturating_mul(weights))
-    };
-    match op.code {
-        Code::Conv2d | Code::DepthwiseConv2d | Code::Conv3d | Code::FullyConnected => {
-            at_each(&output, product(&operand(1)?))
-        }
-        Code::TransposeConv | Code::Conv3dTranspose => at_each(&operand(2)?, product(&operand(1)?)),
-        Code::UnidirectionalSequenceLstm => at_each(
-            &output,
-            (1..9)
-                .filter_map(operand)
-                .map(|weights| product(&weights))
-                .fold(0, u64::saturating_add),
-        ),
-        Code::BatchMatmul => Some(
-            product(&output)
-                .saturating_mul(*operand(0)?.iter().rev().nth(op.attrs.get(ADJ_X).into())?),
-        ),
-        _ => None,
+fn stored_bytes(tensor: &Tensor) -> usize {
+    if tensor.dtype().is_packed() {
+        return tensor.len().div_ceil(2);
     }
+    let with_offset = tensor
+        .strings()
+        .iter()
+        .map(|string| string.len() + size_of::<i32>());
+    tensor.byte_len() + with_offset.sum::<usize>()
+}
+
+fn multiply_adds(graph: &Graph, op: &Op) -> Option<u64> {
+    let roles = Roles::of(op);
+    let operand = |index: usize| sizes(graph, *op.inputs.get(index)?);
+    let input = || operand(roles.input?);
+    let output = sizes(graph, *op.outputs.first()?)?;
+    if op.code == Code::BatchMatmul {
+        let from_last = usize::from(op.attrs.get(ADJ_X));
+        let depth = *input()?.iter().rev().nth(from_last)?;
+        return Some(product(&output).saturating_mul(depth));
+    }
+
+    // A layer applies all of its weights once at each position: of its result, or if it is transposed, of its input.
+    roles.input?;
+    let is_transposed = matches!(op.code, Code::TransposeConv | Code::Conv3dTranspose);
+    let grid = if is_transposed { input()? } else { output };
+    let (_channels, positions) = grid.split_last()?;
+    let weights = roles
+        .weights
+        .clone()
+        .filter_map(operand)
+        .map(|sizes| product(&sizes));
+    Some(product(positions).saturating_mul(weights.fold(0, u64::saturating_add)))
+}
+
+/// An open size counts as 1.
+fn sizes(graph: &Graph, value: Value) -> Option<Vec<u64>> {
+    Some(
+        graph
+            .ty(value)
+            .sizes()?
+            .into_iter()
+            .map(i64::unsigned_abs)
+            .collect(),
+    )
+}
+
+fn product(sizes: &[u64]) -> u64 {
+    sizes
+        .iter()
+        .fold(1, |product, &size| size.saturating_mul(product))
 }

@@ -4,14 +4,24 @@ mod census;
 mod html;
 mod interface;
 mod json;
+mod layers;
 mod matching;
 mod metadata;
 mod numeric;
+mod options;
+mod plot;
 mod structure;
 
 pub use census::{OpCost, op_costs};
+pub use json::finite_db;
 pub use numeric::{Data, QUANTIZED_SNR_DB, compare_results};
 pub use structure::changes;
+
+use crate::diagnostic::Diagnostic;
+use crate::error::printable;
+use crate::eval::Noise;
+use crate::ir::{Graph, Op};
+use serde::Serialize;
 
 /// How two models differ, from [`diff`](crate::diff) or [`verify`](crate::verify).
 #[derive(Clone, Debug, Default)]
@@ -32,10 +42,17 @@ pub struct Comparison {
     /// The ratio that rounding alone stays above: lower where a model is quantized.
     pub expected_snr_db: f64,
     /// What the files hold that was not read as it is stored, and so is not compared.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
+    /// A sentence for each gate that the comparison fails.
+    pub failures: Vec<String>,
 }
 
 impl Comparison {
+    /// Whether the models are the same, or within the gates of the [`CheckOptions`](crate::CheckOptions).
+    pub fn passed(&self) -> bool {
+        self.failures.is_empty()
+    }
+
     /// By how many percent the second file is larger than the first.
     pub fn growth(&self) -> Option<f64> {
         self.bytes
@@ -52,7 +69,7 @@ impl Comparison {
 }
 
 /// One difference between two models.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Change {
     /// What sort of difference it is.
@@ -67,14 +84,15 @@ impl Change {
     pub(crate) fn new(kind: ChangeKind, subject: &str, detail: impl AsRef<str>) -> Change {
         Change {
             kind,
-            subject: crate::error::printable(subject),
-            detail: crate::error::printable(detail.as_ref()),
+            subject: printable(subject),
+            detail: printable(detail.as_ref()),
         }
     }
 }
 
 /// The sorts of difference, from the most to the least likely to break an app.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
     /// Signatures, and the names, order, types, shapes and quantization of inputs and outputs.
@@ -102,15 +120,15 @@ impl ChangeKind {
 
     /// The word for it in JSON and on the command line.
     pub fn name(self) -> &'static str {
-        [
-            "interface",
-            "runtime",
-            "ops",
-            "options",
-            "tensors",
-            "weights",
-            "metadata",
-        ][self as usize]
+        match self {
+            ChangeKind::Interface => "interface",
+            ChangeKind::Runtime => "runtime",
+            ChangeKind::Ops => "ops",
+            ChangeKind::Options => "options",
+            ChangeKind::Tensors => "tensors",
+            ChangeKind::Weights => "weights",
+            ChangeKind::Metadata => "metadata",
+        }
     }
 }
 
@@ -127,28 +145,36 @@ pub struct Agreement {
 }
 
 impl Agreement {
-    pub(crate) fn new(name: &str, noise: crate::eval::Noise) -> Agreement {
+    pub(crate) fn new(name: &str, noise: Noise) -> Agreement {
         Agreement {
-            name: crate::error::printable(name),
+            name: printable(name),
             snr_db: noise.snr_db(),
             max_error: noise.max_error,
+        }
+    }
+
+    /// The ratio for people to read, such as `41.2 dB` or `equal`.
+    pub fn ratio(&self) -> String {
+        match self.snr_db {
+            f64::INFINITY => "equal".into(),
+            f64::NEG_INFINITY => "unrelated".into(),
+            ratio => format!("{ratio:.1} dB"),
         }
     }
 }
 
 /// The file's name for an op's first result, or else the node that it came from.
-fn label(graph: &crate::ir::Graph, op: &crate::ir::Op) -> String {
+fn label(graph: &Graph, op: &Op) -> String {
     const MOST_CHARS: usize = 80;
-    let name = op
+    let tensor_name = op
         .outputs
         .first()
-        .and_then(|&output| graph.value_name(output))
-        .map_or_else(|| op.origin.path(), Into::into);
-    let short: String = name
-        .split(';')
-        .next()
-        .unwrap_or("")
+        .and_then(|&output| graph.value_name(output));
+    let names = tensor_name.map_or_else(|| op.origin.path(), Into::into);
+    // The official converter joins the names of fused nodes with semicolons.
+    let short: String = names
         .chars()
+        .take_while(|&c| c != ';')
         .take(MOST_CHARS)
         .collect();
     if short.is_empty() {

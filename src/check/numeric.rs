@@ -1,8 +1,8 @@
 //! Runs two models on the same inputs, and measures how their outputs and inner tensors agree.
 
 use super::interface::{entry_pairs, port_pairs};
-use super::matching::Matching;
-use super::{Agreement, Comparison, label};
+use super::layers::{Layers, Trace};
+use super::{Agreement, Comparison};
 use crate::data::{self, Batch};
 use crate::error::suggestion;
 use crate::eval::{Evaluator, Noise, Random, Session};
@@ -10,8 +10,6 @@ use crate::ir::{Entry, Graph, Module, Value};
 use crate::ops::concat;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, ensure};
-use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 
 /// Two runs, so that a model's state shows too.
 const INVENTED_RUNS: usize = 2;
@@ -27,327 +25,291 @@ pub struct Data<'a> {
 
 /// Fills in the numeric part of `comparison`.
 pub fn compare_results(
-    modules: [&Module; 2],
+    [first, second]: [&Module; 2],
     data: &Data,
     comparison: &mut Comparison,
 ) -> Result<()> {
-    let evaluators = modules.map(Evaluator::new);
-    let mut sessions = [evaluators[0].session(), evaluators[1].session()];
-    let mut entries = entry_pairs(modules[0], modules[1]);
+    let mut entries = entry_pairs(first, second);
     ensure!(
         !entries.is_empty(),
         "the models have no signature in common"
     );
-    let unpaired = modules[0]
-        .entries
-        .iter()
-        .filter(|own| entries.iter().all(|pair| pair.0.key != own.key));
-    for key in unpaired.filter_map(|own| own.key.as_ref()) {
-        comparison.outputs.push(Agreement::new(
-            &format!("signature {key} (missing)"),
-            Noise::APART,
-        ));
-    }
-    let is_covered = |entry: &Entry| data.batches.iter().all(|batch| batch.has_inputs_of(entry));
-    if entries.iter().any(|pair| is_covered(pair.0)) {
-        entries.retain(|pair| is_covered(pair.0));
+    comparison
+        .outputs
+        .extend(missing_signatures(first, &entries));
+    // Data that is meant for some signatures leaves the others out.
+    let is_covered =
+        |&(own, _): &(&Entry, &Entry)| data.batches.iter().all(|batch| batch.has_inputs_of(own));
+    if entries.iter().any(is_covered) {
+        entries.retain(is_covered);
     }
     if data.uses_expected_outputs {
         check_expected_names(&entries, data.batches)?;
     }
+
+    let first_evaluator = Evaluator::new(first);
+    let second_evaluator = Evaluator::new(second);
+    let mut sessions = Sessions {
+        first: first_evaluator.session(),
+        second: second_evaluator.session(),
+    };
     for &(own, other) in &entries {
-        let scope = own
-            .key
-            .as_ref()
-            .filter(|_| entries.len() > 1)
-            .map_or(String::new(), |key| format!("{key}: "));
         let mut pair = Pair::new(
-            [own, other],
-            [
-                &modules[0].graphs[own.graph],
-                &modules[1].graphs[other.graph],
-            ],
+            Side::new("first", first, own),
+            Side::new("second", second, other),
         )?;
         pair.run_all(&mut sessions, data)?;
-        pair.note_missing_outputs();
-        comparison.outputs.extend(
-            pair.outputs
-                .iter()
-                .map(|(name, noise)| Agreement::new(&format!("{scope}{name}"), *noise)),
-        );
-        let graph = pair.graphs[1];
-        let layer = |op: &std::sync::Arc<crate::ir::Op>| {
-            Some(Agreement::new(
-                &label(graph, op),
-                pair.layers.get(op.outputs.first()?)?.1,
-            ))
+        let scope = match &own.key {
+            Some(key) if entries.len() > 1 => format!("{key}: "),
+            _ => String::new(),
         };
-        comparison.layers.extend(graph.ops().filter_map(layer));
-    }
-    comparison.expected_snr_db = expected_snr_db(modules[0]).min(expected_snr_db(modules[1]));
-    if comparison.worst_snr_db() < FLOAT_SNR_DB {
-        let threshold = if comparison.worst_snr_db() < comparison.expected_snr_db {
-            comparison.expected_snr_db
-        } else {
-            FLOAT_SNR_DB
-        };
-        comparison.first_divergence = comparison
-            .layers
+        let outputs = pair
+            .outputs
             .iter()
-            .find(|layer| layer.snr_db < threshold)
-            .map(|layer| layer.name.clone());
+            .map(|(name, noise)| Agreement::new(&format!("{scope}{name}"), *noise));
+        comparison.outputs.extend(outputs);
+        comparison
+            .layers
+            .extend(pair.layers.agreements(pair.second.graph));
     }
+    comparison.expected_snr_db = expected_snr_db(first).min(expected_snr_db(second));
+    comparison.first_divergence = first_divergence(comparison);
     Ok(())
+}
+
+fn missing_signatures(first: &Module, pairs: &[(&Entry, &Entry)]) -> Vec<Agreement> {
+    let unpaired = first
+        .entries
+        .iter()
+        .filter(|entry| pairs.iter().all(|(own, _)| own.key != entry.key));
+    let keys = unpaired.filter_map(|entry| entry.key.as_ref());
+    keys.map(|key| Agreement::new(&format!("signature {key} (missing)"), Noise::APART))
+        .collect()
+}
+
+/// Where the models part, or if they agree as well as their types let them, where rounding first shows.
+fn first_divergence(comparison: &Comparison) -> Option<String> {
+    let worst_db = comparison.worst_snr_db();
+    let least_db = [comparison.expected_snr_db, FLOAT_SNR_DB]
+        .into_iter()
+        .find(|&least_db| worst_db < least_db)?;
+    let layer = comparison
+        .layers
+        .iter()
+        .find(|layer| layer.snr_db < least_db)?;
+    Some(layer.name.clone())
 }
 
 /// The ratio that the rounding of the module's coarsest type stays above.
 fn expected_snr_db(module: &Module) -> f64 {
-    let of = |graph: &Graph, value: Value| match graph.dtype(value) {
-        _ if graph.quantization(value).is_some() => QUANTIZED_SNR_DB,
-        DType::F16 | DType::BF16 => HALF_SNR_DB,
-        _ => FLOAT_SNR_DB,
-    };
-    let operands = module.graphs.iter().flat_map(|graph| {
-        graph
+    let mut least_db = FLOAT_SNR_DB;
+    for graph in &module.graphs {
+        for ty in graph
             .ops()
             .flat_map(|op| &op.inputs)
-            .map(move |&input| (graph, input))
-    });
-    operands
-        .map(|(graph, input)| of(graph, input))
-        .fold(FLOAT_SNR_DB, f64::min)
+            .map(|&input| graph.ty(input))
+        {
+            if ty.is_quantized() {
+                return QUANTIZED_SNR_DB;
+            }
+            if matches!(ty.dtype, DType::F16 | DType::BF16) {
+                least_db = HALF_SNR_DB;
+            }
+        }
+    }
+    least_db
 }
 
 /// A misspelt name would otherwise pass without being compared.
 fn check_expected_names(entries: &[(&Entry, &Entry)], batches: &[Batch]) -> Result<()> {
-    let known = || {
-        entries
-            .iter()
-            .flat_map(|(own, other)| own.outputs.iter().chain(&other.outputs))
-            .map(String::as_str)
-    };
-    for name in batches
+    let outputs = entries
         .iter()
-        .flat_map(|batch| &batch.0)
-        .filter_map(|(name, _)| name.strip_prefix("out:"))
-    {
+        .flat_map(|(own, other)| own.outputs.iter().chain(&other.outputs));
+    let known: Vec<_> = outputs.map(String::as_str).collect();
+    for name in batches.iter().flat_map(expected_names) {
         ensure!(
-            known().any(|known| known == name),
+            known.contains(&name),
             "the data has results for '{name}', which is no output{}",
-            suggestion(name, known())
+            suggestion(name, known)
         );
     }
     Ok(())
+}
+
+/// The names of the arrays that are marked as results.
+fn expected_names(batch: &Batch) -> impl Iterator<Item = &str> {
+    batch
+        .0
+        .iter()
+        .filter_map(|(name, _)| name.strip_prefix("out:"))
 }
 
 /// An array with an input's bare name is that input, even if an output has the name too.
 fn expected_output<'a>(batch: &'a Batch, entry: &Entry, position: usize) -> Option<&'a Tensor> {
     let name = &entry.outputs[position];
-    let is_prefixed = batch
-        .0
-        .iter()
-        .any(|(own, _)| own.strip_prefix("out:") == Some(name));
-    batch
-        .find("out", name)
-        .filter(|_| is_prefixed || !entry.inputs.contains(name))
+    let is_result =
+        expected_names(batch).any(|marked| marked == name) || !entry.inputs.contains(name);
+    batch.find("out", name).filter(|_| is_result)
 }
 
-/// One entry of each model.
+/// The state of each model, which lasts from run to run.
+struct Sessions<'a> {
+    first: Session<'a>,
+    second: Session<'a>,
+}
+
+/// An entry of one of the models.
+struct Side<'a> {
+    ordinal: &'static str,
+    entry: &'a Entry,
+    graph: &'a Graph,
+}
+
+impl<'a> Side<'a> {
+    fn new(ordinal: &'static str, module: &'a Module, entry: &'a Entry) -> Self {
+        Side {
+            ordinal,
+            entry,
+            graph: &module.graphs[entry.graph],
+        }
+    }
+
+    /// Returns the outputs, and all else that was computed.
+    fn run(&self, session: &mut Session, inputs: Vec<Tensor>) -> Result<(Vec<Tensor>, Trace<'a>)> {
+        let mut trace = Trace {
+            graph: self.graph,
+            tensors: Vec::new(),
+        };
+        let mut keep = |graph, value, tensor: &Tensor| {
+            if graph == self.entry.graph && tensor.dtype().size() > 0 {
+                trace.tensors.push((value, tensor.clone()));
+            }
+        };
+        let outputs = session
+            .run(self.entry.graph, inputs, &mut keep)
+            .with_context(|| format!("the {} model fails", self.ordinal))?;
+        Ok((outputs, trace))
+    }
+}
+
+/// One entry of each model, and how they have agreed so far.
 struct Pair<'a> {
-    entries: [&'a Entry; 2],
-    graphs: [&'a Graph; 2],
+    first: Side<'a>,
+    second: Side<'a>,
+    /// The positions of the inputs that correspond, in the first model's order.
     input_pairs: Vec<(usize, usize)>,
+    output_pairs: Vec<(usize, usize)>,
     outputs: Vec<(String, Noise)>,
-    /// For a tensor of the second graph, its counterpart and their difference so far.
-    layers: FxHashMap<Value, (Value, Noise)>,
+    layers: Layers,
 }
 
 impl<'a> Pair<'a> {
-    fn new(entries: [&'a Entry; 2], graphs: [&'a Graph; 2]) -> Result<Self> {
+    fn new(first: Side<'a>, second: Side<'a>) -> Result<Self> {
         ensure!(
-            entries[0].inputs.len() == entries[1].inputs.len(),
+            first.entry.inputs.len() == second.entry.inputs.len(),
             "the models take different numbers of inputs"
         );
-        let mut input_pairs = port_pairs(&entries[0].inputs, &entries[1].inputs);
-        input_pairs.sort_by_key(|pair| pair.1);
         Ok(Pair {
-            entries,
-            graphs,
-            input_pairs,
+            input_pairs: port_pairs(&first.entry.inputs, &second.entry.inputs),
+            output_pairs: port_pairs(&first.entry.outputs, &second.entry.outputs),
+            first,
+            second,
             outputs: Vec::new(),
-            layers: FxHashMap::default(),
+            layers: Layers::default(),
         })
     }
 
-    fn add(&mut self, name: String, noise: Noise) {
-        match self.outputs.iter_mut().find(|output| output.0 == name) {
-            Some(output) => output.1 = output.1.plus(noise),
-            None => self.outputs.push((name, noise)),
-        }
-    }
-
-    fn note_missing_outputs(&mut self) {
-        let [first, second] = self.entries;
-        let pairs = port_pairs(&first.outputs, &second.outputs);
-        for own in (0..first.outputs.len()).filter(|own| pairs.iter().all(|pair| pair.0 != *own)) {
-            self.add(format!("{} (missing)", first.outputs[own]), Noise::APART);
-        }
-    }
-
-    fn run_all(&mut self, sessions: &mut [Session; 2], data: &Data) -> Result<()> {
-        let (graphs, mut random) = (self.graphs, Random::new(1));
-        for _ in 0..if data.batches.is_empty() {
-            INVENTED_RUNS
-        } else {
-            0
-        } {
-            let mut by_own = self.input_pairs.clone();
-            by_own.sort_unstable();
-            let invent = |(own, other): (usize, usize)| {
-                data::invented(
-                    [
-                        (graphs[0], graphs[0].inputs[own]),
-                        (graphs[1], graphs[1].inputs[other]),
-                    ],
-                    &mut random,
-                )
-            };
-            let inputs = by_own.into_iter().map(invent).collect::<Result<_>>()?;
-            self.run(sessions, inputs)
-                .context("on invented inputs; --data gives real ones")?;
+    fn run_all(&mut self, sessions: &mut Sessions, data: &Data) -> Result<()> {
+        if data.batches.is_empty() {
+            self.run_invented(sessions)?;
         }
         for batch in data.batches {
             let samples = batch
-                .samples(graphs[0], self.entries[0], true)
+                .samples(self.first.graph, self.first.entry, true)
                 .context("the data")?;
             let runs = samples
                 .into_iter()
                 .map(|inputs| self.run(sessions, inputs))
                 .collect::<Result<Vec<_>>>()?;
-            let [first, second] = self.entries;
-            for (own, position) in port_pairs(&first.outputs, &second.outputs) {
-                let expected = expected_output(batch, first, own)
-                    .or_else(|| expected_output(batch, second, position));
-                if let Some(expected) = expected.filter(|_| data.uses_expected_outputs) {
-                    let name = &first.outputs[own];
-                    let flat = |tensor: &Tensor| tensor.reshaped(&[tensor.len()]);
-                    let found: Vec<_> = runs
-                        .iter()
-                        .map(|outputs| flat(&outputs[position]))
-                        .collect();
-                    self.add(
-                        format!("{name} (expected)"),
-                        Noise::between(&flat(expected), &concat(&found, 0)),
-                    );
-                }
+            if data.uses_expected_outputs {
+                self.compare_with_expected(batch, &runs);
+            }
+        }
+        for (position, name) in self.first.entry.outputs.iter().enumerate() {
+            if !self.output_pairs.iter().any(|&(own, _)| own == position) {
+                self.add(format!("{name} (missing)"), Noise::APART);
             }
         }
         Ok(())
     }
 
-    /// Returns the second model's outputs.
-    fn run(&mut self, sessions: &mut [Session; 2], inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let fed = [
-            inputs.clone(),
-            self.input_pairs
-                .iter()
-                .map(|pair| inputs[pair.0].clone())
-                .collect(),
-        ];
-        let (mut results, mut seen) = (Vec::new(), [Vec::new(), Vec::new()]);
-        for (side, inputs) in fed.into_iter().enumerate() {
-            let graph = self.entries[side].graph;
-            let mut keep = |index, value, tensor: &Tensor| {
-                seen[side].extend(
-                    (index == graph && tensor.dtype().size() > 0).then(|| (value, tensor.clone())),
-                )
-            };
-            results.push(
-                sessions[side]
-                    .run(graph, inputs, &mut keep)
-                    .with_context(|| format!("the {} model fails", ["first", "second"][side]))?,
-            );
-        }
-        for (own, other) in port_pairs(&self.entries[0].outputs, &self.entries[1].outputs) {
-            self.add(
-                self.entries[0].outputs[own].clone(),
-                Noise::between(&results[0][own], &results[1][other]),
-            );
-        }
-        if self.layers.is_empty() {
-            self.pair_layers(&seen);
-        }
-        let references: FxHashMap<_, _> = seen[0].iter().cloned().collect();
-        let compare = |(value, tensor): &(Value, Tensor)| {
-            Some((
-                *value,
-                Noise::between(references.get(&self.layers.get(value)?.0)?, tensor),
-            ))
-        };
-        for (value, noise) in seen[1].par_iter().filter_map(compare).collect::<Vec<_>>() {
-            self.layers
-                .entry(value)
-                .and_modify(|layer| layer.1 = layer.1.plus(noise));
-        }
-        Ok(results.swap_remove(1))
-    }
-
-    /// Where the graphs are built alike, structure tells the counterparts. Otherwise the values have to: a tensor pairs
-    /// with the one most like it among those of its shape at about the same depth.
-    fn pair_layers(&mut self, seen: &[Vec<(Value, Tensor)>; 2]) {
-        const NEARBY: usize = 100;
-        const LEAST_LIKENESS_DB: f64 = 3.0;
-        let [first, second] = self.graphs;
-        let inputs: Vec<_> = self
-            .input_pairs
-            .iter()
-            .map(|&(own, other)| (first.inputs[own], second.inputs[other]))
-            .collect();
-        let matching = Matching::new(first, second, &inputs);
-        if matching.removed.is_empty() {
-            let outputs = matching.pairs.iter().flat_map(|&(own, other)| {
-                second.op(other).outputs.iter().zip(&first.op(own).outputs)
-            });
-            return self
-                .layers
-                .extend(outputs.map(|(&other, &own)| (other, (own, Noise::default()))));
-        }
-        let glimpse = |tensor: &Tensor| {
-            let (count, step) = (tensor.len().min(256), (tensor.len() / 256) | 1);
-            tensor.take(
-                &[count],
-                1,
-                (0..count).map(|index| index * step % tensor.len()),
+    fn input_values(&self) -> Vec<(Value, Value)> {
+        let values = |&(own, other): &(usize, usize)| {
+            (
+                self.first.graph.inputs[own],
+                self.second.graph.inputs[other],
             )
         };
-        let mut by_shape = FxHashMap::<_, Vec<_>>::default();
-        seen[0]
-            .iter()
-            .enumerate()
-            .for_each(|(place, (value, tensor))| {
-                by_shape
-                    .entry(tensor.shape())
-                    .or_default()
-                    .push((place, *value, glimpse(tensor)))
-            });
-        for (place, (value, tensor)) in seen[1].iter().enumerate() {
-            let (candidates, own) = (
-                by_shape.get(tensor.shape()).map_or(&[][..], Vec::as_slice),
-                glimpse(tensor),
+        self.input_pairs.iter().map(values).collect()
+    }
+
+    fn run_invented(&mut self, sessions: &mut Sessions) -> Result<()> {
+        let mut random = Random::new(1);
+        for _ in 0..INVENTED_RUNS {
+            let invent = |(own, other)| {
+                data::invented(
+                    [(self.first.graph, own), (self.second.graph, other)],
+                    &mut random,
+                )
+            };
+            let inputs = self
+                .input_values()
+                .into_iter()
+                .map(invent)
+                .collect::<Result<_>>()?;
+            self.run(sessions, inputs)
+                .context("on invented inputs; --data gives real ones")?;
+        }
+        Ok(())
+    }
+
+    /// `inputs` is in the first model's order. Returns the second model's outputs.
+    fn run(&mut self, sessions: &mut Sessions, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let mut reordered = inputs.clone();
+        for &(own, other) in &self.input_pairs {
+            reordered[other] = inputs[own].clone();
+        }
+        let (references, first_trace) = self.first.run(&mut sessions.first, inputs)?;
+        let (outputs, second_trace) = self.second.run(&mut sessions.second, reordered)?;
+
+        for (own, other) in self.output_pairs.clone() {
+            self.add(
+                self.first.entry.outputs[own].clone(),
+                Noise::between(&references[own], &outputs[other]),
             );
-            let middle = candidates
-                .partition_point(|candidate| candidate.0 * seen[1].len() < place * seen[0].len());
-            let nearby = candidates
-                .iter()
-                .skip(middle.saturating_sub(NEARBY))
-                .take(2 * NEARBY);
-            let best = nearby
-                .map(|(_, counterpart, other)| (Noise::between(other, &own).snr_db(), *counterpart))
-                .max_by(|a, b| a.0.total_cmp(&b.0));
-            self.layers.extend(
-                best.filter(|best| best.0 > LEAST_LIKENESS_DB)
-                    .map(|best| (*value, (best.1, Noise::default()))),
-            );
+        }
+        self.layers
+            .add_run(&first_trace, &second_trace, &self.input_values());
+        Ok(outputs)
+    }
+
+    /// `runs` has the second model's outputs for each sample of the batch.
+    fn compare_with_expected(&mut self, batch: &Batch, runs: &[Vec<Tensor>]) {
+        let flat = |tensor: &Tensor| tensor.reshaped(&[tensor.len()]);
+        for (own, other) in self.output_pairs.clone() {
+            let expected = expected_output(batch, self.first.entry, own)
+                .or_else(|| expected_output(batch, self.second.entry, other));
+            let Some(expected) = expected else { continue };
+            let found: Vec<_> = runs.iter().map(|outputs| flat(&outputs[other])).collect();
+            let name = format!("{} (expected)", self.first.entry.outputs[own]);
+            self.add(name, Noise::between(&flat(expected), &concat(&found, 0)));
+        }
+    }
+
+    fn add(&mut self, name: String, noise: Noise) {
+        match self.outputs.iter_mut().find(|(own, _)| *own == name) {
+            Some((_, total)) => *total = total.plus(noise),
+            None => self.outputs.push((name, noise)),
         }
     }
 }

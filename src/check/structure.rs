@@ -1,321 +1,277 @@
 //! The differences between two models' graphs and weights.
+//!
+//! Graphs pair by their signatures, and then by the ops that call them. Within a pair, [`Matching`] pairs the ops, and each
+//! pair of ops is compared in its options, its operands and its results.
 
-use super::interface::{
-    entry_pairs, interface_changes, port_pairs, runtime_changes, tensor_changes,
-};
-use super::matching::{Matching, own_options};
+use super::interface::{entry_pairs, interface_changes, port_pairs, runtime_changes, type_change};
+use super::matching::Matching;
 use super::metadata::metadata_changes;
+use super::options::option_changes;
 use super::{Change, ChangeKind, label};
 use crate::eval::Noise;
-use crate::flexbuffer::Flex;
-use crate::ir::{Attr, CUSTOM_OPTIONS, Graph, Module, Op, Value};
-use crate::text::option_value;
-use anyhow::Result;
+use crate::ir::{Entry, Graph, Module, Op, Value};
+use crate::tensor::Tensor;
 use rustc_hash::FxHashSet;
-use std::collections::{BTreeMap, BTreeSet};
 
-pub fn changes(first: &Module, second: &Module) -> Result<Vec<Change>> {
-    let mut changes = [
-        interface_changes(first, second),
-        runtime_changes(first, second)?,
-        metadata_changes(first, second),
-    ]
-    .concat();
-    let entry = |(own, other): (&crate::ir::Entry, &crate::ir::Entry)| {
-        (
-            [own.graph, other.graph],
-            Some([
-                port_pairs(&own.inputs, &other.inputs),
-                port_pairs(&own.outputs, &other.outputs),
-            ]),
-        )
-    };
-    let (mut pending, mut seen): (Vec<_>, _) = (
-        entry_pairs(first, second)
-            .into_iter()
-            .map(entry)
-            .rev()
-            .collect(),
-        FxHashSet::default(),
-    );
-    while let Some((indices, ports)) = pending.pop() {
-        if seen.insert(indices) {
-            let graphs = [&first.graphs[indices[0]], &second.graphs[indices[1]]];
-            let callees = GraphDiff::run(graphs, ports, &mut changes);
-            pending.extend(callees.into_iter().map(|indices| (indices, None)));
+pub fn changes(first: &Module, second: &Module) -> Vec<Change> {
+    let mut changes = interface_changes(first, second);
+    changes.extend(runtime_changes(first, second));
+    changes.extend(metadata_changes(first, second));
+
+    let entries = entry_pairs(first, second).into_iter().rev();
+    let mut pending: Vec<_> = entries
+        .map(|(own, other)| GraphPair {
+            first: own.graph,
+            second: other.graph,
+            entries: Some((own, other)),
+        })
+        .collect();
+    let mut seen = FxHashSet::default();
+    while let Some(pair) = pending.pop() {
+        if seen.insert((pair.first, pair.second)) {
+            pending.extend(compare_graphs(
+                &first.graphs[pair.first],
+                &second.graphs[pair.second],
+                pair.entries,
+                &mut changes,
+            ));
         }
     }
     changes.sort_by_key(|change| change.kind);
-    Ok(changes)
+    changes
+}
+
+/// A graph of each model, by index.
+struct GraphPair<'a> {
+    first: usize,
+    second: usize,
+    /// `None` for graphs that ops call.
+    entries: Option<(&'a Entry, &'a Entry)>,
+}
+
+/// The inputs and outputs of `entries` pair by name, and others by position. Returns the graphs that paired ops call.
+fn compare_graphs(
+    first: &Graph,
+    second: &Graph,
+    entries: Option<(&Entry, &Entry)>,
+    changes: &mut Vec<Change>,
+) -> Vec<GraphPair<'static>> {
+    let (input_positions, output_positions) = match entries {
+        Some((own, other)) => (
+            port_pairs(&own.inputs, &other.inputs),
+            port_pairs(&own.outputs, &other.outputs),
+        ),
+        None => (
+            in_order(&first.inputs, &second.inputs),
+            in_order(first.outputs(), second.outputs()),
+        ),
+    };
+    let inputs: Vec<_> = input_positions
+        .iter()
+        .map(|&(own, other)| (first.inputs[own], second.inputs[other]))
+        .collect();
+    let outputs: Vec<_> = output_positions
+        .iter()
+        .map(|&(own, other)| (first.outputs()[own], second.outputs()[other]))
+        .collect();
+    let matching = Matching::new(first, second, &inputs);
+
+    let mut diff = GraphDiff {
+        first,
+        second,
+        matching: &matching,
+        compared: FxHashSet::default(),
+        added_values: matching
+            .added
+            .iter()
+            .flat_map(|&id| second.op(id).outputs.clone())
+            .collect(),
+        changes,
+    };
+    if entries.is_some() {
+        diff.compared.extend(
+            outputs
+                .iter()
+                .filter(|&&(own, _)| first.as_constant(own).is_none()),
+        );
+    }
+    diff.note_unpaired_ops();
+
+    let mut callees = Vec::new();
+    for &(own, other) in &matching.pairs {
+        diff.compare_ops(first.op(own), second.op(other));
+        let called = first.op(own).callees().zip(second.op(other).callees());
+        callees.extend(called.map(|((_, first), (_, second))| GraphPair {
+            first,
+            second,
+            entries: None,
+        }));
+    }
+    let subject = format!("graph '{}'", second.name);
+    for (&(position, _), &(own, other)) in output_positions.iter().zip(&outputs) {
+        diff.compare_operands(&subject, &format!("result {position}"), own, other);
+    }
+    callees
+}
+
+fn in_order(first: &[Value], second: &[Value]) -> Vec<(usize, usize)> {
+    (0..first.len()).zip(0..second.len()).collect()
 }
 
 struct GraphDiff<'a> {
-    graphs: [&'a Graph; 2],
-    matching: Matching,
+    first: &'a Graph,
+    second: &'a Graph,
+    matching: &'a Matching,
     /// Tensors that were compared already, or whose changes belong to the interface.
-    compared: FxHashSet<[Value; 2]>,
+    compared: FxHashSet<(Value, Value)>,
     added_values: FxHashSet<Value>,
     changes: &'a mut Vec<Change>,
 }
 
-impl<'a> GraphDiff<'a> {
-    /// `ports` pairs an entry's inputs and its outputs; other graphs pair by position. Returns the pairs of graphs that
-    /// matching ops run.
-    fn run(
-        graphs: [&'a Graph; 2],
-        ports: Option<[Vec<(usize, usize)>; 2]>,
-        changes: &'a mut Vec<Change>,
-    ) -> Vec<[usize; 2]> {
-        let [first, second] = graphs;
-        let in_order = |a: &[Value], b: &[Value]| {
-            (0..a.len().min(b.len()))
-                .map(|position| (position, position))
-                .collect()
-        };
-        let is_entry = ports.is_some();
-        let [inputs, outputs] = ports.unwrap_or_else(|| {
-            [
-                in_order(&first.inputs, &second.inputs),
-                in_order(first.outputs(), second.outputs()),
-            ]
-        });
-        let inputs: Vec<_> = inputs
-            .into_iter()
-            .map(|(own, other)| (first.inputs[own], second.inputs[other]))
-            .collect();
-        let outputs: Vec<_> = outputs
-            .into_iter()
-            .map(|(own, other)| (own, [first.outputs()[own], second.outputs()[other]]))
-            .collect();
-        let matching = Matching::new(first, second, &inputs);
-        let added_values = matching
-            .added
-            .iter()
-            .flat_map(|&id| second.op(id).outputs.clone())
-            .collect();
-        let in_interface = |pair: &[Value; 2]| is_entry && first.as_constant(pair[0]).is_none();
-        let compared = outputs
-            .iter()
-            .map(|output| output.1)
-            .filter(in_interface)
-            .collect();
-        let mut diff = GraphDiff {
-            graphs,
-            matching,
-            compared,
-            added_values,
-            changes,
-        };
-
-        for (side, ids, detail) in [
-            (0, diff.matching.removed.clone(), "removed"),
-            (1, diff.matching.added.clone(), "added"),
-        ] {
-            ids.into_iter().for_each(|id| {
-                diff.note(
-                    ChangeKind::Ops,
-                    &label(graphs[side], graphs[side].op(id)),
-                    detail,
-                )
-            });
-        }
-        let mut callees = Vec::new();
-        for (own, other) in diff.matching.pairs.clone() {
-            let ops = [&**first.op(own), &**second.op(other)];
-            diff.compare_ops(ops);
-            callees.extend(
-                ops[0]
-                    .callees()
-                    .zip(ops[1].callees())
-                    .map(|(own, other)| [own.1, other.1]),
-            );
-        }
-        outputs.into_iter().for_each(|(position, pair)| {
-            diff.compare_operands(
-                &format!("graph '{}'", second.name),
-                &format!("result {position}"),
-                pair,
-            )
-        });
-        callees
-    }
-
+impl GraphDiff<'_> {
     fn note(&mut self, kind: ChangeKind, subject: &str, detail: impl AsRef<str>) {
         self.changes.push(Change::new(kind, subject, detail));
     }
 
-    fn compare_ops(&mut self, ops: [&Op; 2]) {
-        let subject = label(self.graphs[1], ops[1]);
-        if !own_options(ops[0]).eq(own_options(ops[1])) {
-            let [before, after] = ops.map(options);
-            for name in before
-                .keys()
-                .chain(after.keys())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .filter(|name| before.get(*name) != after.get(*name))
-            {
-                let [before, after] = [&before, &after]
-                    .map(|options| options.get(name).map_or("unset", String::as_str));
-                self.note(
-                    ChangeKind::Options,
-                    &subject,
-                    format!("{name}: {before} -> {after}"),
-                );
-            }
-        }
-        for operand in 0..ops[0].inputs.len().max(ops[1].inputs.len()) {
-            self.compare_operands(
-                &subject,
-                &format!("operand {operand}"),
-                ops.map(|op| op.inputs.get(operand).copied().unwrap_or(Value::ABSENT)),
+    fn note_unpaired_ops(&mut self) {
+        for &id in &self.matching.removed {
+            self.note(
+                ChangeKind::Ops,
+                &label(self.first, self.first.op(id)),
+                "removed",
             );
         }
-        for (&own, &other) in ops[0].outputs.iter().zip(&ops[1].outputs) {
-            if self.compared.insert([own, other]) {
-                tensor_changes(self.graphs, [own, other])
-                    .into_iter()
-                    .for_each(|detail| self.note(ChangeKind::Tensors, &subject, detail));
+        for &id in &self.matching.added {
+            self.note(
+                ChangeKind::Ops,
+                &label(self.second, self.second.op(id)),
+                "added",
+            );
+        }
+    }
+
+    fn compare_ops(&mut self, before: &Op, after: &Op) {
+        let subject = label(self.second, after);
+        for detail in option_changes(before, after) {
+            self.note(ChangeKind::Options, &subject, detail);
+        }
+        for index in 0..before.inputs.len().max(after.inputs.len()) {
+            let operand = |op: &Op| op.inputs.get(index).copied().unwrap_or(Value::ABSENT);
+            self.compare_operands(
+                &subject,
+                &format!("operand {index}"),
+                operand(before),
+                operand(after),
+            );
+        }
+        for (&own, &other) in before.outputs.iter().zip(&after.outputs) {
+            if self.compared.insert((own, other))
+                && let Some(detail) = type_change(self.first.ty(own), self.second.ty(other))
+            {
+                self.note(ChangeKind::Tensors, &subject, detail);
             }
         }
     }
 
-    fn compare_operands(&mut self, subject: &str, place: &str, values: [Value; 2]) {
-        let kind = |side: usize| match values[side] {
-            Value::ABSENT => "absent",
-            value if self.graphs[side].as_constant(value).is_some() => "constant",
-            _ => "computed",
-        };
-        match [kind(0), kind(1)] {
-            ["constant", "constant"] if self.compared.insert(values) => {
-                self.compare_constants(subject, place, values)
-            }
-            [before, after] if before != after => self.note(
+    fn compare_operands(&mut self, subject: &str, place: &str, own: Value, other: Value) {
+        let before = operand_kind(self.first, own);
+        let after = operand_kind(self.second, other);
+        if before != after {
+            return self.note(
                 ChangeKind::Ops,
                 subject,
                 format!("{place}: {before} -> {after}"),
-            ),
-            // Reading an added op, or no longer a removed one, follows from a change that is reported already.
-            ["computed", _]
-                if self.matching.corresponds(values[0], values[1]) == Some(false)
-                    && !self.added_values.contains(&values[1]) =>
-            {
-                self.note(
-                    ChangeKind::Ops,
-                    subject,
-                    format!(
-                        "{place} now comes from '{}'",
-                        self.graphs[1].value_name(values[1]).unwrap_or("")
-                    ),
-                );
-            }
-            _ => {}
+            );
+        }
+        if own == Value::ABSENT {
+            return;
+        }
+        if self.first.as_constant(own).is_some() {
+            return self.compare_constants(subject, place, own, other);
+        }
+        // Reading an added op, or no longer a removed one, follows from a change that is reported already.
+        if self.matching.corresponds(own, other) == Some(false)
+            && !self.added_values.contains(&other)
+        {
+            let source = self.second.value_name(other).unwrap_or("");
+            self.note(
+                ChangeKind::Ops,
+                subject,
+                format!("{place} now comes from '{source}'"),
+            );
         }
     }
 
-    fn compare_constants(&mut self, subject: &str, place: &str, values: [Value; 2]) {
-        tensor_changes(self.graphs, values)
-            .into_iter()
-            .for_each(|detail| {
-                self.note(ChangeKind::Tensors, subject, format!("{place}: {detail}"))
-            });
-        let [Some(before), Some(after)] =
-            [0, 1].map(|side| self.graphs[side].as_constant(values[side]))
-        else {
+    fn compare_constants(&mut self, subject: &str, place: &str, own: Value, other: Value) {
+        if !self.compared.insert((own, other)) {
             return;
-        };
+        }
+        if let Some(detail) = type_change(self.first.ty(own), self.second.ty(other)) {
+            self.note(ChangeKind::Tensors, subject, format!("{place}: {detail}"));
+        }
+        if let Some(detail) = self.weight_change(own, other) {
+            self.note(ChangeKind::Weights, subject, format!("{place}: {detail}"));
+        }
+    }
+
+    fn weight_change(&self, own: Value, other: Value) -> Option<String> {
+        let before = self.first.as_constant(own)?;
+        let after = self.second.as_constant(other)?;
         if before == after || before.shape() != after.shape() {
-            return;
+            return None;
         }
-        let real = |side: usize, stored: &crate::tensor::Tensor| {
-            self.graphs[side]
-                .quantization(values[side])
-                .map_or(stored.clone(), |by| stored.dequantized(by))
-        };
-        let noise = Noise::between(&real(0, before), &real(1, after));
-        // The same numbers in another form are a change of the tensor, which is noted above.
-        if noise.max_error == 0.0
-            && (before.dtype() != after.dtype() || self.graphs[0].quantization(values[0]).is_some())
-        {
-            return;
+        let noise = Noise::between(
+            &real_values(self.first, own, before),
+            &real_values(self.second, other, after),
+        );
+        // The same numbers in another form are a change of the tensor's type.
+        let has_other_form = before.dtype() != after.dtype() || self.first.ty(own).is_quantized();
+        if noise.max_error == 0.0 && has_other_form {
+            return None;
         }
-        let differing = match (before.dtype() == after.dtype(), before.dtype().size()) {
-            (false, _) => before.len(),
-            (true, 0) => before
-                .strings()
-                .iter()
-                .zip(after.strings())
-                .filter(|(a, b)| a != b)
-                .count(),
-            (true, size) => before
-                .bytes()
-                .chunks(size)
-                .zip(after.bytes().chunks(size))
-                .filter(|(a, b)| a != b)
-                .count(),
-        };
-        let detail = format!(
-            "{place}: {differing} of {} values differ, by up to {:.3e} ({:.1} dB)",
+        let differing = differing_elements(before, after);
+        Some(format!(
+            "{differing} of {} values differ, by up to {:.3e} ({:.1} dB)",
             before.len(),
             noise.max_error,
             noise.snr_db()
-        );
-        self.note(ChangeKind::Weights, subject, detail);
+        ))
     }
 }
 
-/// An op's options by name, with defaults filled in and a custom op's bytes decoded.
-fn options(op: &Op) -> BTreeMap<String, String> {
-    let bytes = op.attrs.get(CUSTOM_OPTIONS);
-    if op.name() == "MaxUnpooling2D" {
-        let fields = [
-            "padding",
-            "stride_w",
-            "stride_h",
-            "filter_width",
-            "filter_height",
-            "activation",
-        ]
-        .into_iter()
-        .zip(bytes.as_chunks().0);
-        return fields
-            .map(|(name, &field)| (name.into(), i32::from_le_bytes(field).to_string()))
-            .collect();
+fn operand_kind(graph: &Graph, value: Value) -> &'static str {
+    if value == Value::ABSENT {
+        "absent"
+    } else if graph.as_constant(value).is_some() {
+        "constant"
+    } else {
+        "computed"
     }
-    if let Ok(Flex::Map(entries)) = Flex::decode(&bytes) {
-        return entries
-            .into_iter()
-            .map(|(name, value)| (name, flex_text(&value)))
-            .collect();
-    }
-    let defaults = op
-        .code
-        .fields()
-        .iter()
-        .filter(|field| !field.is_vector && !field.name.ends_with("subgraph_index"))
-        .map(|field| (field.name, Attr::Int(field.default)));
-    let all = defaults.chain(own_options(op).map(|(name, attr)| (name, attr.clone())));
-    all.map(|(name, attr)| (name.into(), option_value(op.code, name, &attr)))
-        .collect()
 }
 
-/// Kernels read a flag from an integer too, and floats in single precision.
-fn flex_text(value: &Flex) -> String {
-    match value {
-        Flex::String(bytes) => format!("\"{}\"", bytes.escape_ascii()),
-        Flex::Int(value) => value.to_string(),
-        Flex::Ints(values) => format!("{values:?}"),
-        Flex::Floats(values) => format!(
-            "{:?}",
-            values.iter().map(|&value| value as f32).collect::<Vec<_>>()
-        ),
-        Flex::Vector(items) => format!(
-            "[{}]",
-            items.iter().map(flex_text).collect::<Vec<_>>().join(", ")
-        ),
-        other => other.number().map_or_else(
-            || format!("{other:?}"),
-            |number| (number as f32).to_string(),
-        ),
+fn real_values(graph: &Graph, value: Value, stored: &Tensor) -> Tensor {
+    match graph.quantization(value) {
+        Some(quantization) => stored.dequantized(quantization),
+        None => stored.clone(),
+    }
+}
+
+fn differing_elements(before: &Tensor, after: &Tensor) -> usize {
+    if before.dtype() != after.dtype() {
+        return before.len();
+    }
+    match before.dtype().size() {
+        0 => before
+            .strings()
+            .iter()
+            .zip(after.strings())
+            .filter(|(a, b)| a != b)
+            .count(),
+        size => before
+            .bytes()
+            .chunks(size)
+            .zip(after.bytes().chunks(size))
+            .filter(|(a, b)| a != b)
+            .count(),
     }
 }

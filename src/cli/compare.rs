@@ -1,13 +1,15 @@
 //! `tf2lite diff` and `tf2lite verify`
 
-use super::source::SourceFlags;
-use super::{Failure, complain, destinations, say};
+use super::flags::SourceFlags;
+use super::terminal::{say, warn};
+use crate::{Change, ChangeKind, CheckOptions, Comparison, Error, Source};
 use anstyle::{AnsiColor, Style};
 use std::path::PathBuf;
-use tf2lite::{ChangeKind, CheckOptions, Comparison, Source};
 
 /// Changes of one kind beyond these are counted, not listed.
 const SHOWN_PER_KIND: usize = 20;
+const HEADING: Style = Style::new().bold();
+const SUBJECT: Style = AnsiColor::Yellow.on_default();
 
 /// Prints a line, in colour on a terminal.
 macro_rules! show {
@@ -15,12 +17,12 @@ macro_rules! show {
 }
 
 #[derive(clap::Args)]
-pub struct CommonFlags {
+struct CommonFlags {
     /// Inputs to run on: an .npz or .npy file, or a folder of them [default: seeded inputs]
     #[arg(long, value_name = "FILE.npz")]
     data: Option<PathBuf>,
     /// Fail if an output's signal-to-noise ratio is below this
-    #[arg(long, value_name = "DB", allow_negative_numbers = true, value_parser = finite)]
+    #[arg(long, value_name = "DB", allow_negative_numbers = true)]
     min_snr: Option<f64>,
     /// Also write the result as a page
     #[arg(long, value_name = "FILE")]
@@ -38,20 +40,14 @@ pub struct DiffArguments {
     /// Print the whole result as JSON
     #[arg(long)]
     pub json: bool,
-    #[command(flatten)]
-    flags: DiffFlags,
-}
-
-#[derive(clap::Args)]
-pub struct DiffFlags {
     /// Also run both models, and compare their outputs and layers
     #[arg(long)]
     numeric: bool,
     /// Fail only for changes of these kinds
-    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = ChangeKind::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>())]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kind_names())]
     only: Vec<String>,
     /// Fail if the file grows by more than this
-    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true, value_parser = finite)]
+    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
     max_growth: Option<f64>,
     #[command(flatten)]
     common: CommonFlags,
@@ -70,215 +66,129 @@ pub struct VerifyArguments {
     common: CommonFlags,
 }
 
-/// A gate at NaN would let everything pass.
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite())
-        .ok_or("it must be a finite number")
-}
-
-/// A comparison, and the gates that it fails.
-pub struct Verdict {
-    comparison: Comparison,
-    failures: Vec<String>,
+fn kind_names() -> Vec<&'static str> {
+    ChangeKind::ALL.iter().map(|kind| kind.name()).collect()
 }
 
 impl CommonFlags {
-    fn compare(
-        &self,
-        check: fn(&Source, &Source, &CheckOptions) -> Result<Comparison, tf2lite::Error>,
-        [first, second]: [&Source; 2],
-        numeric: bool,
-    ) -> Result<Comparison, Failure> {
-        destinations::check(
-            &[first, second],
-            &[("--data", self.data.as_deref())],
-            &[("--html", self.html.as_deref())],
-        )?;
-        let mut options = CheckOptions::default();
-        (options.numeric, options.data, options.source) =
-            (numeric, self.data.clone(), self.source.options());
-        let comparison = check(first, second, &options)?;
-        self.html
-            .iter()
-            .try_for_each(|page| comparison.save_html(page))?;
-        Ok(comparison)
-    }
-
-    pub fn verify(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
-        let comparison = self.compare(tf2lite::verify, models, true)?;
-        let failure = snr_gate(
-            &comparison,
-            self.min_snr.unwrap_or(comparison.expected_snr_db),
-            self.data.is_none(),
-        );
-        Ok(Verdict {
-            comparison,
-            failures: failure.into_iter().collect(),
-        })
-    }
-}
-
-impl DiffFlags {
-    pub fn diff(&self, models: [&Source; 2]) -> Result<Verdict, Failure> {
-        let DiffFlags {
-            numeric,
-            only,
-            max_growth,
-            common,
-        } = self;
-        let comparison =
-            common.compare(tf2lite::diff, models, *numeric || common.min_snr.is_some())?;
-        let is_gated = !only.is_empty() || common.min_snr.is_some() || max_growth.is_some();
-        let changes = comparison.changes.iter();
-        let counted = changes
-            .filter(|change| !is_gated || only.iter().any(|kind| kind == change.kind.name()))
-            .count();
-        let growth = comparison.growth().unwrap_or(0.0);
-        let failures = [
-            (counted > 0)
-                .then(|| format!("{counted} change{}", if counted == 1 { "" } else { "s" })),
-            common
-                .min_snr
-                .and_then(|least| snr_gate(&comparison, least, common.data.is_none())),
-            max_growth
-                .filter(|&most| growth > most)
-                .map(|most| format!("the file grew by more than {most}%")),
-        ];
-        Ok(Verdict {
-            comparison,
-            failures: failures.into_iter().flatten().collect(),
-        })
-    }
-}
-
-impl Verdict {
-    pub fn json(&self) -> serde_json::Value {
-        let mut json: serde_json::Value = self
-            .comparison
-            .to_json()
-            .parse()
-            .expect("the library writes JSON");
-        (json["passed"], json["failures"]) = (
-            self.failures.is_empty().into(),
-            self.failures.clone().into(),
-        );
-        json
-    }
-
-    /// Returns whether it passes.
-    fn announce(&self, as_json: bool, success: &str) -> bool {
-        self.comparison
-            .warnings
-            .iter()
-            .for_each(|warning| complain(&format!("warning: {warning}")));
-        let passes = self.failures.is_empty();
-        if as_json {
-            show!("{:#}", self.json());
-        } else {
-            print(&self.comparison);
-            let (colour, verdict) = if passes {
-                (AnsiColor::Green, success.into())
-            } else {
-                (AnsiColor::Red, self.failures.join("; "))
-            };
-            show!("{0}{verdict}{0:#}", colour.on_default().bold());
+    fn options(&self, threads: Option<usize>) -> CheckOptions {
+        CheckOptions {
+            data: self.data.clone(),
+            source: self.source.options(threads),
+            min_snr_db: self.min_snr,
+            html: self.html.clone(),
+            ..CheckOptions::default()
         }
-        passes
     }
 }
 
-/// Says how the comparison fails the ratio, if it does.
-pub fn snr_gate(comparison: &Comparison, least: f64, is_seeded: bool) -> Option<String> {
-    let worst = comparison
-        .outputs
-        .iter()
-        .find(|output| output.snr_db == comparison.worst_snr_db() && output.snr_db < least)?;
-    let hint = if is_seeded && worst.snr_db.is_finite() {
-        " on seeded inputs; --data gives real ones"
-    } else {
-        ""
+/// Returns whether the comparison passes.
+pub fn diff(arguments: &DiffArguments, threads: Option<usize>) -> Result<bool, Error> {
+    let is_named = |kind: &ChangeKind| arguments.only.iter().any(|name| name == kind.name());
+    let options = CheckOptions {
+        numeric: arguments.numeric,
+        only: ChangeKind::ALL.iter().copied().filter(is_named).collect(),
+        max_growth: arguments.max_growth,
+        ..arguments.common.options(threads)
     };
-    Some(format!(
-        "output {} is below {least} dB: {}{hint}",
-        worst.name,
-        worst.ratio()
-    ))
+    let first = Source::open(&arguments.first)?;
+    let second = Source::open(&arguments.second)?;
+    let comparison = crate::diff(&first, &second, &options)?;
+
+    let success = if comparison.changes.is_empty() {
+        "the models are the same"
+    } else {
+        "the changes are within the gates"
+    };
+    announce(&comparison, arguments.json, success);
+    Ok(comparison.passed())
 }
 
-pub fn diff(arguments: &DiffArguments) -> Result<bool, Failure> {
-    let verdict = arguments.flags.diff([
-        &Source::open(&arguments.first)?,
-        &Source::open(&arguments.second)?,
-    ])?;
-    let is_same = verdict.comparison.changes.is_empty();
-    Ok(verdict.announce(
+/// Returns whether the comparison passes.
+pub fn verify(arguments: &VerifyArguments, threads: Option<usize>) -> Result<bool, Error> {
+    let source = Source::open(&arguments.source)?;
+    let model = Source::open(&arguments.model)?;
+    let comparison = crate::verify(&source, &model, &arguments.common.options(threads))?;
+    announce(
+        &comparison,
         arguments.json,
-        if is_same {
-            "the models are the same"
-        } else {
-            "the changes are within the gates"
-        },
-    ))
+        "the model agrees with its source",
+    );
+    Ok(comparison.passed())
 }
 
-pub fn verify(arguments: &VerifyArguments) -> Result<bool, Failure> {
-    let verdict = arguments.common.verify([
-        &Source::open(&arguments.source)?,
-        &Source::open(&arguments.model)?,
-    ])?;
-    Ok(verdict.announce(arguments.json, "the model agrees with its source"))
-}
-
-fn print(comparison: &Comparison) {
-    let (heading, subject) = (Style::new().bold(), AnsiColor::Yellow.on_default());
-    for changes in comparison.changes.chunk_by(|a, b| a.kind == b.kind) {
-        show!("{heading}{}{heading:#}", changes[0].kind.name());
-        changes.iter().take(SHOWN_PER_KIND).for_each(|change| {
-            show!(
-                "  {subject}{}{subject:#}: {}",
-                change.subject,
-                change.detail
-            )
-        });
-        if changes.len() > SHOWN_PER_KIND {
-            show!(
-                "  and {} more, which --json lists",
-                changes.len() - SHOWN_PER_KIND
-            );
-        }
+fn announce(comparison: &Comparison, as_json: bool, success: &str) {
+    comparison.warnings.iter().for_each(warn);
+    if as_json {
+        return show!("{}", comparison.to_json());
     }
-    if let Some(([before, after], growth)) = comparison
-        .bytes
-        .filter(|bytes| bytes[0] != bytes[1])
-        .zip(comparison.growth())
+    comparison
+        .changes
+        .chunk_by(|a, b| a.kind == b.kind)
+        .for_each(print_changes);
+    print_size(comparison);
+    print_results(comparison);
+
+    let (colour, verdict) = if comparison.passed() {
+        (AnsiColor::Green, success.into())
+    } else {
+        (AnsiColor::Red, comparison.failures.join("; "))
+    };
+    let style = colour.on_default().bold();
+    show!("{style}{verdict}{style:#}");
+}
+
+/// The changes are of one kind.
+fn print_changes(changes: &[Change]) {
+    show!("{HEADING}{}{HEADING:#}", changes[0].kind.name());
+    for change in changes.iter().take(SHOWN_PER_KIND) {
+        show!(
+            "  {SUBJECT}{}{SUBJECT:#}: {}",
+            change.subject,
+            change.detail
+        );
+    }
+    if changes.len() > SHOWN_PER_KIND {
+        show!(
+            "  and {} more, which --json lists",
+            changes.len() - SHOWN_PER_KIND
+        );
+    }
+}
+
+fn print_size(comparison: &Comparison) {
+    if let Some([before, after]) = comparison.bytes
+        && let Some(growth) = comparison.growth()
+        && before != after
     {
-        show!("{heading}size{heading:#}\n  {before} -> {after} bytes ({growth:+.1}%)");
+        show!("{HEADING}size{HEADING:#}\n  {before} -> {after} bytes ({growth:+.1}%)");
     }
+}
+
+fn print_results(comparison: &Comparison) {
     if !comparison.outputs.is_empty() {
-        show!("{heading}results{heading:#}");
+        show!("{HEADING}results{HEADING:#}");
     }
     for output in &comparison.outputs {
+        let name = &output.name;
         let verdict = if output.snr_db >= comparison.expected_snr_db {
             "agrees"
         } else {
             "differs"
         };
         show!(
-            "  {subject}{}{subject:#}: {verdict}, {}, largest error {:.2e}",
-            output.name,
+            "  {SUBJECT}{name}{SUBJECT:#}: {verdict}, {}, largest error {:.2e}",
             output.ratio(),
             output.max_error
         );
     }
-    let event = if comparison.worst_snr_db() < comparison.expected_snr_db {
-        "the models part"
-    } else {
-        "rounding first shows"
-    };
-    comparison
-        .first_divergence
-        .iter()
-        .for_each(|layer| show!("  {event} at {layer}"));
+    if let Some(layer) = &comparison.first_divergence {
+        let differs = comparison.worst_snr_db() < comparison.expected_snr_db;
+        let event = if differs {
+            "the models part"
+        } else {
+            "rounding first shows"
+        };
+        show!("  {event} at {layer}");
+    }
 }

@@ -1,10 +1,10 @@
 //! `tf2lite inspect`
 
-use super::source::SourceFlags;
-use super::{Failure, say, summary};
-use serde_json::{Value, json};
+use super::flags::SourceFlags;
+use super::summary;
+use super::terminal::say;
+use crate::{Error, Format, Inspection, Obstacle, OpCost, Source};
 use std::path::PathBuf;
-use tf2lite::{Format, Inspection, Obstacle, OpCost, Source};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,19 +20,48 @@ pub struct Arguments {
     source: SourceFlags,
 }
 
-pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let (source, options) = (Source::open(&arguments.model)?, arguments.source.options());
-    say(&match (arguments.graph, arguments.json) {
-        (true, _) => source.graph_text(&options)?,
-        (_, true) => format!("{:#}\n", as_json(&source.inspect(&options)?)),
-        _ => as_text(&source.inspect(&options)?),
-    });
+pub fn run(arguments: &Arguments, threads: Option<usize>) -> Result<(), Error> {
+    let source = Source::open(&arguments.model)?;
+    let options = arguments.source.options(threads);
+    let text = if arguments.graph {
+        source.graph_text(&options)?
+    } else if arguments.json {
+        source.inspect(&options)?.to_json() + "\n"
+    } else {
+        as_text(&source.inspect(&options)?)
+    };
+    say(&text);
     Ok(())
 }
 
 fn as_text(inspection: &Inspection) -> String {
-    let mut text = format!("format: {}\n", inspection.format.name());
-    let counted: Vec<_> = inspection
+    let mut text = source_outline(inspection);
+    let report = match &inspection.model {
+        Ok(report) => report,
+        Err(error) => {
+            let reason = error.to_string().replace('\n', "\n  ");
+            return format!("{text}it does not convert:\n  {reason}\n");
+        }
+    };
+    let verb = if inspection.format == Format::Tflite {
+        "has"
+    } else {
+        "converts to"
+    };
+    text += &format!("it {verb} {}\n", summary::totals(report));
+    text += &format!("{}\n", summary::interface(report));
+    text += &cost_table(&inspection.costs);
+    if let Some(obstacles) = &inspection.obstacles {
+        text += &target_verdict(obstacles);
+    }
+    for warning in &report.warnings {
+        text += &format!("warning: {warning}\n");
+    }
+    text
+}
+
+fn source_outline(inspection: &Inspection) -> String {
+    let counted_ops: Vec<_> = inspection
         .tensorflow_ops
         .iter()
         .map(|(op, count)| format!("{op} {count}"))
@@ -41,81 +70,40 @@ fn as_text(inspection: &Inspection) -> String {
         ("signatures", &inspection.signature_keys),
         ("likely inputs", &inspection.likely_inputs),
         ("likely outputs", &inspection.likely_outputs),
-        ("TensorFlow ops", &counted),
+        ("TensorFlow ops", &counted_ops),
     ];
-    for (title, names) in lists.into_iter().filter(|(_, names)| !names.is_empty()) {
-        text += &format!("{title}: {}\n", names.join(", ").escape_debug());
-    }
-    let report = match &inspection.model {
-        Ok(report) => report,
-        Err(error) => {
-            return text + &format!("it does not convert:\n{error}").replace('\n', "\n  ") + "\n";
+    let mut text = format!("format: {}\n", inspection.format.name());
+    for (title, names) in lists {
+        if !names.is_empty() {
+            text += &format!("{title}: {}\n", names.join(", ").escape_debug());
         }
-    };
-    text += if inspection.format == Format::Tflite {
-        "it has "
-    } else {
-        "it converts to "
-    };
-    text += &format!(
-        "{}\n{}\n{:32}{:>7}{:>12}{:>16}\n",
-        summary::totals(report),
-        summary::interface(report),
-        "op",
-        "count",
-        "constants",
-        "multiply-adds"
-    );
-    for OpCost {
-        name,
-        count,
-        bytes,
-        multiply_adds,
-        ..
-    } in &inspection.costs
-    {
-        text += &format!(
-            "{:32}{count:>7}{:>12}{multiply_adds:>16}\n",
-            name.escape_debug().to_string(),
-            summary::size(*bytes)
-        );
     }
-    text += &match inspection.obstacles.as_deref() {
-        None => String::new(),
-        Some([]) => "it runs on the target\n".into(),
-        Some(all) => all
-            .iter()
-            .fold("it does not run on the target:\n".into(), |text, one| {
-                format!("{text}  {one}\n")
-            }),
-    };
-    report
-        .warnings
-        .iter()
-        .fold(text, |text, warning| format!("{text}warning: {warning}\n"))
+    text
 }
 
-pub fn as_json(inspection: &Inspection) -> Value {
-    let cost = |cost: &OpCost| json!({ "name": cost.name, "count": cost.count, "bytes": cost.bytes, "multiply_adds": cost.multiply_adds });
-    let obstacle = |Obstacle {
-                        op,
-                        count,
-                        example,
-                        reason,
-                        fix,
-                        ..
-                    }: &Obstacle| json!({ "op": op, "count": count, "example": example, "reason": reason, "fix": fix });
-    json!({
-        "format": 1,
-        "model_format": inspection.format.name(),
-        "signature_keys": inspection.signature_keys,
-        "likely_inputs": inspection.likely_inputs,
-        "likely_outputs": inspection.likely_outputs,
-        "tensorflow_ops": inspection.tensorflow_ops,
-        "blocked_by": inspection.model.as_ref().err().map(ToString::to_string),
-        "model": inspection.model.as_ref().ok().map(summary::json),
-        "runs_on_target": inspection.obstacles.as_ref().map(Vec::is_empty),
-        "obstacles": inspection.obstacles.iter().flatten().map(obstacle).collect::<Value>(),
-        "costs": inspection.costs.iter().map(cost).collect::<Value>(),
-    })
+fn cost_table(costs: &[OpCost]) -> String {
+    let mut text = format!(
+        "{:32}{:>7}{:>12}{:>16}\n",
+        "op", "count", "constants", "multiply-adds"
+    );
+    for cost in costs {
+        let name = cost.name.escape_debug().to_string();
+        let constants = summary::size(cost.bytes);
+        text += &format!(
+            "{name:32}{:>7}{constants:>12}{:>16}\n",
+            cost.count, cost.multiply_adds
+        );
+    }
+    text
+}
+
+fn target_verdict(obstacles: &[Obstacle]) -> String {
+    if obstacles.is_empty() {
+        return "it runs on the target\n".into();
+    }
+    let lines: String = obstacles
+        .iter()
+        .map(|obstacle| format!("  {obstacle}\n"))
+        .collect();
+    format!("it does not run on the target:\n{lines}")
 }

@@ -1,6 +1,6 @@
 //! `tf2lite ops`
 
-use super::say;
+use super::terminal::say;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -9,21 +9,20 @@ pub struct Arguments {
     markdown: bool,
 }
 
-pub fn run(arguments: &Arguments) -> u8 {
-    let families = tf2lite::supported_ops();
+pub fn run(arguments: &Arguments) {
+    let families = crate::supported_ops();
     if arguments.markdown {
         say("| Family | Ops |\n| --- | --- |\n");
-        families.iter().for_each(|family| {
+        for family in families {
             say(&format!(
                 "| {} | {} |\n",
                 family.title,
                 family.ops.join(", ")
-            ))
-        });
+            ));
+        }
     } else {
         let mut ops: Vec<_> = families.into_iter().flat_map(|family| family.ops).collect();
         ops.sort_unstable();
         say(&(ops.join("\n") + "\n"));
     }
-    0
 }

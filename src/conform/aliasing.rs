@@ -7,17 +7,19 @@
 //! A device plans its memory itself, but its files are guarded too: they are tested on a CPU, and apps fall back on one.
 
 use crate::error::unsupported;
-use crate::ir::{Dim, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
+use crate::ir::{Dim, Graph, KEPT, Module, Op, OpId, Type, Value, attrs};
+use crate::kernels::{Platform, Quirk};
 use crate::schema::Code;
-use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 
 /// The runtime never works in place on a tensor this small.
 const SCALAR_BYTES: usize = 4;
 
-/// It must come after every stage that erases unused ops.
 pub fn guard_shared_memory(module: &mut Module, platform: &Platform) -> Result<()> {
+    if !platform.has_quirk(Quirk::OverwritesBehindViews) {
+        return Ok(());
+    }
     for graph in &mut module.graphs {
         for (writer, operand) in harmful_writes(graph) {
             guard(graph, writer, operand, platform)?;
@@ -84,14 +86,14 @@ fn taken_over(graph: &Graph, op: &Op) -> impl Iterator<Item = Value> {
 
 fn guard(graph: &mut Graph, writer: OpId, operand: Value, platform: &Platform) -> Result<()> {
     let reader = insert_reader(graph, writer, operand);
-    if platform.lack(graph, graph.op(reader)).is_none() {
+    if platform.kernel(graph, graph.op(reader)).is_ok() {
         return Ok(());
     }
     graph.erase(reader);
 
     let copier = insert_copy(graph, writer, operand);
     let op = graph.op(writer).clone();
-    if platform.lack(graph, graph.op(copier)).is_some() {
+    if platform.kernel(graph, graph.op(copier)).is_err() {
         unsupported!(
             "{}: LiteRT's {} would overwrite a tensor that is still needed, and {platform} cannot copy it\nconvert without {}",
             op.origin,
@@ -110,7 +112,7 @@ fn guard(graph: &mut Graph, writer: OpId, operand: Value, platform: &Platform) -
 fn insert_reader(graph: &mut Graph, before: OpId, operand: Value) -> OpId {
     let rank = graph.ty(operand).rank().map_or_else(Dim::fresh, Into::into);
     let results = vec![Type::new(DType::I32, [rank]).into()];
-    let options = attrs![OUT_TYPE = DType::I32].with(PINNED_VERSION, 1);
+    let options = attrs![OUT_TYPE = DType::I32].with(KEPT, true);
     let origin = graph.op(before).origin.clone();
     graph.insert(before, Code::Shape, &[operand], options, results, origin)
 }
@@ -118,16 +120,19 @@ fn insert_reader(graph: &mut Graph, before: OpId, operand: Value) -> OpId {
 /// An op that changes no value and never shares its operand's memory: a QUANTIZE to the same scale, or a CONCATENATION
 /// of one tensor.
 fn insert_copy(graph: &mut Graph, before: OpId, operand: Value) -> OpId {
-    let results = vec![graph.ty(operand).clone().into()];
-    let origin = graph.op(before).origin.clone();
-    let quantization = graph.quantization(operand).cloned();
-    let Some(quantization) = quantization.filter(|_| graph.dtype(operand).is_integer()) else {
-        let code = Code::Concatenation;
-        return graph.insert(before, code, &[operand], attrs![], results, origin);
+    let ty = graph.ty(operand).clone();
+    let code = if ty.is_quantized() {
+        Code::Quantize
+    } else {
+        Code::Concatenation
     };
-
-    let options = attrs![].with(PINNED_VERSION, 1);
-    let copier = graph.insert(before, Code::Quantize, &[operand], options, results, origin);
-    graph.set_quantization(graph.op(copier).output(), quantization);
-    copier
+    let origin = graph.op(before).origin.clone();
+    graph.insert(
+        before,
+        code,
+        &[operand],
+        attrs![].with(KEPT, true),
+        vec![ty.into()],
+        origin,
+    )
 }

@@ -12,10 +12,10 @@ mod shapes;
 
 use super::loops::known_from_shapes;
 use super::unroll::surely_starts;
-use crate::ir::{Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
+use crate::ir::{Graph, KEPT, Module, Op, OpId, Type, Value, attrs};
+use crate::kernels::{Platform, Quirk};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
@@ -24,6 +24,10 @@ use rustc_hash::FxHashSet;
 pub fn defer_preparation(module: &mut Module, platform: &Platform) -> Result<()> {
     if platform.must_decline_xnnpack(module) {
         insert_barrier(&mut module.graphs[0])?;
+    }
+
+    if !platform.has_quirk(Quirk::PreparesIdleGraphs) {
+        return Ok(());
     }
 
     let calls = calls_by_callee(module);
@@ -126,7 +130,7 @@ fn insert_barrier(graph: &mut Graph) -> Result<()> {
     let first = graph.next(OpId::RETURN);
     let mut b = Builder::before(graph, first);
     let zero = b.ints(&[0]);
-    let options = attrs![IDX_OUT_TYPE = DType::I32].with(PINNED_VERSION, 1);
+    let options = attrs![IDX_OUT_TYPE = DType::I32].with(KEPT, true);
     let types = vec![Type::of_rank(DType::I32, Some(1)), b.ty(zero).clone()];
     b.emit_declared(Code::Unique, &[zero], options, types)?;
     Ok(())

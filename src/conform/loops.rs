@@ -2,10 +2,10 @@
 //!
 //! TFLite Micro copies all that goes into and out of a subgraph, but its files must be right on LiteRT too.
 
-use crate::ir::{Attrs, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value, attrs};
+use crate::ir::{Attrs, Graph, Module, OPAQUE, Op, OpId, STATED_VERSION, Type, Value, attrs};
+use crate::kernels::Platform;
 use crate::ops::{Builder, lstm};
 use crate::schema::Code;
-use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
@@ -13,66 +13,69 @@ use rustc_hash::FxHashSet;
 pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
     for index in 0..module.graphs.len() {
         for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
-            let op = module.graphs[index].op(id).clone();
-            match op.code {
-                Code::While => {
-                    let [_, body] = op.loop_parts();
-                    separate_results(&mut module.graphs[body])?;
-                    // On a device no shape changes.
-                    if !op.is_pinned() && platform.device.is_none() {
-                        allow_growth(module, index, id, &op)?;
-                    }
-                }
-                Code::If => op.callees().try_for_each(|(_, branch)| {
-                    own_results(&mut module.graphs[branch], platform)
-                })?,
-                Code::UnidirectionalSequenceLstm if !op.is_pinned() => {
-                    reset_states(&mut module.graphs[index], id, &op)?
-                }
-                _ => {}
-            }
+            prepare_op(module, index, id, platform)?;
         }
     }
     Ok(())
 }
 
+fn prepare_op(module: &mut Module, index: usize, id: OpId, platform: &Platform) -> Result<()> {
+    let op = module.graphs[index].op(id).clone();
+    let is_ordinary = || module.graphs[index].is_ordinary(&op);
+    match op.code {
+        Code::While => {
+            // On a device no shape changes.
+            let may_grow = is_ordinary() && platform.device.is_none();
+            let [_, body] = op.loop_parts();
+            separate_results(&mut module.graphs[body])?;
+            if may_grow {
+                allow_growth(module, index, id, &op)?;
+            }
+        }
+        Code::If => {
+            for (_, branch) in op.callees() {
+                own_results(&mut module.graphs[branch], platform)?;
+            }
+        }
+        Code::UnidirectionalSequenceLstm if is_ordinary() => {
+            reset_states(&mut module.graphs[index], id, &op)?
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The kernel takes a first axis that goes from 0 to 1, or from 1 to 0, for a fixed shape, unless the body has a tensor
+/// whose shape depends on data. An extra variable that is always zero provides one.
 fn allow_growth(module: &mut Module, graph: usize, id: OpId, op: &Op) -> Result<()> {
-    let [cond, body] = op.loop_parts();
+    let [condition, body] = op.loop_parts();
     let Some(growing) = first_growing(&module.graphs[body]) else {
         return Ok(());
     };
+    let zero_type = Type::scalar(DType::I32);
+    module.graphs[condition].add_input(zero_type.clone());
+    let zero = module.graphs[body].add_input(zero_type.clone());
 
-    // The kernel takes a first axis that goes from 0 to 1, or from 1 to 0, for a fixed shape, unless the body has a
-    // tensor whose shape depends on data. An extra variable that is always zero provides one.
-    let ty = Type::scalar(DType::I32);
-    module.graphs[cond].add_input(ty.clone());
-    let zero = module.graphs[body].add_input(ty.clone());
-    let mut outputs = module.graphs[body].outputs().to_vec();
     let mut b = Builder::new(&mut module.graphs[body], op.origin.clone());
-    let (shape, result) = (b.shape(outputs[growing])?, b.ty(outputs[growing]).clone());
+    let mut outputs = b.outputs().to_vec();
+    let shape = b.shape(outputs[growing])?;
     let shape = b.add(shape, zero)?;
-    outputs[growing] = b.emit_declared(
-        Code::Reshape,
-        &[outputs[growing], shape],
-        attrs![],
-        vec![result],
-    )?[0];
-    b.set_outputs(&[outputs, vec![zero]].concat());
+    outputs[growing] = emit_copy(&mut b, Code::Reshape, &[outputs[growing], shape], attrs![])?;
+    outputs.push(zero);
+    b.set_outputs(&outputs);
 
-    let mut b = Builder::before(&mut module.graphs[graph], id);
-    let types = op
-        .outputs
-        .iter()
-        .map(|&output| b.ty(output).clone())
-        .chain([ty])
-        .collect();
-    let inputs = [&op.inputs[..], &[b.int(0)]].concat();
-    let results = b.emit_declared(Code::While, &inputs, op.attrs.clone(), types)?;
-    op.outputs
-        .iter()
-        .zip(results)
-        .for_each(|(&old, new)| b.replace_uses(old, new));
-    b.erase(id);
+    Builder::try_replace(&mut module.graphs[graph], id, |b| {
+        let mut types: Vec<_> = op
+            .outputs
+            .iter()
+            .map(|&output| b.ty(output).clone())
+            .collect();
+        types.push(zero_type);
+        let inputs = [&op.inputs[..], &[b.int(0)]].concat();
+        let mut results = b.emit_declared(Code::While, &inputs, op.attrs.clone(), types)?;
+        results.pop();
+        Ok(Some(results))
+    })?;
     Ok(())
 }
 
@@ -139,7 +142,11 @@ pub(super) fn known_from_shapes(graph: &Graph) -> FxHashSet<Value> {
 
 /// Unlike RESHAPE, BITCAST never runs early.
 fn late_copy(b: &mut Builder, value: Value) -> Result<Value> {
-    let options = attrs![OUT_TYPE = b.dtype(value)];
+    let mut options = attrs![OUT_TYPE = b.dtype(value)];
+    // It copies the integers, and stands for no op on real numbers.
+    if b.ty(value).is_quantized() {
+        options = options.with(OPAQUE, true).with(STATED_VERSION, 1);
+    }
     emit_copy(b, Code::Bitcast, &[value], options)
 }
 
@@ -148,27 +155,23 @@ fn copy(b: &mut Builder, value: Value) -> Result<Value> {
     emit_copy(b, Code::Reshape, &[value, shape], attrs![])
 }
 
-/// The result has the type and the quantization of the first operand.
+/// The result has the type of the first operand.
 fn emit_copy(b: &mut Builder, code: Code, operands: &[Value], options: Attrs) -> Result<Value> {
     let types = vec![b.ty(operands[0]).clone()];
-    let Some(quantization) = b.quantization(operands[0]).cloned() else {
-        return Ok(b.emit_declared(code, operands, options, types)?[0]);
-    };
-    let options = options.with(PINNED_VERSION, 1);
-    let copy = b.emit_declared(code, operands, options, types)?[0];
-    b.set_quantization(copy, quantization);
-    Ok(copy)
+    Ok(b.emit_declared(code, operands, options, types)?[0])
 }
 
 /// The kernel keeps its state between calls. An op whose result is the state tensor sets it afresh before each.
 fn reset_states(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
-    let (mut inputs, mut b) = (op.inputs.clone(), Builder::before(graph, id));
+    let mut inputs = op.inputs.clone();
+    let mut b = Builder::before(graph, id);
     for state in &mut inputs[lstm::STATES] {
         if b.is_state(*state) {
             continue;
         }
         // Both ops run on every call even if their operands are constant, and neither shares its operand's memory.
-        let (shape, ty) = (b.shape(*state)?, b.ty(*state).clone());
+        let shape = b.shape(*state)?;
+        let ty = b.ty(*state).clone();
         let (code, operands) = match b.uniform_value(*state) {
             Some(value) => (Code::Fill, [shape, b.scalar_like(*state, value)]),
             None => (Code::BroadcastTo, [*state, shape]),

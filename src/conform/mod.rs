@@ -1,4 +1,7 @@
 //! Rewrites ideal ops into ones that the runtime's kernels really run, or says why that cannot be done.
+//!
+//! [`conform`] asks `kernels` about each op, and replaces one that exceeds a limit by the remedy for that limit. The new ops
+//! are asked about in turn. The other passes here narrow the result for a platform, and steer around the runtime's quirks.
 
 mod aliasing;
 mod corners;
@@ -22,9 +25,11 @@ pub use restrict::{Floats, restrict, restrict_ideal_ops};
 pub use sizes::{device_sizes, fix_sizes};
 pub use unroll::unroll;
 
-use crate::error::{error, kind_of, unsupported};
+use crate::diagnostic::Diagnostic;
+use crate::error::{ErrorKind, error, kind_of, unsupported};
 use crate::ir::{Graph, Module, Op, OpId, Origin, Value};
-use crate::ops::{self, Builder, Limit, Site};
+use crate::kernels::{self, runtime_limit};
+use crate::ops::{Builder, Limit};
 use anyhow::{Result, ensure};
 use narrowing::Loss;
 
@@ -36,67 +41,76 @@ const SHOWN: usize = 3;
 /// The values that replace an op's results, or `None` where a remedy does not apply.
 type Replacement = Result<Option<Vec<Value>>>;
 
-/// What [`conform`] has to say besides its error.
+/// What the passes here note for later ones.
 #[derive(Default)]
 pub struct Findings {
-    pub warnings: Vec<String>,
     /// The nodes behind the ops that cannot be made to run.
     pub refused: Vec<Origin>,
     /// What has been computed in a narrower type with no proof that it is harmless.
     losses: Vec<Loss>,
 }
 
+/// Why one op cannot be made to run.
+#[derive(PartialEq)]
+struct Problem {
+    kind: ErrorKind,
+    text: String,
+}
+
 pub fn conform(module: &mut Module, findings: &mut Findings) -> Result<()> {
     let mut problems = Vec::new();
     for graph in &mut module.graphs {
-        let mut pending: Vec<_> = graph.op_ids().map(|id| (id, 0)).collect();
-        pending.reverse();
-        while let Some((id, generation)) = pending.pop() {
-            let (mark, origin) = (graph.op_capacity(), graph.op(id).origin.clone());
-            match conform_op(graph, id, generation, &mut findings.losses) {
-                Ok(()) => {
-                    pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1)))
-                }
-                Err(problem) => {
-                    problems.push((kind_of(&problem), format!("{origin}: {problem:#}")));
-                    findings.refused.push(origin);
-                }
-            }
-        }
+        conform_graph(graph, findings, &mut problems);
     }
     problems.dedup();
-    let Some(&(kind, _)) = problems.first() else {
+    let Some(first) = problems.first() else {
         return Ok(());
     };
+
     let mut lines: Vec<_> = problems
         .iter()
         .take(SHOWN)
-        .map(|(_, line)| line.clone())
+        .map(|problem| problem.text.clone())
         .collect();
-    lines.extend(
-        (problems.len() > SHOWN).then(|| format!("and {} more problems", problems.len() - SHOWN)),
-    );
-    Err(crate::error::Error::new(kind, lines.join("\n")).into())
+    if problems.len() > SHOWN {
+        lines.push(format!("and {} more problems", problems.len() - SHOWN));
+    }
+    Err(Diagnostic::new(first.kind.code(), lines.join("\n"))
+        .error(first.kind)
+        .into())
 }
 
-fn exceeded_limit(graph: &Graph, op: &Op) -> Result<Option<Limit>> {
-    Ok(if op.is_pinned() {
-        None
-    } else {
-        ops::row(op.code)?.exceeded_limit(&Site::of(graph, op))
-    })
+fn conform_graph(graph: &mut Graph, findings: &mut Findings, problems: &mut Vec<Problem>) {
+    // Each op, with the number of replacements that have led to it. The last is taken first.
+    let mut pending: Vec<_> = graph.op_ids().map(|id| (id, 0)).collect();
+    pending.reverse();
+    while let Some((id, generation)) = pending.pop() {
+        let Some(limit) = runtime_limit(graph, graph.op(id)) else {
+            continue;
+        };
+        let mark = graph.op_capacity();
+        match replace(graph, id, limit, generation, &mut findings.losses) {
+            Ok(()) => pending.extend(graph.ops_since(mark).rev().map(|new| (new, generation + 1))),
+            Err(error) => {
+                let origin = graph.op(id).origin.clone();
+                problems.push(Problem {
+                    kind: kind_of(&error),
+                    text: format!("{origin}: {error:#}"),
+                });
+                findings.refused.push(origin);
+            }
+        }
+    }
 }
 
-fn conform_op(
+fn replace(
     graph: &mut Graph,
     id: OpId,
+    limit: Limit,
     generation: usize,
     losses: &mut Vec<Loss>,
 ) -> Result<()> {
     let op = graph.op(id).clone();
-    let Some(limit) = exceeded_limit(graph, &op)? else {
-        return Ok(());
-    };
     ensure!(
         generation < MAX_GENERATIONS,
         error!(
@@ -104,34 +118,28 @@ fn conform_op(
             "the rewrites of {} do not come to an end", op.code
         )
     );
-    let (mark, mut b) = (graph.op_capacity(), Builder::before(graph, id));
-    let Some(results) = remedy(&mut b, &op, limit, losses)? else {
-        unsupported!("{}", refusal(&op, limit))
-    };
-    for (&old, new) in op.outputs.iter().zip(results) {
-        let known = b.ty(old).merge(b.ty(new));
-        let known = known.ok_or_else(|| {
-            error!(
-                Internal,
-                "a rewrite of {} turns {} into {}",
-                op.code,
-                b.ty(old),
-                b.ty(new)
-            )
-        })?;
-        if b.producer(new)
-            .is_some_and(|producer| producer.index() >= mark)
-        {
-            b.fact_mut(new).ty = known;
-        }
-        b.replace_uses(old, new);
+    let is_replaced = Builder::try_replace(graph, id, |b| {
+        let results = remedy(b, &op, limit, losses)?;
+        let keeps_types = results
+            .as_ref()
+            .is_none_or(|results| b.can_stand_for(id, results));
+        ensure!(
+            keeps_types,
+            error!(Internal, "a rewrite of {} changes a result's type", op.code)
+        );
+        Ok(results)
+    })?;
+    if !is_replaced {
+        unsupported!("{}", refusal(&op, limit));
     }
-    graph.erase(id);
     Ok(())
 }
 
 /// An expansion written for the op comes before the remedies that serve all ops.
 fn remedy(b: &mut Builder, op: &Op, limit: Limit, losses: &mut Vec<Loss>) -> Replacement {
+    if b.is_quantized(op) {
+        return Ok(None);
+    }
     if let Some(results) = expand::expand(b, op, limit)? {
         return Ok(Some(results));
     }
@@ -139,32 +147,33 @@ fn remedy(b: &mut Builder, op: &Op, limit: Limit, losses: &mut Vec<Loss>) -> Rep
         Limit::IndexType(operand) => dtype::narrow_indices(b, op, operand),
         Limit::DType(dtype) => dtype::compute_in_another(b, op, dtype, losses),
         Limit::Rank(most) => rank::reduce_rank(b, op, most),
-        Limit::Internal | Limit::Other(_) => Ok(None),
+        _ => Ok(None),
     }
 }
 
 fn refusal(op: &Op, limit: Limit) -> String {
-    let lack = match limit {
-        Limit::Internal => return format!("TFLite has no builtin for {}", op.code),
-        Limit::IndexType(operand) => format!("needs operand {operand} in int32"),
-        Limit::DType(dtype) => {
-            format!("does not take {dtype}\ncast to a dtype that it takes before exporting")
+    let code = op.code;
+    match limit {
+        Limit::Internal => format!("TFLite has no builtin for {code}"),
+        Limit::IndexType(operand) => {
+            format!("TFLite's {code} kernel needs operand {operand} in int32")
         }
-        Limit::Rank(most) => {
-            format!(
-                "takes at most {most} axes\nif sizes are unknown, fixing them with --shape may help"
-            )
-        }
-        Limit::Other(lack) => lack.into(),
-    };
-    format!("TFLite's {} kernel {lack}", op.code)
+        Limit::DType(dtype) => format!(
+            "TFLite's {code} kernel does not take {dtype}\ncast to a dtype that it takes before exporting"
+        ),
+        Limit::Rank(most) => format!(
+            "TFLite's {code} kernel takes at most {most} axes\nif sizes are unknown, fixing them with --shape may help"
+        ),
+        Limit::Other(limit) => format!("TFLite's {code} kernel {limit}"),
+        _ => format!("TFLite cannot run {code}: {}", kernels::reason(code, limit)),
+    }
 }
 
-/// The last guard before the writer: no op exceeds its kernel's limits.
+/// The last guard before the writer: no op, plain or quantized, exceeds its kernel's limits.
 pub fn check(module: &Module) -> Result<()> {
     for graph in &module.graphs {
         for op in graph.ops() {
-            if let Some(limit) = exceeded_limit(graph, op)? {
+            if let Some(limit) = runtime_limit(graph, op) {
                 return Err(error!(Internal, "{}: {}", op.origin, refusal(op, limit)));
             }
         }

@@ -14,10 +14,11 @@ mod interval;
 mod ranges;
 
 use super::Findings;
-use crate::error::unsupported;
+use crate::diagnostic::{Diagnostic, diagnostic};
+use crate::error::ErrorKind;
 use crate::ir::{Graph, Module, Origin};
+use crate::kernels::Platform;
 use crate::ops::{Effects, Purity};
-use crate::target::Platform;
 use crate::tensor::DType;
 use anyhow::Result;
 use interval::Interval;
@@ -43,14 +44,19 @@ pub(super) struct Loss {
 }
 
 /// Returns whether the module has changed.
-pub fn narrow(module: &mut Module, platform: &Platform, findings: &mut Findings) -> bool {
+pub fn narrow(
+    module: &mut Module,
+    platform: &Platform,
+    findings: &mut Findings,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> bool {
     findings.losses.clear();
     if !has_wide_values(module) {
         return false;
     }
     let mut has_changed = narrow_harmless(module, Interval::of_dtype(DType::I64));
     if int64::is_due(module, platform) {
-        narrow_int64(module, platform, findings);
+        narrow_int64(module, platform, findings, diagnostics);
         has_changed = true;
     }
     has_changed
@@ -95,9 +101,18 @@ fn erase_unused(graph: &mut Graph, effects: &Effects) {
     }
 }
 
-fn narrow_int64(module: &mut Module, platform: &Platform, findings: &mut Findings) {
+fn narrow_int64(
+    module: &mut Module,
+    platform: &Platform,
+    findings: &mut Findings,
+    diagnostics: &mut Vec<Diagnostic>,
+) {
     narrow_harmless(module, Interval::INT32);
-    findings.warnings.push(int64::notice(module, platform));
+    diagnostics.push(diagnostic!(
+        Narrowing,
+        "{}",
+        int64::notice(module, platform)
+    ));
     let ranges = ranges::analyze(module, Interval::INT32);
     for (graph, ranges) in module.graphs.iter_mut().zip(&ranges) {
         findings
@@ -108,16 +123,19 @@ fn narrow_int64(module: &mut Module, platform: &Platform, findings: &mut Finding
 }
 
 /// Turns the losses into warnings if they are allowed, and into a refusal if not.
-pub fn settle_narrowing(findings: &mut Findings, narrowing: Narrowing) -> Result<()> {
+pub fn settle_narrowing(
+    findings: &mut Findings,
+    narrowing: Narrowing,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<()> {
     let mut losses = std::mem::take(&mut findings.losses);
     let mut seen = FxHashSet::default();
     losses.retain(|loss| seen.insert(loss.origin.clone()));
-    let mut lines: Vec<_> = losses
-        .iter()
-        .map(|loss| format!("{} {}", loss.origin, loss.reason))
-        .collect();
+    let warnings = losses.iter().map(|loss| {
+        diagnostic!(Narrowing, "{} {}", loss.origin, loss.reason).about(loss.origin.path())
+    });
     if losses.is_empty() || narrowing == Narrowing::Allow {
-        findings.warnings.extend(lines);
+        diagnostics.extend(warnings);
         return Ok(());
     }
 
@@ -126,13 +144,18 @@ pub fn settle_narrowing(findings: &mut Findings, narrowing: Narrowing) -> Result
             .refused
             .extend(losses.iter().map(|loss| loss.origin.clone()));
     }
-    if lines.len() > SHOWN {
-        lines.truncate(SHOWN);
+    let mut lines: Vec<_> = warnings
+        .take(SHOWN)
+        .map(|warning| warning.message)
+        .collect();
+    if losses.len() > SHOWN {
         lines.push(format!("and {} more nodes", losses.len() - SHOWN));
     }
-    unsupported!(
-        "fewer bits may change the model's results\n{}\n\
-         export the model with narrower types, or pass --allow-narrowing if its values are small enough for them",
+    let problem = diagnostic!(
+        Narrowing,
+        "fewer bits may change the model's results\n{}",
         lines.join("\n")
-    )
+    );
+    let remedy = "export the model with narrower types, or pass --allow-narrowing if its values are small enough for them";
+    Err(problem.remedy(remedy).error(ErrorKind::Unsupported).into())
 }

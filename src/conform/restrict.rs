@@ -15,16 +15,17 @@ mod shortcuts;
 
 pub(super) use indexing::overwrite;
 
-use super::{Replacement, exceeded_limit};
+use super::Replacement;
+use crate::diagnostic::Diagnostic;
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Value};
+use crate::kernels::{Platform, runtime_limit};
 use crate::ops::{Builder, Effects, Limit, Purity};
 use crate::schema::Code;
-use crate::target::{Lack, Platform};
 
 /// A remedy that pairs every element with every other may make a tensor of this many.
 const MOST_PAIRS: i64 = 1 << 16;
 
-type Remedy = fn(&mut Builder, &Op, Lack) -> Replacement;
+type Remedy = fn(&mut Builder, &Op, Limit) -> Replacement;
 
 /// For an op that a row describes. The cheapest comes first.
 const REMEDIES: &[Remedy] = &[
@@ -83,14 +84,14 @@ pub fn restrict(
     module: &mut Module,
     platform: &Platform,
     floats: Floats,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) {
     restrict_where(
         module,
         platform,
         |_, op| !floats.defers(op),
         floats,
-        warnings,
+        diagnostics,
     );
 }
 
@@ -99,11 +100,10 @@ pub fn restrict_ideal_ops(
     module: &mut Module,
     platform: &Platform,
     floats: Floats,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) {
-    let is_due =
-        |graph: &Graph, op: &Op| matches!(exceeded_limit(graph, op), Ok(Some(Limit::DType(_))));
-    restrict_where(module, platform, is_due, floats, warnings);
+    let is_due = |graph: &Graph, op: &Op| matches!(runtime_limit(graph, op), Some(Limit::DType(_)));
+    restrict_where(module, platform, is_due, floats, diagnostics);
 }
 
 fn restrict_where(
@@ -111,33 +111,34 @@ fn restrict_where(
     platform: &Platform,
     is_due: impl Fn(&Graph, &Op) -> bool,
     floats: Floats,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) {
     if !platform.is_restricted() {
         return;
     }
     let effects = Effects::of(module);
-    let mut fitter = Fitter {
+    let mut restrictor = Restrictor {
         platform,
         floats,
         effects: &effects,
         under_way: Vec::new(),
     };
-    let mut in_float = quantized::Tally::default();
+    let mut back_in_float = quantized::BackInFloat::default();
     for graph in &mut module.graphs {
-        let mark = graph.op_capacity();
+        let graph_mark = graph.op_capacity();
         for id in graph.op_ids().collect::<Vec<_>>() {
-            let (op, before) = (graph.op(id).clone(), graph.op_capacity());
-            if is_due(graph, &op) && fitter.fit(graph, id) && graph.is_erased(id) {
-                in_float.note(graph, &op, before);
+            let op = graph.op(id).clone();
+            let op_mark = graph.op_capacity();
+            if is_due(graph, &op) && restrictor.make_run(graph, id) && graph.is_erased(id) {
+                back_in_float.note(graph, &op, op_mark);
             }
         }
-        if graph.op_capacity() > mark {
-            shortcuts::take(graph, mark, platform);
-            fitter.erase_unused(graph, 0);
+        if graph.op_capacity() > graph_mark {
+            shortcuts::take(graph, graph_mark, platform);
+            restrictor.erase_unused(graph, 0);
         }
     }
-    warnings.extend(in_float.warning(platform));
+    diagnostics.extend(back_in_float.warning(platform));
 }
 
 /// Narrowing is left to `conform`, which accounts for it.
@@ -147,130 +148,128 @@ fn lossless_remedy(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     Ok(results.filter(|_| losses.is_empty()))
 }
 
-struct Fitter<'a> {
+/// An op that exceeds a limit.
+#[derive(Clone, Copy, PartialEq)]
+struct Problem {
+    code: Code,
+    is_ordinary: bool,
+    limit: Limit,
+}
+
+struct Restrictor<'a> {
     platform: &'a Platform,
     floats: Floats,
     effects: &'a Effects,
-    /// The problems whose remedies are being tried, for pinned ops or not. Meeting one again means that they go in a circle.
-    under_way: Vec<(Code, bool, Lack)>,
+    /// The problems whose remedies are being tried. Meeting one again means that they go in a circle.
+    under_way: Vec<Problem>,
 }
 
-impl Fitter<'_> {
+impl Restrictor<'_> {
     /// Whether the op runs, or has been replaced by ops that do.
-    fn fit(&mut self, graph: &mut Graph, id: OpId) -> bool {
+    fn make_run(&mut self, graph: &mut Graph, id: OpId) -> bool {
         let op = graph.op(id).clone();
-        if let Ok(Some(limit)) = exceeded_limit(graph, &op) {
-            if self.under_way.len() >= super::MAX_GENERATIONS {
-                return false;
-            }
-            let lack = Lack::Other("");
-            if self.attempt(graph, id, lack, |b| lossless_remedy(b, &op, limit)) {
-                return true;
-            }
-            // The runtime's choice of a stand-in dtype need not be the platform's.
-            let stand_ins: [Remedy; _] = [general::in_int32, general::in_float32];
-            return matches!(limit, Limit::DType(_))
-                && stand_ins
-                    .iter()
-                    .any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
+        if let Some(limit) = runtime_limit(graph, &op) {
+            return self.mend_for_runtime(graph, id, limit);
         }
-        let Some(lack) = self.platform.lack(graph, &op) else {
+        let Err(limit) = self.platform.kernel(graph, &op) else {
             return true;
         };
-        if self.under_way.contains(&(op.code, op.is_pinned(), lack))
+        let problem = Problem {
+            code: op.code,
+            is_ordinary: graph.is_ordinary(&op),
+            limit,
+        };
+        if self.under_way.contains(&problem)
             || op.outputs.iter().any(|&output| graph.is_state(output))
         {
             return false;
         }
-        let is_replaced = self
-            .remedies(&op)
+
+        let remedies = if problem.is_ordinary {
+            REMEDIES.to_vec()
+        } else {
+            self.remedies_for_quantized_ops()
+        };
+        let is_replaced = remedies
             .into_iter()
-            .any(|remedy| self.attempt(graph, id, lack, |b| remedy(b, &op, lack)));
+            .any(|remedy| self.attempt(graph, id, problem, |b| remedy(b, &op, limit)));
         // A reshape to or from a shape that the platform lacks may yet cancel against its neighbour.
-        is_replaced
-            || (op.code == Code::Reshape
-                && matches!(lack, Lack::Rank(_) | Lack::LeastRank(_) | Lack::Other(_)))
+        let may_cancel = op.code == Code::Reshape
+            && matches!(
+                limit,
+                Limit::Rank(_) | Limit::LeastRank(_) | Limit::Other(_)
+            );
+        is_replaced || may_cancel
     }
 
-    fn remedies(&self, op: &Op) -> Vec<Remedy> {
-        if !op.is_pinned() {
-            return REMEDIES.to_vec();
+    /// For an op that not even the newest runtime takes.
+    fn mend_for_runtime(&mut self, graph: &mut Graph, id: OpId, limit: Limit) -> bool {
+        let op = graph.op(id).clone();
+        if self.under_way.len() >= super::MAX_GENERATIONS || graph.is_quantized(&op) {
+            return false;
         }
-        let may_add_floats = self.floats != Floats::Forbidden;
+        // It must not be mistaken for the same limit of the platform, whose remedies are others.
+        let problem = Problem {
+            code: op.code,
+            is_ordinary: true,
+            limit: Limit::Internal,
+        };
+        if self.attempt(graph, id, problem, |b| lossless_remedy(b, &op, limit)) {
+            return true;
+        }
+        // The runtime's choice of a stand-in dtype need not be the platform's.
+        let stand_ins: [Remedy; _] = [general::in_int32, general::in_float32];
+        matches!(limit, Limit::DType(_))
+            && stand_ins
+                .iter()
+                .any(|remedy| self.attempt(graph, id, problem, |b| remedy(b, &op, problem.limit)))
+    }
+
+    fn remedies_for_quantized_ops(&self) -> Vec<Remedy> {
+        let mut remedies: Vec<Remedy> =
+            vec![quantized::move_as_stored, quantized::rescale_afterwards];
+        if self.floats == Floats::Forbidden {
+            return remedies;
+        }
         // A microcontroller has more room for float weights in the file than for restored ones in memory.
-        let may_restore_weights = self
+        if self
             .platform
             .device
-            .is_none_or(|device| device.has_compressed_weights);
-        let remedies: [(Remedy, bool); _] = [
-            (quantized::move_as_stored, true),
-            (quantized::rescale_afterwards, true),
-            (
-                quantized::restore_when_run,
-                may_add_floats && may_restore_weights,
-            ),
-            (quantized::restore_now, may_add_floats),
-        ];
+            .is_none_or(|device| device.has_compressed_weights)
+        {
+            remedies.push(quantized::restore_when_run);
+        }
+        remedies.push(quantized::restore_now);
         remedies
-            .into_iter()
-            .filter_map(|(remedy, is_allowed)| is_allowed.then_some(remedy))
-            .collect()
     }
 
+    /// Replaces the op by what `remedy` emits, if all of that can be made to run.
     fn attempt(
         &mut self,
         graph: &mut Graph,
         id: OpId,
-        lack: Lack,
+        problem: Problem,
         remedy: impl FnOnce(&mut Builder) -> Replacement,
     ) -> bool {
-        let op = graph.op(id).clone();
-        let mark = graph.op_capacity();
-        let results = remedy(&mut Builder::before(graph, id))
-            .ok()
-            .flatten()
-            .filter(|results| {
-                let agrees =
-                    |(&old, &new): (&Value, &Value)| graph.ty(old).merge(graph.ty(new)).is_some();
-                results.len() == op.outputs.len() && op.outputs.iter().zip(results).all(agrees)
-            });
-        self.under_way.push((op.code, op.is_pinned(), lack));
-        let results = results.and_then(|results| self.fit_new_ops(graph, id, mark, &results));
+        self.under_way.push(problem);
+        let outcome = Builder::try_replace(graph, id, |b| {
+            let mark = b.op_capacity();
+            let results = remedy(b)?.filter(|results| b.can_stand_for(id, results));
+            Ok(results.and_then(|results| self.make_new_ops_run(b, id, mark, &results)))
+        });
         self.under_way.pop();
-        let Some(results) = results else {
-            graph
-                .ops_since(mark)
-                .filter(|&new| !graph.is_erased(new))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|new| graph.erase(new));
-            return false;
-        };
-        for (&old, new) in op.outputs.iter().zip(results) {
-            if graph
-                .producer(new)
-                .is_some_and(|producer| producer.index() >= mark)
-            {
-                graph.fact_mut(new).ty = graph
-                    .ty(old)
-                    .merge(graph.ty(new))
-                    .unwrap_or_else(|| graph.ty(old).clone());
-            }
-            graph.replace_uses(old, new);
-        }
-        graph.erase(id);
-        true
+        outcome.unwrap_or(false)
     }
 
     /// Gives the values that `results` have become.
-    fn fit_new_ops(
+    fn make_new_ops_run(
         &mut self,
         graph: &mut Graph,
         id: OpId,
         mark: usize,
         results: &[Value],
     ) -> Option<Vec<Value>> {
-        let new: Vec<_> = graph.ops_since(mark).collect();
+        let new_ops: Vec<_> = graph.ops_since(mark).collect();
         // As this op's operands, the results are kept alive and follow their replacements.
         let holder = graph.insert(
             id,
@@ -281,12 +280,12 @@ impl Fitter<'_> {
             Default::default(),
         );
         self.erase_unused(graph, mark);
-        let all_fit = new
+        let all_run = new_ops
             .into_iter()
-            .all(|new| graph.is_erased(new) || self.fit(graph, new));
+            .all(|new| graph.is_erased(new) || self.make_run(graph, new));
         let results = graph.op(holder).inputs.to_vec();
         graph.erase(holder);
-        all_fit.then_some(results)
+        all_run.then_some(results)
     }
 
     /// Among the ops created since `mark`.

@@ -1,11 +1,14 @@
 //! Gives a module's inputs fixed sizes, and works out all that follows from them.
+//!
+//! Each op's results are inferred again from its operands' new types, in order. A loop or a branch passes the sizes on to
+//! its graphs in a trial, which counts only if they give consistent ones back.
 
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{error, listed, printable, suggestion};
-use crate::ir::{Dim, Fact, Graph, Module, Op, OpId, PINNED_VERSION, Type, Value};
-use crate::ops::Builder;
+use crate::ir::{Dim, Fact, Graph, Module, Op, OpId, Type, Value};
+use crate::kernels::{Platform, Usage};
+use crate::ops::{self, Builder};
 use crate::schema::Code;
-use crate::schema::keys::BODY_SUBGRAPH_INDEX;
-use crate::target::{Platform, Usage};
 use crate::tensor::{DType, checked_len};
 use anyhow::{Context, Result, ensure};
 
@@ -17,38 +20,40 @@ pub fn device_sizes(
     name: &str,
     sizes: Option<&[i64]>,
     platform: &Platform,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Option<Vec<i64>>> {
-    let name = printable(name);
-    match sizes {
-        Some(sizes) if platform.device.is_none() || sizes.iter().all(|&size| size >= 0) => Ok(None),
-        None if platform.device.is_none() => Ok(None),
-        Some([_, rest @ ..]) if rest.iter().all(|&size| size >= 0) => {
-            warnings.push(format!(
-                "{platform} needs fixed sizes, so input '{name}' gets a batch of 1; --shape sets another"
-            ));
-            Ok(Some([&[1], rest].concat()))
-        }
-        _ => {
-            let spelled = |(axis, &size): (usize, &i64)| match (axis, size) {
-                (0, ..0) => "1".into(),
-                (_, ..0) => "SIZE".into(),
-                _ => size.to_string(),
-            };
-            let example = sizes.map_or("SIZES".into(), |sizes| {
-                sizes
-                    .iter()
-                    .enumerate()
-                    .map(spelled)
-                    .collect::<Vec<_>>()
-                    .join(",")
-            });
-            Err(error!(
-                InvalidOptions,
-                "{platform} needs fixed sizes, but input '{name}' has open ones\ngive them with --shape {name}={example}"
-            ))
-        }
+    let are_fixed = |sizes: &[i64]| sizes.iter().all(|&size| size >= 0);
+    if platform.device.is_none() || sizes.is_some_and(are_fixed) {
+        return Ok(None);
     }
+    let name = printable(name);
+    if let Some([_, rest @ ..]) = sizes
+        && are_fixed(rest)
+    {
+        let warning = diagnostic!(
+            SizesChanged,
+            "{platform} needs fixed sizes, so input '{name}' gets a batch of 1"
+        );
+        diagnostics.push(warning.about(name).remedy("--shape sets another"));
+        return Ok(Some([&[1], rest].concat()));
+    }
+
+    let example = sizes.map_or("SIZES".into(), example_shape);
+    Err(error!(
+        InvalidOptions,
+        "{platform} needs fixed sizes, but input '{name}' has open ones\ngive them with --shape {name}={example}"
+    ))
+}
+
+/// Such as "1,SIZE,SIZE,3".
+fn example_shape(sizes: &[i64]) -> String {
+    let spelled = |(axis, &size): (usize, &i64)| match (axis, size) {
+        (0, ..0) => "1".into(),
+        (_, ..0) => "SIZE".into(),
+        _ => size.to_string(),
+    };
+    let sizes: Vec<_> = sizes.iter().enumerate().map(spelled).collect();
+    sizes.join(",")
 }
 
 /// For a file's inputs, and those of a graph whose types only lowering could tell. `shapes` only fills in open sizes.
@@ -56,8 +61,41 @@ pub fn fix_sizes(
     module: &mut Module,
     shapes: &[(String, Vec<i64>)],
     platform: &Platform,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<()> {
+    let names = shapes
+        .iter()
+        .map(|(name, _)| input_name(module, name))
+        .collect::<Result<Vec<_>>>()?;
+    let has_open_sizes = |graph: &Graph| graph.ops().any(|op| !Usage::of(graph, op).is_static());
+    let must_propagate = !shapes.is_empty()
+        || (platform.device.is_some() && module.graphs.iter().any(has_open_sizes));
+
+    for entry in module.entries.clone() {
+        let graph = &mut module.graphs[entry.graph];
+        for (name, input) in entry.inputs.iter().zip(graph.inputs.clone()) {
+            for (_, (_, sizes)) in names.iter().zip(shapes).filter(|(own, _)| *own == name) {
+                set_sizes(graph, input, sizes)
+                    .with_context(|| format!("--shape: input '{name}'"))?;
+            }
+            if let Some(sizes) = device_sizes(
+                name,
+                graph.ty(input).sizes().as_deref(),
+                platform,
+                diagnostics,
+            )? {
+                set_sizes(graph, input, &sizes)?;
+            }
+        }
+        if must_propagate {
+            propagate(module, entry.graph, 0)?;
+        }
+    }
+    Ok(())
+}
+
+/// The input that a shape is given for. An empty name means the only one.
+fn input_name(module: &Module, given: &str) -> Result<String> {
     let names = || {
         module
             .entries
@@ -65,162 +103,109 @@ pub fn fix_sizes(
             .flat_map(|entry| &entry.inputs)
             .map(String::as_str)
     };
-
-    let named = |name: &str| {
-        module
-            .only_input()
-            .filter(|_| name.is_empty())
-            .unwrap_or(name)
-            .to_string()
-    };
-    let shapes: Vec<_> = shapes
-        .iter()
-        .map(|(name, sizes)| (named(name), sizes))
-        .collect();
-    if let Some((name, _)) = shapes
-        .iter()
-        .find(|(name, _)| !names().any(|own| own == name))
-    {
-        ensure!(
-            !name.is_empty(),
-            error!(
-                InvalidOptions,
-                "--shape: write NAME=SIZES to say which of {} is meant",
-                listed(names())
-            )
-        );
-        let hint = suggestion(name, names());
-        return Err(error!(
+    let name = module
+        .only_input()
+        .filter(|_| given.is_empty())
+        .unwrap_or(given);
+    if names().any(|own| own == name) {
+        return Ok(name.into());
+    }
+    ensure!(
+        !name.is_empty(),
+        error!(
             InvalidOptions,
-            "--shape: '{name}' is not among the inputs {}{hint}",
+            "--shape: write NAME=SIZES to say which of {} is meant",
             listed(names())
-        ));
-    }
-    let is_open = |graph: &Graph| graph.ops().any(|op| !Usage::of(graph, op).is_static());
-    let is_due =
-        !shapes.is_empty() || (platform.device.is_some() && module.graphs.iter().any(is_open));
-    for entry in module.entries.clone() {
-        let graph = &mut module.graphs[entry.graph];
-        for (name, input) in entry.inputs.iter().zip(graph.inputs.clone()) {
-            for (_, sizes) in shapes.iter().filter(|(own, _)| own == name) {
-                set_sizes(graph, input, sizes)
-                    .with_context(|| format!("--shape: input '{name}'"))?;
-            }
-            if let Some(sizes) =
-                device_sizes(name, graph.ty(input).sizes().as_deref(), platform, warnings)?
-            {
-                set_sizes(graph, input, &sizes)?;
-            }
-        }
-        if is_due {
-            propagate(module, entry.graph, 0)?;
-        }
-    }
-    Ok(())
+        )
+    );
+    let hint = suggestion(name, names());
+    Err(error!(
+        InvalidOptions,
+        "--shape: '{name}' is not among the inputs {}{hint}",
+        listed(names())
+    ))
 }
 
 fn set_sizes(graph: &mut Graph, input: Value, sizes: &[i64]) -> Result<()> {
-    checked_len(
-        &sizes
-            .iter()
-            .map(|&size| size.max(1) as usize)
-            .collect::<Vec<_>>(),
-    )
-    .map_err(|error| error!(InvalidOptions, "{error}"))?;
-    let ty = Type::new(
-        graph.dtype(input),
-        sizes
-            .iter()
-            .map(|&size| Dim::from_declared(size))
-            .collect::<Vec<_>>(),
-    );
-    let merged = graph.ty(input).merge(&ty);
-    ensure!(
-        merged.is_some(),
-        error!(
+    let least_shape: Vec<_> = sizes.iter().map(|&size| size.max(1) as usize).collect();
+    checked_len(&least_shape).map_err(|error| error!(InvalidOptions, "{error}"))?;
+
+    let dims: Vec<_> = sizes.iter().map(|&size| Dim::from_declared(size)).collect();
+    let Some(merged) = graph.ty(input).merge(&Type::new(graph.dtype(input), dims)) else {
+        return Err(error!(
             InvalidOptions,
             "the file has {}, and only its open sizes can be set",
             graph.ty(input)
-        )
-    );
-    graph.fact_mut(input).ty = merged.unwrap_or(ty);
+        ));
+    };
+    graph.fact_mut(input).ty = merged;
     Ok(())
 }
 
 fn propagate(module: &mut Module, index: usize, depth: usize) -> Result<()> {
     for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
         let op = module.graphs[index].op(id).clone();
-        match op.code {
-            Code::If | Code::While if depth < MOST_NESTING => {
-                through_callees(module, index, &op, depth)?
-            }
-            _ => refine(&mut module.graphs[index], id, &op)
-                .with_context(|| format!("with these sizes, {}", op.origin))?,
+        if matches!(op.code, Code::If | Code::While) && depth < MOST_NESTING {
+            propagate_through_call(module, index, &op, depth);
+        } else {
+            refine(&mut module.graphs[index], id, &op)
+                .with_context(|| format!("with these sizes, {}", op.origin))?;
         }
     }
     Ok(())
 }
 
+/// Infers an op's results again.
 fn refine(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
-    let usage = Usage::of(graph, op);
-    let is_settled = op
-        .outputs
-        .iter()
-        .all(|&output| graph.ty(output).shape().is_some() && !graph.dtype(output).is_integer());
-    let is_quantized = usage.tensors().any(|value| usage.is_quantized(value));
-    if is_settled || crate::ops::row(op.code).is_err() {
+    // A small integer result may become a constant, which later shapes depend on.
+    let is_settled =
+        |&output: &Value| graph.ty(output).shape().is_some() && !graph.dtype(output).is_integer();
+    if op.outputs.iter().all(is_settled) || ops::known_row(op.code).is_none() {
         return Ok(());
     }
-    // Rows describe float ops, and a quantized one has the same shapes.
-    let as_float = |graph: &mut Graph, &input: &Value| match graph.quantization(input).is_some()
-        && is_quantized
-    {
-        true => graph.add_value(graph.ty(input).with_dtype(DType::F32).into()),
-        false => input,
-    };
+
     let inputs: Vec<_> = op
         .inputs
         .iter()
-        .map(|input| as_float(graph, input))
+        .map(|&input| real_stand_in(graph, input))
         .collect();
-    let facts = Builder::before(graph, id).result_facts(
-        op.code,
-        &inputs,
-        &op.attrs.clone().without(PINNED_VERSION),
-    );
-    let Some(facts) = (if op.is_pinned() {
-        facts.unwrap_or(None)
-    } else {
-        facts?
-    }) else {
-        return Ok(());
+    let facts = match Builder::before(graph, id).result_facts(op.code, &inputs, &op.attrs) {
+        Err(_) if op.is_opaque() => None,
+        facts => facts?,
     };
-    for (&output, fact) in op.outputs.iter().zip(facts) {
-        let ty = graph
-            .ty(output)
-            .merge(&fact.ty.with_dtype(graph.dtype(output)));
-        let ty = ty.ok_or_else(|| {
-            error!(
-                InvalidOptions,
-                "it gives {}, but the file has {}",
-                fact.ty,
-                graph.ty(output)
-            )
-        })?;
-        match fact.constant.filter(|constant| {
-            constant.dtype() == ty.dtype
-                && ty.dtype.is_integer()
-                && graph.quantization(output).is_none()
-        }) {
-            Some(constant) => {
-                let known = graph.add_value(constant.into());
-                graph.replace_uses(output, known);
-            }
-            None => {
-                *graph.fact_mut(output) = Fact {
-                    partial: fact.partial,
-                    ..ty.into()
-                }
+    for (&output, fact) in op.outputs.iter().zip(facts.unwrap_or_default()) {
+        refine_result(graph, output, fact)?;
+    }
+    Ok(())
+}
+
+/// Rows describe float ops, and a quantized one has the same shapes.
+fn real_stand_in(graph: &mut Graph, value: Value) -> Value {
+    if !graph.ty(value).is_quantized() {
+        return value;
+    }
+    graph.add_value(graph.ty(value).with_dtype(DType::F32).into())
+}
+
+fn refine_result(graph: &mut Graph, output: Value, inferred: Fact) -> Result<()> {
+    let declared = graph.ty(output);
+    let Some(ty) = declared.merge(&inferred.ty.with_dtype(declared.dtype)) else {
+        return Err(error!(
+            InvalidOptions,
+            "it gives {}, but the file has {declared}", inferred.ty
+        ));
+    };
+    match inferred.constant {
+        Some(constant)
+            if constant.dtype() == ty.dtype && ty.dtype.is_integer() && !ty.is_quantized() =>
+        {
+            let known = graph.add_value(constant.into());
+            graph.replace_uses(output, known);
+        }
+        _ => {
+            *graph.fact_mut(output) = Fact {
+                partial: inferred.partial,
+                ..ty.into()
             }
         }
     }
@@ -228,67 +213,65 @@ fn refine(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
 }
 
 /// A loop's variables keep their first sizes only if its body gives them back.
-fn through_callees(module: &mut Module, index: usize, op: &Op, depth: usize) -> Result<()> {
+fn propagate_through_call(module: &mut Module, index: usize, op: &Op, depth: usize) {
     let callees: Vec<_> = op.callees().map(|(_, callee)| callee).collect();
+    if have_other_callers(module, &callees) {
+        return;
+    }
+    let first_argument = usize::from(op.code == Code::If);
+    let given = types_of(
+        &module.graphs[index],
+        op.inputs.get(first_argument..).unwrap_or_default(),
+    );
+
+    let mut trial = module.clone();
+    for &callee in &callees {
+        let graph = &mut trial.graphs[callee];
+        narrow_all(graph, &graph.inputs.clone(), &given);
+        if propagate(&mut trial, callee, depth + 1).is_err() {
+            return;
+        }
+    }
+
+    let results_of =
+        |callee: usize| types_of(&trial.graphs[callee], trial.graphs[callee].outputs());
+    let results = match (op.code, &callees[..]) {
+        (Code::If, &[first, second]) if results_of(first) == results_of(second) => {
+            results_of(first)
+        }
+        (Code::If, _) => Vec::new(),
+        _ if results_of(op.loop_parts()[1]) == given => given,
+        _ => return,
+    };
+    *module = trial;
+    narrow_all(&mut module.graphs[index], &op.outputs, &results);
+}
+
+/// Whether anything but one op names `callees`.
+fn have_other_callers(module: &Module, callees: &[usize]) -> bool {
     let all_ops = module.graphs.iter().flat_map(Graph::ops);
     let calls = all_ops
         .flat_map(|op| op.callees())
-        .filter(|(_, callee)| callees.contains(callee))
-        .count();
-    if calls != callees.len()
+        .filter(|(_, callee)| callees.contains(callee));
+    calls.count() != callees.len()
         || module
             .entries
             .iter()
             .any(|entry| callees.contains(&entry.graph))
-    {
-        return Ok(());
-    }
-    let types = |graph: &Graph, values: &[Value]| {
-        values
-            .iter()
-            .map(|&value| graph.ty(value).clone())
-            .collect::<Vec<_>>()
-    };
-    let given = types(
-        &module.graphs[index],
-        op.inputs
-            .get(usize::from(op.code == Code::If)..)
-            .unwrap_or_default(),
-    );
-    let mut trial = module.clone();
-    for &callee in &callees {
-        let graph = &mut trial.graphs[callee];
-        graph
-            .inputs
-            .clone()
-            .into_iter()
-            .zip(&given)
-            .for_each(|(input, ty)| narrow(graph, input, ty));
-        if propagate(&mut trial, callee, depth + 1).is_err() {
-            return Ok(());
-        }
-    }
-    let results = |callee: usize| types(&trial.graphs[callee], trial.graphs[callee].outputs());
-    let found = match op.code {
-        Code::If => callees
-            .iter()
-            .map(|&callee| results(callee))
-            .reduce(|a, b| if a == b { a } else { Vec::new() }),
-        _ => Some(results(op.attrs.get(BODY_SUBGRAPH_INDEX) as usize))
-            .filter(|results| *results == given),
-    };
-    if let Some(found) = found {
-        *module = trial;
-        op.outputs
-            .iter()
-            .zip(&found)
-            .for_each(|(&output, ty)| narrow(&mut module.graphs[index], output, ty));
-    }
-    Ok(())
 }
 
-fn narrow(graph: &mut Graph, value: Value, ty: &Type) {
-    if let Some(merged) = graph.ty(value).merge(ty) {
-        graph.fact_mut(value).ty = merged;
+/// Without their quantization, which a call need not keep.
+fn types_of(graph: &Graph, values: &[Value]) -> Vec<Type> {
+    values
+        .iter()
+        .map(|&value| graph.ty(value).with_dtype(graph.dtype(value)))
+        .collect()
+}
+
+fn narrow_all(graph: &mut Graph, values: &[Value], types: &[Type]) {
+    for (&value, ty) in values.iter().zip(types) {
+        if let Some(merged) = graph.ty(value).merge(ty) {
+            graph.fact_mut(value).ty = merged;
+        }
     }
 }

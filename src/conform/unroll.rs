@@ -7,7 +7,6 @@ use super::restrict::overwrite;
 use crate::ir::{Dim, Graph, Module, Op, OpId, Type, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
-use crate::target::Usage;
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
@@ -29,7 +28,7 @@ fn unroll_graph(module: &Module, graph: &mut Graph) {
     let mut pending: Vec<_> = graph.op_ids().collect();
     while let Some(id) = pending.pop() {
         let op = graph.op(id).clone();
-        if op.code != Code::While || op.is_pinned() {
+        if op.code != Code::While || !graph.is_ordinary(&op) {
             continue;
         }
 
@@ -135,9 +134,8 @@ impl<'a> Inliner<'a> {
 }
 
 fn is_plain(callee: &Graph, op: &Op) -> bool {
-    let usage = Usage::of(callee, op);
-    let has_state = usage.tensors().any(|value| callee.is_state(value));
-    !op.is_pinned() && !has_state
+    let has_state = op.tensors().any(|value| callee.is_state(value));
+    callee.is_ordinary(op) && !has_state
 }
 
 fn copy_op(b: &mut Builder, callee: &Graph, op: &Op, inputs: &[Value]) -> Result<Vec<Value>> {

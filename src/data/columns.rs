@@ -163,6 +163,19 @@ impl Columns {
         self.series(first, &fed_type(graph, input), false).is_some()
     }
 
+    /// Reads every array whole.
+    pub fn into_batch(self) -> Result<Batch> {
+        let mut arrays = Vec::new();
+        for (name, column) in self.0 {
+            let whole = column
+                .pieces(1, column.layout().1.into())
+                .next()
+                .context("an array is missing")?;
+            arrays.push((name, whole?));
+        }
+        Ok(Batch(arrays))
+    }
+
     pub fn has_empty_array(&self) -> bool {
         self.0
             .iter()

@@ -3,10 +3,13 @@
 mod columns;
 mod npy;
 mod rows;
+mod source;
 mod stream;
 
 pub use columns::{Columns, Runs};
 pub use rows::{Rows, keeps_rows_apart, takes_vectors, try_rows};
+
+pub use source::{Opener, SampleSource};
 
 use crate::error::{listed, printable, suggestion};
 use crate::eval::Random;

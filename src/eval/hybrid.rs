@@ -2,23 +2,21 @@
 //! run, with a scale from its own range. That rounding, not the weights', is what ruins features of different sizes.
 
 use crate::ir::{Graph, Op};
+use crate::ops::Roles;
 use crate::schema::Code;
 use crate::schema::keys::ASYMMETRIC_QUANTIZE_INPUTS;
 use crate::tensor::{DType, Tensor};
 
 /// Rounds the input of `op` among `operands`, if its kernel is a hybrid one.
 pub fn round_input(graph: &Graph, op: &Op, operands: &mut [Option<Tensor>]) {
-    let input_operand = match op.code {
-        Code::FullyConnected | Code::BatchMatmul | Code::UnidirectionalSequenceLstm => 0,
-        Code::Conv2d | Code::DepthwiseConv2d => 0,
-        Code::TransposeConv => 2,
-        _ => return,
-    };
-    let (Some(&weights), Some(Some(input))) = (op.inputs.get(1), operands.get_mut(input_operand))
-    else {
+    let roles = Roles::of(op);
+    let (Some(input_operand), Some(weights)) = (roles.input, roles.weights_of(op)) else {
         return;
     };
     let Some(scales) = graph.quantization(weights) else {
+        return;
+    };
+    let Some(Some(input)) = operands.get_mut(input_operand) else {
         return;
     };
     if graph.dtype(op.inputs[input_operand]) != DType::F32 || input.is_empty() || input.rank() == 0

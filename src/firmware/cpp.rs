@@ -3,6 +3,7 @@
 use super::DETECTION;
 use crate::ir::{Graph, Module, Value};
 use crate::schema::Code;
+use crate::tflite::Opcode;
 use std::io::{self, Write};
 
 const BANNER: &str = "// A model for TensorFlow Lite for Microcontrollers, written by tf2lite.\n";
@@ -43,26 +44,34 @@ fn quoted(text: &str) -> String {
 }
 
 /// The resolver's method that adds an op. A custom op has one only if its kernel comes with Micro.
-pub fn method(code: Code, name: &str) -> Option<String> {
-    let title = |word: &str| match word {
+pub fn method(opcode: &Opcode) -> Option<String> {
+    let name = match opcode.code {
+        Code::Custom => custom_method(&opcode.custom_name)?.into(),
+        code => code.name().split('_').map(method_word).collect::<String>(),
+    };
+    Some(format!("Add{name}"))
+}
+
+fn method_word(word: &str) -> String {
+    match word {
         "2D" | "LSTM" => word.into(),
         "MATMUL" => "MatMul".into(),
         "CUMSUM" => "CumSum".into(),
         "PADV2" => "PadV2".into(),
         _ => word[..1].to_string() + &word[1..].to_lowercase(),
-    };
-    let rest = match (code, name) {
-        (Code::Custom, DETECTION) => "DetectionPostprocess".into(),
-        (Code::Custom, "CIRCULAR_BUFFER") => "CircularBuffer".into(),
-        (Code::Custom, "ethos-u") => "EthosU".into(),
-        (Code::Custom, "TFLM_DECODE") => "Decode".into(),
-        (Code::Custom, _) => name
+    }
+}
+
+fn custom_method(name: &str) -> Option<&str> {
+    match name {
+        DETECTION => Some("DetectionPostprocess"),
+        "CIRCULAR_BUFFER" => Some("CircularBuffer"),
+        "ethos-u" => Some("EthosU"),
+        "TFLM_DECODE" => Some("Decode"),
+        _ => name
             .strip_prefix("Signal")
-            .filter(|rest| SIGNAL_OPS.split(' ').any(|op| op == *rest))?
-            .into(),
-        _ => name.split('_').map(title).collect::<String>(),
-    };
-    Some(format!("Add{rest}"))
+            .filter(|rest| SIGNAL_OPS.split(' ').any(|op| op == *rest)),
+    }
 }
 
 const SIGNAL_OPS: &str = "Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction \
@@ -71,7 +80,7 @@ const SIGNAL_OPS: &str = "Delay Energy FftAutoScale FilterBank FilterBankLog Fil
 pub struct Header<'a> {
     pub prefix: &'a str,
     pub module: &'a Module,
-    pub ops: &'a [(Code, String)],
+    pub ops: &'a [Opcode],
     pub model_bytes: usize,
     pub arena_bytes: u64,
     pub variables: usize,
@@ -86,8 +95,10 @@ impl Header<'_> {
             variables,
             ..
         } = self;
-        let (interface, additions, capacity) =
-            (self.interface(), self.additions(), self.ops.len().max(1));
+        let interface = self.interface();
+        let additions = self.additions();
+        let capacity = self.ops.len().max(1);
+        // An unused parameter would draw a warning.
         let parameter = if additions.contains("resolver.Add") {
             " resolver"
         } else {
@@ -123,36 +134,36 @@ inline TfLiteStatus {prefix}_add_ops({prefix}_op_resolver&{parameter}) {{
     }
 
     fn interface(&self) -> String {
-        let (entry, graph) = (&self.module.entries[0], &self.module.graphs[0]);
-        let sides = [
-            ("input", &entry.inputs, &graph.inputs[..]),
-            ("output", &entry.outputs, graph.outputs()),
-        ];
-        let lines = sides.into_iter().flat_map(|(side, names, values)| {
-            let line = move |(index, (name, &value)): (usize, (&String, &Value))| {
-                format!(
-                    "// {side}({index}) {}: {}\n",
-                    quoted(name),
-                    tensor_type(graph, value)
-                )
-            };
-            names.iter().zip(values).enumerate().map(line)
-        });
-        lines.collect()
+        let entry = &self.module.entries[0];
+        let graph = &self.module.graphs[0];
+        port_lines(graph, "input", &entry.inputs, &graph.inputs)
+            + &port_lines(graph, "output", &entry.outputs, graph.outputs())
     }
 
     fn additions(&self) -> String {
-        let line = |(code, name): &(Code, String)| match method(*code, name) {
+        let line = |opcode: &Opcode| match method(opcode) {
             Some(method) => {
                 format!("  if (resolver.{method}() != kTfLiteOk) return kTfLiteError;\n")
             }
             None => format!(
                 "  // There is room for the app's own AddCustom({}, ...).\n",
-                quoted(name)
+                quoted(opcode.name())
             ),
         };
         self.ops.iter().map(line).collect()
     }
+}
+
+fn port_lines(graph: &Graph, side: &str, names: &[String], values: &[Value]) -> String {
+    let mut text = String::new();
+    for (index, (name, &value)) in names.iter().zip(values).enumerate() {
+        text += &format!(
+            "// {side}({index}) {}: {}\n",
+            quoted(name),
+            tensor_type(graph, value)
+        );
+    }
+    text
 }
 
 fn tensor_type(graph: &Graph, value: Value) -> String {
@@ -163,19 +174,17 @@ fn tensor_type(graph: &Graph, value: Value) -> String {
         .flatten()
         .map(i64::abs)
         .collect();
-    let stored = graph.quantization(value).map(|stored| {
-        let (scale, zero) = (stored.scales[0], stored.zero_points[0]);
-        format!(
-            ", where real = {scale} * (stored {} {})",
-            if zero < 0 { '+' } else { '-' },
-            zero.unsigned_abs()
-        )
-    });
-    format!(
-        "{} {sizes:?}{}",
-        graph.dtype(value),
-        stored.unwrap_or_default()
-    )
+    let mut text = format!("{} {sizes:?}", graph.dtype(value));
+    if let Some(quantization) = graph.quantization(value) {
+        let scale = quantization.scales[0];
+        let zero_point = quantization.zero_points[0];
+        let sign = if zero_point < 0 { '+' } else { '-' };
+        text += &format!(
+            ", where real = {scale} * (stored {sign} {})",
+            zero_point.unsigned_abs()
+        );
+    }
+    text
 }
 
 pub fn write_source(out: &mut impl Write, prefix: &str, model: &[u8]) -> io::Result<()> {

@@ -5,9 +5,10 @@ mod cpp;
 mod kernels;
 mod plan;
 
-use crate::error::{Error, error, printable, unsupported};
+use crate::diagnostic::{Diagnostic, diagnostic};
+use crate::error::{Error, ErrorKind, error, unsupported};
 use crate::ir::{DETECTION, Graph, Module, Value};
-use crate::target::{Platform, Target};
+use crate::kernels::{Platform, Target};
 use crate::tensor::DType;
 use crate::{files, tflite};
 use anyhow::{Context, Result};
@@ -31,7 +32,7 @@ pub struct CArray {
     /// An arena in which TFLite Micro's reference kernels run the model.
     pub arena_bytes: u64,
     /// What the app must add.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
     prefix: String,
     header: String,
     model: Bytes,
@@ -39,37 +40,15 @@ pub struct CArray {
 
 impl CArray {
     pub(crate) fn new(model: Bytes, path: &Path) -> Result<CArray> {
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let Some(stem) = path.file_stem().filter(|_| {
-            !["c", "h", "hpp", "tflite"]
-                .iter()
-                .any(|other| extension == *other)
-        }) else {
-            return Err(error!(
-                InvalidOptions,
-                "--c-array: {} is no name for C++ source; give one like model.cc",
-                path.display()
-            ));
-        };
+        let prefix = cpp::prefix(&source_stem(path)?);
         // The file itself is read back, so that all figures are about what the device gets.
         let module = tflite::read(model.clone())?.module;
         admit(&module)?;
-        let (prefix, arena_bytes) = (
-            cpp::prefix(&stem.to_string_lossy()),
-            arena::arena_bytes(&module)?,
-        );
-        let ops: Vec<_> = tflite::op_versions(&module)?.into_keys().collect();
-        let unregistered = ops
-            .iter()
-            .filter(|(code, name)| cpp::method(*code, name).is_none());
-        let warning = |name| {
-            format!(
-                "the app must add the custom op '{name}' to the resolver, and its memory to the arena"
-            )
-        };
-        let warnings = unregistered
-            .map(|(_, name)| warning(printable(name)))
-            .collect();
+
+        let arena_bytes = arena::arena_bytes(&module)?;
+        let ops: Vec<_> = tflite::op_versions(&module).into_keys().collect();
+        let unregistered = ops.iter().filter(|opcode| cpp::method(opcode).is_none());
+        let warnings = unregistered.map(|opcode| must_add(opcode.name())).collect();
         let variables = arena::variables(&module).len();
         let header = cpp::Header {
             prefix: &prefix,
@@ -121,18 +100,22 @@ impl CArray {
         if cpp::is_own_header(&earlier) {
             return Ok(());
         }
-        Err(Error::from_internal(error!(
-            InvalidOptions,
-            "--c-array: its header would replace {}, which tf2lite did not write\ngive the array another name, or move that file",
-            self.header_path.display()
-        )))
+        let header = self.header_path.display();
+        let problem = diagnostic!(
+            WouldReplaceFile,
+            "--c-array: its header would replace {header}, which tf2lite did not write"
+        );
+        let problem = problem
+            .about(header)
+            .remedy("give the array another name, or move that file");
+        Err(problem.printable().error(ErrorKind::InvalidOptions))
     }
 
     /// Writes both files. Neither appears until both are complete. A header that tf2lite did not write is never replaced.
     pub fn save(&self) -> Result<(), Error> {
         self.check_header_path()?;
-        let [source_failed, header_failed] = [&self.source_path, &self.header_path]
-            .map(|path| move |cause| files::cannot_write(path, cause));
+        let source_failed = |cause| files::cannot_write(&self.source_path, cause);
+        let header_failed = |cause| files::cannot_write(&self.header_path, cause);
         let source = files::stage(&self.source_path, |file| self.write_source(file))
             .map_err(source_failed)?;
         let header = files::stage(&self.header_path, |mut file| {
@@ -142,6 +125,30 @@ impl CArray {
         source.commit().map_err(source_failed)?;
         header.commit().map_err(header_failed)
     }
+}
+
+/// The name of the array's file, without its extension.
+fn source_stem(path: &Path) -> Result<String> {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let is_other_kind = ["c", "h", "hpp", "tflite"]
+        .iter()
+        .any(|other| extension == *other);
+    match path.file_stem() {
+        Some(stem) if !is_other_kind => Ok(stem.to_string_lossy().into()),
+        _ => Err(error!(
+            InvalidOptions,
+            "--c-array: {} is no name for C++ source; give one like model.cc",
+            path.display()
+        )),
+    }
+}
+
+fn must_add(op: &str) -> Diagnostic {
+    let warning = diagnostic!(
+        ForeignOp,
+        "the app must add the custom op '{op}' to the resolver, and its memory to the arena"
+    );
+    warning.about(op).printable()
 }
 
 /// Fails unless Micro runs the model as it is. The header leaves room for an app's custom ops.
@@ -161,12 +168,12 @@ fn admit(module: &Module) -> Result<()> {
         return Ok(());
     }
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    obstacles.iter().for_each(|obstacle| {
+    for obstacle in &obstacles {
         by_reason
             .entry(&obstacle.reason)
             .or_default()
-            .push(obstacle.op.as_str())
-    });
+            .push(obstacle.op.as_str());
+    }
     let lines: String = by_reason
         .iter()
         .map(|(reason, ops)| format!("{}: {reason}\n", ops.join(", ")))
@@ -184,13 +191,11 @@ fn count(graph: &Graph, value: Value) -> u64 {
     })
 }
 
-/// A resource's handle is an `int`.
 fn stored_bytes(graph: &Graph, value: Value) -> u64 {
-    let dtype = graph.dtype(value);
-    count(graph, value)
-        * if dtype == DType::Resource {
-            4
-        } else {
-            dtype.size() as u64
-        }
+    let element_bytes = match graph.dtype(value) {
+        // Its handle is an `int`.
+        DType::Resource => 4,
+        dtype => dtype.size() as u64,
+    };
+    count(graph, value) * element_bytes
 }

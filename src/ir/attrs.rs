@@ -9,9 +9,12 @@ pub const CUSTOM_CODE: Key<String> = Key::new("custom_code", 0);
 /// The bytes that a custom op's kernel reads.
 pub const CUSTOM_OPTIONS: Key<Bytes> = Key::new("custom_options", 0);
 
-/// Marks an op that is ready to run at this version, and that no stage may touch: one that a file holds in a form which
-/// no row describes, or one that works on quantized tensors.
-pub const PINNED_VERSION: Key<i64> = Key::new("pinned_version", 0);
+/// Marks an op from a file that no row describes fully. It is written back as it is, and no pass may rely on its form.
+pub const OPAQUE: Key<bool> = Key::new("opaque", 0);
+/// The op version that a file gives an opaque or a quantized op. That of any other op follows from its types.
+pub const STATED_VERSION: Key<i64> = Key::new("stated_version", 0);
+/// Marks an op that is there for its effect on the runtime, not for its result. It is never folded or erased.
+pub const KEPT: Key<bool> = Key::new("kept", 0);
 /// How many of the op's last results are only scratch tensors that carry quantization parameters.
 pub const INTERMEDIATES: Key<i64> = Key::new("intermediates", 0);
 

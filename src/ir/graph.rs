@@ -51,8 +51,15 @@ impl Op {
         self.outputs[0]
     }
 
-    pub fn is_pinned(&self) -> bool {
-        self.attrs.get(super::PINNED_VERSION) > 0
+    /// Whether no row describes the op fully.
+    pub fn is_opaque(&self) -> bool {
+        self.attrs.get(super::OPAQUE)
+    }
+
+    /// The operands that are present, then the results.
+    pub fn tensors(&self) -> impl Iterator<Item = Value> {
+        let operands = self.inputs.iter().filter(|&&input| input != Value::ABSENT);
+        operands.chain(&self.outputs).copied()
     }
 
     /// The builtin's name, or the custom op's.
@@ -73,7 +80,6 @@ struct ValueEntry {
     uses: SmallVec<[(OpId, u32); 2]>,
     name: Option<Arc<str>>,
     is_state: bool,
-    quantization: Option<Arc<Quantization>>,
 }
 
 #[derive(Clone)]
@@ -123,7 +129,6 @@ impl Graph {
             uses: SmallVec::new(),
             name: None,
             is_state: false,
-            quantization: None,
         });
         Value(self.values.len() as u32 - 1)
     }
@@ -319,13 +324,23 @@ impl Graph {
         self.values[value.index()].is_state = true;
     }
 
-    /// Only pinned ops read or write a quantized value.
     pub fn quantization(&self, value: Value) -> Option<&Arc<Quantization>> {
-        self.values[value.index()].quantization.as_ref()
+        self.ty(value).quantization.as_ref()
+    }
+
+    /// Whether the op reads or writes stored forms of real numbers, float16 weights behind a DEQUANTIZE included.
+    pub fn is_quantized(&self, op: &Op) -> bool {
+        matches!(op.code, Code::Quantize | Code::Dequantize)
+            || op.tensors().any(|value| self.ty(value).is_quantized())
+    }
+
+    /// Whether the op is just what its row says, on plain values. Rules and folding skip every other op, unless they opt in.
+    pub fn is_ordinary(&self, op: &Op) -> bool {
+        !op.is_opaque() && !op.attrs.get(super::KEPT) && !self.is_quantized(op)
     }
 
     pub fn set_quantization(&mut self, value: Value, quantization: Arc<Quantization>) {
-        self.values[value.index()].quantization = Some(quantization);
+        self.fact_mut(value).ty.quantization = Some(quantization);
     }
 
     pub fn value_name(&self, value: Value) -> Option<&str> {

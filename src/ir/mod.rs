@@ -9,7 +9,7 @@ mod types;
 
 pub(crate) use attrs::attrs;
 pub use attrs::{
-    Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, PINNED_VERSION,
+    Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, KEPT, OPAQUE, STATED_VERSION,
 };
 pub use dim::Dim;
 pub use graph::{DETECTION, Graph, Op, OpId, Value};

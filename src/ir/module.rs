@@ -51,6 +51,17 @@ impl Module {
             .map(String::as_str)
     }
 
+    /// The same entries and metadata around other graphs.
+    pub fn with_graphs(&self, graphs: Vec<Graph>) -> Module {
+        Module {
+            graphs,
+            entries: self.entries.clone(),
+            is_quantization_aware: self.is_quantization_aware,
+            metadata: self.metadata.clone(),
+            archive: self.archive.clone(),
+        }
+    }
+
     pub fn add_graph(&mut self, graph: Graph) -> usize {
         self.graphs.push(graph);
         self.graphs.len() - 1
@@ -58,33 +69,49 @@ impl Module {
 
     /// Drops the graphs that no entry reaches, and puts the entries first, as the runtime expects.
     pub fn compact(&mut self) {
-        let mut renumbered = vec![None; self.graphs.len()];
-        let mut order = Vec::new();
-        let mut number = |graph: usize, order: &mut Vec<usize>| {
-            *renumbered[graph].get_or_insert_with(|| {
-                order.push(graph);
-                order.len() - 1
-            })
+        let mut order = GraphOrder {
+            new_indices: vec![None; self.graphs.len()],
+            old_indices: Vec::new(),
         };
-        self.entries
-            .iter_mut()
-            .for_each(|entry| entry.graph = number(entry.graph, &mut order));
+        for entry in &mut self.entries {
+            entry.graph = order.new_index(entry.graph);
+        }
+        // The order grows as each kept graph names its callees.
         let mut kept = Vec::new();
-        while let Some(&index) = order.get(kept.len()) {
-            let mut graph = std::mem::replace(&mut self.graphs[index], Graph::new(""));
-            let callers: Vec<_> = graph
-                .op_ids()
-                .filter(|&id| graph.op(id).callees().next().is_some())
-                .collect();
-            for id in callers {
-                let mut attrs = graph.op(id).attrs.clone();
-                for (option, callee) in graph.op(id).callees() {
-                    attrs.insert(option, Attr::Int(number(callee, &mut order) as i64));
-                }
-                graph.set_attrs(id, attrs);
-            }
+        while let Some(&old_index) = order.old_indices.get(kept.len()) {
+            let mut graph = std::mem::replace(&mut self.graphs[old_index], Graph::new(""));
+            order.renumber_callees(&mut graph);
             kept.push(graph);
         }
         self.graphs = kept;
+    }
+}
+
+/// Numbers graphs in the order in which they are first named.
+struct GraphOrder {
+    new_indices: Vec<Option<usize>>,
+    old_indices: Vec<usize>,
+}
+
+impl GraphOrder {
+    fn new_index(&mut self, old_index: usize) -> usize {
+        *self.new_indices[old_index].get_or_insert_with(|| {
+            self.old_indices.push(old_index);
+            self.old_indices.len() - 1
+        })
+    }
+
+    fn renumber_callees(&mut self, graph: &mut Graph) {
+        let callers: Vec<_> = graph
+            .op_ids()
+            .filter(|&id| graph.op(id).callees().next().is_some())
+            .collect();
+        for id in callers {
+            let mut attrs = graph.op(id).attrs.clone();
+            for (option, callee) in graph.op(id).callees() {
+                attrs.insert(option, Attr::Int(self.new_index(callee) as i64));
+            }
+            graph.set_attrs(id, attrs);
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! What is known about a value before the model runs.
 
 use super::Dim;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Quantization, Tensor};
 use std::fmt;
+use std::sync::Arc;
 
 /// Integer tensors up to this size are followed element by element, which covers shapes and paddings.
 pub const MAX_TRACKED_ELEMENTS: usize = 32;
@@ -14,6 +15,8 @@ pub struct Type {
     pub dtype: DType,
     /// `None` if even the rank is unknown.
     pub dims: Option<Vec<Dim>>,
+    /// How the integers stand for real numbers. Whoever emits an op declares this for its results; it is never inferred.
+    pub quantization: Option<Arc<Quantization>>,
 }
 
 pub fn dims_of(shape: &[usize]) -> Vec<Dim> {
@@ -22,9 +25,15 @@ pub fn dims_of(shape: &[usize]) -> Vec<Dim> {
 
 impl Type {
     pub fn new(dtype: DType, dims: impl Into<Vec<Dim>>) -> Type {
+        Type::with_dims(dtype, Some(dims.into()))
+    }
+
+    /// `None` leaves the rank unknown.
+    pub fn with_dims(dtype: DType, dims: Option<Vec<Dim>>) -> Type {
         Type {
             dtype,
-            dims: Some(dims.into()),
+            dims,
+            quantization: None,
         }
     }
 
@@ -33,22 +42,31 @@ impl Type {
     }
 
     pub fn unranked(dtype: DType) -> Type {
-        Type { dtype, dims: None }
+        Type::with_dims(dtype, None)
     }
 
     /// Every extent is unknown, and so may be the rank.
     pub fn of_rank(dtype: DType, rank: Option<usize>) -> Type {
+        let fresh_dims = |rank| (0..rank).map(|_| Dim::fresh()).collect();
+        Type::with_dims(dtype, rank.map(fresh_dims))
+    }
+
+    /// The same shape, with plain elements of another dtype.
+    pub fn with_dtype(&self, dtype: DType) -> Type {
+        Type::with_dims(dtype, self.dims.clone())
+    }
+
+    /// The same shape, with elements that stand for real numbers.
+    pub fn quantized(&self, dtype: DType, quantization: Arc<Quantization>) -> Type {
         Type {
-            dtype,
-            dims: rank.map(|rank| (0..rank).map(|_| Dim::fresh()).collect()),
+            quantization: Some(quantization),
+            ..self.with_dtype(dtype)
         }
     }
 
-    pub fn with_dtype(&self, dtype: DType) -> Type {
-        Type {
-            dtype,
-            dims: self.dims.clone(),
-        }
+    /// A packed dtype is only ever used for weights, with or without scales.
+    pub fn is_quantized(&self) -> bool {
+        self.quantization.is_some() || self.dtype.is_packed()
     }
 
     pub fn rank(&self) -> Option<usize> {
@@ -57,27 +75,20 @@ impl Type {
 
     /// The extents, if all are known.
     pub fn shape(&self) -> Option<Vec<usize>> {
-        self.dims
-            .as_ref()?
-            .iter()
-            .map(|dim| usize::try_from(dim.value()?).ok())
-            .collect()
+        let size = |dim: &Dim| usize::try_from(dim.value()?).ok();
+        self.dims.as_ref()?.iter().map(size).collect()
     }
 
     /// The extents as files declare them, with -1 for an unknown one.
     pub fn sizes(&self) -> Option<Vec<i64>> {
-        Some(
-            self.dims
-                .as_ref()?
-                .iter()
-                .map(|dim| dim.value().unwrap_or(-1))
-                .collect(),
-        )
+        let dims = self.dims.as_ref()?;
+        Some(dims.iter().map(|dim| dim.value().unwrap_or(-1)).collect())
     }
 
     /// The number of elements, if it is known.
     pub fn count(&self) -> Option<usize> {
-        usize::try_from(Dim::product(self.dims.as_ref()?).value()?).ok()
+        let product = Dim::product(self.dims.as_ref()?);
+        usize::try_from(product.value()?).ok()
     }
 
     /// Whether the two are certain to have one shape at run time.
@@ -85,40 +96,43 @@ impl Type {
         self.dims.is_some() && self.dims == other.dims
     }
 
-    /// Combines two descriptions of one tensor, keeping the symbols of `self`. `None` if they conflict.
+    /// Combines two descriptions of one tensor, keeping the symbols and the quantization of `self`. `None` if their dtypes
+    /// or shapes conflict.
     pub fn merge(&self, other: &Type) -> Option<Type> {
+        if self.dtype != other.dtype {
+            return None;
+        }
         let dims = match (&self.dims, &other.dims) {
-            (Some(a), Some(b)) if a.len() != b.len() => return None,
-            (Some(a), Some(b)) => Some(
-                a.iter()
-                    .zip(b)
-                    .map(|(a, b)| a.merge(*b))
-                    .collect::<Option<_>>()?,
-            ),
-            (a, b) => a.clone().or_else(|| b.clone()),
+            (Some(own), Some(other)) if own.len() != other.len() => return None,
+            (Some(own), Some(other)) => {
+                let merged = own.iter().zip(other).map(|(own, other)| own.merge(*other));
+                Some(merged.collect::<Option<_>>()?)
+            }
+            (own, other) => own.as_ref().or(other.as_ref()).cloned(),
         };
-        (self.dtype == other.dtype).then(|| Type {
+        Some(Type {
+            dtype: self.dtype,
             dims,
-            ..self.clone()
+            quantization: self.quantization.clone(),
         })
     }
 
     /// A type that covers both: what they agree on. `None` if their dtypes differ.
     pub fn join(&self, other: &Type) -> Option<Type> {
-        let pairs = self
-            .dims
-            .as_ref()
-            .zip(other.dims.as_ref())
-            .filter(|(a, b)| a.len() == b.len());
-        let dims = pairs.map(|(a, b)| {
-            a.iter()
-                .zip(b)
-                .map(|(a, b)| if a == b { *a } else { Dim::fresh() })
-                .collect()
-        });
-        (self.dtype == other.dtype).then(|| Type {
+        if self.dtype != other.dtype {
+            return None;
+        }
+        let common = |(own, other): (&Dim, &Dim)| if own == other { *own } else { Dim::fresh() };
+        let dims = match (&self.dims, &other.dims) {
+            (Some(own), Some(other)) if own.len() == other.len() => {
+                Some(own.iter().zip(other).map(common).collect())
+            }
+            _ => None,
+        };
+        Some(Type {
+            dtype: self.dtype,
             dims,
-            ..self.clone()
+            quantization: self.quantization.clone(),
         })
     }
 }

@@ -4,6 +4,7 @@ use super::failure::{FailureId, Problem};
 use super::node::Node;
 use super::registry::{self, Lower, Lowering};
 use super::{Item, Scope};
+use crate::diagnostic::diagnostic;
 use crate::error::{ErrorKind, error, kind_of, printable, unsupported};
 use crate::ir::{Origin, Value, attrs};
 use crate::tf::{self, Function, FunctionRef, Port};
@@ -279,7 +280,8 @@ impl Scope<'_, '_> {
         match self.apply(lowering, definition, items) {
             Err(error) if can_leave && kind_of(&error) == ErrorKind::Unsupported => {
                 let reason = error.to_string();
-                self.cx.warnings.push(format!(
+                self.cx.warnings.push(diagnostic!(
+                    ForeignOp,
                     "{} is no builtin: {}",
                     self.b.origin,
                     reason.lines().next().unwrap_or("")

@@ -17,6 +17,7 @@ mod state;
 pub use custom::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use registry::supported_ops;
 
+use crate::diagnostic::Diagnostic;
 use crate::ir::{Module, Origin, Value};
 use crate::ops::Builder;
 use crate::tf::Program;
@@ -55,7 +56,7 @@ enum Item {
 struct Context<'p> {
     program: &'p Program,
     settings: &'p Settings,
-    warnings: Vec<String>,
+    warnings: Vec<Diagnostic>,
     module: Module,
     failures: Failures,
     state: State,
@@ -114,7 +115,7 @@ struct Scope<'s, 'p> {
 }
 
 /// Returns the module and the warnings.
-pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<String>)> {
+pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<Diagnostic>)> {
     let mut knowledge = Knowledge::default();
     loop {
         let mut cx = Context {

@@ -11,6 +11,7 @@ use super::normalization::Normalization;
 use super::port::{Port, by_port};
 use super::request::Request;
 use super::{BUFFER, inputs, outputs, wire};
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::error;
 use crate::ir::Module;
 use anyhow::{Context, Result};
@@ -26,7 +27,7 @@ pub fn attach(
     module: &mut Module,
     source: Option<&Module>,
     request: &Request,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
     let mut metadata = match source {
         Some(source) => kept_metadata(source, module)?,
@@ -95,7 +96,7 @@ fn compose(
     archive: &mut Archive,
     module: &Module,
     request: &Request,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
     if metadata["subgraph_metadata"].get(0).is_none() {
         metadata["subgraph_metadata"] = json!([{}]);
@@ -152,7 +153,7 @@ fn version(text: &str) -> Vec<u32> {
         .collect()
 }
 
-fn too_many_subgraphs(module: &Module) -> Option<String> {
+fn too_many_subgraphs(module: &Module) -> Option<Diagnostic> {
     let count = module.graphs.len();
     let fix = if module.entries.len() > 1 {
         "pass --signature"
@@ -160,7 +161,11 @@ fn too_many_subgraphs(module: &Module) -> Option<String> {
         "loops, branches and state each add some"
     };
     (count > 1).then(|| {
-        format!("MediaPipe takes only a model with one subgraph, and this has {count}; {fix}")
+        diagnostic!(
+            MediaPipeLimit,
+            "MediaPipe takes only a model with one subgraph, and this has {count}"
+        )
+        .remedy(fix)
     })
 }
 

@@ -4,6 +4,7 @@ use super::description::Description;
 use super::normalization::Normalization;
 use super::port::{Candidates, Port};
 use super::request::{Content, Input};
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{error, printable};
 use crate::tensor::DType;
 use anyhow::Result;
@@ -18,7 +19,7 @@ pub fn describe(
     ports: &[Port],
     mut settings: Vec<Input>,
     top: &Input,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
     let images: Vec<_> = (0..ports.len())
         .filter(|&index| is_image(&ports[index]))
@@ -57,7 +58,7 @@ fn describe_one(
     description: &mut Description,
     port: &Port,
     input: &Input,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
     description.fill("name", port.name);
     if let Some(text) = &input.description {
@@ -117,7 +118,7 @@ fn describe_audio(description: &mut Description, input: &Input) {
 fn describe_image(
     description: &mut Description,
     port: &Port,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
     let sizes = port.sizes();
     let &[batch, height, width, channels] = &sizes[..] else {
@@ -141,7 +142,12 @@ fn describe_image(
         ));
     }
 
-    let mut warn = |limit: &str| warnings.push(format!("input {port}: MediaPipe takes {limit}"));
+    let mut warn = |limit: &str| {
+        warnings.push(diagnostic!(
+            MediaPipeLimit,
+            "input {port}: MediaPipe takes {limit}"
+        ))
+    };
     if batch > 1 {
         warn(&format!("one image at a time; {fix_shape}"));
     }

@@ -38,6 +38,14 @@ impl Metadata {
         Metadata(Origin::File(path.into()))
     }
 
+    /// The JSON file, if it is one.
+    pub(crate) fn path(&self) -> Option<&std::path::Path> {
+        match &self.0 {
+            Origin::File(path) => Some(path),
+            Origin::Json(_) => None,
+        }
+    }
+
     /// JSON text. The label files that it names are relative to the current folder.
     pub fn from_json(json: impl Into<String>) -> Metadata {
         Metadata(Origin::Json(json.into()))

@@ -5,6 +5,7 @@ use super::description::Description;
 use super::inputs::FEATURE;
 use super::port::{Candidates, Port};
 use super::request::{Given, Labels, Output, Role};
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::error;
 use crate::flexbuffer::Flex;
 use crate::ir::{CUSTOM_OPTIONS, DETECTION, Op};
@@ -52,12 +53,14 @@ pub fn describe(
     mut settings: Vec<Output>,
     top: &Output,
     archive: &mut Archive,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<bool> {
     let roles = roles(ports, &settings, descriptions)?;
     let is_detector = roles.iter().any(Option::is_some);
     inherit(&mut settings, top, &roles, is_detector)?;
-    warnings.extend(mediapipe_limit(ports, is_detector));
+    if let Some(limit) = mediapipe_limit(ports, is_detector) {
+        warnings.push(diagnostic!(MediaPipeLimit, "{limit}"));
+    }
 
     let has_several_lists = settings
         .iter()

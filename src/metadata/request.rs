@@ -376,26 +376,15 @@ fn finite(value: &Value) -> Option<f32> {
         .filter(|number| number.is_finite())
 }
 
-/// Editors and shells on Windows start a file with a byte-order mark, and some write UTF-16.
 fn read_text(path: &Path) -> Result<String> {
     let bytes = crate::files::map(path)?;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
-            .ok()
-            .filter(|_| odd.is_empty())
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| {
-        error!(
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(error!(
             InvalidOptions,
             "{} is not Unicode text; save it as UTF-8",
             path.display()
-        )
-    })
+        ));
+    }
+    Ok(text.into_owned())
 }

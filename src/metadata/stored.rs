@@ -60,6 +60,10 @@ impl StoredMetadata {
         Ok(Some(StoredMetadata { json, fields }))
     }
 
+    pub(crate) fn json(&self) -> &Value {
+        &self.json
+    }
+
     /// The model's name, if the metadata gives one.
     pub fn name(&self) -> Option<&str> {
         self.json["name"].as_str()

@@ -13,6 +13,8 @@ pub struct Builder<'g> {
     graph: &'g mut Graph,
     /// New ops run just before this one.
     before: OpId,
+    /// The index that the first op created after this builder gets.
+    pub(super) first_new_op: usize,
     pub origin: Origin,
 }
 
@@ -20,6 +22,7 @@ impl<'g> Builder<'g> {
     /// Appends to the graph.
     pub fn new(graph: &'g mut Graph, origin: Origin) -> Self {
         Builder {
+            first_new_op: graph.op_capacity(),
             graph,
             before: OpId::RETURN,
             origin,
@@ -30,6 +33,7 @@ impl<'g> Builder<'g> {
     pub fn before(graph: &'g mut Graph, op: OpId) -> Self {
         Builder {
             origin: graph.op(op).origin.clone(),
+            first_new_op: graph.op_capacity(),
             graph,
             before: op,
         }
@@ -39,6 +43,7 @@ impl<'g> Builder<'g> {
         Ok(self.emit_several(code, inputs, attrs)?[0])
     }
 
+    /// Emits an op and infers its results. One that is known before the model runs is given as a constant.
     pub fn emit_several(
         &mut self,
         code: Code,
@@ -46,31 +51,21 @@ impl<'g> Builder<'g> {
         attrs: Attrs,
     ) -> Result<Vec<Value>> {
         check_ranges(code, &attrs)?;
-        let facts = self
-            .result_facts(code, inputs, &attrs)?
-            .with_context(|| format!("{code} needs declared types"))?;
+        let facts = self.result_facts(code, inputs, &attrs)?;
+        let mut facts = facts.with_context(|| format!("{code} needs declared types"))?;
         if !facts.is_empty() && facts.iter().all(|fact| fact.constant.is_some()) {
             return Ok(facts.into_iter().map(|fact| self.add_value(fact)).collect());
         }
+
         // A value is either a constant or an op's result, so a known result of an op that stays is a new value.
-        let constants: Vec<_> = facts.iter().map(|fact| fact.constant.clone()).collect();
-        let outputs = self.place(
-            code,
-            inputs,
-            attrs,
-            facts
-                .into_iter()
-                .map(|fact| Fact {
-                    constant: None,
-                    ..fact
-                })
-                .collect(),
-        );
-        Ok(outputs
-            .into_iter()
-            .zip(constants)
-            .map(|(output, known)| known.map_or(output, |known| self.constant(known)))
-            .collect())
+        let constants: Vec<_> = facts.iter_mut().map(|fact| fact.constant.take()).collect();
+        let mut results = self.place(code, inputs, attrs, facts);
+        for (result, constant) in results.iter_mut().zip(constants) {
+            if let Some(constant) = constant {
+                *result = self.constant(constant);
+            }
+        }
+        Ok(results)
     }
 
     /// Emits an op as it is, with the given result types and no folding.
@@ -82,7 +77,13 @@ impl<'g> Builder<'g> {
         types: Vec<Type>,
     ) -> Result<Vec<Value>> {
         check_ranges(code, &attrs)?;
-        row(code)?.check_operands(&Site::new(self, inputs, &attrs))?;
+        let site = Site::new(self, inputs, &attrs);
+        // A quantized op mixes dtypes. The verifier checks it as the op on real numbers that it stands for.
+        if site.types().any(Type::is_quantized) {
+            row(code)?.check_arity(&site)?;
+        } else {
+            row(code)?.check_operands(&site)?;
+        }
         Ok(self.place(
             code,
             inputs,
@@ -98,17 +99,17 @@ impl<'g> Builder<'g> {
         inputs: &[Value],
         attrs: &Attrs,
     ) -> Result<Option<Vec<Fact>>> {
-        let (row, site) = (row(code)?, Site::new(self, inputs, attrs));
+        let row = row(code)?;
+        let site = Site::new(self, inputs, attrs);
         let Some(types) = row.infer(&site)? else {
             return Ok(None);
         };
         for dims in types.iter().flat_map(|ty| &ty.dims) {
-            checked_len(
-                &dims
-                    .iter()
-                    .map(|dim| dim.value().unwrap_or(1) as usize)
-                    .collect::<Vec<_>>(),
-            )?;
+            let least_shape: Vec<_> = dims
+                .iter()
+                .map(|dim| dim.value().unwrap_or(1) as usize)
+                .collect();
+            checked_len(&least_shape)?;
         }
         fold::result_facts(row, &site, &types).map(Some)
     }

@@ -1,7 +1,7 @@
 //! Ops that run other graphs or foreign kernels, and which ops have effects.
 
 use super::row::{MANY, Purity, Row};
-use crate::ir::{Module, Op};
+use crate::ir::{KEPT, Module, Op};
 use crate::schema::Code;
 
 pub fn rows() -> Vec<Row> {
@@ -39,16 +39,18 @@ impl Effects {
     }
 
     pub fn purity(&self, op: &Op) -> Purity {
-        let is_effect_only = op.code == Code::Custom && op.outputs.is_empty();
-        if is_effect_only || op.callees().any(|(_, callee)| self.graph_writes[callee]) {
+        let is_effect_only =
+            op.attrs.get(KEPT) || (op.code == Code::Custom && op.outputs.is_empty());
+        let calls_a_writer = op.callees().any(|(_, callee)| self.graph_writes[callee]);
+        let Some(row) = super::known_row(op.code).filter(|_| !is_effect_only && !calls_a_writer)
+        else {
             return Purity::Writes;
-        }
-        // A pinned op may hold state or quantization that its options do not show.
-        let least = if op.is_pinned() {
-            Purity::Reads
-        } else {
-            Purity::Pure
         };
-        super::row(op.code).map_or(Purity::Writes, |row| row.purity.max(least))
+        // An opaque op may hold state that its options do not show.
+        if op.is_opaque() {
+            row.purity.max(Purity::Reads)
+        } else {
+            row.purity
+        }
     }
 }

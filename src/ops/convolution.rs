@@ -8,6 +8,7 @@ pub use window::Window;
 
 use super::Site;
 use super::operands::listed_type;
+use super::roles::{Roles, WeightAxes};
 use super::row::{Limit, Row, version_if};
 use super::shapes::{may_equal, shapes_may_equal};
 use crate::ir::{Dim, Type};
@@ -33,22 +34,42 @@ const TRANSPOSED_BIAS: usize = 3;
 pub fn rows() -> Vec<Row> {
     vec![
         layer(Code::Conv2d, 3..=3, infer_conv)
+            .roles(Roles::layer(WeightAxes {
+                input: 3,
+                channel: 0,
+            }))
             .data(0..3)
             .activating_eval(eval::conv_2d)
             .version(|s| version_if(is_grouped(s), 6)),
         layer(Code::DepthwiseConv2d, 3..=3, infer_depthwise)
+            .roles(Roles::layer(WeightAxes {
+                input: 3,
+                channel: 3,
+            }))
             .data(0..3)
             .activating_eval(eval::depthwise)
             .version(|s| version_if(is_dilated(s), 2)),
         layer(Code::Conv3d, 2..=3, infer_conv_3d)
+            .roles(Roles::layer(WeightAxes {
+                input: 3,
+                channel: 4,
+            }))
             .data(0..3)
             .activating_eval(eval::conv_3d),
         layer(Code::TransposeConv, 3..=4, infer_transposed_2d)
+            .roles(Roles::transposed_layer(WeightAxes {
+                input: 3,
+                channel: 0,
+            }))
             .data(1..4)
             .int32_operands(&[OUTPUT_SHAPE])
             .eval(eval::transposed_2d)
             .version(transposed_version),
         layer(Code::Conv3dTranspose, 3..=4, infer_transposed_3d)
+            .roles(Roles::transposed_layer(WeightAxes {
+                input: 4,
+                channel: 3,
+            }))
             .data(1..4)
             .int32_operands(&[OUTPUT_SHAPE])
             .eval(eval::transposed_3d),

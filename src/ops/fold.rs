@@ -15,6 +15,10 @@ const MAX_GROWTH: usize = 2;
 
 /// A fact per result. The op need not run if all of them are constant.
 pub fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>> {
+    // The integers of a quantized tensor are not its values.
+    if site.types().any(Type::is_quantized) {
+        return Ok(types.iter().cloned().map(Fact::from).collect());
+    }
     let site = Site {
         attrs: site.attrs,
         inputs: site.inputs.clone(),
@@ -25,22 +29,29 @@ pub fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>>
     {
         return Ok(tensors.into_iter().map(Fact::from).collect());
     }
-    let is_tracked = |ty: &Type| {
+
+    let mut partials = partial_results(row, &site).into_iter().flatten();
+    Ok(types
+        .iter()
+        .map(|ty| fact_from(ty, partials.next()))
+        .collect())
+}
+
+/// What is known of each element of small integer results.
+fn partial_results(row: &Row, site: &Site) -> Option<Vec<Elements>> {
+    let is_tracked = |ty: &&Type| {
         ty.dtype.is_integer()
             && ty
                 .count()
                 .is_some_and(|count| count <= MAX_TRACKED_ELEMENTS)
     };
-    let partials = match row.partial {
-        _ if !types.iter().all(is_tracked) => None,
-        Some(partial) => partial(&site).map(|elements| vec![elements]),
-        None => moved_elements(row, &site),
-    };
-    let mut partials = partials.into_iter().flatten();
-    Ok(types
-        .iter()
-        .map(|ty| fact_from(ty, partials.next()))
-        .collect())
+    if !site.outputs.iter().all(is_tracked) {
+        return None;
+    }
+    match row.partial {
+        Some(partial) => Some(vec![partial(site)?]),
+        None => moved_elements(row, site),
+    }
 }
 
 fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
@@ -58,8 +69,10 @@ fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
 
 /// A tensor without elements is known, whatever computes it.
 fn empty_tensor(ty: &Type) -> Option<Tensor> {
-    (ty.count() == Some(0) && ty.dtype.size() > 0)
-        .then(|| Some(Tensor::zeros(ty.dtype, &ty.shape()?)))?
+    if ty.count() != Some(0) || ty.dtype.size() == 0 {
+        return None;
+    }
+    Some(Tensor::zeros(ty.dtype, &ty.shape()?))
 }
 
 fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
@@ -88,28 +101,26 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
 
 /// Runs one op. `None` is an absent operand.
 pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-    let (row, facts) = (
-        super::row(code)?,
-        operands
-            .iter()
-            .map(|operand| operand.clone().map(Fact::from))
-            .collect::<Vec<_>>(),
-    );
+    let row = super::row(code)?;
+    let facts: Vec<_> = operands
+        .iter()
+        .map(|operand| operand.clone().map(Fact::from))
+        .collect();
     let mut site = Site {
         attrs,
         inputs: facts.iter().map(Option::as_ref).collect(),
         outputs: Vec::new(),
     };
     let types = row.infer(&site)?.unwrap_or_default();
-    types
-        .iter()
-        .filter_map(Type::shape)
-        .try_for_each(|shape| checked_len(&shape).map(drop))?;
+    for shape in types.iter().filter_map(Type::shape) {
+        checked_len(&shape)?;
+    }
+
     site.outputs = types.iter().collect();
-    let empty: Option<Vec<_>> = types.iter().map(empty_tensor).collect();
-    empty
-        .filter(|empty| !empty.is_empty())
-        .map_or_else(|| compute(row, &site), Ok)
+    match types.iter().map(empty_tensor).collect::<Option<Vec<_>>>() {
+        Some(empty) if !empty.is_empty() => Ok(empty),
+        _ => compute(row, &site),
+    }
 }
 
 fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
@@ -123,11 +134,11 @@ fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
+/// Whether folding would leave the file about as small as it is.
 fn is_affordable(row: &Row, site: &Site) -> bool {
     let is_splat = |index: &usize| site.tensor(*index).splat_element().is_some();
-    let (splats, stored): (Vec<_>, Vec<_>) = (0..site.arity())
-        .filter(|&index| site.has(index))
-        .partition(is_splat);
+    let operands = (0..site.arity()).filter(|&index| site.has(index));
+    let (splats, stored): (Vec<_>, Vec<_>) = operands.partition(is_splat);
     let stays_splat = match row.class {
         Class::Elementwise => stored.is_empty(),
         Class::View => {
@@ -135,29 +146,32 @@ fn is_affordable(row: &Row, site: &Site) -> bool {
         }
         _ => false,
     };
-    // A string takes room too, although its dtype has no size.
-    let bytes = |ty: &Type| {
-        ty.count()
-            .unwrap_or(0)
-            .saturating_mul(if ty.dtype.size() == 0 {
-                16
-            } else {
-                ty.dtype.size()
-            })
-    };
-    let budget = FREE_BYTES.max(
-        MAX_GROWTH
-            * stored
-                .iter()
-                .map(|&index| bytes(site.ty(index)))
-                .sum::<usize>(),
-    );
+    if stays_splat {
+        return true;
+    }
+
+    let stored_bytes: usize = stored
+        .iter()
+        .map(|&index| expanded_bytes(site.ty(index)))
+        .sum();
+    let budget = FREE_BYTES.max(MAX_GROWTH * stored_bytes);
     let mut expanded = site
         .outputs
         .iter()
         .copied()
         .chain(splats.iter().map(|&index| site.ty(index)));
-    stays_splat || expanded.all(|ty| bytes(ty) <= budget)
+    expanded.all(|ty| expanded_bytes(ty) <= budget)
+}
+
+fn expanded_bytes(ty: &Type) -> usize {
+    /// A string takes room too, although its dtype has no size.
+    const STRING_BYTES: usize = 16;
+    let element_bytes = if ty.dtype.size() == 0 {
+        STRING_BYTES
+    } else {
+        ty.dtype.size()
+    };
+    ty.count().unwrap_or(0).saturating_mul(element_bytes)
 }
 
 /// Runs an op that only moves elements on their numbers, to see where each one lands.

@@ -4,6 +4,7 @@ mod reverse;
 
 use super::dtypes::MOVABLE_AND_STRING;
 use super::operands::index_dims;
+use super::roles::Roles;
 use super::row::{Class, Limit, Row, version_if};
 use super::shapes::AroundAxis;
 use super::{Site, axis_index};
@@ -25,6 +26,7 @@ const TABLE: usize = 1;
 pub fn rows() -> Vec<Row> {
     let mut rows = vec![
         Row::new(Code::Gather, 2..=2, infer_gather)
+            .roles(Roles::lookup(PARAMS, INDICES))
             .class(Class::Move)
             .eval(eval_gather)
             .dtypes(MOVABLE_AND_STRING)
@@ -32,6 +34,7 @@ pub fn rows() -> Vec<Row> {
             .dtype_versions(&[(I16, 4), (Bool, 3), (I8, 2)])
             .version(gather_version),
         Row::new(Code::EmbeddingLookup, 2..=2, infer_embedding_lookup)
+            .roles(Roles::lookup(TABLE, IDS))
             .class(Class::Move)
             .data(1..2)
             .eval(eval_embedding_lookup)

@@ -4,6 +4,7 @@ mod product;
 
 pub(super) use product::{Matrix, floats, multiply, repeated_bias};
 
+use super::roles::{Roles, WeightAxes};
 use super::row::{Row, version_if};
 use super::shapes::may_equal;
 use super::{Site, broadcast_dims};
@@ -26,12 +27,17 @@ const RIGHT: usize = 1;
 pub fn rows() -> Vec<Row> {
     vec![
         Row::new(Code::FullyConnected, 2..=3, infer_fully_connected)
+            .roles(Roles::layer(WeightAxes {
+                input: 1,
+                channel: 0,
+            }))
             .data(0..3)
             .eval(eval_fully_connected)
             .fuses_activation()
             .dtypes(&[F32])
             .version(fully_connected_version),
         Row::new(Code::BatchMatmul, 2..=2, infer_batch_matmul)
+            .roles(Roles::product())
             .data(0..2)
             .eval(eval_batch_matmul)
             .dtypes(&[F32])

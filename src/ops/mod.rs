@@ -2,6 +2,7 @@
 //!
 //! In the IR an op is *ideal*: it takes any rank and dtype. A row also says what the real kernel accepts.
 
+mod adopt;
 mod builder;
 mod control;
 mod convolution;
@@ -12,15 +13,19 @@ mod emit;
 mod fold;
 mod gather;
 mod join;
+mod limit;
 mod matmul;
 mod neural;
 mod operands;
 mod quantized;
 mod random;
+mod real;
 mod recurrent;
 mod reduce;
+mod replace;
 mod resample;
 mod reshape;
+mod roles;
 mod row;
 mod scatter;
 mod search;
@@ -29,21 +34,23 @@ mod signal;
 mod site;
 mod slice;
 mod state;
-mod unpin;
 mod verify;
 
+pub use adopt::adopt;
 pub use builder::Builder;
 pub use control::Effects;
 pub use convolution::Window;
 pub use fold::evaluate;
 pub use join::concat;
+pub use limit::Limit;
 pub use quantized::Grid;
+pub use real::RealOp;
 pub use recurrent::lstm;
-pub use row::{Class, Limit, Purity, Row};
+pub use roles::{LayerRoles, Roles};
+pub use row::{Class, Purity, Row};
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
 pub use slice::{Step, piece_count, slice_steps};
-pub use unpin::unpin;
 pub use verify::verify;
 
 use crate::error::unsupported;
@@ -87,11 +94,21 @@ static ROWS: LazyLock<Vec<Option<Row>>> = LazyLock::new(|| {
     rows
 });
 
+/// `None` for a builtin that only a file can hold.
+pub fn known_row(code: Code) -> Option<&'static Row> {
+    ROWS[code as usize].as_ref()
+}
+
 pub fn row(code: Code) -> Result<&'static Row> {
-    match &ROWS[code as usize] {
+    match known_row(code) {
         Some(row) => Ok(row),
         None => unsupported!("tf2lite does not know the op {code}"),
     }
+}
+
+/// Whether every element of the op's results is a copy of an operand's.
+pub fn only_moves(code: Code) -> bool {
+    known_row(code).is_some_and(|row| matches!(row.class, Class::View | Class::Move))
 }
 
 /// The dtypes that rows list most often.

@@ -3,6 +3,7 @@
 pub mod lstm;
 
 use super::Site;
+use super::roles::Roles;
 use super::row::{Row, version_if};
 use crate::ir::Type;
 use crate::schema::Code;
@@ -17,6 +18,13 @@ pub fn rows() -> Vec<Row> {
             1..=lstm::OPERANDS,
             infer_lstm,
         )
+        .roles(Roles {
+            input: Some(0),
+            weights: lstm::INPUT_WEIGHTS.start..lstm::RECURRENT_WEIGHTS.end,
+            biases: lstm::BIASES,
+            states: lstm::STATES,
+            ..Roles::NONE
+        })
         .eval(eval_lstm)
         .dtypes(&[DType::F32])
         .version(|s| version_if(s.attr(DIAGONAL_RECURRENT_TENSORS), 4)),

@@ -1,6 +1,8 @@
 //! The description of one op: its types, its values, and what the runtime's kernel accepts.
 
 use super::Site;
+pub(super) use super::limit::Limit;
+use super::roles::Roles;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
@@ -45,19 +47,6 @@ pub enum Purity {
     Writes,
 }
 
-/// Why the runtime cannot run an op as it stands.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Limit {
-    Internal,
-    /// This operand must be int32.
-    IndexType(usize),
-    DType(DType),
-    /// The highest rank that the kernel takes.
-    Rank(usize),
-    /// Completes the sentence "TFLite's OP kernel ...".
-    Other(&'static str),
-}
-
 pub(super) type Elements = Vec<Option<Dim>>;
 
 pub struct Row {
@@ -66,6 +55,7 @@ pub struct Row {
     pub arity: RangeInclusive<usize>,
     /// The operands that hold the data, as opposed to shapes, axes and indices. They share one dtype.
     pub data: Range<usize>,
+    pub roles: Roles,
     pub class: Class,
     pub purity: Purity,
     /// Whether the kernel applies RELU, RELU6 or RELU_N1_TO_1 to its result on request.
@@ -91,6 +81,7 @@ impl Row {
             code,
             data: 0..usize::from(*arity.start() > 0),
             arity,
+            roles: Roles::NONE,
             class: Class::Other,
             purity: Purity::Pure,
             fuses_activation: false,
@@ -155,6 +146,10 @@ impl Row {
 
     pub(super) fn data(self, data: Range<usize>) -> Row {
         Row { data, ..self }
+    }
+
+    pub(super) fn roles(self, roles: Roles) -> Row {
+        Row { roles, ..self }
     }
 
     pub(super) fn class(self, class: Class) -> Row {
@@ -224,51 +219,54 @@ impl Row {
         (!self.data.is_empty()).then(|| site.dtype(self.data.start))
     }
 
+    /// Checks what `infer` relies on: that the required operands are there, and that the data has one dtype.
     pub fn check_operands(&self, site: &Site) -> Result<()> {
-        let complete = self.arity.contains(&site.arity())
-            && (0..*self.arity.start()).all(|index| site.has(index));
-        ensure!(
-            complete,
-            "{} cannot take {} operands",
-            self.code,
-            site.arity()
-        );
+        self.check_arity(site)?;
         let dtype = self.data_dtype(site);
-        if let Some(odd) = self
-            .data_operands(site)
-            .into_iter()
-            .find(|&index| Some(site.dtype(index)) != dtype)
-        {
-            anyhow::bail!(
+        for index in self.data_operands(site) {
+            ensure!(
+                Some(site.dtype(index)) == dtype,
                 "its operands differ in dtype: {} and {}",
                 site.ty(self.data.start),
-                site.ty(odd)
+                site.ty(index)
             );
         }
         Ok(())
     }
 
-    /// The result types, or `None` for an op whose types are declared.
+    pub fn check_arity(&self, site: &Site) -> Result<()> {
+        let has_required = (0..*self.arity.start()).all(|index| site.has(index));
+        ensure!(
+            self.arity.contains(&site.arity()) && has_required,
+            "{} cannot take {} operands",
+            self.code,
+            site.arity()
+        );
+        Ok(())
+    }
+
+    /// The result types, or `None` for an op whose types are declared. A result is never inferred to be quantized.
     pub fn infer(&self, site: &Site) -> Result<Option<Vec<Type>>> {
         self.check_operands(site)?;
-        self.infer
-            .as_ref()
-            .map(|infer| infer.compute(site))
-            .transpose()
+        let Some(infer) = &self.infer else {
+            return Ok(None);
+        };
+        let mut types = infer.compute(site)?;
+        for ty in &mut types {
+            ty.quantization = None;
+        }
+        Ok(Some(types))
     }
 
     /// The first limit of the kernel that `site` exceeds.
     pub fn exceeded_limit(&self, site: &Site) -> Option<Limit> {
-        if let Some(&index) = self
-            .int32_operands
-            .iter()
-            .find(|&&index| site.has(index) && site.dtype(index) != DType::I32)
-        {
+        let is_wide = |&&index: &&usize| site.has(index) && site.dtype(index) != DType::I32;
+        if let Some(&index) = self.int32_operands.iter().find(is_wide) {
             return Some(Limit::IndexType(index));
         }
-        if let Some(dtype) = self
-            .data_dtype(site)
-            .filter(|dtype| !self.dtypes.is_empty() && !self.dtypes.contains(dtype))
+        if let Some(dtype) = self.data_dtype(site)
+            && !self.dtypes.is_empty()
+            && !self.dtypes.contains(&dtype)
         {
             return Some(Limit::DType(dtype));
         }
@@ -276,19 +274,22 @@ impl Row {
         if self.code.is_internal() {
             return Some(Limit::Internal);
         }
+        if self.exceeds_rank(site) {
+            return Some(Limit::Rank(self.max_rank));
+        }
+        (self.limit)(site)
+    }
+
+    fn exceeds_rank(&self, site: &Site) -> bool {
         let data = self
             .data_operands(site)
             .into_iter()
             .map(|index| site.ty(index));
-        let rank = data
+        let ranks = data
             .chain(site.outputs.iter().copied())
-            .filter_map(Type::rank)
-            .max()
-            .unwrap_or(0);
-        if rank > self.max_rank && (self.class != Class::Elementwise || site.broadcasts()) {
-            return Some(Limit::Rank(self.max_rank));
-        }
-        (self.limit)(site)
+            .filter_map(Type::rank);
+        ranks.max().unwrap_or(0) > self.max_rank
+            && (self.class != Class::Elementwise || site.broadcasts())
     }
 
     /// The lowest op version that covers `site`.

@@ -1,78 +1,105 @@
-//! Checks the invariants of the IR, so that a faulty stage stops the conversion instead of reaching a file.
+//! Checks the invariants of the IR, so that a faulty pass stops the conversion instead of reaching a file.
 
-use super::{Site, row};
+use super::{RealOp, Site, row};
 use crate::error::error;
-use crate::ir::{Graph, Module, Op, OpId, Value};
+use crate::ir::{Graph, Module, Op, OpId, Type, Value};
 use anyhow::{Result, ensure};
 
+const MOST_PROBLEMS: usize = 10;
+
 pub fn verify(module: &Module) -> Result<()> {
-    let problems: Vec<_> = module
+    let problems = module
         .graphs
         .iter()
-        .flat_map(|graph| problems(module, graph))
-        .take(10)
-        .collect();
+        .flat_map(|graph| problems(module, graph));
+    let problems: Vec<_> = problems.take(MOST_PROBLEMS).collect();
     ensure!(
         problems.is_empty(),
         error!(
             Internal,
-            "the graph is inconsistent\n{}",
-            problems.join("\n")
+            "the graph is inconsistent: {}",
+            problems.join("; ")
         )
     );
     Ok(())
 }
 
 fn problems(module: &Module, graph: &Graph) -> Vec<String> {
-    let mut defined = vec![false; graph.value_capacity()];
-    graph
-        .inputs
-        .iter()
-        .chain([&Value::ABSENT])
-        .for_each(|input| defined[input.index()] = true);
+    let mut is_defined = vec![false; graph.value_capacity()];
+    for input in graph.inputs.iter().chain([&Value::ABSENT]) {
+        is_defined[input.index()] = true;
+    }
+
     let mut problems = Vec::new();
     for op in graph.ops().chain([graph.op(OpId::RETURN)]) {
-        if let Err(problem) = check(module, graph, op, &defined) {
+        if let Err(problem) = check_op(module, graph, op, &is_defined) {
             problems.push(format!(
                 "graph '{}', {} from {}: {problem:#}",
                 graph.name, op.code, op.origin
             ));
         }
-        op.outputs
-            .iter()
-            .for_each(|output| defined[output.index()] = true);
+        for output in &op.outputs {
+            is_defined[output.index()] = true;
+        }
     }
     problems
 }
 
-fn check(module: &Module, graph: &Graph, op: &Op, defined: &[bool]) -> Result<()> {
+fn check_op(module: &Module, graph: &Graph, op: &Op, is_defined: &[bool]) -> Result<()> {
     for (index, &input) in op.inputs.iter().enumerate() {
-        ensure!(
-            defined[input.index()] || graph.as_constant(input).is_some() || graph.is_state(input),
-            "operand {index} is not computed before it"
-        );
+        let is_available = is_defined[input.index()]
+            || graph.as_constant(input).is_some()
+            || graph.is_state(input);
+        ensure!(is_available, "operand {index} is not computed before it");
     }
     ensure!(
         op.callees().all(|(_, callee)| callee < module.graphs.len()),
         "it runs a graph that does not exist"
     );
-    if op.is_pinned() {
-        return Ok(());
+
+    if op.is_opaque() {
+        Ok(())
+    } else if graph.is_quantized(op) {
+        check_quantized(graph, op)
+    } else {
+        check_types(op, &Site::of(graph, op))
     }
-    let Some(inferred) = row(op.code)?.infer(&Site::of(graph, op))? else {
+}
+
+/// Its scales must fit its tensors, and its shapes must be those of the op on real numbers.
+pub(super) fn check_quantized(graph: &Graph, op: &Op) -> Result<()> {
+    for value in op.tensors() {
+        check_scales(graph.ty(value))?;
+    }
+    check_types(op, &RealOp::of(graph, op).site())
+}
+
+fn check_scales(ty: &Type) -> Result<()> {
+    let Some(quantization) = &ty.quantization else {
+        return Ok(());
+    };
+    ensure!(ty.dtype.is_integer(), "{ty} has a scale");
+    ensure!(
+        ty.shape().is_none_or(|shape| quantization.fits(&shape)),
+        "{ty} has {quantization}"
+    );
+    Ok(())
+}
+
+fn check_types(op: &Op, site: &Site) -> Result<()> {
+    let Some(inferred) = row(op.code)?.infer(site)? else {
         return Ok(());
     };
     ensure!(
-        inferred.len() == op.outputs.len(),
+        inferred.len() == site.outputs.len(),
         "it has {} results, not {}",
-        op.outputs.len(),
+        site.outputs.len(),
         inferred.len()
     );
-    for (&output, inferred) in op.outputs.iter().zip(&inferred) {
+    for (declared, inferred) in site.outputs.iter().zip(&inferred) {
         ensure!(
-            graph.ty(output).merge(inferred).is_some(),
-            "a result is declared {}, but is {inferred}",
-            graph.ty(output)
+            declared.merge(inferred).is_some(),
+            "a result is declared {declared}, but is {inferred}"
         );
     }
     Ok(())

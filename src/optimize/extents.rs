@@ -1,4 +1,7 @@
 //! Finds run-time extents that are equal, and computes each of them once.
+//!
+//! Two small integer tensors are equal if every element is the same number or the same symbol. A broadcast gives its result
+//! a new symbol, so the broadcasts of the same extents are first given one name.
 
 use super::pattern::is_elementwise;
 use crate::ir::{Dim, Graph, Op, Value};
@@ -10,7 +13,8 @@ const MOST_MEMBERS: usize = 16;
 
 /// Returns whether any value was replaced or any extent renamed.
 pub fn share_extents(graph: &mut Graph) -> bool {
-    let (mut broadcasts, mut computed) = (Broadcasts::default(), FxHashMap::default());
+    let mut broadcasts = Broadcasts::default();
+    let mut computed = FxHashMap::default();
     let mut changed = false;
     for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id).clone();
@@ -51,7 +55,7 @@ impl Broadcasts {
     /// Returns whether an extent of the result turned out to have an earlier name.
     fn learn(&mut self, graph: &Graph, op: &Op) -> bool {
         let own_axes = match op.code {
-            _ if op.is_pinned() => return false,
+            _ if !graph.is_ordinary(&op) => return false,
             Code::BatchMatmul => 2,
             code if is_elementwise(code) => 0,
             _ => return false,
@@ -97,8 +101,9 @@ impl Broadcasts {
                 .entry(members.clone())
                 .or_insert(result);
             self.members.insert(result, members);
-            self.renamed
-                .extend((first != result).then_some((result, first)));
+            if first != result {
+                self.renamed.insert(result, first);
+            }
         }
     }
 

@@ -2,12 +2,8 @@
 
 use super::pattern::require;
 use crate::ir::{Op, Value};
-use crate::ops::Builder;
-use crate::schema::Code;
+use crate::ops::{Builder, LayerRoles, Roles};
 use crate::tensor::Tensor;
-
-/// The operand that holds the weights, in every kind of layer.
-const WEIGHTS: usize = 1;
 
 /// Sharing more than this is worth an op.
 const MOST_COPIED_BYTES: usize = 64 << 10;
@@ -15,8 +11,7 @@ const MOST_COPIED_BYTES: usize = 64 << 10;
 /// A float op that is linear in its input and has channels last.
 pub struct Layer {
     op: Op,
-    input_operand: usize,
-    bias_operand: usize,
+    roles: LayerRoles,
     /// The axis of the weights that runs over the input channels.
     pub input_axis: usize,
     /// The axis of the weights that runs over the output channels.
@@ -27,26 +22,14 @@ pub struct Layer {
 
 impl Layer {
     pub fn of(b: &Builder, op: &Op) -> Option<Layer> {
-        let (input_axis, channel_axis) = match op.code {
-            Code::FullyConnected => (1, 0),
-            Code::Conv2d | Code::TransposeConv => (3, 0),
-            Code::DepthwiseConv2d => (3, 3),
-            Code::Conv3d => (3, 4),
-            Code::Conv3dTranspose => (4, 3),
-            _ => return None,
-        };
+        let roles = Roles::of(op).as_layer()?;
         require(b.is_f32(op.output()))?;
         let channels = b.ty(op.output()).dims.as_ref()?.last()?.value()?;
-
-        // A transposed convolution takes (output shape, weights, input, bias), and the others take
-        // (input, weights, bias).
-        let is_transposed = matches!(op.code, Code::TransposeConv | Code::Conv3dTranspose);
         Some(Layer {
             op: op.clone(),
-            input_operand: if is_transposed { 2 } else { 0 },
-            bias_operand: if is_transposed { 3 } else { 2 },
-            input_axis,
-            channel_axis,
+            roles,
+            input_axis: roles.axes.input,
+            channel_axis: roles.axes.channel,
             channels: channels as usize,
         })
     }
@@ -58,15 +41,15 @@ impl Layer {
     }
 
     pub fn input(&self) -> Value {
-        self.op.inputs[self.input_operand]
+        self.op.inputs[self.roles.input]
     }
 
     pub fn weights(&self) -> Value {
-        self.op.inputs[WEIGHTS]
+        self.op.inputs[self.roles.weights]
     }
 
     pub fn bias(&self) -> Option<Value> {
-        let bias = *self.op.inputs.get(self.bias_operand)?;
+        let bias = *self.op.inputs.get(self.roles.bias)?;
         (bias != Value::ABSENT).then_some(bias)
     }
 
@@ -87,12 +70,12 @@ impl Layer {
         bias: Option<Value>,
     ) -> Option<Value> {
         let mut inputs = self.op.inputs.clone();
-        inputs[self.input_operand] = input;
-        inputs[WEIGHTS] = weights;
+        inputs[self.roles.input] = input;
+        inputs[self.roles.weights] = weights;
         if let Some(bias) = bias {
             require(b.as_constant(bias).is_some())?;
-            inputs.resize(self.bias_operand + 1, Value::ABSENT);
-            inputs[self.bias_operand] = bias;
+            inputs.resize(self.roles.bias + 1, Value::ABSENT);
+            inputs[self.roles.bias] = bias;
         }
 
         b.origin = self.op.origin.clone();

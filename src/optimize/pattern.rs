@@ -12,11 +12,11 @@ pub fn require(condition: bool) -> Option<()> {
     condition.then_some(())
 }
 
-/// Whether the op does more than its code says, so that no rule may match it. An LSTM's activation is part of its cell.
-pub fn has_activation(op: &Op) -> bool {
-    op.is_pinned()
-        || (op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None
-            && op.code != Code::UnidirectionalSequenceLstm)
+/// Whether a rule may match the op: it does just what its code says. An LSTM's activation is part of its cell.
+pub fn is_matchable(graph: &Graph, op: &Op) -> bool {
+    let has_activation = op.attrs.get(FUSED_ACTIVATION_FUNCTION) != Activation::None
+        && op.code != Code::UnidirectionalSequenceLstm;
+    !has_activation && graph.is_ordinary(op)
 }
 
 pub fn is_elementwise(code: Code) -> bool {
@@ -37,10 +37,10 @@ pub fn is_near(value: f64, wanted: f64) -> bool {
 }
 
 impl Graph {
-    /// The op that computes `value`, unless it hides an activation.
+    /// The op that computes `value`, if a rule may match it.
     pub(super) fn source(&self, value: Value) -> Option<Arc<Op>> {
         Some(self.op(self.producer(value)?))
-            .filter(|op| !has_activation(op))
+            .filter(|op| is_matchable(self, op))
             .cloned()
     }
 
@@ -99,10 +99,8 @@ impl Graph {
 
     /// The axes of a reduction, sorted and counted from the front.
     pub(super) fn reduced_axes(&self, op: &Op) -> Option<Vec<usize>> {
-        let (rank, given) = (
-            self.ty(op.inputs[0]).rank()?,
-            self.fact(op.inputs[1]).ints()?,
-        );
+        let rank = self.ty(op.inputs[0]).rank()?;
+        let given = self.fact(op.inputs[1]).ints()?;
         let given: Vec<_> = given
             .into_iter()
             .map(|axis| axis_index(axis, rank).ok())

@@ -1,9 +1,13 @@
-//! Applies rules from a worklist until none fires. All changes to the graph's structure happen here.
+//! Applies rules from a worklist until none fires.
+//!
+//! Every op starts on the list. When one is replaced, the new ops and the readers of its results go to the front, and the ops
+//! that only it has read are erased. So the time grows with the number of rewrites, not with the size of the graph.
 
 use super::Steps;
-use super::pattern::has_activation;
+use super::pattern::is_matchable;
 use crate::ir::{Graph, Op, OpId, Value};
-use crate::ops::{self, Builder, Effects, Purity, Site};
+use crate::kernels::runtime_limit;
+use crate::ops::{Builder, Effects, Purity};
 use crate::schema::Code;
 use std::collections::VecDeque;
 
@@ -62,6 +66,7 @@ impl Worklist {
 }
 
 impl<'a> Rewriter<'a> {
+    /// With `keep_runnable`, a rewrite counts only if the runtime has a kernel for all that it emits.
     pub fn new(
         families: &[&'static [Rule]],
         effects: &'a Effects,
@@ -70,9 +75,9 @@ impl<'a> Rewriter<'a> {
     ) -> Self {
         let mut rules: Vec<_> = Code::all().map(|_| Vec::new()).collect();
         for rule in families.iter().copied().flatten() {
-            rule.roots
-                .iter()
-                .for_each(|&root| rules[root as usize].push(rule));
+            for &root in rule.roots {
+                rules[root as usize].push(rule);
+            }
         }
         Rewriter {
             rules,
@@ -84,29 +89,40 @@ impl<'a> Rewriter<'a> {
 
     /// Returns whether any rule fired.
     pub fn run(&self, graph: &mut Graph) -> bool {
+        let mut worklist = self.all_live_ops(graph);
+        let budget = MAX_REWRITES_PER_OP * (worklist.queue.len() + 1);
+        let mut rewrites = 0;
+        while rewrites < budget
+            && self.steps.are_left()
+            && let Some(id) = worklist.pop()
+        {
+            if graph.is_erased(id) {
+                continue;
+            }
+            let op = graph.op(id).clone();
+            let mark = graph.op_capacity();
+            let Some(name) = self.rewrite(graph, id, &op, &mut worklist) else {
+                continue;
+            };
+            self.steps.count(|| format!("{name} at {}", op.origin));
+            self.clean_up(graph, &op, mark, &mut worklist);
+            rewrites += 1;
+            debug_assert!(rewrites < budget, "the rule {name} does not come to rest");
+        }
+        rewrites > 0
+    }
+
+    /// Erases the dead ops, and lists the others in the order of execution.
+    fn all_live_ops(&self, graph: &mut Graph) -> Worklist {
         let mut worklist = Worklist::default();
         for id in graph.op_ids().collect::<Vec<_>>().into_iter().rev() {
             if self.is_dead(graph, id) {
-                graph.erase(id)
+                graph.erase(id);
             } else {
-                worklist.push(id)
+                worklist.push(id);
             }
         }
-        let (budget, mut rewrites) = (MAX_REWRITES_PER_OP * (worklist.queue.len() + 1), 0);
-        while let Some(id) = worklist.pop().filter(|_| self.steps.are_left()) {
-            let mark = graph.op_capacity();
-            if let Some((name, results)) = self.rewrite(graph, id) {
-                self.steps
-                    .count(|| format!("{name} at {}", graph.op(id).origin));
-                self.replace(graph, id, &results, mark, &mut worklist);
-                rewrites += 1;
-                debug_assert!(rewrites < budget, "the rule {name} does not come to rest");
-                if rewrites == budget {
-                    break;
-                }
-            }
-        }
-        rewrites > 0
+        worklist
     }
 
     fn is_dead(&self, graph: &Graph, id: OpId) -> bool {
@@ -115,106 +131,107 @@ impl<'a> Rewriter<'a> {
             && self.effects.purity(graph.op(id)) != Purity::Writes
     }
 
-    fn rewrite(&self, graph: &mut Graph, id: OpId) -> Option<(&'static str, Vec<Value>)> {
-        if graph.is_erased(id) {
-            return None;
-        }
-        let op = graph.op(id).clone();
-        if let Some(constants) = fold(graph, id, &op) {
-            return Some(("fold", constants));
-        }
-        for rule in self.rules[op.code as usize]
-            .iter()
-            .filter(|_| op.outputs.len() == 1 && !has_activation(&op))
-        {
-            let mark = graph.op_capacity();
-            let result = (rule.apply)(&mut Builder::before(graph, id), &op);
-            let is_sound = |result: &Value| {
-                debug_assert!(
-                    graph.ty(*result).merge(graph.ty(op.output())).is_some(),
-                    "the rule {} changes a type",
-                    rule.name
-                );
-                !self.keep_runnable || graph.ops_since(mark).all(|new| runs(graph, new))
-            };
-            match result.filter(is_sound) {
-                Some(result) => return Some((rule.name, vec![result])),
-                None => graph.ops_since(mark).rev().for_each(|new| graph.erase(new)),
-            }
-        }
-        None
-    }
-
-    fn replace(
+    /// Folds the op, or replaces it by the first rule that fires. Returns the name of what has.
+    fn rewrite(
         &self,
         graph: &mut Graph,
         id: OpId,
-        results: &[Value],
-        mark: usize,
+        op: &Op,
         worklist: &mut Worklist,
-    ) {
-        for (old, &new) in graph.op(id).outputs.clone().into_iter().zip(results) {
-            // A new op takes over the symbols that its users already know.
-            if graph
-                .producer(new)
-                .is_some_and(|producer| producer.index() >= mark)
-            {
-                let mut fact = graph.fact(old).clone();
-                fact.ty = fact.ty.merge(graph.ty(new)).unwrap_or(fact.ty);
-                *graph.fact_mut(new) = fact;
-            }
-            for user in graph.users(old) {
-                // A pattern may reach through a user from further down.
-                graph
-                    .op(user)
-                    .outputs
-                    .iter()
-                    .flat_map(|&output| graph.users(output).take(4))
-                    .for_each(|next| worklist.push(next));
-                worklist.push(user);
-            }
-            graph.replace_uses(old, new);
+    ) -> Option<&'static str> {
+        if has_known_operands(graph, op)
+            && graph.is_ordinary(op)
+            && replace(graph, id, worklist, |b| fold(b, op))
+        {
+            return Some("fold");
         }
-        graph
-            .ops_since(mark)
-            .rev()
-            .for_each(|new| worklist.push(new));
-        let mut doomed: Vec<_> = graph.ops_since(mark).chain([id]).collect();
+        let rules = &self.rules[op.code as usize];
+        if rules.is_empty() || op.outputs.len() != 1 || !is_matchable(graph, op) {
+            return None;
+        }
+        let fires = |rule: &&&Rule| replace(graph, id, worklist, |b| self.apply(rule, b, id, op));
+        rules.iter().find(fires).map(|rule| rule.name)
+    }
+
+    fn apply(&self, rule: &Rule, b: &mut Builder, id: OpId, op: &Op) -> Option<Vec<Value>> {
+        let results = vec![(rule.apply)(b, op)?];
+        debug_assert!(
+            b.can_stand_for(id, &results),
+            "the rule {} changes a type",
+            rule.name
+        );
+        let runs = |new: OpId| runtime_limit(b, b.op(new)).is_none();
+        (!self.keep_runnable || b.new_ops().into_iter().all(runs)).then_some(results)
+    }
+
+    /// Lists the ops that have taken the place of `old`, and erases those that nothing needs any more.
+    fn clean_up(&self, graph: &mut Graph, old: &Op, mark: usize, worklist: &mut Worklist) {
+        for new in graph.ops_since(mark).rev() {
+            worklist.push(new);
+        }
+        let mut doomed: Vec<_> = graph.ops_since(mark).collect();
+        release_operands(graph, old, &mut doomed, worklist);
         while let Some(id) = doomed.pop() {
             if self.is_dead(graph, id) {
-                let inputs = graph.op(id).inputs.clone();
+                let dead = graph.op(id).clone();
                 graph.erase(id);
-                for input in inputs {
-                    doomed.extend(graph.producer(input));
-                    // Patterns wait for an intermediate to lose its other users.
-                    graph
-                        .users(input)
-                        .filter(|_| graph.users(input).len() <= 2)
-                        .take(2)
-                        .for_each(|user| worklist.push(user));
-                }
+                release_operands(graph, &dead, &mut doomed, worklist);
             }
         }
     }
 }
 
-fn runs(graph: &Graph, id: OpId) -> bool {
-    let op = graph.op(id);
-    graph.is_erased(id)
-        || ops::row(op.code).is_ok_and(|row| row.exceeded_limit(&Site::of(graph, op)).is_none())
+/// Returns whether `replacement` has replaced the op. The ops that read its results are then due for another look.
+fn replace(
+    graph: &mut Graph,
+    id: OpId,
+    worklist: &mut Worklist,
+    replacement: impl FnOnce(&mut Builder) -> Option<Vec<Value>>,
+) -> bool {
+    let outcome = Builder::try_replace(graph, id, |b| {
+        let results = replacement(b);
+        if results.is_some() {
+            list_readers(b, b.op(id), worklist);
+        }
+        Ok(results)
+    });
+    outcome.unwrap_or(false)
 }
 
-/// The results as constants, where an earlier rewrite made them known.
-fn fold(graph: &mut Graph, id: OpId, op: &Op) -> Option<Vec<Value>> {
-    let is_constant =
-        |input: &Value| *input == Value::ABSENT || graph.as_constant(*input).is_some();
-    if op.is_pinned()
-        || op.outputs.is_empty()
-        || !(op.code == Code::Shape || op.inputs.iter().all(is_constant))
-    {
-        return None;
+fn list_readers(graph: &Graph, op: &Op, worklist: &mut Worklist) {
+    /// A pattern may reach through a reader from further down, but no pattern has a result with more readers than this.
+    const MOST_INDIRECT_READERS: usize = 4;
+    for reader in op.outputs.iter().flat_map(|&output| graph.users(output)) {
+        for &result in &graph.op(reader).outputs {
+            for indirect in graph.users(result).take(MOST_INDIRECT_READERS) {
+                worklist.push(indirect);
+            }
+        }
+        worklist.push(reader);
     }
-    let mut b = Builder::before(graph, id);
+}
+
+/// After `erased` is gone, its operands' ops may be dead too, and patterns that waited for an operand to lose its other
+/// readers may fire.
+fn release_operands(graph: &Graph, erased: &Op, doomed: &mut Vec<OpId>, worklist: &mut Worklist) {
+    const MOST_READERS_IN_A_PATTERN: usize = 2;
+    for &input in &erased.inputs {
+        doomed.extend(graph.producer(input));
+        if graph.users(input).len() <= MOST_READERS_IN_A_PATTERN {
+            for reader in graph.users(input) {
+                worklist.push(reader);
+            }
+        }
+    }
+}
+
+fn has_known_operands(graph: &Graph, op: &Op) -> bool {
+    let is_known = |input: &Value| *input == Value::ABSENT || graph.as_constant(*input).is_some();
+    !op.outputs.is_empty() && (op.code == Code::Shape || op.inputs.iter().all(is_known))
+}
+
+/// The results as constants, where an earlier rewrite has made them known.
+fn fold(b: &mut Builder, op: &Op) -> Option<Vec<Value>> {
     let facts = b.result_facts(op.code, &op.inputs, &op.attrs).ok()??;
     let constants: Vec<_> = facts
         .into_iter()

@@ -3,6 +3,7 @@
 use crate::ir::{Attrs, Graph, Op, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
+use crate::tensor::{DType, Quantization};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::hash::{Hash, Hasher};
@@ -12,47 +13,79 @@ use std::sync::Arc;
 pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
     merge_equal_constants(graph);
     let ids: Vec<_> = graph.op_ids().collect();
-    let mut computed = FxHashSet::with_capacity_and_hasher(ids.len(), FxBuildHasher);
-    let mut merged = false;
+    let mut computed = FxHashSet::<Computation>::with_capacity_and_hasher(ids.len(), FxBuildHasher);
+    let mut has_merged = false;
     for id in ids {
-        let op = Computation(graph.op(id).clone());
-        if let Some(Computation(first)) = computed.get(&op) {
-            op.0.outputs
-                .iter()
-                .zip(&first.outputs)
-                .for_each(|(&old, &new)| graph.replace_uses(old, new));
+        let computation = Computation::of(graph, graph.op(id));
+        if let Some(first) = computed.get(&computation) {
+            for (&old, &new) in computation.op.outputs.iter().zip(&first.op.outputs) {
+                graph.replace_uses(old, new);
+            }
             graph.erase(id);
-            merged = true;
-        } else if effects.purity(&op.0) == Purity::Pure {
-            computed.insert(op);
+            has_merged = true;
+        } else if effects.purity(&computation.op) == Purity::Pure {
+            computed.insert(computation);
         }
     }
-    merged
+    has_merged
 }
 
 fn merge_equal_constants(graph: &mut Graph) {
-    let (mut firsts, mut changes) = (FxHashMap::default(), Vec::new());
+    let mut first_values = FxHashMap::default();
+    let mut changes = Vec::new();
     for id in graph.op_ids() {
-        let first_equal = |&input: &Value| {
-            let constant = graph
-                .as_constant(input)
-                .filter(|_| graph.quantization(input).is_none());
-            constant.map_or(input, |tensor| *firsts.entry(tensor).or_insert(input))
+        let first_equal = |&input: &Value| match graph.as_constant(input) {
+            Some(tensor) if graph.quantization(input).is_none() => {
+                *first_values.entry(tensor).or_insert(input)
+            }
+            _ => input,
         };
         let inputs: SmallVec<[_; 4]> = graph.op(id).inputs.iter().map(first_equal).collect();
-        changes.extend((*inputs != *graph.op(id).inputs).then_some((id, inputs)));
+        if inputs != graph.op(id).inputs {
+            changes.push((id, inputs));
+        }
     }
-    changes
-        .into_iter()
-        .for_each(|(id, inputs)| graph.set_inputs(id, &inputs));
+    for (id, inputs) in changes {
+        graph.set_inputs(id, &inputs);
+    }
 }
 
+/// How a result is stored. That is declared, so equal ops on equal operands may differ in it.
+type Storage = Option<(DType, Arc<Quantization>)>;
+
 /// An op, compared by what it computes.
-struct Computation(Arc<Op>);
+struct Computation {
+    op: Arc<Op>,
+    /// Empty unless a result is quantized.
+    storages: Vec<Storage>,
+}
 
 impl Computation {
-    fn key(&self) -> (Code, &[Value], &Attrs) {
-        (self.0.code, &self.0.inputs, &self.0.attrs)
+    fn of(graph: &Graph, op: &Arc<Op>) -> Computation {
+        let storage =
+            |&output: &Value| Some((graph.dtype(output), graph.quantization(output)?.clone()));
+        let is_quantized = op
+            .outputs
+            .iter()
+            .any(|&output| graph.quantization(output).is_some());
+        let storages = if is_quantized {
+            op.outputs.iter().map(storage).collect()
+        } else {
+            Vec::new()
+        };
+        Computation {
+            op: op.clone(),
+            storages,
+        }
+    }
+
+    fn key(&self) -> (Code, &[Value], &Attrs, &[Storage]) {
+        (
+            self.op.code,
+            &self.op.inputs,
+            &self.op.attrs,
+            &self.storages,
+        )
     }
 }
 

@@ -39,7 +39,7 @@ impl Steps {
     }
 
     /// The rewrite that used up the limit.
-    pub fn last(self) -> Option<String> {
-        self.last.into_inner()
+    pub fn last(&self) -> Option<String> {
+        self.last.borrow().clone()
     }
 }

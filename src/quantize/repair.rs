@@ -1,56 +1,169 @@
-//! Finds the ops that cause a loss of accuracy, wherever it shows, by quantizing ever smaller groups of them.
+//! Brings a plan up to the accuracy that it must have, by leaving ops in float.
+//!
+//! The ops that cause a loss are found wherever it shows, by quantizing ever smaller groups of them: a group that reaches
+//! the goal is accepted whole, and one that does not is halved.
 
-use super::Place;
+use super::choose::{Chooser, Interface};
+use super::measure::{Accuracy, Meter};
+use super::plan::Plan;
+use super::sites::{OpSite, Place, Places, is_trained_range, label, sites};
+use super::{Context, Quantize, Settings};
+use crate::diagnostic::{Diagnostic, diagnostic};
+use crate::error::ErrorKind;
+use crate::progress::{Monitor, Phase};
 use anyhow::Result;
-use rustc_hash::FxHashSet;
 
-/// Each trial runs the model on the judged samples. When they are used up, the ops still in doubt stay in float.
+/// Below this a model has collapsed. A healthy MobileNet reaches about 20 dB.
+const COLLAPSE_DB: f64 = 16.0;
+/// What a collapsed model is brought back to.
+const REPAIRED_DB: f64 = 28.0;
+/// Each trial runs the model on the held samples. When they are used up, the ops still in doubt stay in float.
 const MOST_TRIALS: usize = 400;
 /// An op that by itself comes this close to the goal leaves no room for the others.
 const MARGIN_DB: f64 = 3.0;
 
-type Chosen = FxHashSet<Place>;
+/// Measures `plan`, and replaces it if it is too coarse. Fails if no plan is good enough.
+pub fn reach_goal(
+    plan: &mut Plan,
+    chooser: &Chooser,
+    meter: &Meter,
+    cx: &Context,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<Accuracy> {
+    let floor = cx.settings.min_snr_db.unwrap_or(COLLAPSE_DB);
+    let mut accuracy = meter.measure(plan)?;
+    let (_, first_db) = accuracy.worst();
 
-/// `movable` are those of `all` that may stay in float, in the order of execution. `worst_db` measures a choice.
-pub fn ops_to_keep_float(
-    movable: &[Place],
-    all: &Chosen,
-    goal: f64,
-    worst_db: impl Fn(&Chosen) -> Result<f64>,
-) -> Result<Vec<Place>> {
-    let mut base = all - &movable.iter().copied().collect();
-    let mut trials = 0;
-    let mut reaches = |base: &Chosen, group: &[Place], least: f64| {
-        trials += 1;
-        Ok(trials <= MOST_TRIALS
-            && worst_db(&base.iter().chain(group).copied().collect())? >= least)
-    };
-    // First the ops that do harm on their own are set aside, so that they cannot use up the error that is allowed.
-    let culprits = rejected(movable, &mut |group| {
-        reaches(&base, group, goal + MARGIN_DB)
-    })?;
-    let others: Vec<_> = movable
-        .iter()
-        .copied()
-        .filter(|place| !culprits.contains(place))
-        .collect();
-    let mut accept = |group: &[Place]| {
-        reaches(&base, group, goal).inspect(|&fits| base.extend(group.iter().filter(|_| fits)))
-    };
-    let floats = [
-        rejected(&others, &mut accept)?,
-        rejected(&culprits, &mut accept)?,
-    ]
-    .concat();
-    Ok(movable
-        .iter()
-        .copied()
-        .filter(|place| floats.contains(place))
-        .collect())
+    if first_db < floor && !cx.settings.integer_only {
+        let goal = cx.settings.min_snr_db.unwrap_or(REPAIRED_DB);
+        let float_ops = Search::new(chooser, meter, cx.monitor).float_ops(goal)?;
+        let integer_ops = &chooser.integer_ops - &float_ops.iter().copied().collect();
+        *plan = chooser.plan(&integer_ops)?;
+        accuracy = meter.measure(plan)?;
+        accuracy.kept_float = float_ops
+            .iter()
+            .map(|&place| label(OpSite::at(chooser.module, place).op))
+            .collect();
+        if !float_ops.is_empty() {
+            let ops = chooser.labels(&float_ops);
+            diagnostics.push(diagnostic!(KeptFloat, "fully quantized, the worst output had {first_db:.1} dB, so these ops stay in float: {ops}"));
+        }
+    }
+
+    if accuracy.worst().1 < floor {
+        return Err(too_coarse(&accuracy, cx.settings)
+            .error(ErrorKind::Unsupported)
+            .into());
+    }
+    Ok(accuracy)
 }
 
-/// The single ops that `accept` refuses, found by halving every group that it refuses.
-fn rejected(
+fn too_coarse(accuracy: &Accuracy, settings: &Settings) -> Diagnostic {
+    let (name, worst_db) = accuracy.worst();
+    let verdict = match settings.min_snr_db {
+        Some(floor) => format!("the model does not reach --min-snr {floor}"),
+        None => "quantized, the model collapses".into(),
+    };
+
+    let mut remedies = Vec::new();
+    if settings.integer_only {
+        remedies.push(
+            "allow float ops, which --integer-only and --target edgetpu rule out".to_string(),
+        );
+    }
+    if [settings.input_type, settings.output_type]
+        .iter()
+        .flatten()
+        .any(|dtype| dtype.is_integer())
+    {
+        remedies.push("leave the inputs and outputs float".into());
+    }
+    if settings.mode == Some(Quantize::Int8) {
+        remedies.push("use --quantize int16x8".into());
+    }
+    remedies.push(format!(
+        "accept the loss with --min-snr {}",
+        worst_db.floor()
+    ));
+
+    let problem = diagnostic!(
+        AccuracyTooLow,
+        "{verdict}: output '{name}' has {worst_db:.1} dB against the float model"
+    );
+    problem.about(name).remedy(remedies.join(", or "))
+}
+
+struct Search<'a> {
+    chooser: &'a Chooser<'a>,
+    meter: &'a Meter<'a>,
+    monitor: &'a Monitor,
+    /// The ops that may stay in float, in the order of execution.
+    candidates: Vec<Place>,
+    /// The ops that are settled to run on integers.
+    accepted: Places,
+    trials: usize,
+}
+
+impl<'a> Search<'a> {
+    fn new(chooser: &'a Chooser, meter: &'a Meter, monitor: &'a Monitor) -> Self {
+        let integer_sites =
+            sites(chooser.module).filter(|site| chooser.integer_ops.contains(&site.place()));
+        // A trained range is part of what the model computes.
+        let (trained, others): (Vec<_>, Vec<_>) =
+            integer_sites.partition(|site| is_trained_range(site.op));
+        Search {
+            chooser,
+            meter,
+            monitor,
+            candidates: others.iter().map(OpSite::place).collect(),
+            accepted: trained.iter().map(OpSite::place).collect(),
+            trials: 0,
+        }
+    }
+
+    fn float_ops(mut self, goal: f64) -> Result<Vec<Place>> {
+        let mut candidates = std::mem::take(&mut self.candidates);
+        // First the ops that do harm on their own are set aside, so that they cannot use up the error that is allowed.
+        let culprits = halve_until_accepted(&candidates, &mut |group| {
+            self.reaches(group, goal + MARGIN_DB)
+        })?;
+        let others: Vec<_> = candidates
+            .iter()
+            .copied()
+            .filter(|place| !culprits.contains(place))
+            .collect();
+        for group in [others, culprits] {
+            halve_until_accepted(&group, &mut |group| self.try_to_accept(group, goal))?;
+        }
+        candidates.retain(|place| !self.accepted.contains(place));
+        Ok(candidates)
+    }
+
+    fn try_to_accept(&mut self, group: &[Place], goal: f64) -> Result<bool> {
+        let reaches = self.reaches(group, goal)?;
+        if reaches {
+            self.accepted.extend(group);
+        }
+        Ok(reaches)
+    }
+
+    /// Whether the model has `least_db` with `group` on integers beside the accepted ops.
+    fn reaches(&mut self, group: &[Place], least_db: f64) -> Result<bool> {
+        if self.trials == MOST_TRIALS {
+            return Ok(false);
+        }
+        self.monitor.report(Phase::Repairing, self.trials, None)?;
+        self.trials += 1;
+
+        let integer_ops = self.accepted.iter().chain(group).copied().collect();
+        // No choice of ops changes the rounding of the inputs and outputs, so that is left out.
+        let plan = self.chooser.plan_with(&integer_ops, Interface::Float)?;
+        Ok(self.meter.worst_db(&plan)? >= least_db)
+    }
+}
+
+/// Offers `group` to `accept`, and the halves of each group that it refuses. Returns the single ops that it refuses.
+fn halve_until_accepted(
     group: &[Place],
     accept: &mut dyn FnMut(&[Place]) -> Result<bool>,
 ) -> Result<Vec<Place>> {
@@ -61,5 +174,7 @@ fn rejected(
         return Ok(vec![*only]);
     }
     let (first, second) = group.split_at(group.len() / 2);
-    Ok([rejected(first, accept)?, rejected(second, accept)?].concat())
+    let mut refused = halve_until_accepted(first, accept)?;
+    refused.extend(halve_until_accepted(second, accept)?);
+    Ok(refused)
 }

@@ -4,22 +4,18 @@
 //! nothing but moves and exact arithmetic. A backward walk from each cast then collects those of them that it depends on,
 //! through loops, branches and variables too.
 
-use super::kernels::is_float;
-use super::places;
+use super::sites::{Located, OpSite, is_float, sites};
 use crate::ir::{Graph, Module, Op, Value};
-use crate::ops::{self, Class};
+use crate::ops;
 use crate::schema::Code::*;
 use crate::tensor::{Span, Tensor};
 use rustc_hash::FxHashSet;
 
-/// A value, and the index of its graph.
-pub type Located = (usize, Value);
-
 /// The floats that must not be rounded, constants and inputs included.
 pub fn exact_values(module: &Module) -> FxHashSet<Located> {
-    let truncations = places(module).filter(|(_, graph, op)| is_truncation(graph, op));
+    let truncations = sites(module).filter(|site| is_truncation(site.graph, site.op));
     let mut pending: Vec<_> = truncations
-        .map(|((index, _), _, op)| (index, op.inputs[0]))
+        .map(|site| (site.index, site.op.inputs[0]))
         .collect();
     if pending.is_empty() {
         return FxHashSet::default();
@@ -39,7 +35,10 @@ pub fn exact_values(module: &Module) -> FxHashSet<Located> {
 }
 
 fn is_truncation(graph: &Graph, op: &Op) -> bool {
-    op.code == Cast && is_float(graph, op.inputs[0]) && graph.dtype(op.output()).is_integer()
+    op.code == Cast
+        && !op.is_opaque()
+        && is_float(graph, op.inputs[0])
+        && graph.dtype(op.output()).is_integer()
 }
 
 /// Whether a constant has nothing but whole numbers. Trained weights fail at once, so few of them are read.
@@ -53,7 +52,7 @@ pub fn is_whole(tensor: &Tensor) -> bool {
 /// The ops' results that may hold whole numbers, in all their elements or in some.
 fn possibly_whole_results(graph: &Graph) -> FxHashSet<Value> {
     let mut whole = FxHashSet::default();
-    for op in graph.ops().filter(|op| !op.is_pinned()) {
+    for op in graph.ops().filter(|op| graph.is_ordinary(op)) {
         let mut floats = op
             .inputs
             .iter()
@@ -84,12 +83,7 @@ fn possibly_whole_results(graph: &Graph) -> FxHashSet<Value> {
 }
 
 fn only_picks(op: &Op) -> bool {
-    let moves = ops::row(op.code).is_ok_and(|row| matches!(row.class, Class::View | Class::Move));
-    moves
-        || matches!(
-            op.code,
-            Select | SelectV2 | TopkV2 | EmbeddingLookup | OneHot
-        )
+    ops::only_moves(op.code) || matches!(op.code, Select | SelectV2 | TopkV2 | OneHot)
 }
 
 fn is_exact_arithmetic(op: &Op) -> bool {
@@ -115,7 +109,7 @@ impl<'a> Calls<'a> {
     fn of(module: &'a Module) -> Calls<'a> {
         let mut callers = vec![Vec::new(); module.graphs.len()];
         let mut assigned = Vec::new();
-        for ((index, _), _, op) in places(module) {
+        for OpSite { index, op, .. } in sites(module) {
             for (_, callee) in op.callees() {
                 callers[callee].push((index, op));
             }

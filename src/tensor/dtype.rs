@@ -96,3 +96,10 @@ impl fmt::Display for DType {
         f.write_str(self.name())
     }
 }
+
+/// In JSON, a dtype is its name.
+impl serde::Serialize for DType {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}

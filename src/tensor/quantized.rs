@@ -89,6 +89,9 @@ impl Quantization {
     }
 }
 
+// Scales that are NaN equal nothing, which only keeps their ops from being merged.
+impl Eq for Quantization {}
+
 impl Hash for Quantization {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (

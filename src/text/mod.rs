@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod parse;
 mod print;
+#[cfg(test)]
+mod scanner;
 
 #[cfg(test)]
 pub use parse::parse;

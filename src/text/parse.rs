@@ -1,347 +1,321 @@
 //! Parses what [`super::print`] writes. Result types may be left out where they can be inferred, and values may have
 //! any name. A constant written `{...}` gets arbitrary values that are the same every time.
 
+use super::scanner::Scanner;
 use crate::ir::{
-    Attr, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Dim, Entry, Fact, Graph, Module, OpId, Origin, Type,
-    Value,
+    Attr, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Dim, Entry, Fact, Graph, KEPT, Module, OPAQUE, OpId,
+    Origin, STATED_VERSION, Type, Value,
 };
 use crate::ops::{self, Builder, Site};
-use crate::schema::{Code, Scalar};
-use crate::tensor::{DType, Tensor, checked_len};
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
+use crate::schema::{Code, Field, Scalar};
+use crate::tensor::{DType, Quantization, Tensor, checked_len};
+use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
-use std::str::FromStr;
 
 pub fn parse(text: &str) -> Result<Module> {
-    let mut parser = Parser {
-        rest: text,
-        values: FxHashMap::default(),
-        symbols: FxHashMap::default(),
-        invented: 0,
+    let mut scanner = Scanner::new(text);
+    module(&mut scanner).with_context(|| scanner.position())
+}
+
+fn module(s: &mut Scanner) -> Result<Module> {
+    let mut module = Module::default();
+    let mut invented = 0;
+    while !s.upcoming().is_empty() {
+        if s.eat("entry") {
+            module.entries.push(entry(s)?);
+            continue;
+        }
+        s.expect("graph")?;
+        let graph = Graph::new(s.text()?);
+        let parser = GraphParser {
+            graph,
+            values: FxHashMap::default(),
+            symbols: FxHashMap::default(),
+            invented: &mut invented,
+        };
+        module.graphs.push(parser.graph(s)?);
+    }
+    for entry in &module.entries {
+        let fits = |graph: &Graph| {
+            graph.inputs.len() == entry.inputs.len() && graph.outputs().len() == entry.outputs.len()
+        };
+        ensure!(
+            module.graphs.get(entry.graph).is_some_and(fits),
+            "an entry does not match its graph"
+        );
+    }
+    Ok(module)
+}
+
+fn entry(s: &mut Scanner) -> Result<Entry> {
+    let key = if s.upcoming().starts_with('"') {
+        Some(s.text()?)
+    } else {
+        None
     };
-    parser.module().with_context(|| {
-        let read = &text[..text.len() - parser.rest.len()];
-        format!(
-            "line {}, column {}",
-            read.split('\n').count(),
-            read.rsplit('\n').next().map_or(0, str::len) + 1
-        )
+    s.expect("=")?;
+    let graph = s.number()?;
+    let inputs = s.list("(", ")", Scanner::text)?;
+    s.expect("->")?;
+    let outputs = s.list("(", ")", Scanner::text)?;
+    Ok(Entry {
+        key,
+        graph,
+        inputs,
+        outputs,
     })
 }
 
-struct Parser<'a> {
-    rest: &'a str,
-    values: FxHashMap<&'a str, Value>,
-    symbols: FxHashMap<&'a str, Dim>,
-    invented: u64,
+/// `%name`, or `%name: type`
+struct Definition<'a> {
+    name: &'a str,
+    ty: Option<Type>,
 }
 
-impl<'a> Parser<'a> {
-    fn module(&mut self) -> Result<Module> {
-        let mut module = Module::default();
-        while !self.upcoming().is_empty() {
-            if self.eat("entry") {
-                module.entries.push(self.entry()?);
-            } else {
-                self.expect("graph")?;
-                module.graphs.push(self.graph()?);
-            }
+struct GraphParser<'a, 'm> {
+    graph: Graph,
+    values: FxHashMap<&'a str, Value>,
+    symbols: FxHashMap<&'a str, Dim>,
+    /// How many arbitrary elements the module has so far.
+    invented: &'m mut u64,
+}
+
+impl<'a> GraphParser<'a, '_> {
+    fn graph(mut self, s: &mut Scanner<'a>) -> Result<Graph> {
+        for input in s.list("(", ")", |s| self.definition(s))? {
+            let value = self
+                .graph
+                .add_input(input.ty.context("an input needs a type")?);
+            self.values.insert(input.name, value);
         }
-        let fits = |entry: &Entry| {
-            module.graphs.get(entry.graph).is_some_and(|g| {
-                (g.inputs.len(), g.outputs().len()) == (entry.inputs.len(), entry.outputs.len())
-            })
-        };
-        ensure!(
-            module.entries.iter().all(fits),
-            "an entry does not match its graph"
-        );
-        Ok(module)
+        s.expect("{")?;
+        while !s.eat("return") {
+            self.op(s)?;
+        }
+        let outputs = s.list("", "}", |s| self.operand(s))?;
+        self.graph.set_outputs(&outputs);
+        Ok(self.graph)
     }
 
-    fn entry(&mut self) -> Result<Entry> {
-        let key = self
-            .upcoming()
-            .starts_with('"')
-            .then(|| self.text())
-            .transpose()?;
-        self.expect("=")?;
-        let (graph, inputs) = (self.number()?, self.list("(", ")", Self::text)?);
-        self.expect("->")?;
-        Ok(Entry {
-            key,
-            graph,
-            inputs,
-            outputs: self.list("(", ")", Self::text)?,
-        })
-    }
-
-    fn graph(&mut self) -> Result<Graph> {
-        let mut graph = Graph::new(self.text()?);
-        self.values.clear();
-        self.symbols.clear();
-        for (name, ty) in self.list("(", ")", Self::definition)? {
-            self.values
-                .insert(name, graph.add_input(ty.context("an input needs a type")?));
-        }
-        self.expect("{")?;
-        while !self.eat("return") {
-            self.op(&mut graph)?;
-        }
-        let outputs = self.list("", "}", |parser| parser.operand(&mut graph))?;
-        graph.set_outputs(&outputs);
-        Ok(graph)
-    }
-
-    fn op(&mut self, graph: &mut Graph) -> Result<()> {
-        let results = if self.upcoming().starts_with('%') {
-            self.list("", "=", Self::definition)?
+    fn op(&mut self, s: &mut Scanner<'a>) -> Result<()> {
+        let results = if s.upcoming().starts_with('%') {
+            s.list("", "=", |s| self.definition(s))?
         } else {
             Vec::new()
         };
-        let name = self.word()?;
+        let name = s.word()?;
         let code = Code::all()
             .find(|code| code.name() == name)
             .with_context(|| format!("there is no op {name}"))?;
-        let inputs = self.list("(", ")", |parser| parser.operand(graph))?;
-        let attrs = self.options(code)?;
-        ops::row(code)?.check_operands(&Site::new(graph, &inputs, &attrs))?;
-        let inferred = Builder::new(graph, Origin::default())
-            .result_facts(code, &inputs, &attrs)?
-            .unwrap_or_default();
-        let fact = |(index, (name, declared)): (usize, &(&str, Option<Type>))| {
-            let inferred = inferred.get(index);
-            let ty = declared
-                .as_ref()
-                .or(inferred.map(|fact| &fact.ty))
-                .with_context(|| format!("%{name} needs a type"))?;
-            Ok(Fact {
-                partial: inferred.and_then(Fact::elements),
-                ..ty.clone().into()
-            })
-        };
+        let inputs = s.list("(", ")", |s| self.operand(s))?;
+        let attrs = options(s, code)?;
+
+        let inferred = self.inferred(code, &inputs, &attrs, &results)?;
         let facts = results
             .iter()
             .enumerate()
-            .map(fact)
+            .map(|(index, result)| result_fact(result, inferred.get(index)))
             .collect::<Result<_>>()?;
-        let origin = Origin::default().child(
-            results.first().map_or(name, |result| result.0).into(),
-            name.into(),
-        );
-        let id = graph.insert(OpId::RETURN, code, &inputs, attrs, facts, origin);
-        self.values.extend(
-            results
-                .iter()
-                .map(|result| result.0)
-                .zip(graph.op(id).outputs.clone()),
-        );
+        let node = results.first().map_or(name, |result| result.name);
+        let origin = Origin::default().child(node.into(), name.into());
+        let id = self
+            .graph
+            .insert(OpId::RETURN, code, &inputs, attrs, facts, origin);
+        for (result, &value) in results.iter().zip(&self.graph.op(id).outputs) {
+            self.values.insert(result.name, value);
+        }
         Ok(())
     }
 
-    fn options(&mut self, code: Code) -> Result<Attrs> {
-        let mut attrs = Attrs::default();
-        while self.upcoming().starts_with(char::is_lowercase)
-            && !self.upcoming().starts_with("return")
-        {
-            let name = self.word()?;
-            self.expect("=")?;
-            if let Some(name) = [CUSTOM_CODE.name, CUSTOM_OPTIONS.name]
-                .into_iter()
-                .find(|known| *known == name)
-            {
-                attrs.insert(name, Attr::Bytes(self.string()?));
-                continue;
-            }
-            let field = code
-                .fields()
-                .iter()
-                .find(|field| field.name == name)
-                .with_context(|| format!("{code} has no option {name}"))?;
-            let attr = match (field.scalar, field.is_vector) {
-                (Scalar::String, _) | (Scalar::Ubyte, true) => Attr::Bytes(self.string()?),
-                (Scalar::Float, true) => Attr::Floats(self.list("[", "]", Self::number)?),
-                (Scalar::Float, false) => Attr::Float(self.number()?),
-                (_, true) => Attr::Ints(self.list("[", "]", Self::number)?),
-                (_, false) if field.value_names.is_empty() => Attr::Int(self.number()?),
-                (_, false) => {
-                    let word = self.word()?;
-                    Attr::Int(
-                        field
-                            .value_names
-                            .iter()
-                            .position(|known| *known == word)
-                            .with_context(|| format!("{name} cannot be {word}"))?
-                            as i64,
-                    )
-                }
-            };
-            attrs.insert(field.name, attr);
+    /// Nothing for an opaque or a quantized op, whose results are declared.
+    fn inferred(
+        &mut self,
+        code: Code,
+        inputs: &[Value],
+        attrs: &Attrs,
+        results: &[Definition],
+    ) -> Result<Vec<Fact>> {
+        let mut types = inputs
+            .iter()
+            .map(|&input| self.graph.ty(input))
+            .chain(results.iter().flat_map(|result| &result.ty));
+        if attrs.get(OPAQUE) || types.any(Type::is_quantized) {
+            return Ok(Vec::new());
         }
-        Ok(attrs)
+        ops::row(code)?.check_operands(&Site::new(&self.graph, inputs, attrs))?;
+        let facts =
+            Builder::new(&mut self.graph, Origin::default()).result_facts(code, inputs, attrs)?;
+        Ok(facts.unwrap_or_default())
     }
 
-    fn definition(&mut self) -> Result<(&'a str, Option<Type>)> {
-        self.expect("%")?;
-        Ok((self.word()?, self.eat(":").then(|| self.ty()).transpose()?))
+    fn definition(&mut self, s: &mut Scanner<'a>) -> Result<Definition<'a>> {
+        s.expect("%")?;
+        let name = s.word()?;
+        if !s.eat(":") {
+            return Ok(Definition { name, ty: None });
+        }
+        let plain = self.ty(s)?;
+        Ok(Definition {
+            name,
+            ty: Some(Type {
+                quantization: quantization(s)?.map(Into::into),
+                ..plain
+            }),
+        })
     }
 
-    fn operand(&mut self, graph: &mut Graph) -> Result<Value> {
-        if self.eat("none") {
+    fn operand(&mut self, s: &mut Scanner<'a>) -> Result<Value> {
+        if s.eat("none") {
             return Ok(Value::ABSENT);
         }
-        if self.eat("%") {
-            let name = self.word()?;
+        if s.eat("%") {
+            let name = s.word()?;
             return self
                 .values
                 .get(name)
                 .copied()
                 .with_context(|| format!("%{name} is not defined"));
         }
-        Ok(graph.add_value(self.constant()?.into()))
+        let tensor = self.constant(s)?;
+        let value = self.graph.add_value(tensor.into());
+        if let Some(quantization) = quantization(s)? {
+            self.graph.set_quantization(value, quantization.into());
+        }
+        Ok(value)
     }
 
-    fn constant(&mut self) -> Result<Tensor> {
-        let ty = self.ty()?;
+    fn constant(&mut self, s: &mut Scanner<'a>) -> Result<Tensor> {
+        let ty = self.ty(s)?;
         let shape = ty.shape().context("a constant needs a known shape")?;
         let len = checked_len(&shape)?;
-        let listed = match ty.dtype {
-            DType::String => self
-                .list("{", "}", Self::string)
-                .map(|strings| Tensor::from_strings(&[strings.len()], strings))?,
-            dtype if dtype.size() == 0 => anyhow::bail!("a {dtype} tensor cannot be a constant"),
-            dtype if self.eat("{...") => {
-                self.rest = self.rest.split_once('}').context("expected '}'")?.1;
-                Tensor::vector((0..len).map(|_| self.invent()).collect()).cast(dtype)
-            }
-            dtype if dtype.is_float() => {
-                Tensor::vector(self.list("{", "}", Self::number::<f64>)?).cast(dtype)
-            }
-            dtype => Tensor::vector(self.list("{", "}", Self::number::<i64>)?).cast(dtype),
-        };
+        let listed = self.elements(s, ty.dtype, len)?;
+        if listed.len() == len {
+            return Ok(listed.reshaped(&shape));
+        }
         ensure!(
-            [1, len].contains(&listed.len()),
+            listed.len() == 1,
             "{ty} needs 1 or {len} values, not {}",
             listed.len()
         );
-        Ok(if listed.len() == len {
-            listed.reshaped(&shape)
+        Ok(listed.reshaped(&[]).broadcast(&shape))
+    }
+
+    fn elements(&mut self, s: &mut Scanner, dtype: DType, len: usize) -> Result<Tensor> {
+        if dtype == DType::String {
+            let strings = s.list("{", "}", Scanner::string)?;
+            return Ok(Tensor::from_strings(&[strings.len()], strings));
+        }
+        if dtype.size() == 0 {
+            bail!("a {dtype} tensor cannot be a constant");
+        }
+        let numbers = if s.eat("{...") {
+            s.until('}')?;
+            Tensor::vector((0..len).map(|_| self.invent()).collect())
+        } else if dtype.is_float() {
+            Tensor::vector(s.list("{", "}", Scanner::number::<f64>)?)
         } else {
-            listed.reshaped(&[]).broadcast(&shape)
-        })
+            Tensor::vector(s.list("{", "}", Scanner::number::<i64>)?)
+        };
+        Ok(numbers.cast(dtype))
     }
 
     /// Multiples of 1/8 from -1 to 1, so that arithmetic on them prints exactly.
     fn invent(&mut self) -> f64 {
-        self.invented += 1;
-        ((self.invented.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) % 17) as f64 / 8.0 - 1.0
+        *self.invented += 1;
+        let scrambled = self.invented.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        (scrambled % 17) as f64 / 8.0 - 1.0
     }
 
-    fn ty(&mut self) -> Result<Type> {
-        let name = self.word()?;
+    fn ty(&mut self, s: &mut Scanner<'a>) -> Result<Type> {
+        let name = s.word()?;
         let dtype = DType::from_name(name).with_context(|| format!("there is no dtype {name}"))?;
-        Ok(if self.eat("[*]") {
-            Type::unranked(dtype)
+        if s.eat("[*]") {
+            return Ok(Type::unranked(dtype));
+        }
+        Ok(Type::new(dtype, s.list("[", "]", |s| self.dim(s))?))
+    }
+
+    /// `3`, `?name` or `3*?name`
+    fn dim(&mut self, s: &mut Scanner<'a>) -> Result<Dim> {
+        let mut factor = Dim::known(1);
+        if !s.upcoming().starts_with('?') {
+            factor = Dim::known(s.number::<u32>()?.into());
+            if !s.eat("*") {
+                return Ok(factor);
+            }
+        }
+        s.expect("?")?;
+        let symbol = *self.symbols.entry(s.word()?).or_insert_with(Dim::fresh);
+        Ok(factor.times(symbol))
+    }
+}
+
+fn result_fact(result: &Definition, inferred: Option<&Fact>) -> Result<Fact> {
+    let ty = result.ty.as_ref().or(inferred.map(|fact| &fact.ty));
+    let ty = ty.with_context(|| format!("%{} needs a type", result.name))?;
+    Ok(Fact {
+        partial: inferred.and_then(Fact::elements),
+        ..ty.clone().into()
+    })
+}
+
+/// `<scale 0.5, zero point 3>`, if it comes next. Several scales print only as their number, so they cannot be parsed.
+fn quantization(s: &mut Scanner) -> Result<Option<Quantization>> {
+    if !s.eat("<") {
+        return Ok(None);
+    }
+    s.expect("scale")?;
+    let scale = s.number()?;
+    s.expect(", zero point")?;
+    let zero_point = s.number()?;
+    s.expect(">")?;
+    Ok(Some(Quantization {
+        scales: vec![scale],
+        zero_points: vec![zero_point],
+        axis: 0,
+        block_size: None,
+    }))
+}
+
+fn options(s: &mut Scanner, code: Code) -> Result<Attrs> {
+    let mut attrs = Attrs::default();
+    while s.upcoming().starts_with(char::is_lowercase) && !s.upcoming().starts_with("return") {
+        let name = s.word()?;
+        s.expect("=")?;
+        let is_named = |known: &&str| *known == name;
+        if let Some(name) = [CUSTOM_CODE.name, CUSTOM_OPTIONS.name]
+            .into_iter()
+            .find(is_named)
+        {
+            attrs.insert(name, Attr::Bytes(s.string()?));
+        } else if let Some(name) = [OPAQUE.name, STATED_VERSION.name, KEPT.name]
+            .into_iter()
+            .find(is_named)
+        {
+            attrs.insert(name, Attr::Int(s.number()?));
         } else {
-            Type::new(dtype, self.list("[", "]", Self::dim)?)
-        })
-    }
-
-    fn dim(&mut self) -> Result<Dim> {
-        let has_factor = !self.upcoming().starts_with('?');
-        let factor = Dim::known(if has_factor {
-            self.number::<u32>()?.into()
-        } else {
-            1
-        });
-        if has_factor && !self.eat("*") {
-            return Ok(factor);
+            let field = code
+                .fields()
+                .iter()
+                .find(|field| field.name == name)
+                .with_context(|| format!("{code} has no option {name}"))?;
+            attrs.insert(field.name, option(s, field)?);
         }
-        self.expect("?")?;
-        let name = self.word()?;
-        Ok(factor.times(*self.symbols.entry(name).or_insert_with(Dim::fresh)))
     }
+    Ok(attrs)
+}
 
-    fn list<T>(
-        &mut self,
-        open: &str,
-        close: &str,
-        mut item: impl FnMut(&mut Self) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        self.expect(open)?;
-        let mut items = Vec::new();
-        while !self.eat(close) {
-            self.expect(if items.is_empty() { "" } else { "," })?;
-            items.push(item(self)?);
+fn option(s: &mut Scanner, field: &Field) -> Result<Attr> {
+    Ok(match (field.scalar, field.is_vector) {
+        (Scalar::String, _) | (Scalar::Ubyte, true) => Attr::Bytes(s.string()?),
+        (Scalar::Float, true) => Attr::Floats(s.list("[", "]", Scanner::number)?),
+        (Scalar::Float, false) => Attr::Float(s.number()?),
+        (_, true) => Attr::Ints(s.list("[", "]", Scanner::number)?),
+        (_, false) if field.value_names.is_empty() => Attr::Int(s.number()?),
+        (_, false) => {
+            let word = s.word()?;
+            let number = field.value_names.iter().position(|known| *known == word);
+            Attr::Int(number.with_context(|| format!("{} cannot be {word}", field.name))? as i64)
         }
-        Ok(items)
-    }
-
-    fn string(&mut self) -> Result<Bytes> {
-        self.expect("\"")?;
-        let (content, rest) = self
-            .rest
-            .split_once('"')
-            .context("a string is not closed")?;
-        let mut parts = content.split('\\');
-        let mut bytes = Vec::from(parts.next().unwrap_or(""));
-        for part in parts {
-            bytes.push(
-                part.get(..2)
-                    .and_then(|digits| u8::from_str_radix(digits, 16).ok())
-                    .context("an escape needs two hex digits")?,
-            );
-            bytes.extend(part[2..].bytes());
-        }
-        self.rest = rest;
-        Ok(bytes.into())
-    }
-
-    fn text(&mut self) -> Result<String> {
-        Ok(String::from_utf8(self.string()?.into())?)
-    }
-
-    fn number<T: FromStr>(&mut self) -> Result<T> {
-        let word = self.word()?;
-        word.parse()
-            .ok()
-            .with_context(|| format!("'{word}' is not a valid number here"))
-    }
-
-    fn word(&mut self) -> Result<&'a str> {
-        let text = self.upcoming();
-        let (word, rest) = text.split_at(
-            text.find(|c: char| !c.is_ascii_alphanumeric() && !"_.-+".contains(c))
-                .unwrap_or(text.len()),
-        );
-        ensure!(!word.is_empty(), "expected a name or a number");
-        self.rest = rest;
-        Ok(word)
-    }
-
-    /// The text from the next token on.
-    fn upcoming(&mut self) -> &'a str {
-        self.rest = self.rest.trim_start();
-        while self.rest.starts_with('#') {
-            self.rest = self
-                .rest
-                .split_once('\n')
-                .map_or("", |(_, rest)| rest)
-                .trim_start();
-        }
-        self.rest
-    }
-
-    fn eat(&mut self, token: &str) -> bool {
-        self.upcoming()
-            .strip_prefix(token)
-            .map(|rest| self.rest = rest)
-            .is_some()
-    }
-
-    fn expect(&mut self, token: &str) -> Result<()> {
-        ensure!(self.eat(token), "expected '{token}'");
-        Ok(())
-    }
+    })
 }

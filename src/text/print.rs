@@ -1,6 +1,6 @@
 //! Prints a module. Values and symbols are numbered in order of appearance, so equal graphs print alike.
 
-use crate::ir::{Attr, Dim, Graph, Module, Op, Type, Value};
+use crate::ir::{Attr, Dim, Entry, Graph, Module, Op, Type, Value};
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
 use rustc_hash::FxHashMap;
@@ -9,25 +9,30 @@ use rustc_hash::FxHashMap;
 const MOST_SHOWN_ELEMENTS: usize = 32;
 
 pub fn print(module: &Module) -> String {
-    let mut text = String::new();
-    for entry in &module.entries {
-        let key = entry
-            .key
-            .as_ref()
-            .map_or(String::new(), |key| format!("{} ", quoted(key.as_bytes())));
-        let [inputs, outputs] = [&entry.inputs, &entry.outputs]
-            .map(|names| join(names.iter().map(|name| quoted(name.as_bytes()))));
-        text += &format!("entry {key}= {}({inputs}) -> ({outputs})\n", entry.graph);
-    }
+    let mut text: String = module.entries.iter().map(entry).collect();
     for graph in &module.graphs {
-        text += &Printer {
+        let mut printer = Printer {
             graph,
             values: FxHashMap::default(),
             symbols: FxHashMap::default(),
-        }
-        .graph();
+        };
+        text += &printer.graph();
     }
     text
+}
+
+fn entry(entry: &Entry) -> String {
+    let names = |names: &[String]| join(names.iter().map(|name| quoted(name.as_bytes())));
+    let key = match &entry.key {
+        Some(key) => quoted(key.as_bytes()) + " ",
+        None => String::new(),
+    };
+    format!(
+        "entry {key}= {}({}) -> ({})\n",
+        entry.graph,
+        names(&entry.inputs),
+        names(&entry.outputs)
+    )
 }
 
 fn join(items: impl IntoIterator<Item = String>) -> String {
@@ -106,34 +111,35 @@ impl Printer<'_> {
     }
 
     fn ty(&mut self, ty: &Type) -> String {
-        let mut dim = |dim: &Dim| {
-            let ((factor, symbol), next) = (dim.factored(), self.symbols.len());
-            match dim.value() {
-                Some(size) => size.to_string(),
-                None if factor == 1 => format!("?{}", self.symbols.entry(symbol).or_insert(next)),
-                None => format!("{factor}*?{}", self.symbols.entry(symbol).or_insert(next)),
-            }
+        let Some(dims) = &ty.dims else {
+            return format!("{}[*]", ty.dtype);
         };
-        let dims = ty.dims.as_ref().map_or("*".into(), |dims| {
-            dims.iter().map(&mut dim).collect::<Vec<_>>().join(",")
-        });
-        format!("{}[{dims}]", ty.dtype)
+        let dims: Vec<_> = dims.iter().map(|&dim| self.dim(dim)).collect();
+        format!("{}[{}]", ty.dtype, dims.join(","))
+    }
+
+    fn dim(&mut self, dim: Dim) -> String {
+        if let Some(size) = dim.value() {
+            return size.to_string();
+        }
+        let (factor, symbol) = dim.factored();
+        let next = self.symbols.len();
+        let number = self.symbols.entry(symbol).or_insert(next);
+        if factor == 1 {
+            format!("?{number}")
+        } else {
+            format!("{factor}*?{number}")
+        }
     }
 }
 
-/// One element stands for all.
+/// Where all are equal, one stands for all.
 fn elements(tensor: &Tensor) -> String {
     let shown = tensor.splat_element().unwrap_or_else(|| tensor.clone());
+    if shown.len() > MOST_SHOWN_ELEMENTS || shown.dtype().is_complex() {
+        return format!("...{:08x}", checksum(&shown));
+    }
     let mut items: Vec<_> = match shown.dtype() {
-        dtype if shown.len() > MOST_SHOWN_ELEMENTS || dtype.is_complex() => {
-            let checksum = shown
-                .strings()
-                .iter()
-                .fold(crc32c::crc32c(&shown.bytes()), |sum, string| {
-                    crc32c::crc32c_append(sum, string)
-                });
-            return format!("...{checksum:08x}");
-        }
         DType::String => shown
             .strings()
             .iter()
@@ -155,6 +161,14 @@ fn elements(tensor: &Tensor) -> String {
         items.truncate(1);
     }
     join(items)
+}
+
+fn checksum(tensor: &Tensor) -> u32 {
+    let of_numbers = crc32c::crc32c(&tensor.bytes());
+    tensor
+        .strings()
+        .iter()
+        .fold(of_numbers, |sum, string| crc32c::crc32c_append(sum, string))
 }
 
 fn options(op: &Op) -> String {

@@ -17,13 +17,13 @@ pub struct Shape(pub Option<Vec<i64>>);
 impl Shape {
     /// A type with a new symbol for each unknown extent.
     pub fn with_dtype(&self, dtype: DType) -> Type {
-        Type {
+        let Shape(Some(sizes)) = self else {
+            return Type::unranked(dtype);
+        };
+        Type::with_dims(
             dtype,
-            dims: self
-                .0
-                .as_ref()
-                .map(|sizes| sizes.iter().map(|&size| Dim::from_declared(size)).collect()),
-        }
+            Some(sizes.iter().map(|&size| Dim::from_declared(size)).collect()),
+        )
     }
 }
 
@@ -37,6 +37,7 @@ pub trait FromAttr: Sized {
     fn from_attr(value: &Value) -> Result<Self>;
 }
 
+/// Each line gives a Rust type, its place in a single value and in a list, its name for errors, and the conversion.
 macro_rules! from_attr {
     ($($rust:ty: $variant:ident, $list:ident, $kind:literal, $convert:expr;)*) => {$(
         impl FromAttr for $rust {
@@ -85,11 +86,11 @@ impl AttrEntry {
     }
 
     pub fn parse<T: FromAttr>(&self) -> Result<T> {
-        // Some writers leave an empty list out altogether.
-        let parsed = self.raw().map_or_else(
-            || T::from_attr(&Value::List(Default::default())),
-            T::from_attr,
-        );
+        let parsed = match self.raw() {
+            Some(value) => T::from_attr(value),
+            // Some writers leave an empty list out altogether.
+            None => T::from_attr(&Value::List(Default::default())),
+        };
         parsed.with_context(|| format!("attribute '{}'", self.key))
     }
 }

@@ -1,17 +1,21 @@
 //! Reads tensors from a checkpoint as views of its mapped data files.
 
 use super::locate::LFS_POINTER;
-use super::proto::{BundleEntry, BundleHeader, BundleSlice};
-use super::{sorted_table, tensor};
+use super::proto::{BundleEntry, BundleHeader};
+use super::{pieces, sorted_table, tensor};
 use crate::files;
-use crate::tensor::{DType, Tensor, row_major_strides};
-use anyhow::{Context, Result, ensure};
+use crate::tensor::{DType, Tensor};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use prost::Message;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
+
+const INDEX_FILE: &str = "variables.index";
+/// Between the lengths and the bytes of stored strings stands a checksum of the lengths.
+const LENGTH_CHECKSUM_BYTES: usize = 4;
 
 pub struct Checkpoint {
     folder: PathBuf,
@@ -34,25 +38,27 @@ struct Checksum {
 
 impl Checksums {
     pub fn verify(self) -> Result<()> {
-        const PIECE_BYTES: usize = 8 << 20;
-        let absorb = |crc, piece: &[u8]| {
-            let crc = crc32c::crc32c_append(crc, piece);
-            crate::tensor::release(piece);
-            crc
-        };
-        let damaged = |checksum: &&Checksum| {
-            sorted_table::mask(checksum.data.chunks(PIECE_BYTES).fold(0, absorb))
-                != checksum.expected
-        };
-        match self.0.par_iter().find_first(damaged) {
+        match self.0.par_iter().find_first(|checksum| !checksum.holds()) {
             Some(Checksum { file, key, .. }) => Err(checksum_error(file, key)),
             None => Ok(()),
         }
     }
 }
 
+impl Checksum {
+    fn holds(&self) -> bool {
+        const PIECE_BYTES: usize = 8 << 20;
+        let mut crc = 0;
+        for piece in self.data.chunks(PIECE_BYTES) {
+            crc = crc32c::crc32c_append(crc, piece);
+            crate::tensor::release(piece);
+        }
+        sorted_table::mask(crc) == self.expected
+    }
+}
+
 fn checksum_error(file: &Path, key: &str) -> anyhow::Error {
-    anyhow::anyhow!(
+    anyhow!(
         "{} is damaged: '{key}' fails its checksum\nexport or download the model again",
         file.display()
     )
@@ -74,32 +80,29 @@ fn map_part(file: &Path) -> Result<Bytes> {
 
 impl Checkpoint {
     pub fn open(folder: PathBuf) -> Result<Checkpoint> {
-        let path = folder.join("variables.index");
-        let index = map_part(&path)?;
-        let read = || {
-            let entries: FxHashMap<_, _> = sorted_table::entries(&index)?.into_iter().collect();
-            let header = BundleHeader::decode(
-                entries
-                    .get(&Vec::new())
-                    .context("it has no header")?
-                    .clone(),
-            )?;
-            ensure!(
-                header.endianness == 0,
-                "it was written on a big-endian machine"
-            );
-            Ok((entries, header.num_shards))
-        };
-        let (entries, shard_count) = read().map_err(|cause: anyhow::Error| {
-            anyhow::anyhow!(
+        let path = folder.join(INDEX_FILE);
+        let damaged = |cause| {
+            anyhow!(
                 "{} is damaged: {cause:#}\nexport or download the model again",
                 path.display()
             )
-        })?;
+        };
+        Checkpoint::from_index(folder, &map_part(&path)?).map_err(damaged)
+    }
+
+    fn from_index(folder: PathBuf, index: &Bytes) -> Result<Checkpoint> {
+        let entries: FxHashMap<_, _> = sorted_table::entries(index)?.into_iter().collect();
+        // The header has the empty key.
+        let header = entries.get(&Vec::new()).context("it has no header")?;
+        let header = BundleHeader::decode(header.clone())?;
+        ensure!(
+            header.endianness == 0,
+            "it was written on a big-endian machine"
+        );
         Ok(Checkpoint {
             folder,
             entries,
-            shard_count,
+            shard_count: header.num_shards,
             shards: Default::default(),
             unverified: Default::default(),
         })
@@ -115,7 +118,7 @@ impl Checkpoint {
     }
 
     fn entry(&self, stored_key: &[u8], key: &str) -> Result<BundleEntry> {
-        let index = || self.folder.join("variables.index").display().to_string();
+        let index = || self.folder.join(INDEX_FILE).display().to_string();
         let encoded = self
             .entries
             .get(stored_key)
@@ -128,125 +131,75 @@ impl Checkpoint {
             "variables.data-{:05}-of-{:05}",
             entry.shard_id, self.shard_count
         ));
+        let data = self.data(entry, &file)?;
+        let dtype = tensor::dtype(entry.dtype)?;
+        let shape = tensor::static_shape(entry.shape.as_ref())?;
+        if dtype == DType::String {
+            let strings = tensor::strings(&shape, data.clone(), LENGTH_CHECKSUM_BYTES)?;
+            ensure!(
+                string_checksum(strings.strings(), &data) == entry.crc32c,
+                checksum_error(&file, key)
+            );
+            return Ok(strings);
+        }
+        self.unverified.0.push(Checksum {
+            file,
+            key: key.into(),
+            data: data.clone(),
+            expected: entry.crc32c,
+        });
+        Tensor::from_bytes(dtype, &shape, data)
+    }
+
+    /// `file` is the entry's shard.
+    fn data(&mut self, entry: &BundleEntry, file: &Path) -> Result<Bytes> {
         let shard = match self.shards.entry(entry.shard_id) {
             Entry::Occupied(mapped) => mapped.into_mut(),
-            Entry::Vacant(slot) => slot.insert(map_part(&file)?),
+            Entry::Vacant(slot) => slot.insert(map_part(file)?),
         };
-        let range =
-            entry.offset as usize..(entry.offset as usize).saturating_add(entry.size as usize);
+        let start = entry.offset as usize;
+        let end = start.saturating_add(entry.size as usize);
         ensure!(
-            shard.get(range.clone()).is_some(),
+            end <= shard.len(),
             "{} is cut short\nexport or download the model again",
             file.display()
         );
-        let (data, dtype, shape) = (
-            shard.slice(range),
-            tensor::dtype(entry.dtype)?,
-            tensor::static_shape(entry.shape.as_ref())?,
-        );
-        if dtype != DType::String {
-            self.unverified.0.push(Checksum {
-                file,
-                key: key.into(),
-                data: data.clone(),
-                expected: entry.crc32c,
-            });
-            return Tensor::from_bytes(dtype, &shape, data);
-        }
-        // The checksum covers the lengths as 32-bit numbers, not as they are stored.
-        let strings = tensor::strings(&shape, data.clone(), 4)?;
-        let lengths: Vec<_> = strings
-            .strings()
-            .iter()
-            .flat_map(|string| (string.len() as u32).to_le_bytes())
-            .collect();
-        let tail = 4 + strings.strings().iter().map(Bytes::len).sum::<usize>();
-        let crc = crc32c::crc32c_append(crc32c::crc32c(&lengths), &data[data.len() - tail..]);
-        ensure!(
-            sorted_table::mask(crc) == entry.crc32c,
-            checksum_error(&file, key)
-        );
-        Ok(strings)
+        Ok(shard.slice(start..end))
     }
 
     /// Puts together a tensor that was saved in pieces.
     fn assembled(&mut self, entry: &BundleEntry, key: &str) -> Result<Tensor> {
         let shape = tensor::static_shape(entry.shape.as_ref())?;
-        let strides = row_major_strides(&shape);
-        let (mut pieces, mut rows) = (Vec::new(), Vec::new());
-        let misfit = || {
-            format!(
-                "the pieces of '{key}' in {} do not fit together",
-                self.folder.display()
-            )
-        };
-        let misfit = misfit();
+        let mut stored = Vec::new();
         for slice in &entry.slices {
-            let piece = self.stored(&self.entry(&slice_key(key, slice), key)?, key)?;
-            let starts: Vec<_> = slice
+            let own_entry = self.entry(&pieces::key(key, slice), key)?;
+            let starts = slice
                 .extent
                 .iter()
                 .map(|extent| extent.start as usize)
                 .collect();
-            let inside =
-                |axis: usize| starts[axis].saturating_add(piece.shape()[axis]) <= shape[axis];
-            let same_kind = [piece.rank(), starts.len()] == [shape.len(); 2]
-                && piece.dtype() == tensor::dtype(entry.dtype)?;
-            ensure!(same_kind && (0..shape.len()).all(inside), "{misfit}");
-            let (row_len, piece_strides) = (
-                *piece.shape().last().unwrap_or(&1),
-                row_major_strides(piece.shape()),
-            );
-            for first in (0..piece.len()).step_by(row_len.max(1)) {
-                let along = |axis: usize| {
-                    (starts[axis] + first / piece_strides[axis] % piece.shape()[axis])
-                        * strides[axis]
-                };
-                rows.push((
-                    (0..shape.len()).map(along).sum::<usize>(),
-                    (pieces.len(), first, row_len),
-                ));
-            }
-            pieces.push(piece);
+            stored.push(pieces::Piece {
+                tensor: self.stored(&own_entry, key)?,
+                starts,
+            });
         }
-        rows.sort_unstable();
-        let end = rows.iter().try_fold(0, |end, (position, row)| {
-            (*position == end).then_some(end + row.2)
-        });
-        ensure!(end == Some(shape.iter().product()), "{misfit}");
-        Ok(Tensor::join(
-            &pieces,
-            &shape,
-            rows.into_iter().map(|(_, row)| row),
-        ))
+        let whole = pieces::assemble(stored, tensor::dtype(entry.dtype)?, &shape);
+        whole.with_context(|| {
+            format!(
+                "the pieces of '{key}' in {} do not fit together",
+                self.folder.display()
+            )
+        })
     }
 }
 
-/// The key of one piece: the name, the rank and each axis's start and length, in an order-preserving code.
-fn slice_key(name: &str, slice: &BundleSlice) -> Vec<u8> {
-    let mut key = vec![0];
-    key.extend(
-        name.bytes()
-            .flat_map(|byte| if byte == 0 { vec![0, 0xff] } else { vec![byte] }),
-    );
-    key.extend([0, 1]);
-    key.extend(if slice.extent.is_empty() {
-        vec![0]
-    } else {
-        vec![1, slice.extent.len() as u8]
-    });
-    for value in slice
-        .extent
+/// It covers the lengths as 32-bit numbers, not as they are stored, and then the rest of the data.
+fn string_checksum(strings: &[Bytes], data: &[u8]) -> u32 {
+    let lengths: Vec<_> = strings
         .iter()
-        .flat_map(|extent| [extent.start, extent.length.unwrap_or(-1)])
-    {
-        // `len` leading ones, a zero, then the magnitude; every bit flipped for a negative number.
-        let magnitude = if value < 0 { !value } else { value } as u128;
-        let len = (1..10)
-            .find(|len| magnitude < 1 << (7 * len - 1))
-            .unwrap_or(10);
-        let code = ((1 << len) - 1) << (7 * len) | magnitude;
-        key.extend(&if value < 0 { !code } else { code }.to_be_bytes()[16 - len..]);
-    }
-    key
+        .flat_map(|string| (string.len() as u32).to_le_bytes())
+        .collect();
+    let rest_len = LENGTH_CHECKSUM_BYTES + strings.iter().map(Bytes::len).sum::<usize>();
+    let crc = crc32c::crc32c_append(crc32c::crc32c(&lengths), &data[data.len() - rest_len..]);
+    sorted_table::mask(crc)
 }

@@ -3,9 +3,9 @@
 use super::attr::{self, FromAttr, FunctionRef};
 use super::library::Library;
 use super::proto::{self, AttrEntry};
+use super::resolver::Resolver;
 use super::text;
-use crate::error::printable;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -60,12 +60,17 @@ impl Node {
             .unwrap_or_else(|| self.name.to_string())
     }
 
-    /// Every node that this one depends on.
-    pub fn predecessors(&self) -> impl Iterator<Item = usize> {
+    /// Its inputs, and the first result of each node that must run before it.
+    pub fn sources(&self) -> impl Iterator<Item = Port> {
         self.inputs
             .iter()
-            .map(|port| port.node)
-            .chain(self.controls.iter().copied())
+            .copied()
+            .chain(self.controls.iter().copied().map(Port::first))
+    }
+
+    /// Every node that this one depends on.
+    pub fn predecessors(&self) -> impl Iterator<Item = usize> {
+        self.sources().map(|port| port.node)
     }
 }
 
@@ -83,8 +88,7 @@ pub struct Function {
 
 impl Function {
     pub fn from_graph(nodes: Vec<proto::Node>, library: &Library) -> Result<Function> {
-        let mut resolver = Resolver::new(&[], nodes, library)?;
-        resolver.connect();
+        let resolver = Resolver::new(&[], nodes, library)?;
         Ok(Function {
             nodes: resolver.nodes,
             ..Function::default()
@@ -93,20 +97,8 @@ impl Function {
 
     pub fn from_proto(function: proto::Function, library: &Library) -> Result<Function> {
         let signature = function.signature.unwrap_or_default();
-        let mut resolver = Resolver::new(&signature.input_arg, function.node_def, library)?;
-        resolver.connect();
-        let returned: FxHashMap<_, _> = function
-            .ret
-            .iter()
-            .map(|entry| (&entry.key, &entry.value))
-            .collect();
-        let results = signature.output_arg.iter().map(|result| {
-            resolver.port(
-                returned
-                    .get(&result.name)
-                    .with_context(|| format!("result '{}' is not set", result.name))?,
-            )
-        });
+        let resolver = Resolver::new(&signature.input_arg, function.node_def, library)?;
+
         let mut effects: Vec<_> = function
             .control_ret
             .iter()
@@ -114,11 +106,24 @@ impl Function {
             .collect::<Result<_>>()?;
         // The order of a map in a file is arbitrary, and must not reach the output.
         effects.sort_unstable();
+
+        let returned: FxHashMap<_, _> = function
+            .ret
+            .iter()
+            .map(|entry| (&entry.key, &entry.value))
+            .collect();
+        let mut results = Vec::new();
+        for result in &signature.output_arg {
+            let tensor = returned
+                .get(&result.name)
+                .with_context(|| format!("result '{}' is not set", result.name))?;
+            results.push(resolver.port(tensor)?);
+        }
         Ok(Function {
-            results: results.collect::<Result<_>>()?,
             name: signature.name,
             arity: signature.input_arg.len(),
             nodes: resolver.nodes,
+            results,
             effects,
             attrs: function.attr,
         })
@@ -130,17 +135,14 @@ impl Function {
             .attrs
             .iter()
             .rfind(|entry| entry.key == "_implements")?;
-        entry.parse().ok().or_else(|| {
-            let name: String = entry.parse().ok()?;
-            let binary = text::to_binary(name.as_bytes(), &text::NAMEATTRLIST).ok();
-            let parsed = binary
-                .and_then(|binary| FunctionRef::decode(&binary[..]).ok())
-                .filter(|parsed| !parsed.name.is_empty());
-            Some(parsed.unwrap_or(FunctionRef {
-                name,
-                attr: Vec::new(),
-            }))
-        })
+        if let Ok(annotation) = entry.parse() {
+            return Some(annotation);
+        }
+        let name: String = entry.parse().ok()?;
+        Some(annotation_in_text(&name).unwrap_or(FunctionRef {
+            name,
+            attr: Vec::new(),
+        }))
     }
 
     /// The nodes that a call has to run.
@@ -161,18 +163,25 @@ impl Function {
         let mut reached = vec![false; self.nodes.len()];
         let mut pending: Vec<_> = roots.into_iter().collect();
         while let Some(index) = pending.pop() {
-            if !std::mem::replace(&mut reached[index], true) {
-                let node = &self.nodes[index];
-                let sources = node
-                    .inputs
-                    .iter()
-                    .copied()
-                    .chain(node.controls.iter().map(|&node| Port::first(node)));
-                pending.extend(sources.filter(|&port| !is_cut(port)).map(|port| port.node));
+            if !reached[index] {
+                reached[index] = true;
+                pending.extend(
+                    self.nodes[index]
+                        .sources()
+                        .filter(|&port| !is_cut(port))
+                        .map(|port| port.node),
+                );
             }
         }
         reached
     }
+}
+
+fn annotation_in_text(text: &str) -> Option<FunctionRef> {
+    let binary = text::to_binary(text.as_bytes(), &text::NAMEATTRLIST).ok()?;
+    FunctionRef::decode(&binary[..])
+        .ok()
+        .filter(|annotation| !annotation.name.is_empty())
 }
 
 /// Splits `node:3` into its parts; a bare name means output 0.
@@ -180,120 +189,4 @@ pub fn split_tensor_name(name: &str) -> (&str, usize) {
     name.rsplit_once(':')
         .and_then(|(node, output)| Some((node, output.parse().ok()?)))
         .unwrap_or((name, 0))
-}
-
-struct Resolver<'a> {
-    nodes: Vec<Node>,
-    input_names: Vec<Vec<String>>,
-    indices: FxHashMap<Arc<str>, usize>,
-    /// A node may share its name with an argument; a bare name then means the argument.
-    arguments: FxHashMap<Arc<str>, usize>,
-    library: &'a Library,
-}
-
-impl<'a> Resolver<'a> {
-    fn new(
-        arguments: &[proto::ArgDef],
-        definitions: Vec<proto::Node>,
-        library: &'a Library,
-    ) -> Result<Self> {
-        let argument = |arg: &proto::ArgDef| Node {
-            name: arg.name.as_str().into(),
-            op: "_Arg".into(),
-            ..Node::default()
-        };
-        let mut nodes: Vec<_> = arguments.iter().map(argument).collect();
-        let arguments = nodes
-            .iter()
-            .enumerate()
-            .map(|(index, node)| (node.name.clone(), index))
-            .collect();
-        let mut input_names = vec![Vec::new(); nodes.len()];
-        let mut indices =
-            FxHashMap::with_capacity_and_hasher(definitions.len(), Default::default());
-        nodes.reserve(definitions.len());
-        for proto::Node {
-            name,
-            op,
-            input,
-            attr,
-        } in definitions
-        {
-            let name: Arc<str> = name.into();
-            ensure!(
-                indices.insert(name.clone(), nodes.len()).is_none(),
-                "two nodes are named '{}'",
-                printable(&name)
-            );
-            nodes.push(Node {
-                name,
-                op: op.into(),
-                attrs: attr,
-                ..Node::default()
-            });
-            input_names.push(input);
-        }
-        Ok(Resolver {
-            nodes,
-            input_names,
-            indices,
-            arguments,
-            library,
-        })
-    }
-
-    fn connect(&mut self) {
-        for (index, names) in std::mem::take(&mut self.input_names)
-            .into_iter()
-            .enumerate()
-        {
-            for name in names {
-                let connected = match name.strip_prefix('^') {
-                    Some(name) => self
-                        .node(name)
-                        .map(|node| self.nodes[index].controls.push(node)),
-                    None => self
-                        .port(&name)
-                        .map(|port| self.nodes[index].inputs.push(port)),
-                };
-                if let Err(error) = connected {
-                    self.nodes[index].defect = Some(printable(&format!("{error:#}")));
-                }
-            }
-        }
-    }
-
-    fn node(&self, name: &str) -> Result<usize> {
-        let found = self.indices.get(name).or_else(|| self.arguments.get(name));
-        found
-            .copied()
-            .ok_or_else(|| anyhow!("it reads '{name}', but no node has that name"))
-    }
-
-    /// Resolves `node`, `node:index` or `node:result:index`.
-    fn port(&self, name: &str) -> Result<Port> {
-        let (head, index) = split_tensor_name(name);
-        let Some((node, result)) = head.split_once(':') else {
-            let node = self
-                .arguments
-                .get(head)
-                .copied()
-                .map_or_else(|| self.node(head), Ok)?;
-            return Ok(Port {
-                node,
-                output: index,
-            });
-        };
-        let node = self.node(node)?;
-        match self.library.result_offset(&self.nodes[node], result) {
-            Some(offset) => Ok(Port {
-                node,
-                output: offset.saturating_add(index),
-            }),
-            None => bail!(
-                "it reads '{name}', but {} has no result '{result}'",
-                self.nodes[node].op
-            ),
-        }
-    }
 }

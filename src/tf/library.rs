@@ -24,19 +24,21 @@ pub struct Library {
 
 impl Library {
     pub fn new(functions: Vec<Bytes>, op_list: Vec<OpDef>) -> Result<Library> {
-        let named = functions.into_iter().map(|bytes| {
+        let mut library = Library::default();
+        for bytes in functions {
             let head =
                 proto::FunctionHead::decode(bytes.clone()).context("a function is damaged")?;
-            Ok((head.signature.unwrap_or_default().name, bytes))
-        });
-        let op_defs = op_list
-            .into_iter()
-            .map(|op| (op.name.clone(), Some(Arc::new(op))));
-        Ok(Library {
-            encoded: named.collect::<Result<_>>()?,
-            op_defs: RefCell::new(op_defs.collect()),
-            ..Library::default()
-        })
+            library
+                .encoded
+                .insert(head.signature.unwrap_or_default().name, bytes);
+        }
+        for op in op_list {
+            library
+                .op_defs
+                .get_mut()
+                .insert(op.name.clone(), Some(Arc::new(op)));
+        }
+        Ok(library)
     }
 
     pub fn has_function(&self, name: &str) -> bool {
@@ -51,11 +53,16 @@ impl Library {
             .encoded
             .get(name)
             .with_context(|| format!("the model has no function '{}'", printable(name)))?;
-        let decode = || {
-            let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
-            raise::raise_function(&mut function, self).map(|()| function)
-        };
-        Ok(self.define(decode().with_context(|| format!("function '{}'", printable(name)))?))
+        let function = self
+            .decode(bytes)
+            .with_context(|| format!("function '{}'", printable(name)))?;
+        Ok(self.define(function))
+    }
+
+    fn decode(&self, bytes: &Bytes) -> Result<Function> {
+        let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
+        raise::raise_function(&mut function, self)?;
+        Ok(function)
     }
 
     /// Adds a function under a name that no other has, and returns that name.
@@ -129,40 +136,42 @@ impl Library {
 
     /// The types of a node's results as far as the file declares them. `None` if nothing gives their dtypes.
     pub fn declared_types(&self, node: &Node) -> Option<Vec<Type>> {
-        let attrs = self.attrs_with_defaults(node);
         let shapes: Vec<Shape> = node.attr("_output_shapes").unwrap_or_default();
-        let dtypes = match self.op_def(&node.op) {
-            Some(op) => op
-                .output_arg
-                .iter()
-                .map(|result| result_dtypes(result, &attrs))
-                .collect::<Result<Vec<_>>>()
-                .ok()?
-                .concat(),
-            None => node.attr("_output_types").ok()?,
-        };
-        let shape = |index: usize| shapes.get(index).cloned().unwrap_or_default();
+        let shapes = shapes.into_iter().chain(std::iter::repeat(Shape(None)));
+        let dtypes = self.declared_dtypes(node).ok()?;
         Some(
             dtypes
                 .into_iter()
-                .enumerate()
-                .map(|(index, dtype)| shape(index).with_dtype(dtype))
+                .zip(shapes)
+                .map(|(dtype, shape)| shape.with_dtype(dtype))
                 .collect(),
         )
     }
+
+    fn declared_dtypes(&self, node: &Node) -> Result<Vec<DType>> {
+        let Some(op) = self.op_def(&node.op) else {
+            return node.attr("_output_types");
+        };
+        let attrs = self.attrs_with_defaults(node);
+        let mut dtypes = Vec::new();
+        for result in &op.output_arg {
+            dtypes.extend(result_dtypes(result, &attrs)?);
+        }
+        Ok(dtypes)
+    }
 }
 
+/// One named result may be a list of tensors.
 fn result_len(result: &ArgDef, attrs: &[AttrEntry]) -> Result<usize> {
     if !result.type_list_attr.is_empty() {
-        Ok(attr::find::<Vec<DType>>(attrs, &result.type_list_attr)?
-            .map_or(0, |dtypes| dtypes.len()))
-    } else if !result.number_attr.is_empty() {
-        Ok(attr::find(attrs, &result.number_attr)?
-            .unwrap_or(0)
-            .clamp(0, MAX_RESULTS) as usize)
-    } else {
-        Ok(1)
+        let dtypes: Option<Vec<DType>> = attr::find(attrs, &result.type_list_attr)?;
+        return Ok(dtypes.unwrap_or_default().len());
     }
+    if !result.number_attr.is_empty() {
+        let count: Option<i64> = attr::find(attrs, &result.number_attr)?;
+        return Ok(count.unwrap_or(0).clamp(0, MAX_RESULTS) as usize);
+    }
+    Ok(1)
 }
 
 fn result_dtypes(result: &ArgDef, attrs: &[AttrEntry]) -> Result<Vec<DType>> {

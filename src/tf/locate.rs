@@ -9,6 +9,10 @@ use std::path::{Path, PathBuf};
 pub(super) const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const SAVED_MODEL_FILES: [&str; 2] = ["saved_model.pb", "saved_model.pbtxt"];
 
+// The bytes with which a protocol buffer announces these.
+const FIRST_FIELD_INTEGER: u8 = 0x08;
+const SECOND_FIELD_MESSAGE: u8 = 0x12;
+
 /// A model's main file, in binary form but not yet decoded.
 pub struct Located {
     pub file: PathBuf,
@@ -19,27 +23,17 @@ pub struct Located {
 impl Located {
     /// The file that holds the graph: `path` itself, or the one in a SavedModel's folder.
     pub fn main_file(path: &Path) -> Result<PathBuf> {
-        let is_prefix = !path.exists() && path.with_added_extension("index").is_file();
-        if is_prefix
-            || (saved_model_in(path).is_none()
-                && path.join("checkpoint").is_file()
-                && exports_in(path)?.is_empty())
-        {
+        let shown = path.display();
+        if is_checkpoint(path)? {
             bail!(
-                "{} is a checkpoint, which is not a whole model\nrestore it in TensorFlow and export a SavedModel",
-                path.display()
+                "{shown} is a checkpoint, which is not a whole model\nrestore it in TensorFlow and export a SavedModel"
             );
         }
         if path
             .symlink_metadata()
             .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
         {
-            bail!(error!(
-                Io,
-                "{} does not exist{}",
-                path.display(),
-                nearest_file(path)
-            ));
+            bail!(error!(Io, "{shown} does not exist{}", nearest_file(path)));
         }
         if !path.is_dir() {
             return Ok(path.into());
@@ -47,22 +41,21 @@ impl Located {
         if let Some(file) = saved_model_in(path) {
             return Ok(file);
         }
-        let exports = exports_in(path)?;
-        let folders = exports
-            .iter()
-            .filter_map(|file| file.parent())
-            .map(|folder| folder.display().to_string());
-        match &exports[..] {
+        match &exports_in(path)?[..] {
             [only] => Ok(only.clone()),
             [] => bail!(
-                "{} has no saved_model.pb\ngive the folder of a SavedModel, or a frozen graph's file",
-                path.display()
+                "{shown} has no saved_model.pb\ngive the folder of a SavedModel, or a frozen graph's file"
             ),
-            _ => bail!(
-                "{} holds several SavedModels\ngive one of {}",
-                path.display(),
-                listed(folders)
-            ),
+            several => {
+                let folders = several
+                    .iter()
+                    .filter_map(|file| file.parent())
+                    .map(|folder| folder.display().to_string());
+                bail!(
+                    "{shown} holds several SavedModels\ngive one of {}",
+                    listed(folders)
+                )
+            }
         }
     }
 
@@ -70,24 +63,34 @@ impl Located {
         if let Some(mistake) = mistaken_file(&file, &bytes) {
             bail!("{} {mistake}", file.display());
         }
-        let Some(text) = text::decode(&bytes) else {
-            // A SavedModel opens with its version, an integer; a GraphDef has no integer field at that place.
-            let is_saved_model =
-                bytes[0] == 0x08 || (bytes[0] == 0x12 && file.ends_with(SAVED_MODEL_FILES[0]));
-            return Ok(Located {
-                file,
-                bytes,
-                is_saved_model,
-            });
+        if text::is_text(&bytes) {
+            return Located::from_text(file, &bytes);
+        }
+        // A SavedModel opens with its version, an integer; a GraphDef has no integer field at that place.
+        let is_saved_model = match bytes[0] {
+            FIRST_FIELD_INTEGER => true,
+            SECOND_FIELD_MESSAGE => file.ends_with(SAVED_MODEL_FILES[0]),
+            _ => false,
         };
-        let is_saved_model = text::first_word(&text)
-            .is_some_and(|word| word == b"meta_graphs" || word.starts_with(b"saved_"));
+        Ok(Located {
+            file,
+            bytes,
+            is_saved_model,
+        })
+    }
+
+    fn from_text(file: PathBuf, bytes: &[u8]) -> Result<Located> {
+        let (content, ..) = encoding_rs::UTF_8.decode(bytes);
+
+        let first_word = text::first_word(content.as_bytes());
+        let is_saved_model =
+            first_word.is_some_and(|word| word == b"meta_graphs" || word.starts_with(b"saved_"));
         let root = if is_saved_model {
             &text::SAVEDMODEL
         } else {
             &text::GRAPH
         };
-        let binary = text::to_binary(&text, root)
+        let binary = text::to_binary(content.as_bytes(), root)
             .with_context(|| format!("{} is not a valid text model", file.display()))?;
         Ok(Located {
             file,
@@ -100,12 +103,15 @@ impl Located {
         let Ok(path) = path.canonicalize() else {
             return false;
         };
-        let parts = ["variables", "assets"]
-            .iter()
-            .filter(|_| self.is_saved_model)
-            .map(|name| self.folder().join(name));
+        let mut parts = vec![self.file.clone()];
+        if self.is_saved_model {
+            parts.extend([
+                self.folder().join("variables"),
+                self.folder().join("assets"),
+            ]);
+        }
         parts
-            .chain([self.file.clone()])
+            .iter()
             .any(|part| part.canonicalize().is_ok_and(|part| path.starts_with(part)))
     }
 
@@ -115,6 +121,15 @@ impl Located {
             .filter(|folder| !folder.as_os_str().is_empty())
             .unwrap_or(Path::new("."))
     }
+}
+
+/// A checkpoint goes by the prefix of its files, or by its folder.
+fn is_checkpoint(path: &Path) -> Result<bool> {
+    let is_prefix = !path.exists() && path.with_added_extension("index").is_file();
+    Ok(is_prefix
+        || (saved_model_in(path).is_none()
+            && path.join("checkpoint").is_file()
+            && exports_in(path)?.is_empty()))
 }
 
 fn nearest_file(path: &Path) -> String {
@@ -159,41 +174,36 @@ fn mistaken_file(file: &Path, bytes: &[u8]) -> Option<&'static str> {
         .extension()
         .and_then(|extension| extension.to_str())
         .unwrap_or("");
-    let start = bytes
-        .strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(bytes)
-        .trim_ascii_start();
-    let lower_start = start[..start.len().min(16)].to_ascii_lowercase();
-    Some(match extension {
-        _ if bytes.is_empty() => "is empty\nexport or download it again",
-        _ if bytes.starts_with(LFS_POINTER) => {
-            "is a Git LFS pointer, not a model\nrun `git lfs pull`"
-        }
-        _ if [&b"<!doctype"[..], b"<html", b"<?xml"]
-            .iter()
-            .any(|tag| lower_start.starts_with(tag)) =>
-        {
-            "is a web page, not a model\ndownload the raw file"
-        }
-        _ if extension == "keras" || bytes.starts_with(b"\x89HDF") => {
-            "is a Keras file\nexport it first: keras.models.load_model(FILE).export(FOLDER)"
-        }
-        _ if start.starts_with(b"{") => {
-            "is JSON, not a model that tf2lite reads\ngive the SavedModel or the frozen graph that it was made from"
-        }
-        "onnx" => "is an ONNX model\ntf2lite reads TensorFlow SavedModels and frozen graphs",
-        "pt" | "pth" | "safetensors" => {
-            "holds PyTorch weights\ntf2lite reads TensorFlow SavedModels and frozen graphs"
-        }
-        _ if bytes.starts_with(b"PK\x03\x04")
-            || bytes.starts_with(b"\x1f\x8b")
-            || bytes.get(257..262) == Some(b"ustar") =>
-        {
-            "is an archive\nunpack it, and give the model inside"
-        }
-        _ if ["index", "meta", "ckpt"].contains(&extension) || extension.starts_with("data-") => {
-            "is part of a checkpoint, which is not a whole model\nrestore it in TensorFlow and export a SavedModel"
-        }
-        _ => return None,
+    let (start, ..) = encoding_rs::UTF_8.decode(&bytes[..bytes.len().min(4096)]);
+    let start = start.trim_ascii_start().to_ascii_lowercase();
+    let is_web_page = ["<!doctype", "<html", "<?xml"]
+        .iter()
+        .any(|tag| start.starts_with(tag));
+    let is_archive = bytes.starts_with(b"PK\x03\x04")
+        || bytes.starts_with(b"\x1f\x8b")
+        || bytes.get(257..262) == Some(b"ustar");
+    let is_checkpoint =
+        ["index", "meta", "ckpt"].contains(&extension) || extension.starts_with("data-");
+
+    Some(if bytes.is_empty() {
+        "is empty\nexport or download it again"
+    } else if bytes.starts_with(LFS_POINTER) {
+        "is a Git LFS pointer, not a model\nrun `git lfs pull`"
+    } else if is_web_page {
+        "is a web page, not a model\ndownload the raw file"
+    } else if extension == "keras" || bytes.starts_with(b"\x89HDF") {
+        "is a Keras file\nexport it first: keras.models.load_model(FILE).export(FOLDER)"
+    } else if start.starts_with('{') && text::is_text(bytes) {
+        "is JSON, not a model that tf2lite reads\ngive the SavedModel or the frozen graph that it was made from"
+    } else if extension == "onnx" {
+        "is an ONNX model\ntf2lite reads TensorFlow SavedModels and frozen graphs"
+    } else if ["pt", "pth", "safetensors"].contains(&extension) {
+        "holds PyTorch weights\ntf2lite reads TensorFlow SavedModels and frozen graphs"
+    } else if is_archive {
+        "is an archive\nunpack it, and give the model inside"
+    } else if is_checkpoint {
+        "is part of a checkpoint, which is not a whole model\nrestore it in TensorFlow and export a SavedModel"
+    } else {
+        return None;
     })
 }

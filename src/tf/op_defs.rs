@@ -31,6 +31,7 @@ pub fn find(op: &str) -> Option<OpDef> {
     })
 }
 
+/// A result reads `name:T`, `name:T*N`, `name:[T]` or `name:=int32`, where `T` and `N` are attributes.
 fn result(word: &str) -> ArgDef {
     let (name, ty) = word.split_once(':').unwrap_or(("", word));
     let (ty, count) = ty.split_once('*').unwrap_or((ty, ""));

@@ -1,11 +1,13 @@
 //! What a model holds, told without converting it.
 
-use super::program::open_graph;
+use super::library::Library;
+use super::meta_graph::{self, Opened};
 use super::proto::attr_value::Value;
-use super::{Located, signature};
+use super::{Function, Located, Node, signature};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Outline {
@@ -18,62 +20,55 @@ pub struct Outline {
 }
 
 pub fn outline(located: &Located, tags: &[String]) -> Result<Outline> {
-    let (meta, root, library) = open_graph(located, tags)?;
-    let signature_keys: Vec<_> = meta
-        .signature_def
-        .iter()
-        .map(|entry| entry.key.clone())
-        .filter(|key| !key.starts_with("__"))
-        .collect();
-    let guessed = |names: Vec<String>| {
-        if signature_keys.is_empty() {
-            names
-        } else {
-            Vec::new()
-        }
+    let Opened {
+        meta,
+        root,
+        library,
+    } = meta_graph::open(located, tags)?;
+    let keys = meta.signature_def.into_iter().map(|entry| entry.key);
+    let mut outline = Outline {
+        signature_keys: keys.filter(|key| !key.starts_with("__")).collect(),
+        ..Outline::default()
     };
-    let likely_inputs = guessed(
-        root.nodes
-            .iter()
-            .filter(|node| node.is_placeholder())
-            .map(|node| node.name.to_string())
-            .collect(),
-    );
-    let likely_outputs = guessed(
-        signature::final_nodes(&root)
+    if outline.signature_keys.is_empty() {
+        let placeholders = root.nodes.iter().filter(|node| node.is_placeholder());
+        outline.likely_inputs = placeholders.map(|node| node.name.to_string()).collect();
+        outline.likely_outputs = signature::final_nodes(&root)
             .into_iter()
             .map(|(_, node)| node.name.to_string())
-            .collect(),
-    );
+            .collect();
+    }
+    outline.ops = count_ops(root, &library);
+    Ok(outline)
+}
 
-    let (mut ops, mut seen, mut pending) = (
-        BTreeMap::new(),
-        FxHashSet::default(),
-        vec![std::sync::Arc::new(root)],
-    );
+fn count_ops(root: Function, library: &Library) -> BTreeMap<String, usize> {
+    let mut ops = BTreeMap::new();
+    let mut seen = FxHashSet::default();
+    let mut pending = vec![Arc::new(root)];
     while let Some(function) = pending.pop() {
         for node in &function.nodes[function.arity..] {
             *ops.entry(node.op.to_string()).or_default() += 1;
-            let references = node.attrs.iter().flat_map(|entry| match entry.raw() {
-                Some(Value::Func(reference)) => std::slice::from_ref(reference),
-                Some(Value::List(list)) => &list.func,
-                _ => &[],
-            });
-            let callees = references
-                .map(|reference| reference.name.as_str())
-                .chain([&*node.op]);
-            let new = callees.filter(|name| {
-                library.has_function(name)
-                    && !name.contains("__traced_")
-                    && seen.insert(name.to_string())
-            });
-            pending.extend(new.filter_map(|name| library.function(name).ok()));
+            for name in possible_callees(node) {
+                let saves_or_restores = name.contains("__traced_");
+                if library.has_function(name) && !saves_or_restores && seen.insert(name.to_string())
+                {
+                    pending.extend(library.function(name).ok());
+                }
+            }
         }
     }
-    Ok(Outline {
-        ops,
-        signature_keys,
-        likely_inputs,
-        likely_outputs,
-    })
+    ops
+}
+
+/// A node calls a function by an attribute, or by having its name as its op.
+fn possible_callees(node: &Node) -> impl Iterator<Item = &str> {
+    let references = node.attrs.iter().flat_map(|entry| match entry.raw() {
+        Some(Value::Func(reference)) => std::slice::from_ref(reference),
+        Some(Value::List(list)) => &list.func,
+        _ => &[],
+    });
+    references
+        .map(|reference| reference.name.as_str())
+        .chain([&*node.op])
 }

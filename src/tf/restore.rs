@@ -3,7 +3,7 @@
 use super::library::Library;
 use super::{Function, FunctionRef, Port};
 use crate::tensor::{Span, Tensor};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 
@@ -23,26 +23,30 @@ impl SavedAs {
         let Some((_, axes)) = self.slice.rsplit_once(' ') else {
             return Ok(whole);
         };
-        let span = |(text, &extent): (&str, &usize)| {
-            let Some((start, len)) = text.split_once(',') else {
-                return Some(Span::run(0, extent));
-            };
-            Some(Span::run(start.parse().ok()?, len.parse().ok()?))
-                .filter(|span| span.start.saturating_add(span.len) <= extent)
-        };
-        let spans: Option<Vec<_>> = axes.split(':').zip(whole.shape()).map(span).collect();
+        let spans: Option<Vec<_>> = axes
+            .split(':')
+            .zip(whole.shape())
+            .map(|(text, &extent)| span(text, extent))
+            .collect();
         let spans = spans.filter(|spans| spans.len() == whole.rank());
-        Ok(whole.sliced(
-            &spans.with_context(|| {
-                format!("the slice '{}' does not fit '{}'", self.slice, self.key)
-            })?,
-        ))
+        let spans = spans
+            .with_context(|| format!("the slice '{}' does not fit '{}'", self.slice, self.key))?;
+        Ok(whole.sliced(&spans))
     }
+}
+
+fn span(text: &str, extent: usize) -> Option<Span> {
+    let Some((start, len)) = text.split_once(',') else {
+        return Some(Span::run(0, extent));
+    };
+    let span = Span::run(start.parse().ok()?, len.parse().ok()?);
+    (span.start.saturating_add(span.len) <= extent).then_some(span)
 }
 
 /// By the variable's resource name.
 pub type Bindings = FxHashMap<String, SavedAs>;
 
+/// What a tensor of the restore op stands for.
 #[derive(Clone)]
 enum Meaning {
     Variable(String),
@@ -78,14 +82,15 @@ impl<'a> Tracer<'a> {
         }
     }
 
+    /// Binds the variables that are assigned by the nodes marked in `runs`, and by their callees.
     fn scan(&mut self, runs: &[bool], depth: usize, bindings: &mut Bindings) -> Result<()> {
-        for (node, _) in self
+        let running = self
             .function
             .nodes
             .iter()
             .zip(runs)
-            .filter(|(_, runs)| **runs)
-        {
+            .filter(|(_, runs)| **runs);
+        for (node, _) in running {
             match (&*node.op, &node.inputs[..]) {
                 ("Assign" | "AssignVariableOp", &[target, value]) => {
                     if let (Meaning::Variable(name), Meaning::Saved(saved)) =
@@ -102,8 +107,9 @@ impl<'a> Tracer<'a> {
                         .iter()
                         .map(|&port| self.trace(port))
                         .collect::<Result<_>>()?;
+                    let all_nodes = vec![true; callee.nodes.len()];
                     Tracer::new(&callee, arguments, self.library).scan(
-                        &vec![true; callee.nodes.len()],
+                        &all_nodes,
                         depth + 1,
                         bindings,
                     )?;
@@ -132,6 +138,7 @@ impl<'a> Tracer<'a> {
         Ok(())
     }
 
+    /// Follows a tensor back to its source. A graph may have a cycle, so the steps are counted.
     fn trace(&mut self, mut port: Port) -> Result<Meaning> {
         let nodes = &self.function.nodes;
         for _ in 0..nodes.len() {
@@ -147,10 +154,8 @@ impl<'a> Tracer<'a> {
                 // A cast or reshape is made up for when the value is fitted to its variable.
                 ("Identity" | "Cast" | "Reshape", &[source, ..]) => port = source,
                 ("RestoreV2", &[_, keys, slices]) => {
-                    let (key, slice) = (
-                        self.string(keys, port.output)?,
-                        self.string(slices, port.output)?,
-                    );
+                    let key = self.string(keys, port.output)?;
+                    let slice = self.string(slices, port.output)?;
                     return Ok(Meaning::Saved(SavedAs { key, slice }));
                 }
                 _ if node.is_variable() => return Ok(Meaning::Variable(node.resource_name())),
@@ -162,19 +167,17 @@ impl<'a> Tracer<'a> {
 
     fn string(&mut self, list: Port, index: usize) -> Result<String> {
         let node = &self.function.nodes[list.node];
-        let strings = match self.string_lists.entry(list.node) {
+        let constant = match self.string_lists.entry(list.node) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => slot.insert(
                 node.attr("value")
                     .with_context(|| format!("node '{}'", node.name))?,
             ),
-        }
-        .strings();
-        ensure!(
-            index < strings.len(),
-            "node '{}' lists too few checkpoint entries",
-            node.name
-        );
-        Ok(String::from_utf8_lossy(&strings[index]).into_owned())
+        };
+        let string = constant
+            .strings()
+            .get(index)
+            .with_context(|| format!("node '{}' lists too few checkpoint entries", node.name))?;
+        Ok(String::from_utf8_lossy(string).into_owned())
     }
 }

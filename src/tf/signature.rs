@@ -1,20 +1,18 @@
 //! Decides what a model's inputs and outputs are, from its signatures, the options or the graph itself.
 
 use super::equivalence::compute_alike;
-use super::function::split_tensor_name;
 use super::library::Library;
+use super::names::Names;
 use super::proto::{self, SignatureEntry, TensorInfoEntry};
+use super::shapes::override_shape;
 use super::{Function, Node, Port, Selection, Shape, tensor};
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{error, listed, printable, suggestion, unsupported};
 use crate::tensor::DType;
 use anyhow::{Context, Result, bail};
-use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::BTreeSet;
+use rustc_hash::FxHashSet;
 
-/// Up to this version of GraphDef, a placeholder's empty shape means an unknown rank.
-const LAST_AMBIGUOUS_SCALAR_VERSION: i32 = 21;
-
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Signature {
     /// `None` where the inputs and outputs come from the options or the graph.
     pub key: Option<String>,
@@ -34,121 +32,62 @@ pub struct Feed {
     pub shape: Option<Shape>,
 }
 
-/// Looks up the tensors of a top-level graph by name.
-pub struct Names<'a> {
-    graph: &'a Function,
-    indices: FxHashMap<&'a str, usize>,
-    version: i32,
-}
-
-impl<'a> Names<'a> {
-    pub fn new(graph: &'a Function, version: i32) -> Self {
-        Names {
-            graph,
-            indices: graph
-                .nodes
-                .iter()
-                .enumerate()
-                .map(|(index, node)| (&*node.name, index))
-                .collect(),
-            version,
-        }
-    }
-
-    pub fn find(&self, name: &str) -> Option<Port> {
-        let (node, output) = split_tensor_name(name);
-        Some(Port {
-            node: *self.indices.get(node)?,
-            output,
-        })
-    }
-
-    fn port(&self, name: &str) -> Result<Port> {
-        let node = split_tensor_name(name).0;
-        self.find(name).with_context(|| {
-            format!(
-                "the graph has no node '{}'{}",
-                printable(node),
-                suggestion(node, self.indices.keys().copied())
-            )
-        })
-    }
-
-    fn flag_port(&self, flag: &str, name: &str) -> Result<Port> {
-        let advice = "`tf2lite inspect` lists the model's inputs and outputs";
-        self.port(name)
-            .map_err(|cause| error!(InvalidOptions, "{flag}: {cause}\n{advice}"))
-    }
-
-    fn feed(&self, name: &str, port: Port) -> Result<Feed> {
-        let node = &self.graph.nodes[port.node];
-        let mut feed = Feed {
-            name: name.into(),
-            port,
-            dtype: None,
-            shape: None,
-        };
-        if node.op.starts_with("Placeholder") {
-            let in_node = || format!("input '{}'", printable(&node.name));
-            let shape: Shape = node
-                .optional_attr("shape")
-                .with_context(in_node)?
-                .unwrap_or_default();
-            let ambiguous = (1..=LAST_AMBIGUOUS_SCALAR_VERSION).contains(&self.version)
-                && shape.0 == Some(vec![]);
-            feed.shape = Some(if ambiguous { Shape(None) } else { shape });
-            feed.dtype = Some(node.attr("dtype").with_context(in_node)?);
-        }
-        Ok(feed)
-    }
-}
-
 pub fn select(
     stored: &[SignatureEntry],
     names: &Names,
     library: &Library,
     selection: &Selection,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Signature>> {
     let chosen = choose(stored, &selection.signatures)?;
-    let cuts = !selection.inputs.is_empty() || !selection.outputs.is_empty();
-    let mut signatures = if chosen.is_empty() || cuts {
-        let base = chosen
-            .first()
-            .map(|(key, signature)| from_stored(key, signature, names))
-            .transpose()?;
-        vec![from_options(base, names, selection)?]
-    } else {
-        let mut signatures = Vec::new();
-        for (key, signature) in &chosen {
-            let signature = from_stored(key, signature, names)
-                .with_context(|| format!("signature '{}'", printable(key)))?;
-            // Estimators add signatures that take serialized examples, which only a server can use.
-            if selection.signatures.is_empty()
-                && chosen.len() > 1
-                && parses_examples(&signature, names.graph)
-            {
-                warnings.push(format!(
-                    "signature '{key}' parses tf.Example records, so it is left out; --signature asks for it"
-                ));
-            } else {
-                signatures.push(signature);
+    let is_cut = !selection.inputs.is_empty() || !selection.outputs.is_empty();
+    let mut signatures = Vec::new();
+    match chosen.first() {
+        None => signatures.push(from_options(&Signature::default(), names, selection)?),
+        Some((key, first)) if is_cut => signatures.push(from_options(
+            &from_stored(key, first, names)?,
+            names,
+            selection,
+        )?),
+        Some(_) => {
+            for (key, signature) in &chosen {
+                signatures.push(
+                    from_stored(key, signature, names)
+                        .with_context(|| format!("signature '{}'", printable(key)))?,
+                );
             }
         }
-        if selection.signatures.is_empty() {
-            drop_duplicate_serve(&mut signatures, names.graph, library);
-        }
-        if signatures.is_empty() {
-            unsupported!(
-                "every signature parses tf.Example records\nname the parsed tensors with --inputs"
-            );
-        }
-        signatures
-    };
+    }
+    if selection.signatures.is_empty() && signatures.len() > 1 {
+        drop_example_parsers(&mut signatures, names.graph, warnings)?;
+        drop_duplicate_serve(&mut signatures, names.graph, library);
+    }
     for (name, sizes) in &selection.shapes {
-        override_shape(&mut signatures, names, (name, sizes), warnings)?;
+        override_shape(&mut signatures, names, name, sizes, warnings)?;
     }
     Ok(signatures)
+}
+
+/// Estimators add signatures that take serialized examples, which only a server can use.
+fn drop_example_parsers(
+    signatures: &mut Vec<Signature>,
+    graph: &Function,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<()> {
+    for dropped in signatures.extract_if(.., |signature| parses_examples(signature, graph)) {
+        let key = dropped.key.unwrap_or_default();
+        let warning = diagnostic!(
+            SignatureLeftOut,
+            "signature '{key}' parses tf.Example records, so it is left out"
+        );
+        warnings.push(warning.about(key).remedy("--signature asks for it"));
+    }
+    if signatures.is_empty() {
+        unsupported!(
+            "every signature parses tf.Example records\nname the parsed tensors with --inputs"
+        );
+    }
+    Ok(())
 }
 
 /// The default signature comes first, since an app that ignores signatures gets the first one.
@@ -166,25 +105,22 @@ fn choose<'a>(
     if keys.is_empty() {
         return Ok(all);
     }
+
+    let known: Vec<_> = all.iter().map(|&(key, _)| key).collect();
+    let mut chosen = Vec::new();
     let mut seen = FxHashSet::default();
-    let find = |key: &String| {
-        let known = || all.iter().map(|(key, _)| *key);
-        all.iter()
-            .find(|(candidate, _)| candidate == key)
-            .copied()
-            .ok_or_else(|| {
-                error!(
-                    InvalidOptions,
-                    "--signature: the model has no '{key}'; it has {}{}",
-                    listed(known()),
-                    suggestion(key, known())
-                )
-            })
-    };
-    keys.iter()
-        .filter(|key| seen.insert(*key))
-        .map(find)
-        .collect()
+    for key in keys.iter().filter(|&key| seen.insert(key)) {
+        let Some(position) = known.iter().position(|own| own == key) else {
+            bail!(error!(
+                InvalidOptions,
+                "--signature: the model has no '{key}'; it has {}{}",
+                listed(&known),
+                suggestion(key, known.clone())
+            ));
+        };
+        chosen.push(all[position]);
+    }
+    Ok(chosen)
 }
 
 fn sorted(entries: &[TensorInfoEntry]) -> Vec<(&str, proto::TensorInfo)> {
@@ -212,54 +148,51 @@ fn drop_duplicate_serve(signatures: &mut Vec<Signature>, root: &Function, librar
 
 /// A sort key that puts `output_2` before `output_10`.
 fn natural_order(name: &str) -> Vec<Vec<u8>> {
+    const DIGITS: usize = 20;
+    let padded = |run: &[u8]| {
+        let zeros = if run[0].is_ascii_digit() {
+            DIGITS.saturating_sub(run.len())
+        } else {
+            0
+        };
+        [&b"0".repeat(zeros), run].concat()
+    };
     let runs = name
         .as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let padded = |run: &[u8]| {
-        [
-            &b"0".repeat(if run[0].is_ascii_digit() {
-                20usize.saturating_sub(run.len())
-            } else {
-                0
-            }),
-            run,
-        ]
-        .concat()
-    };
+    // The name itself settles a tie between `1` and `01`.
     runs.map(padded).chain([Vec::new(), name.into()]).collect()
 }
 
 fn from_stored(key: &str, stored: &proto::Signature, names: &Names) -> Result<Signature> {
-    let port = |name: &str, info: &proto::TensorInfo| {
-        if info.name.is_empty() {
-            unsupported!(
-                "'{name}' is a sparse or ragged tensor\nexport a signature with dense tensors only"
-            );
-        }
-        names.port(&info.name)
+    let mut signature = Signature {
+        key: Some(key.into()),
+        ..Signature::default()
     };
-    let input = |(name, info): (&str, proto::TensorInfo)| {
+    for (name, info) in sorted(&stored.inputs) {
         // Old exporters wrote wrong shapes into signatures, so a placeholder's own shape comes first.
-        let mut feed = names.feed(name, port(name, &info)?)?;
+        let mut feed = names.feed(name, dense_port(name, &info, names)?)?;
         feed.dtype = feed.dtype.or_else(|| tensor::dtype(info.dtype).ok());
         feed.shape = feed
             .shape
             .or_else(|| info.tensor_shape.as_ref().map(Shape::from));
-        Ok(feed)
-    };
-    let output = |(name, info): (&str, _)| Ok((name.into(), port(name, &info)?));
-    Ok(Signature {
-        inner_outputs: Vec::new(),
-        key: Some(key.into()),
-        inputs: sorted(&stored.inputs)
-            .into_iter()
-            .map(input)
-            .collect::<Result<_>>()?,
-        outputs: sorted(&stored.outputs)
-            .into_iter()
-            .map(output)
-            .collect::<Result<_>>()?,
-    })
+        signature.inputs.push(feed);
+    }
+    for (name, info) in sorted(&stored.outputs) {
+        signature
+            .outputs
+            .push((name.into(), dense_port(name, &info, names)?));
+    }
+    Ok(signature)
+}
+
+fn dense_port(name: &str, info: &proto::TensorInfo, names: &Names) -> Result<Port> {
+    if info.name.is_empty() {
+        unsupported!(
+            "'{name}' is a sparse or ragged tensor\nexport a signature with dense tensors only"
+        );
+    }
+    names.port(&info.name)
 }
 
 fn needed_nodes<'a>(
@@ -285,40 +218,56 @@ fn parses_examples(signature: &Signature, graph: &Function) -> bool {
 }
 
 /// `base` is the stored signature, whose names the options may use and which supplies what they leave out.
-fn from_options(
-    base: Option<Signature>,
-    names: &Names,
-    selection: &Selection,
-) -> Result<Signature> {
-    let base = base.unwrap_or(Signature {
-        key: None,
-        inputs: Vec::new(),
-        outputs: Vec::new(),
-        inner_outputs: Vec::new(),
-    });
-    let stored = |name: &String| base.outputs.iter().find(|output| output.0 == *name);
-    let call = base
-        .outputs
-        .iter()
-        .map(|output| output.1)
-        .find(|port| names.graph.nodes[port.node].op.ends_with("PartitionedCall"));
-    let is_inner =
-        |name: &String| call.is_some() && stored(name).is_none() && names.find(name).is_none();
-    let output = |name: &String| match (stored(name), call.filter(|_| is_inner(name))) {
-        (Some(output), _) => Ok(output.clone()),
-        (None, Some(call)) => Ok((name.clone(), call)),
-        (None, None) => Ok((name.clone(), names.flag_port("--outputs", name)?)),
+fn from_options(base: &Signature, names: &Names, selection: &Selection) -> Result<Signature> {
+    let mut signature = Signature {
+        key: base.key.clone(),
+        ..Signature::default()
     };
-    let input = |name: &String| match base.inputs.iter().find(|feed| feed.name == *name) {
+    for name in &selection.outputs {
+        add_output(&mut signature, name, base, names)?;
+    }
+    if selection.outputs.is_empty() {
+        signature.outputs = if base.outputs.is_empty() {
+            vec![only_output(names.graph)?]
+        } else {
+            base.outputs.clone()
+        };
+    }
+    signature.inputs = if selection.inputs.is_empty() {
+        needed_inputs(&signature, base, names)?
+    } else {
+        named_inputs(&selection.inputs, base, names)?
+    };
+    Ok(signature)
+}
+
+fn add_output(
+    signature: &mut Signature,
+    name: &str,
+    base: &Signature,
+    names: &Names,
+) -> Result<()> {
+    let is_call = |port: &Port| names.graph.nodes[port.node].op.ends_with("PartitionedCall");
+    let stored = base.outputs.iter().find(|(own, _)| own == name);
+    let call = base.outputs.iter().map(|&(_, port)| port).find(is_call);
+    let port = match (stored, call) {
+        (Some(&(_, port)), _) => port,
+        (None, Some(call)) if names.find(name).is_none() => {
+            signature.inner_outputs.push(name.into());
+            call
+        }
+        (None, _) => names.flag_port("--outputs", name)?,
+    };
+    signature.outputs.push((name.into(), port));
+    Ok(())
+}
+
+fn named_inputs(wanted: &[String], base: &Signature, names: &Names) -> Result<Vec<Feed>> {
+    let feed = |name: &String| match base.inputs.iter().find(|feed| feed.name == *name) {
         Some(feed) => Ok(feed.clone()),
         None => names.feed(name, names.flag_port("--inputs", name)?),
     };
-    let outputs = match &selection.outputs[..] {
-        [] if base.outputs.is_empty() => vec![only_output(names.graph)?],
-        [] => base.outputs.clone(),
-        listed => listed.iter().map(output).collect::<Result<_>>()?,
-    };
-    let inputs: Vec<_> = selection.inputs.iter().map(input).collect::<Result<_>>()?;
+    let inputs: Vec<_> = wanted.iter().map(feed).collect::<Result<_>>()?;
     let mut seen = FxHashSet::default();
     if let Some(repeated) = inputs.iter().find(|feed| !seen.insert(feed.port)) {
         bail!(error!(
@@ -326,32 +275,22 @@ fn from_options(
             "--inputs names '{}' twice", repeated.name
         ));
     }
-    let inner_outputs = selection
-        .outputs
+    Ok(inputs)
+}
+
+/// The placeholders that the outputs depend on.
+fn needed_inputs(signature: &Signature, base: &Signature, names: &Names) -> Result<Vec<Feed>> {
+    let placeholders =
+        needed_nodes(signature, names.graph).filter(|(_, node)| node.is_placeholder());
+    let feed = |(index, node): (usize, &Node)| match base
+        .inputs
         .iter()
-        .filter(|name| is_inner(name))
-        .cloned()
-        .collect();
-    let mut signature = Signature {
-        key: base.key.clone(),
-        inputs,
-        outputs,
-        inner_outputs,
+        .find(|feed| feed.port.node == index)
+    {
+        Some(feed) => Ok(feed.clone()),
+        None => names.feed(&node.name, Port::first(index)),
     };
-    if signature.inputs.is_empty() {
-        let placeholders =
-            needed_nodes(&signature, names.graph).filter(|(_, node)| node.is_placeholder());
-        let feed = |(index, node): (usize, &Node)| match base
-            .inputs
-            .iter()
-            .find(|feed| feed.port.node == index)
-        {
-            Some(feed) => Ok(feed.clone()),
-            None => names.feed(&node.name, Port::first(index)),
-        };
-        signature.inputs = placeholders.map(feed).collect::<Result<_>>()?;
-    }
-    Ok(signature)
+    placeholders.map(feed).collect()
 }
 
 /// The nodes that nothing reads, leaving aside those that compute no result.
@@ -369,11 +308,9 @@ pub fn final_nodes(graph: &Function) -> Vec<(usize, &Node)> {
         "IsVariable",
     ];
     let mut is_read = vec![false; graph.nodes.len()];
-    graph
-        .nodes
-        .iter()
-        .flat_map(Node::predecessors)
-        .for_each(|index| is_read[index] = true);
+    for index in graph.nodes.iter().flat_map(Node::predecessors) {
+        is_read[index] = true;
+    }
     let is_result = |node: &Node| {
         !NOT_RESULTS.iter().any(|prefix| node.op.starts_with(prefix))
             && !node.op.ends_with("Summary")
@@ -396,67 +333,4 @@ fn only_output(graph: &Function) -> Result<(String, Port)> {
             listed(ends.iter().map(|(_, node)| &node.name))
         )),
     }
-}
-
-/// An empty name means the only input.
-fn override_shape(
-    signatures: &mut [Signature],
-    names: &Names,
-    (name, sizes): (&str, &[i64]),
-    warnings: &mut Vec<String>,
-) -> Result<()> {
-    let known: BTreeSet<_> = signatures
-        .iter()
-        .flat_map(|signature| &signature.inputs)
-        .map(|feed| feed.name.clone())
-        .collect();
-    let name = known
-        .first()
-        .filter(|_| name.is_empty() && known.len() == 1)
-        .map_or(name, String::as_str);
-    let is_meant = |feed: &&mut Feed| {
-        if known.contains(name) {
-            feed.name == name
-        } else {
-            Some(feed.port) == names.find(name)
-        }
-    };
-    let feeds: Vec<_> = signatures
-        .iter_mut()
-        .flat_map(|signature| &mut signature.inputs)
-        .filter(is_meant)
-        .collect();
-    if feeds.is_empty() {
-        let hint = suggestion(name, known.iter().map(String::as_str));
-        bail!(match name {
-            "" => error!(
-                InvalidOptions,
-                "--shape: write NAME=SIZES to say which of {} is meant",
-                listed(&known)
-            ),
-            _ => error!(
-                InvalidOptions,
-                "--shape: '{name}' is not among the inputs {}{hint}",
-                listed(&known)
-            ),
-        });
-    }
-    for feed in feeds {
-        let declared = feed
-            .shape
-            .replace(Shape(Some(sizes.to_vec())))
-            .and_then(|shape| shape.0)
-            .unwrap_or_default();
-        // Other batches and image sizes are common. Other channels are a slip, which may pass for a grouped convolution.
-        if let ([_, .., old], [.., new]) = (&declared[..], sizes)
-            && *old >= 0
-            && old != new
-        {
-            warnings.push(format!(
-                "--shape changes the last size of '{}', which the model fixes at {old}",
-                feed.name
-            ));
-        }
-    }
-    Ok(())
 }

@@ -11,32 +11,38 @@ const MAX_STRINGS: usize = 1 << 24;
 /// Likewise the end of a constant that lists only its first few values.
 const MAX_REPEATED_BYTES: usize = 1 << 30;
 
+/// The number of a reference variable's dtype is that of its elements plus this.
+pub const REFERENCE_OFFSET: i32 = 100;
+
 pub fn dtype(number: i32) -> Result<DType> {
     use DataType::*;
-    let plain = DataType::try_from(if number > 100 { number - 100 } else { number });
-    Ok(
-        match plain.with_context(|| format!("unknown dtype {number}"))? {
-            DtFloat => DType::F32,
-            DtDouble => DType::F64,
-            DtHalf => DType::F16,
-            DtBfloat16 => DType::BF16,
-            DtInt8 | DtQint8 => DType::I8,
-            DtInt16 | DtQint16 => DType::I16,
-            DtInt32 | DtQint32 => DType::I32,
-            DtInt64 => DType::I64,
-            DtUint8 | DtQuint8 => DType::U8,
-            DtUint16 | DtQuint16 => DType::U16,
-            DtUint32 => DType::U32,
-            DtUint64 => DType::U64,
-            DtBool => DType::Bool,
-            DtString => DType::String,
-            DtComplex64 => DType::C64,
-            DtComplex128 => DType::C128,
-            DtResource => DType::Resource,
-            DtVariant => DType::Variant,
-            other => unsupported!("TFLite's kernels have no dtype {}", other.as_str_name()),
-        },
-    )
+    let plain = if number > REFERENCE_OFFSET {
+        number - REFERENCE_OFFSET
+    } else {
+        number
+    };
+    let plain = DataType::try_from(plain).with_context(|| format!("unknown dtype {number}"))?;
+    Ok(match plain {
+        DtFloat => DType::F32,
+        DtDouble => DType::F64,
+        DtHalf => DType::F16,
+        DtBfloat16 => DType::BF16,
+        DtInt8 | DtQint8 => DType::I8,
+        DtInt16 | DtQint16 => DType::I16,
+        DtInt32 | DtQint32 => DType::I32,
+        DtInt64 => DType::I64,
+        DtUint8 | DtQuint8 => DType::U8,
+        DtUint16 | DtQuint16 => DType::U16,
+        DtUint32 => DType::U32,
+        DtUint64 => DType::U64,
+        DtBool => DType::Bool,
+        DtString => DType::String,
+        DtComplex64 => DType::C64,
+        DtComplex128 => DType::C128,
+        DtResource => DType::Resource,
+        DtVariant => DType::Variant,
+        other => unsupported!("TFLite's kernels have no dtype {}", other.as_str_name()),
+    })
 }
 
 /// The shape of stored data, which must be fully known.
@@ -55,11 +61,9 @@ pub fn static_shape(shape: Option<&proto::Shape>) -> Result<Vec<usize>> {
 }
 
 pub fn constant(proto: &proto::Tensor) -> Result<Tensor> {
-    let (dtype, shape) = (
-        dtype(proto.dtype)?,
-        static_shape(proto.tensor_shape.as_ref())?,
-    );
-    let len = shape.iter().product();
+    let dtype = dtype(proto.dtype)?;
+    let shape = static_shape(proto.tensor_shape.as_ref())?;
+    let len: usize = shape.iter().product();
     match dtype {
         DType::Resource | DType::Variant => {
             unsupported!("a constant of type {dtype} cannot be stored")
@@ -76,21 +80,25 @@ pub fn constant(proto: &proto::Tensor) -> Result<Tensor> {
             _ => Tensor::from_bytes(dtype, &shape, proto.tensor_content.clone()),
         };
     }
-    let listed = listed_values(proto, dtype)?;
-    // TensorFlow drops surplus values, and repeats the last one where there are too few.
+    filled(listed_values(proto, dtype)?, &shape)
+}
+
+/// TensorFlow drops surplus values, and repeats the last one where there are too few.
+fn filled(listed: Tensor, shape: &[usize]) -> Result<Tensor> {
+    let len = shape.iter().product();
     Ok(match listed.len() {
-        0 => Tensor::zeros(dtype, &shape),
-        1 => listed.reshaped(&[]).broadcast(&shape),
-        count if count == len => listed.reshaped(&shape),
-        count if count > len => listed.take(&shape, len, [0]),
+        0 => Tensor::zeros(listed.dtype(), shape),
+        1 => listed.reshaped(&[]).broadcast(shape),
+        count if count == len => listed.reshaped(shape),
+        count if count > len => listed.take(shape, len, [0]),
         count => {
             let missing = len - count;
             ensure!(
-                missing * dtype.size() <= MAX_REPEATED_BYTES,
+                missing * listed.dtype().size() <= MAX_REPEATED_BYTES,
                 "repeating its last value to fill {shape:?} is past the limit of {MAX_REPEATED_BYTES} bytes"
             );
             let rest = listed.take(&[], 1, [count - 1]).broadcast(&[missing]);
-            Tensor::join(&[listed, rest], &shape, [(0, 0, count), (1, 0, missing)])
+            Tensor::join(&[listed, rest], shape, [(0, 0, count), (1, 0, missing)])
         }
     })
 }

@@ -6,11 +6,12 @@
 mod lexer;
 
 use super::proto::DataType;
+use super::tensor::REFERENCE_OFFSET;
 use crate::error::suggestion;
 use anyhow::{Result, anyhow, bail, ensure};
+use encoding_rs::UTF_8;
 use lexer::Lexer;
-use prost::encoding::{WireType, encode_key, encode_varint};
-use std::borrow::Cow;
+use prost::encoding::{WireType, encode_key};
 
 pub use descriptors::{GRAPH, NAMEATTRLIST, SAVEDMODEL};
 
@@ -85,22 +86,10 @@ mod descriptors {
     include!(concat!(env!("OUT_DIR"), "/descriptors.rs"));
 }
 
-/// The file as UTF-8 without a byte order mark, or `None` if it is binary.
-pub fn decode(bytes: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        Cow::Owned(String::from_utf16_lossy(&units).into_bytes())
-    };
-    match bytes {
-        [0xef, 0xbb, 0xbf, rest @ ..] => Some(rest.into()),
-        [0xff, 0xfe, rest @ ..] => Some(utf16(rest, u16::from_le_bytes)),
-        [0xfe, 0xff, rest @ ..] => Some(utf16(rest, u16::from_be_bytes)),
-        _ => bytes
-            .iter()
-            .take(4096)
-            .all(|byte| *byte >= b' ' || byte.is_ascii_whitespace())
-            .then(|| bytes.into()),
-    }
+/// Whether the file is text. A binary one may be huge, and shows control characters at once.
+pub fn is_text(bytes: &[u8]) -> bool {
+    let (start, ..) = UTF_8.decode(&bytes[..bytes.len().min(4096)]);
+    start.chars().all(|c| c >= ' ' || c.is_ascii_whitespace())
 }
 
 pub fn first_word(text: &[u8]) -> Option<&[u8]> {
@@ -186,55 +175,63 @@ impl Transcoder<'_> {
     }
 
     fn message(&mut self, number: u32, message: Option<&Descriptor>) -> Result<()> {
-        let closer = match () {
-            () if self.lexer.eat(b'{') => b'}',
-            () if self.lexer.eat(b'<') => b'>',
-            () => bail!("expected '{{'"),
+        let closer = if self.lexer.eat(b'{') {
+            b'}'
+        } else if self.lexer.eat(b'<') {
+            b'>'
+        } else {
+            bail!("expected '{{'")
         };
         ensure!(
             self.depth < MAX_NESTING,
             "messages nest past the limit of {MAX_NESTING} levels"
         );
         encode_key(number, WireType::LengthDelimited, &mut self.out);
-        // A length padded to five bytes can be filled in afterwards, without moving the content.
-        let start = self.out.len();
-        self.out.extend([0; 5]);
+        let length_start = self.out.len();
+        self.out.extend(padded_length(0));
+        let content_start = self.out.len();
+
         self.depth += 1;
         self.fields(message, Some(closer))?;
         self.depth -= 1;
-        let len = self.out.len() - start - 5;
-        for (index, byte) in self.out[start..start + 5].iter_mut().enumerate() {
-            *byte = (len >> (7 * index)) as u8 & 0x7f | if index < 4 { 0x80 } else { 0 };
-        }
+
+        let length = padded_length(self.out.len() - content_start);
+        self.out[length_start..content_start].copy_from_slice(&length);
         Ok(())
     }
 
     fn scalar(&mut self, number: u32, kind: Kind) -> Result<()> {
+        use prost::encoding::{bytes, double, fixed32, float, uint64};
         let out = &mut self.out;
         if let Kind::Bytes = kind {
-            let bytes = self.lexer.string()?;
-            prost::encoding::bytes::encode(number, &bytes, out);
+            bytes::encode(number, &self.lexer.string()?, out);
             return Ok(());
         }
         let word = String::from_utf8_lossy(self.lexer.word()?);
-        let encoded = match kind {
-            Kind::Float => {
-                float(&word).map(|value| prost::encoding::float::encode(number, &value, out))
+        let invalid = || anyhow!("'{word}' is not a valid value here");
+        match kind {
+            Kind::Float => float::encode(number, &real(&word).ok_or_else(invalid)?, out),
+            Kind::Double => double::encode(number, &real(&word).ok_or_else(invalid)?, out),
+            Kind::Fixed32 => {
+                fixed32::encode(number, &(integer(&word).ok_or_else(invalid)? as u32), out)
             }
-            Kind::Double => {
-                float(&word).map(|value| prost::encoding::double::encode(number, &value, out))
+            _ => {
+                let value = named_value(kind, &word)
+                    .or_else(|| integer(&word))
+                    .ok_or_else(invalid)?;
+                uint64::encode(number, &value, out);
             }
-            Kind::Fixed32 => integer(&word)
-                .map(|value| prost::encoding::fixed32::encode(number, &(value as u32), out)),
-            _ => named_value(kind, &word)
-                .or_else(|| integer(&word))
-                .map(|value| {
-                    encode_key(number, WireType::Varint, out);
-                    encode_varint(value, out);
-                }),
-        };
-        encoded.ok_or_else(|| anyhow!("'{word}' is not a valid value here"))
+        }
+        Ok(())
     }
+}
+
+/// A varint that always has five bytes, so that it can be filled in afterwards without moving what follows.
+fn padded_length(len: usize) -> [u8; 5] {
+    const GOES_ON: u8 = 0x80;
+    let mut bytes = std::array::from_fn(|index| (len >> (7 * index)) as u8 | GOES_ON);
+    bytes[4] &= !GOES_ON;
+    bytes
 }
 
 fn named_value(kind: Kind, word: &str) -> Option<u64> {
@@ -244,35 +241,28 @@ fn named_value(kind: Kind, word: &str) -> Option<u64> {
         (Kind::DataType, _) => {
             let (name, offset) = word
                 .strip_suffix("_REF")
-                .map_or((word, 0), |plain| (plain, 100));
+                .map_or((word, 0), |plain| (plain, REFERENCE_OFFSET as u64));
             Some(DataType::from_str_name(name)? as u64 + offset)
         }
         _ => None,
     }
 }
 
+/// A negative number is given in two's complement.
 fn integer(word: &str) -> Option<u64> {
-    let (negative, digits) = word
-        .strip_prefix('-')
-        .map_or((false, word), |digits| (true, digits));
+    let digits = word.strip_prefix('-').unwrap_or(word);
     let magnitude = match digits.as_bytes() {
-        [b'0', b'x' | b'X', ..] => u64::from_str_radix(&digits[2..], 16),
-        [b'0', _, ..] => u64::from_str_radix(digits, 8),
-        _ => digits.parse(),
+        [b'0', b'x' | b'X', ..] => u64::from_str_radix(&digits[2..], 16).ok()?,
+        [b'0', _, ..] => u64::from_str_radix(digits, 8).ok()?,
+        _ => digits.parse().ok()?,
     };
-    magnitude
-        .ok()
-        .filter(|&value| !negative || value <= 1 << 63)
-        .map(|value| {
-            if negative {
-                value.wrapping_neg()
-            } else {
-                value
-            }
-        })
+    if !word.starts_with('-') {
+        return Some(magnitude);
+    }
+    (magnitude <= i64::MIN.unsigned_abs()).then(|| magnitude.wrapping_neg())
 }
 
-fn float<T: std::str::FromStr>(word: &str) -> Option<T> {
+fn real<T: std::str::FromStr>(word: &str) -> Option<T> {
     word.parse()
         .ok()
         .or_else(|| word.strip_suffix(['f', 'F'])?.parse().ok())

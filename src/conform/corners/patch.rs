@@ -33,7 +33,7 @@ pub enum Patch {
 pub fn choose(candidate: &Candidate) -> Option<Vec<Patch>> {
     use Code::*;
     let op = candidate.op;
-    if op.is_pinned() && !is_layer(op.code) {
+    if !candidate.graph.is_ordinary(&op) && !is_layer(op.code) {
         return None;
     }
     let attention = candidate.attention;

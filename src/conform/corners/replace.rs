@@ -27,7 +27,7 @@ pub enum Replacement {
 }
 
 pub fn choose(candidate: &Candidate) -> Option<Replacement> {
-    if candidate.op.is_pinned() {
+    if !candidate.graph.is_ordinary(&candidate.op) {
         return None;
     }
     let attention = candidate.attention;

@@ -3,10 +3,10 @@
 //! An open size may be zero. XNNPACK then fails to prepare convolutions and pools, even if it is the batch that is empty.
 
 use crate::ir::{Dim, Graph, Op, Value};
+use crate::kernels::Usage;
 use crate::ops::{Class, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, ADJ_Y, AXIS, BATCH_DIMS, SQUEEZE_DIMS};
-use crate::target::Usage;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
 

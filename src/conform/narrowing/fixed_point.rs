@@ -37,7 +37,7 @@ pub fn compute_exactly(graph: &mut Graph, ranges: &Ranges) -> bool {
     let mut fractions = Fractions::default();
     for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id).clone();
-        if op.is_pinned() || op.outputs.len() != 1 {
+        if !graph.is_ordinary(&op) || op.outputs.len() != 1 {
             continue;
         }
         let b = &mut Builder::before(graph, id);

@@ -8,8 +8,8 @@
 use super::estimate::Estimate;
 use super::ranges::{Ranges, terms_per_result};
 use crate::conform::dtype::compute_in;
-use crate::conform::exceeded_limit;
 use crate::ir::{Graph, Op, OpId, Value};
+use crate::kernels::runtime_limit;
 use crate::ops::{self, Builder, Class, Limit, Site};
 use crate::schema::Code;
 use crate::tensor::DType::{self, BF16, F16, F32, F64};
@@ -40,7 +40,7 @@ pub fn narrow_harmless(graph: &mut Graph, ranges: &Ranges) -> bool {
 fn candidates(graph: &Graph, ranges: &Ranges) -> Vec<Candidate> {
     let mut estimates = Estimates::default();
     let mut candidates = Vec::new();
-    for id in graph.op_ids().filter(|&id| !graph.op(id).is_pinned()) {
+    for id in graph.op_ids().filter(|&id| graph.is_ordinary(graph.op(id))) {
         let op = graph.op(id);
         if op.code == Code::Cast && graph.dtype(op.output()) == F64 {
             let x = op.inputs[0];
@@ -66,7 +66,7 @@ fn harmless(graph: &Graph, candidates: &[Candidate]) -> FxHashSet<OpId> {
             .filter(|&&output| graph.dtype(output) == F64);
         let mut users = wide_results.flat_map(|&output| graph.users(output));
         let ends_narrow = users.all(|user| harmless.contains(&user) || drops_low_bits(graph, user));
-        let lacks_kernel = matches!(exceeded_limit(graph, op), Ok(Some(Limit::DType(F64))));
+        let lacks_kernel = matches!(runtime_limit(graph, op), Some(Limit::DType(F64)));
         if ends_narrow || (candidate.is_exact && lacks_kernel && !copies(op)) {
             harmless.insert(candidate.id);
         }
@@ -92,7 +92,7 @@ fn convert(b: &mut Builder, x: Value, dtype: DType) -> Result<Value> {
     let cast = b
         .producer(x)
         .map(|id| b.op(id))
-        .filter(|op| op.code == Code::Cast && !op.is_pinned());
+        .filter(|op| op.code == Code::Cast && b.is_ordinary(op));
     match cast {
         Some(cast) if dtype == F32 && b.dtype(x) == F64 => {
             let source = cast.inputs[0];

@@ -9,12 +9,12 @@ use super::interval::Interval;
 use super::ranges::{Ranges, terms_per_result};
 use crate::error::printable;
 use crate::ir::{AttrType, Graph, Module, Op, OpId, Value};
+use crate::kernels::{Platform, Usage};
 use crate::ops::{self, Class};
 use crate::schema::keys::{
     FUSED_ACTIVATION_FUNCTION, IDX_OUT_TYPE, IN_DATA_TYPE, OUT_DATA_TYPE, OUT_TYPE, OUTPUT_TYPE,
 };
 use crate::schema::{Activation, Code};
-use crate::target::{Platform, Usage};
 use crate::tensor::DType::{I32, I64};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -29,7 +29,7 @@ pub fn is_due(module: &Module, platform: &Platform) -> bool {
             if needs_all_bits(graph, op) {
                 return false;
             }
-            is_lacking |= platform.lack(graph, op).is_some();
+            is_lacking |= platform.kernel(graph, op).is_err();
         }
     }
     is_lacking

@@ -14,7 +14,7 @@ pub fn simplify(graph: &mut Graph, ranges: &Ranges) -> bool {
     let mut has_changed = false;
     for id in graph.op_ids().collect::<Vec<_>>() {
         let op = graph.op(id).clone();
-        if op.is_pinned() || op.outputs.len() != 1 {
+        if !graph.is_ordinary(&op) || op.outputs.len() != 1 {
             continue;
         }
         let b = &mut Builder::before(graph, id);
@@ -70,7 +70,7 @@ fn rounded_quotient(b: &mut Builder, op: &Op, ranges: &Ranges) -> Result<Option<
     let is_rounding = op.code != Code::Cast || matches!(dtype, I32 | I64);
     if !is_rounding
         || division.code != Code::Div
-        || division.is_pinned()
+        || !b.is_ordinary(&division)
         || b.dtype(division.output()) != F64
     {
         return Ok(None);
@@ -127,7 +127,10 @@ impl Whole {
         } else {
             let cast = graph.op(graph.producer(float)?);
             let value = *cast.inputs.first()?;
-            if cast.code != Code::Cast || cast.is_pinned() || !graph.dtype(value).is_integer() {
+            if cast.code != Code::Cast
+                || !graph.is_ordinary(&cast)
+                || !graph.dtype(value).is_integer()
+            {
                 return None;
             }
             Whole {

@@ -4,10 +4,10 @@ use super::{one, reshaped, sizes};
 use crate::conform::Replacement;
 use crate::conform::expand::add_in_turn;
 use crate::ir::{Op, Value, attrs};
+use crate::ops::Limit;
 use crate::ops::{Builder, Grid, Site};
 use crate::schema::keys::{ALPHA, APPROXIMATE};
 use crate::schema::{Activation, Code};
-use crate::target::Lack;
 use crate::tensor::DType::*;
 use crate::tensor::Tensor;
 use anyhow::Result;
@@ -22,7 +22,7 @@ const ARCTANGENT_DIVISORS: [f64; 5] = [9.0, -7.0, 5.0, -3.0, 1.0];
 /// How often an angle of up to π / 4 is halved for that series to be exact in float32.
 const ANGLE_HALVINGS: u32 = 2;
 
-pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let Some(&x) = op.inputs.first() else {
         return Ok(None);
     };
@@ -65,7 +65,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
         (Code::Select, _) => select_rows(b, op)?,
         (Code::SelectV2, Bool) => select_booleans(b, x, y, op.inputs[2])?,
         (Code::SelectV2, I32) => select_integers(b, x, y, op.inputs[2])?,
-        (Code::SelectV2, _) if matches!(lack, Lack::TooNew(..)) => select_whole(b, op)?,
+        (Code::SelectV2, _) if matches!(limit, Limit::TooNew(..)) => select_whole(b, op)?,
         (Code::ZerosLike, _) => b.fill_like(x, 0.0)?,
         _ => return Ok(None),
     })

@@ -3,12 +3,13 @@
 use super::{one, reshaped, shaped_as, sizes};
 use crate::conform::{Replacement, dtype, expand, rank};
 use crate::ir::{Attr, Attrs, Op, Value};
+use crate::kernels::Usage;
+use crate::ops::Limit;
 use crate::ops::{self, Builder, Class, Purity, Site};
 use crate::schema::keys::{
     BEGIN_MASK, ELLIPSIS_MASK, END_MASK, FUSED_ACTIVATION_FUNCTION, NEW_AXIS_MASK, SHRINK_AXIS_MASK,
 };
 use crate::schema::{Activation, Code};
-use crate::target::{Lack, Usage};
 use crate::tensor::DType::{self, *};
 use anyhow::Result;
 
@@ -23,13 +24,13 @@ const GATHER_INDICES: usize = 1;
 /// The operand of DYNAMIC_UPDATE_SLICE that holds the starts.
 const UPDATE_STARTS: usize = 2;
 
-pub fn narrow_indices(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn narrow_indices(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let dtype_of = |operand: usize| b.dtype(op.inputs[operand]);
-    let operand = match (lack, op.code) {
+    let operand = match (limit, op.code) {
         (_, Code::DynamicUpdateSlice) if dtype_of(UPDATE_STARTS) == I64 => {
             return one(update_at_narrowed_starts(b, op)?);
         }
-        (Lack::IndexType(operand), _) => operand,
+        (Limit::IndexType(operand), _) => operand,
         (_, Code::Gather | Code::GatherNd) if dtype_of(GATHER_INDICES) != I32 => GATHER_INDICES,
         (_, Code::DynamicUpdateSlice) if dtype_of(UPDATE_STARTS) != I32 => UPDATE_STARTS,
         _ => return Ok(None),
@@ -44,14 +45,14 @@ fn update_at_narrowed_starts(b: &mut Builder, op: &Op) -> Result<Value> {
     b.apply(op.code, &[op.inputs[0], op.inputs[1], starts])
 }
 
-pub fn lower_rank(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    let Lack::Rank(most) = lack else {
+pub fn lower_rank(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    let Limit::Rank(most) = limit else {
         return Ok(None);
     };
     with_rank(b, op, most)
 }
 
-pub fn lower_to_rank_four(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn lower_to_rank_four(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if Usage::of(b, op).rank() <= UNIVERSAL_RANK {
         return Ok(None);
     }
@@ -66,9 +67,9 @@ fn with_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
 }
 
 /// Puts axes of size 1 in front.
-pub fn raise_rank(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    let least = match lack {
-        Lack::LeastRank(least) => least,
+pub fn raise_rank(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    let least = match limit {
+        Limit::LeastRank(least) => least,
         _ => 0,
     };
     if Usage::of(b, op).class() == Class::Elementwise {
@@ -155,14 +156,14 @@ fn with_leading_ones(b: &mut Builder, x: Value, rank: usize) -> Result<Value> {
     reshaped(b, x, &[ones, shape].concat())
 }
 
-pub fn broadcast_first(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn broadcast_first(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if !Usage::of(b, op).broadcasts() {
         return Ok(None);
     }
     one(rank::with_explicit_broadcast(b, op)?)
 }
 
-pub fn separate_activation(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn separate_activation(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if !ops::row(op.code)?.fuses_activation {
         return Ok(None);
     }
@@ -195,7 +196,7 @@ fn copies(b: &Builder, op: &Op) -> bool {
         || matches!(op.code, Pad | Padv2 | Select | SelectV2 | SpaceToBatchNd)
 }
 
-pub fn in_int32(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn in_int32(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     // The casts wrap, which keeps the bits of a uint32 but not its order.
     let keeps_bits = copies(b, op)
         || matches!(
@@ -210,7 +211,7 @@ pub fn in_int32(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
 }
 
 /// For ops that do no arithmetic, since a float neither wraps nor truncates.
-pub fn in_float32(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn in_float32(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     use Code::*;
     let compares = matches!(
         op.code,
@@ -228,7 +229,7 @@ fn converted(b: &mut Builder, op: &Op, stand_in: DType) -> Replacement {
 }
 
 /// A float cannot hold every int32, but it can hold each half of one.
-pub fn move_in_halves(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn move_in_halves(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if data_dtype(b, op) != Some(I32) || !copies(b, op) || op.code == Code::Padv2 {
         return Ok(None);
     }
@@ -260,7 +261,7 @@ fn join_halves(b: &mut Builder, high: Value, low: Value) -> Result<Value> {
 }
 
 /// Stores a result that folding had left to run time for its size.
-pub fn evaluate(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn evaluate(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     let is_small = op.outputs.iter().all(|&output| is_worth_storing(b, output));
     let is_known = Usage::of(b, op)
         .operands()

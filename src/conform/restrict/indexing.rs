@@ -10,14 +10,13 @@ use crate::ir::{Op, Value};
 use crate::ops::{Builder, Limit, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, BATCH_DIMS};
-use crate::target::Lack;
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
 /// More slices than this are no fair price for one gather.
 const MOST_RUNS: usize = 64;
 
-pub fn expand(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     one(match op.code {
         Code::Gather => gather_rows(b, op)?,
         Code::GatherNd => gather_by_coordinates(b, op)?,
@@ -42,7 +41,7 @@ pub fn expand(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
 }
 
 /// A gather of known indices, as slices.
-pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn spell_out(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if op.code != Code::Gather || op.attrs.get(BATCH_DIMS) != 0 {
         return Ok(None);
     }
@@ -249,7 +248,7 @@ fn concatenated_parts(b: &Builder, x: Value, axis: usize) -> Vec<Value> {
         return vec![x];
     };
     let op = b.op(id);
-    if op.code != Code::Concatenation || op.is_pinned() || op.attrs.get(AXIS) != axis as i64 {
+    if op.code != Code::Concatenation || !b.is_ordinary(op) || op.attrs.get(AXIS) != axis as i64 {
         return vec![x];
     }
     op.inputs.to_vec()

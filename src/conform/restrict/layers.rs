@@ -5,10 +5,11 @@ use super::{joined, one, part, reshaped, shaped_as, sizes};
 use crate::conform::Replacement;
 use crate::conform::expand::{add_in_turn, transpose_matrices};
 use crate::ir::{Op, Value, attrs};
+use crate::kernels::Usage;
+use crate::ops::Limit;
 use crate::ops::{Builder, Window};
 use crate::schema::keys::*;
 use crate::schema::{Code, Padding};
-use crate::target::{Lack, Usage};
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, ensure};
 
@@ -26,22 +27,22 @@ const WIDTH: usize = 2;
 const CHANNELS: usize = 3;
 const IMAGE_RANK: usize = 4;
 
-pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let usage = Usage::of(b, op);
     let has_activation = usage.has_activation();
     let dilates_evenly = usage.attr(DILATION_H_FACTOR) == usage.attr(DILATION_W_FACTOR);
 
     one(match op.code {
-        Code::FullyConnected if matches!(lack, Lack::Other(_)) => dense_as_convolution(b, op)?,
+        Code::FullyConnected if matches!(limit, Limit::Other(_)) => dense_as_convolution(b, op)?,
         Code::FullyConnected => plain_dense(b, op)?,
-        Code::Conv2d | Code::DepthwiseConv2d if lack == Lack::SkippingWindow => {
+        Code::Conv2d | Code::DepthwiseConv2d if limit == Limit::SkippingWindow => {
             pad_explicitly(b, op)?
         }
         Code::Conv2d if usage.sizes(0).last() != usage.sizes(WEIGHTS).last() => {
             group_by_group(b, op)?
         }
         Code::Conv2d | Code::DepthwiseConv2d
-            if !dilates_evenly || matches!(lack, Lack::TooNew(..)) =>
+            if !dilates_evenly || matches!(limit, Limit::TooNew(..)) =>
         {
             even_out_dilations(b, op)?
         }
@@ -72,7 +73,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
 }
 
 /// The costlier form, for where neither the first nor another dtype or rank will do.
-pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn spell_out(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     if op.code != Code::BatchMatmul {
         return Ok(None);
     }

@@ -10,14 +10,13 @@ use crate::ir::{Op, Value};
 use crate::ops::{Builder, Limit, axis_index};
 use crate::schema::keys::{AXIS, BLOCK_SIZE, MODE, OFFSET};
 use crate::schema::{Code, MirrorPadMode};
-use crate::target::Lack;
 use crate::tensor::DType;
 use anyhow::{Context, Result};
 
 /// Every platform joins this many tensors at once.
 const MOST_JOINED: usize = 10;
 
-pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let Some(&x) = op.inputs.first() else {
         return Ok(None);
     };
@@ -32,7 +31,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
         Code::Slice if b.ty(x).same_shape(b.ty(op.output())) => x,
         Code::Split | Code::SplitV | Code::Unpack => return split(b, op).map(Some),
         Code::Pack => pack(b, op)?,
-        Code::Concatenation => concatenate(b, op, lack)?,
+        Code::Concatenation => concatenate(b, op, limit)?,
         Code::Fill => b.broadcast_to(op.inputs[1], x)?,
         Code::BroadcastTo => broadcast_by_tiling(b, op)?,
         Code::Tile => tile_by_joining(b, x, &b.known_ints(op.inputs[1], "the multiples")?)?,
@@ -50,7 +49,7 @@ pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
 }
 
 /// The costlier forms, for where neither the first nor another dtype or rank will do.
-pub fn spell_out(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn spell_out(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     let Some(&x) = op.inputs.first() else {
         return Ok(None);
     };
@@ -127,9 +126,9 @@ fn pack(b: &mut Builder, op: &Op) -> Result<Value> {
 }
 
 /// On fewer axes, or else without the empty parts and as a tree of small concatenations.
-fn concatenate(b: &mut Builder, op: &Op, lack: Lack) -> Result<Value> {
+fn concatenate(b: &mut Builder, op: &Op, limit: Limit) -> Result<Value> {
     let axis = axis_index(op.attrs.get(AXIS), b.rank(op.output())?)?;
-    if matches!(lack, Lack::Rank(_)) {
+    if matches!(limit, Limit::Rank(_)) {
         return join_as_rows(b, op, axis);
     }
 

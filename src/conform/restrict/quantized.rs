@@ -1,237 +1,211 @@
-//! Remedies for pinned ops, whether the quantizer or a file gave them.
+//! Remedies for quantized ops, and for the opaque ones of a file.
+//!
+//! The quantizer asks the platform first, so of its ops only moves and rescalings arrive here. A file that is quantized
+//! already may hold anything, and what the platform lacks of that goes back to float.
 
-use super::{indexing, movement, one};
+use super::{general, indexing, movement, one};
 use crate::conform::Replacement;
-use crate::ir::{Graph, Op, PINNED_VERSION, Value, attrs};
-use crate::ops::{self, Builder, Class, Site};
+use crate::diagnostic::{Diagnostic, diagnostic};
+use crate::ir::{Attrs, Graph, OPAQUE, Op, STATED_VERSION, Value};
+use crate::kernels::{Platform, Usage};
+use crate::ops::{self, Builder, Limit, Roles, Site};
 use crate::schema::Code;
 use crate::schema::keys::{ASYMMETRIC_QUANTIZE_INPUTS, POT_SCALE_INT16, QUANTIZED_BIAS_TYPE};
-use crate::target::{Lack, Platform, Usage};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 /// An op that only moves elements is rewritten as it would be for plain ones, and the pieces get its parameters.
-pub fn move_as_stored(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
-    let usage = Usage::of(b, op);
-    let Some((data, parameters)) = usage
-        .data()
-        .and_then(|data| Some((data, b.quantization(data)?.clone())))
-    else {
+pub fn move_as_stored(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    let Some(parameters) = moved_parameters(b, op) else {
         return Ok(None);
     };
-    let dtype = b.dtype(data);
-    let is_alike = |value| {
-        b.dtype(value) != dtype
-            || (b.quantization(value) == Some(&parameters) && b.as_constant(value).is_none())
-    };
-    if !is_copy(b, op) || parameters.is_per_channel() || !usage.tensors().all(is_alike) {
-        return Ok(None);
-    }
     let plain = Op {
-        attrs: op.attrs.clone().without(PINNED_VERSION),
+        attrs: without_file_marks(op),
         ..op.clone()
     };
+    // The remedies for plain ops rely on what inference checks.
     b.result_facts(op.code, &op.inputs, &plain.attrs)?;
-    let mark = b.op_capacity();
-    let results = match lack {
-        Lack::Rank(_) if op.code != Code::Concatenation => {
-            super::general::lower_rank(b, &plain, lack)?
-        }
-        Lack::LeastRank(_) => super::general::raise_rank(b, &plain, lack)?,
-        _ if op.code == Code::Gather => indexing::spell_out(b, &plain, lack)?,
-        _ => movement::expand(b, &plain, lack)?,
+    let results = match limit {
+        Limit::Rank(_) if op.code != Code::Concatenation => general::lower_rank(b, &plain, limit)?,
+        Limit::LeastRank(_) => general::raise_rank(b, &plain, limit)?,
+        _ if op.code == Code::Gather => indexing::spell_out(b, &plain, limit)?,
+        _ => movement::expand(b, &plain, limit)?,
     };
-    for id in b.ops_since(mark) {
+
+    for id in b.new_ops() {
         let piece = b.op(id).clone();
-        let (row, site) = (ops::row(piece.code)?, Site::of(b, &piece));
-        if !is_copy(b, &piece) || row.exceeded_limit(&site).is_some() {
+        if !ops::only_moves(piece.code)
+            || ops::row(piece.code)?
+                .exceeded_limit(&Site::of(b, &piece))
+                .is_some()
+        {
             return Ok(None);
         }
-        let version = row.needed_version(&site);
-        b.set_attrs(id, piece.attrs.clone().with(PINNED_VERSION, version.into()));
-        piece
-            .outputs
-            .iter()
-            .for_each(|&output| b.set_quantization(output, parameters.clone()));
+        for &output in &piece.outputs {
+            b.set_quantization(output, parameters.clone());
+        }
     }
     Ok(results)
 }
 
+/// The one scale and zero point of all that an op moves, if it does nothing else and none of that is constant.
+fn moved_parameters(graph: &Graph, op: &Op) -> Option<Arc<Quantization>> {
+    let usage = Usage::of(graph, op);
+    let data = usage.data()?;
+    let parameters = graph
+        .quantization(data)
+        .filter(|parameters| !parameters.is_per_channel())?;
+    let is_alike =
+        |value| graph.quantization(value) == Some(parameters) && graph.as_constant(value).is_none();
+    let mut moved = usage
+        .tensors()
+        .filter(|&value| graph.dtype(value) == graph.dtype(data));
+    (ops::only_moves(op.code) && moved.all(is_alike)).then(|| parameters.clone())
+}
+
+fn without_file_marks(op: &Op) -> Attrs {
+    op.attrs.clone().without(OPAQUE).without(STATED_VERSION)
+}
+
 /// For the ops whose results lie on their operand's grid anyway.
-pub fn rescale_afterwards(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn rescale_afterwards(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let picks = matches!(
         op.code,
         Code::Relu6 | Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d
     );
-    let parameters = Usage::of(b, op)
-        .operand(0)
-        .and_then(|x| b.quantization(x).cloned());
-    let Some(parameters) = parameters.filter(|_| picks && lack == Lack::Rescaling) else {
+    if !picks || limit != Limit::Rescaling {
+        return Ok(None);
+    }
+    let Some(parameters) = b.quantization(op.inputs[0]).cloned() else {
         return Ok(None);
     };
-    let ty = b.ty(op.output()).clone();
+    let ty = b
+        .ty(op.output())
+        .quantized(b.dtype(op.output()), parameters);
     let picked = b.emit_declared(op.code, &op.inputs, op.attrs.clone(), vec![ty])?[0];
-    b.set_quantization(picked, parameters);
     one(stored_like(b, picked, op.output())?)
 }
 
-fn is_copy(graph: &Graph, op: &Op) -> bool {
-    matches!(Usage::of(graph, op).class(), Class::View | Class::Move)
+/// When the weights of an op that goes back to float get their real values.
+#[derive(Clone, Copy, PartialEq)]
+enum Restore {
+    /// They stay small in the file, behind a DEQUANTIZE.
+    WhenRun,
+    Now,
 }
 
-/// Runs the op in float. Its weights stay small in the file, behind a DEQUANTIZE.
-pub fn restore_when_run(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
-    if Usage::of(b, op).is_hybrid() {
-        in_float(b, op, false)
-    } else {
-        Ok(None)
+pub fn restore_when_run(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
+    if !Usage::of(b, op).is_hybrid() {
+        return Ok(None);
     }
+    in_float(b, op, Restore::WhenRun)
 }
 
-/// Runs the op in float, on float constants.
-pub fn restore_now(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn restore_now(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     match (op.code, &op.inputs[..]) {
         (Code::Dequantize, &[stored]) => {
-            one(b.constant(real(b, stored).context("it is not constant")?))
+            let real = real_constant(b, stored).context("it is not constant")?;
+            one(b.constant(real))
         }
         (Code::Quantize | Code::Dequantize | Code::Custom | Code::If | Code::While, _) => Ok(None),
-        _ => in_float(b, op, true),
+        _ => in_float(b, op, Restore::Now),
     }
 }
 
-fn real(graph: &Graph, value: Value) -> Option<Tensor> {
+fn real_constant(graph: &Graph, value: Value) -> Option<Tensor> {
     let stored = graph.as_constant(value)?;
     match graph.quantization(value) {
-        Some(by) => by.fits(stored.shape()).then(|| stored.dequantized(by)),
+        Some(quantization) => quantization
+            .fits(stored.shape())
+            .then(|| stored.dequantized(quantization)),
         None => Some(stored.cast(DType::F32)),
     }
 }
 
-fn in_float(b: &mut Builder, op: &Op, stores_floats: bool) -> Replacement {
+fn in_float(b: &mut Builder, op: &Op, restore: Restore) -> Replacement {
     let usage = Usage::of(b, op);
-    let is_stored_state = usage
+    if usage
         .operands()
-        .any(|input| b.is_state(input) && usage.is_quantized(input));
-    if is_stored_state {
+        .any(|input| b.is_state(input) && usage.is_quantized(input))
+    {
         return Ok(None);
     }
-    let is_bias =
-        |value| usage.has_quantized_data() && b.quantization(value).is_some() && is_layer(op);
-    let stored: Vec<_> = op
-        .inputs
-        .iter()
-        .map(|&input| usage.is_quantized(input) || is_bias(input))
-        .collect();
+    let is_stored = |&position: &usize| {
+        let input = op.inputs[position];
+        let is_bias = Roles::of(op).biases.contains(&position) && b.quantization(input).is_some();
+        usage.is_quantized(input) || (is_bias && usage.has_quantized_data())
+    };
+    let stored_positions: Vec<_> = (0..op.inputs.len()).filter(is_stored).collect();
+
     let mut inputs = op.inputs.clone();
-    for (input, _) in inputs
-        .iter_mut()
-        .zip(stored)
-        .filter(|(_, is_stored)| *is_stored)
-    {
-        *input = match real(b, *input).filter(|_| stores_floats) {
+    for position in stored_positions {
+        let real = if restore == Restore::Now {
+            real_constant(b, inputs[position])
+        } else {
+            None
+        };
+        inputs[position] = match real {
             Some(real) => b.constant(real),
-            None => dequantize(b, *input)?,
+            None => b.dequantize(inputs[position])?,
         };
     }
-    let options = op
-        .attrs
-        .clone()
-        .without(PINNED_VERSION)
-        .without(ASYMMETRIC_QUANTIZE_INPUTS);
-    let options = options
+
+    let options = without_file_marks(op)
+        .without(ASYMMETRIC_QUANTIZE_INPUTS)
         .without(POT_SCALE_INT16)
         .without(QUANTIZED_BIAS_TYPE);
-    let results = b.emit_several(op.code, &inputs, options)?;
-    results
-        .into_iter()
-        .zip(&op.outputs)
-        .map(|(real, &old)| stored_like(b, real, old))
-        .collect::<Result<_>>()
-        .map(Some)
+    let mut results = b.emit_several(op.code, &inputs, options)?;
+    for (result, &old) in results.iter_mut().zip(&op.outputs) {
+        *result = stored_like(b, *result, old)?;
+    }
+    Ok(Some(results))
 }
 
-fn is_layer(op: &Op) -> bool {
-    matches!(
-        op.code,
-        Code::Conv2d | Code::DepthwiseConv2d | Code::TransposeConv | Code::FullyConnected
-    )
+/// `value` with the scale and zero point of `old`, if that has any that matter.
+fn stored_like(b: &mut Builder, value: Value, old: Value) -> Result<Value> {
+    let dtype = b.dtype(old);
+    match b.quantization(old).cloned() {
+        Some(parameters) if dtype.size() <= 2 => b.quantize(value, dtype, parameters),
+        _ => Ok(value),
+    }
 }
 
-fn dequantize(b: &mut Builder, stored: Value) -> Result<Value> {
-    let version = match b.dtype(stored) {
-        dtype if dtype.is_packed() => 6,
-        _ if b.quantization(stored).is_some_and(|by| by.is_per_channel()) => 5,
-        DType::U8 => 1,
-        DType::I8 => 2,
-        _ => 3,
-    };
-    let ty = b.ty(stored).with_dtype(DType::F32);
-    Ok(b.emit_declared(
-        Code::Dequantize,
-        &[stored],
-        attrs![].with(PINNED_VERSION, version),
-        vec![ty],
-    )?[0])
-}
-
-fn stored_like(b: &mut Builder, real: Value, old: Value) -> Result<Value> {
-    let Some(parameters) = b
-        .quantization(old)
-        .filter(|_| b.dtype(old).is_integer() && b.dtype(old).size() <= 2)
-        .cloned()
-    else {
-        return Ok(real);
-    };
-    let (ty, version) = (
-        b.ty(old).clone(),
-        if b.dtype(old) == DType::I16 { 2 } else { 1 },
-    );
-    let real = b.without_pole(real, parameters.bounds(ty.dtype))?;
-    let stored = b.emit_declared(
-        Code::Quantize,
-        &[real],
-        attrs![].with(PINNED_VERSION, version),
-        vec![ty],
-    )?[0];
-    b.set_quantization(stored, parameters);
-    Ok(stored)
-}
-
-/// Counts the quantized ops that went back to float.
+/// Counts the quantized ops that have gone back to float, by name.
 #[derive(Default)]
-pub struct Tally(BTreeMap<String, usize>);
+pub struct BackInFloat(BTreeMap<String, usize>);
 
-impl Tally {
+impl BackInFloat {
     /// `op` has been replaced by the ops created since `mark`.
     pub fn note(&mut self, graph: &Graph, op: &Op, mark: usize) {
         let gives_floats = |id| {
             !graph.is_erased(id)
                 && Usage::of(graph, graph.op(id)).result_dtype() == Some(DType::F32)
         };
-        if op.is_pinned()
-            && (op.code == Code::Dequantize || graph.ops_since(mark).any(gives_floats))
-        {
-            let name = if op.code == Code::Dequantize {
-                "weights behind DEQUANTIZE".into()
-            } else {
-                op.name()
-            };
-            *self.0.entry(name).or_default() += 1;
-        }
+        let name = if op.code == Code::Dequantize {
+            "weights behind DEQUANTIZE".into()
+        } else if graph.is_quantized(op) && graph.ops_since(mark).any(gives_floats) {
+            op.name()
+        } else {
+            return;
+        };
+        *self.0.entry(name).or_default() += 1;
     }
 
-    pub fn warning(&self, platform: &Platform) -> Option<String> {
-        let counted: Vec<_> = self
+    pub fn warning(&self, platform: &Platform) -> Option<Diagnostic> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let counts: Vec<_> = self
             .0
             .iter()
             .map(|(name, count)| format!("{name} ({count})"))
             .collect();
-        (!counted.is_empty()).then(|| {
-            format!(
-                "{platform} lacks their quantized form, so these are in float: {}",
-                counted.join(", ")
-            )
-        })
+        Some(diagnostic!(
+            NoQuantizedKernel,
+            "{platform} lacks their quantized form, so these are in float: {}",
+            counts.join(", ")
+        ))
     }
 }

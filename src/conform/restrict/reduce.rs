@@ -8,20 +8,19 @@ use crate::ir::{Op, Value, attrs};
 use crate::ops::{Builder, Limit, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{BETA, EXCLUSIVE, REVERSE};
-use crate::target::Lack;
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
 /// What L2_NORMALIZATION raises a smaller sum of squares to.
 const LEAST_SQUARED_NORM: f64 = 1e-12;
 
-pub fn expand(b: &mut Builder, op: &Op, lack: Lack) -> Replacement {
+pub fn expand(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
     let Some(&x) = op.inputs.first() else {
         return Ok(None);
     };
     one(match op.code {
         Code::Softmax | Code::LogSoftmax | Code::L2Normalization
-            if matches!(lack, Lack::Rank(_)) =>
+            if matches!(limit, Limit::Rank(_)) =>
         {
             normalize_as_matrix(b, op)?
         }
@@ -104,7 +103,7 @@ fn mean(b: &mut Builder, op: &Op) -> Result<Value> {
 }
 
 /// A reduction as elementwise ops, one axis after another.
-pub fn by_halving(b: &mut Builder, op: &Op, _: Lack) -> Replacement {
+pub fn by_halving(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     let combine = match op.code {
         Code::Sum => Code::Add,
         Code::ReduceProd => Code::Mul,

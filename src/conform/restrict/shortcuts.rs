@@ -1,8 +1,8 @@
 //! Removes the round trips that neighbouring remedies leave between them.
 
 use crate::ir::{Graph, Op, OpId, Value};
+use crate::kernels::Platform;
 use crate::schema::Code;
-use crate::target::Platform;
 use crate::tensor::DType;
 
 /// `mark` tells the remedies' ops from the others. What is skipped stays behind unused.

@@ -275,6 +275,7 @@ fn revise_uncarried(
     }
 
     for index in uncarried {
+        variables[index].widened = None;
         variables[index].initial = match body.results[index].failure() {
             Some(failure) => Item::Failed(failure),
             None => s.fail(error!(

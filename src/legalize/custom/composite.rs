@@ -5,6 +5,7 @@
 
 use super::contracts::{self, Call, Contract};
 use super::{CustomOpRule, tensor_items};
+use crate::diagnostic::diagnostic;
 use crate::error::unsupported;
 use crate::ir::{Type, Value};
 use crate::legalize::{Item, Scope};
@@ -89,9 +90,10 @@ impl Scope<'_, '_> {
             Err(error) => {
                 let problem = format!("{subject}: {error:#}");
                 let results = self.inline_real_body(function, arguments, &problem)?;
-                self.cx
-                    .warnings
-                    .push(format!("{problem}; its body is converted instead"));
+                self.cx.warnings.push(diagnostic!(
+                    CompositeNotFused,
+                    "{problem}; its body is converted instead"
+                ));
                 Ok(results)
             }
         }

@@ -1,6 +1,7 @@
 //! Writes a node that has no lowering as a Flex op or a custom op, where the options allow.
 
 use super::{attrs, emit, tensor_items};
+use crate::diagnostic::diagnostic;
 use crate::error::{listed, unsupported};
 use crate::flexbuffer::Flex;
 use crate::ir::{Type, Value};
@@ -76,7 +77,8 @@ impl Scope<'_, '_> {
     fn assumed_types(&mut self, node: &tf::Node) -> Option<Vec<Type>> {
         let dtype: DType = node.attr("T").ok()?;
         let shapes = node.attr("_output_shapes").unwrap_or(vec![tf::Shape(None)]);
-        self.cx.warnings.push(format!(
+        self.cx.warnings.push(diagnostic!(
+            ForeignOp,
             "{}: its results are taken to be {dtype}, since it has no _output_types",
             self.b.origin
         ));
@@ -86,7 +88,8 @@ impl Scope<'_, '_> {
     fn custom_options(&mut self, entries: &[proto::AttrEntry]) -> Flex {
         let attrs::FlexAttrs { map, left_out } = attrs::to_flex(entries);
         if !left_out.is_empty() {
-            self.cx.warnings.push(format!(
+            self.cx.warnings.push(diagnostic!(
+                ForeignOp,
                 "{}: a flexbuffer cannot hold its attributes {}",
                 self.b.origin,
                 listed(left_out)

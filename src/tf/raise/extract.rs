@@ -40,9 +40,10 @@ impl<'a> Piece<'a> {
             let node = &source.nodes[port.node];
             match classify(port) {
                 Edge::Argument(outer) => {
-                    piece
-                        .outer_controls
-                        .extend(node.controls.iter().filter(|_| outer != port));
+                    // The node at the border is left out, but what it waits for still counts.
+                    if outer != port {
+                        piece.outer_controls.extend(&node.controls);
+                    }
                     if is_data {
                         piece.captures.insert(outer);
                     } else {
@@ -67,48 +68,48 @@ impl<'a> Piece<'a> {
     pub fn into_function(self, parameters: &[Port]) -> Function {
         let arguments: BTreeMap<_, _> = parameters.iter().copied().zip(0..).collect();
         let copies: BTreeMap<_, _> = self.nodes.iter().copied().zip(parameters.len()..).collect();
-        let port = |&port: &Port| match (self.classify)(port) {
+        let moved = |&port: &Port| match (self.classify)(port) {
             Edge::Argument(outer) => Port::first(arguments[&outer]),
             Edge::Inside => Port {
                 node: copies[&port.node],
                 ..port
             },
         };
-        let is_result = |index: usize| self.results.contains(&Port::first(index));
-        let copy = |&index: &usize| {
-            let node = &self.source.nodes[index];
-            // The nodes that end a loop's two parts pass their input on; those of inner loops stay as they are.
-            let ends_part =
-                matches!(Role::of(node), Role::NextIteration | Role::LoopCond) && is_result(index);
-            Node {
-                op: if ends_part {
-                    "RefIdentity".into()
-                } else {
-                    node.op.clone()
-                },
-                inputs: node.inputs.iter().map(port).collect(),
-                controls: node
-                    .controls
-                    .iter()
-                    .filter_map(|control| copies.get(control).copied())
-                    .collect(),
-                ..node.clone()
+
+        let mut nodes = Vec::new();
+        for parameter in parameters {
+            let name = self.source.nodes[parameter.node].name.clone();
+            nodes.push(Node {
+                name,
+                op: "_Arg".into(),
+                ..Node::default()
+            });
+        }
+        for &index in &self.nodes {
+            let mut node = self.source.nodes[index].clone();
+            if self.ends_loop_part(index) {
+                node.op = "RefIdentity".into();
             }
-        };
-        let argument = |port: &Port| Node {
-            name: self.source.nodes[port.node].name.clone(),
-            op: "_Arg".into(),
-            ..Node::default()
-        };
+            node.inputs = node.inputs.iter().map(moved).collect();
+            node.controls = node
+                .controls
+                .iter()
+                .filter_map(|control| copies.get(control).copied())
+                .collect();
+            nodes.push(node);
+        }
         Function {
             arity: parameters.len(),
-            nodes: parameters
-                .iter()
-                .map(argument)
-                .chain(self.nodes.iter().map(copy))
-                .collect(),
-            results: self.results.iter().map(port).collect(),
+            nodes,
+            results: self.results.iter().map(moved).collect(),
             ..Function::default()
         }
+    }
+
+    /// The nodes that end a loop's condition and body only pass their input on. Those of inner loops are still needed.
+    fn ends_loop_part(&self, index: usize) -> bool {
+        let role = Role::of(&self.source.nodes[index]);
+        matches!(role, Role::NextIteration | Role::LoopCond)
+            && self.results.contains(&Port::first(index))
     }
 }

@@ -1,4 +1,7 @@
 //! Works out which loop or branch each node of a TF1 graph belongs to.
+//!
+//! Regions form a tree. Nodes are placed in forward order, each in the deepest region of its inputs. An Enter opens a loop
+//! and the results of a Switch open two branches; an Exit's result and a Merge of two such branches go back up.
 
 use crate::tf::{Function, Node, Port};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -70,12 +73,7 @@ pub struct Regions {
 
 impl Regions {
     pub fn find(function: &Function, roots: &[usize], is_cut: &dyn Fn(Port) -> bool) -> Regions {
-        let edges = function.nodes.iter().flat_map(|node| {
-            node.inputs
-                .iter()
-                .copied()
-                .chain(node.controls.iter().copied().map(Port::first))
-        });
+        let needed = function.reachable(roots.iter().copied(), is_cut);
         let mut regions = Regions {
             regions: vec![Region {
                 kind: Kind::Top,
@@ -83,16 +81,19 @@ impl Regions {
                 depth: 0,
             }],
             by_kind: FxHashMap::default(),
-            order: forward_order(function, &function.reachable(roots.iter().copied(), is_cut)),
+            order: forward_order(function, &needed),
             places: vec![TOP; function.nodes.len()],
             crossings: FxHashMap::default(),
-            cuts: edges.filter(|&port| is_cut(port)).collect(),
+            cuts: function
+                .nodes
+                .iter()
+                .flat_map(Node::sources)
+                .filter(|&port| is_cut(port))
+                .collect(),
         };
-        regions
-            .order
-            .clone()
-            .into_iter()
-            .for_each(|node| regions.place(function, node));
+        for node in regions.order.clone() {
+            regions.place(function, node);
+        }
         regions
     }
 
@@ -120,47 +121,21 @@ impl Regions {
 
     fn place(&mut self, function: &Function, index: usize) {
         let node = &function.nodes[index];
-        // A control edge waits for a Switch itself, not for one of its sides.
-        let controls =
-            node.controls
-                .iter()
-                .map(|&control| match Role::of(&function.nodes[control]) {
-                    Role::Switch => self.places[control],
-                    _ => self.of(Port::first(control)),
-                });
-        let sources = node
-            .inputs
-            .iter()
-            .map(|&port| self.of(port))
-            .chain(controls);
-        let deepest = sources
-            .max_by_key(|&region| self.regions[region].depth)
-            .unwrap_or(TOP);
-        self.places[index] = deepest;
+        let within = self.deepest_source(function, node);
+        self.places[index] = within;
         match Role::of(node) {
             Role::Enter => {
-                self.places[index] = self.intern(
-                    Kind::Loop {
-                        frame: node.attr("frame_name").unwrap_or_default(),
-                    },
-                    deepest,
-                )
+                let frame = node.attr("frame_name").unwrap_or_default();
+                self.places[index] = self.intern(Kind::Loop { frame }, within);
             }
-            Role::Exit => drop(
+            Role::Exit => {
                 self.crossings
-                    .insert(Port::first(index), self.regions[deepest].parent),
-            ),
+                    .insert(Port::first(index), self.regions[within].parent);
+            }
             Role::Switch if Role::of(&function.nodes[node.inputs[1].node]) != Role::LoopCond => {
                 let pred = self.behind_identities(function, node.inputs[1]);
                 for side in 0..2 {
-                    let branch = self.intern(
-                        Kind::Branch {
-                            within: deepest,
-                            pred,
-                            side,
-                        },
-                        deepest,
-                    );
+                    let branch = self.intern(Kind::Branch { within, pred, side }, within);
                     self.crossings.insert(
                         Port {
                             node: index,
@@ -171,12 +146,28 @@ impl Regions {
                 }
             }
             Role::Merge => {
-                self.places[index] = self
-                    .joined_branches(node)
-                    .map_or(deepest, |(within, _)| within)
+                if let Some((outer, _)) = self.joined_branches(node) {
+                    self.places[index] = outer;
+                }
             }
             _ => {}
         }
+    }
+
+    fn deepest_source(&self, function: &Function, node: &Node) -> usize {
+        // A control edge waits for a Switch itself, not for one of its sides.
+        let of_control = |&control: &usize| match Role::of(&function.nodes[control]) {
+            Role::Switch => self.places[control],
+            _ => self.of(Port::first(control)),
+        };
+        let sources = node
+            .inputs
+            .iter()
+            .map(|&port| self.of(port))
+            .chain(node.controls.iter().map(of_control));
+        sources
+            .max_by_key(|&region| self.regions[region].depth)
+            .unwrap_or(TOP)
     }
 
     /// One conditional reads its predicate through several identities.
@@ -199,13 +190,12 @@ impl Regions {
         let Kind::Branch { within, pred, side } = self.regions[self.of(first)].kind else {
             return None;
         };
-        (self.regions[self.of(second)].kind
-            == Kind::Branch {
-                within,
-                pred,
-                side: 1 - side,
-            })
-        .then_some((within, pred))
+        let other_side = Kind::Branch {
+            within,
+            pred,
+            side: 1 - side,
+        };
+        (self.regions[self.of(second)].kind == other_side).then_some((within, pred))
     }
 
     pub fn is_outside(&self, port: Port) -> bool {
@@ -251,32 +241,25 @@ impl Regions {
     /// predicate is not enough, since one conditional may feed another on the same predicate.
     pub fn outermost_conditionals(&self, function: &Function) -> Vec<(Port, Vec<usize>)> {
         let mut groups = Groups((0..function.nodes.len()).collect());
-        let is_free_to_copy = |index: usize| {
-            let node = &function.nodes[index];
-            let is_pivot = Role::of(node) == Role::Identity
-                && self.opens_branch(node.inputs[0].node)
-                && node.controls.is_empty();
-            is_pivot || self.opens_branch(index) || &*node.op == "Const"
-        };
         for &node in &self.order {
-            let inner = function.nodes[node]
-                .predecessors()
-                .filter(|&source| self.places[source] != TOP && !is_free_to_copy(source));
-            inner
-                .filter(|&source| !self.is_outside(Port::first(source)))
-                .for_each(|source| groups.join(node, source));
+            for source in function.nodes[node].predecessors() {
+                let is_inside = self.places[source] != TOP && !self.is_outside(Port::first(source));
+                if is_inside && !self.is_free_to_copy(function, source) {
+                    groups.join(node, source);
+                }
+            }
         }
+
         let mut conditionals = BTreeMap::<_, Vec<_>>::new();
-        for &node in self
-            .order
-            .iter()
-            .filter(|&&node| Role::of(&function.nodes[node]) == Role::Merge)
-        {
-            if let Some((TOP, pred)) = self.joined_branches(&function.nodes[node]) {
+        for &index in &self.order {
+            let node = &function.nodes[index];
+            if Role::of(node) == Role::Merge
+                && let Some((TOP, pred)) = self.joined_branches(node)
+            {
                 conditionals
-                    .entry((groups.root(node), pred))
+                    .entry((groups.root(index), pred))
                     .or_default()
-                    .push(node);
+                    .push(index);
             }
         }
         conditionals
@@ -284,24 +267,43 @@ impl Regions {
             .map(|((_, pred), merges)| (pred, merges))
             .collect()
     }
+
+    /// Whether a node computes nothing, so that two conditionals may each have a copy.
+    fn is_free_to_copy(&self, function: &Function, index: usize) -> bool {
+        let node = &function.nodes[index];
+        let is_pivot = Role::of(node) == Role::Identity
+            && self.opens_branch(node.inputs[0].node)
+            && node.controls.is_empty();
+        is_pivot || self.opens_branch(index) || &*node.op == "Const"
+    }
 }
 
 /// The needed nodes with each after its inputs, leaving aside the edges that close loops.
 fn forward_order(function: &Function, needed: &[bool]) -> Vec<usize> {
-    let (mut order, mut seen) = (Vec::new(), vec![false; needed.len()]);
-    let mut pending: Vec<_> = (0..needed.len()).rev().map(|node| (node, false)).collect();
-    while let Some((node, inputs_are_done)) = pending.pop() {
-        if inputs_are_done {
-            order.push(node);
-        } else if needed[node] && !std::mem::replace(&mut seen[node], true) {
-            let sources = function.nodes[node]
-                .predecessors()
-                .filter(|&source| Role::of(&function.nodes[source]) != Role::NextIteration);
-            pending.extend(
-                [(node, true)]
-                    .into_iter()
-                    .chain(sources.map(|source| (source, false))),
-            );
+    enum Step {
+        Visit(usize),
+        /// The node's inputs are done.
+        List(usize),
+    }
+    let mut order = Vec::new();
+    let mut seen = vec![false; needed.len()];
+    let mut pending: Vec<_> = (0..needed.len()).rev().map(Step::Visit).collect();
+    while let Some(step) = pending.pop() {
+        match step {
+            Step::List(node) => order.push(node),
+            Step::Visit(node) if needed[node] && !seen[node] => {
+                seen[node] = true;
+                pending.push(Step::List(node));
+                let is_forward =
+                    |&source: &usize| Role::of(&function.nodes[source]) != Role::NextIteration;
+                pending.extend(
+                    function.nodes[node]
+                        .predecessors()
+                        .filter(is_forward)
+                        .map(Step::Visit),
+                );
+            }
+            Step::Visit(_) => {}
         }
     }
     order

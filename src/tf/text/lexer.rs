@@ -66,9 +66,14 @@ impl<'a> Lexer<'a> {
         while let Some(quote @ (b'"' | b'\'')) = self.peek() {
             self.at += 1;
             loop {
-                bytes.extend(
-                    self.take_while(usize::MAX, |byte| ![quote, b'\\', b'\n'].contains(&byte)),
+                let plain =
+                    self.take_while(usize::MAX, |byte| ![quote, b'\\', b'\n'].contains(&byte));
+                // Decoding has replaced any bytes that are not Unicode. That is harmless only in a comment.
+                ensure!(
+                    !String::from_utf8_lossy(plain).contains(char::REPLACEMENT_CHARACTER),
+                    "a string is not Unicode text; save the file as UTF-8"
                 );
+                bytes.extend(plain);
                 match self.take_while(1, |byte| byte != b'\n') {
                     b"\\" => self.escape(&mut bytes)?,
                     [] => bail!("a string is not closed"),
@@ -79,33 +84,32 @@ impl<'a> Lexer<'a> {
         Ok(bytes)
     }
 
+    /// Reads what follows a backslash.
     fn escape(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
-        if let Some(value) = self.digits(8, 3) {
-            bytes.push(value as u8);
+        if let Some(octal) = self.digits(8, 3) {
+            bytes.push(octal as u8);
             return Ok(());
         }
         match self.take_while(1, |_| true) {
             b"x" | b"X" => bytes.push(self.digits(16, 2).context("\\x needs a hex digit")? as u8),
-            letter @ (b"u" | b"U") => {
-                let character = self
-                    .digits(16, if letter == b"u" { 4 } else { 8 })
-                    .and_then(char::from_u32);
-                bytes.extend(
-                    character
-                        .context("an invalid Unicode escape")?
-                        .encode_utf8(&mut [0; 4])
-                        .bytes(),
-                );
-            }
-            letter => {
-                let index = b"abfnrtv\\'\"?"
-                    .iter()
-                    .position(|known| [*known] == letter)
-                    .context("an unknown escape")?;
-                bytes.push(b"\x07\x08\x0c\n\r\t\x0b\\'\"?"[index]);
-            }
+            b"u" => bytes.extend(self.character(4)?.bytes()),
+            b"U" => bytes.extend(self.character(8)?.bytes()),
+            b"a" => bytes.push(0x07),
+            b"b" => bytes.push(0x08),
+            b"f" => bytes.push(0x0c),
+            b"n" => bytes.push(b'\n'),
+            b"r" => bytes.push(b'\r'),
+            b"t" => bytes.push(b'\t'),
+            b"v" => bytes.push(0x0b),
+            itself @ (b"\\" | b"'" | b"\"" | b"?") => bytes.extend(itself),
+            _ => bail!("an unknown escape"),
         }
         Ok(())
+    }
+
+    fn character(&mut self, hex_digits: usize) -> Result<String> {
+        let character = self.digits(16, hex_digits).and_then(char::from_u32);
+        Ok(character.context("an invalid Unicode escape")?.into())
     }
 
     fn digits(&mut self, radix: u32, most: usize) -> Option<u32> {

@@ -1,44 +1,54 @@
 //! Writes a subgraph's tensors: their types, their quantization and their data.
 
-use super::{Table, Writer, table};
+use super::buffers::NO_DATA;
+use super::{Table, Writer, names, table};
 use crate::error::error;
-use crate::ir::{Entry, Fact, Graph};
+use crate::ir::{Entry, Fact, Graph, Type, Value};
 use crate::schema::{Numbered, slot};
 use crate::tensor::{DType, Quantization, Tensor};
-use crate::tflite::{BLOCKWISE, names};
+use crate::tflite::{BLOCKWISE, union_kind};
 use anyhow::Result;
 
+/// The index of an operand that is left out.
+const NO_TENSOR: i32 = -1;
+const OPEN_SIZE: i32 = -1;
+
+/// Each value's index among its subgraph's tensors.
+pub struct TensorIndices(Vec<i32>);
+
+impl TensorIndices {
+    pub fn of(&self, value: Value) -> i32 {
+        self.0[value.index()]
+    }
+}
+
 impl Writer {
-    /// Also returns each value's index among the tensors.
     pub(super) fn tensors(
         &mut self,
         graph: &Graph,
         entry: Option<&Entry>,
-    ) -> Result<(Vec<Table>, Vec<i32>)> {
-        let (named, mut ids) = (
-            names::tensors(graph, entry),
-            vec![-1; graph.value_capacity()],
-        );
+    ) -> Result<(Vec<Table>, TensorIndices)> {
+        let named = names::tensors(graph, entry);
+        let mut indices = vec![NO_TENSOR; graph.value_capacity()];
+        let mut tensors = Vec::new();
         // The scales of blocks are tensors that no op reads. They follow the others.
-        let (mut tensors, mut scales) = (Vec::new(), Vec::new());
+        let mut scale_tensors = Vec::new();
         for (value, name) in &named {
-            ids[value.index()] = tensors.len() as i32;
+            indices[value.index()] = tensors.len() as i32;
             let quantization = match graph.quantization(*value) {
-                Some(by) if let Some(size) = by.block_size => {
-                    let mut shape = graph.ty(*value).shape().unwrap_or_default();
-                    shape.last_mut().into_iter().for_each(|last| *last /= size);
-                    let halves = Tensor::from_vec(&shape, by.scales.clone())
-                        .cast(DType::F16)
-                        .materialized();
-                    scales.push(self.tensor(
-                        &halves.into(),
+                Some(quantization) if let Some(size) = quantization.block_size => {
+                    let scales_index = named.len() + scale_tensors.len();
+                    let scales = block_scales(graph.ty(*value), quantization, size);
+                    scale_tensors.push(self.tensor(
+                        &scales.into(),
                         &format!("{name}/scales"),
                         None,
                         false,
                     )?);
-                    Some(self.blocks(named.len() + scales.len() - 1, size))
+                    Some(self.blocks(scales_index, size))
                 }
-                by => by.map(|by| self.quantization(by)),
+                Some(quantization) => Some(self.quantization(quantization)),
+                None => None,
             };
             tensors.push(self.tensor(
                 graph.fact(*value),
@@ -47,7 +57,8 @@ impl Writer {
                 graph.is_state(*value),
             )?);
         }
-        Ok(([tensors, scales].concat(), ids))
+        tensors.append(&mut scale_tensors);
+        Ok((tensors, TensorIndices(indices)))
     }
 
     fn tensor(
@@ -57,35 +68,39 @@ impl Writer {
         quantization: Option<Table>,
         is_state: bool,
     ) -> Result<Table> {
-        let (ty, buffer) = (
-            &fact.ty,
-            fact.constant
-                .as_ref()
-                .map_or(Ok(0), |tensor| self.buffer(tensor))?,
-        );
-        let sizes: Vec<_> = ty
-            .dims
-            .iter()
-            .flatten()
-            .map(|dim| dim.value().map_or(Ok(-1), i32::try_from))
+        let buffer = match &fact.constant {
+            Some(tensor) => self.buffer(tensor)?,
+            None => NO_DATA,
+        };
+        let dims = fact.ty.dims.iter().flatten();
+        let sizes: Vec<_> = dims
+            .map(|dim| dim.value().map_or(Ok(OPEN_SIZE), i32::try_from))
             .collect::<Result<_, _>>()?;
+
         let out = &mut self.out;
         let name = out.create_string(name);
-        let shape = out.create_vector_from_iter(sizes.iter().map(|size| size.abs()));
-        let signature = sizes.contains(&-1).then(|| out.create_vector(&sizes));
+        // An open size starts as 1. Only the signature shows that it is open.
+        let shape = out.create_vector_from_iter(
+            sizes
+                .iter()
+                .map(|&size| if size == OPEN_SIZE { 1 } else { size }),
+        );
+        let signature = sizes
+            .contains(&OPEN_SIZE)
+            .then(|| out.create_vector(&sizes));
         Ok(table(out, |out| {
             out.push_slot_always(slot::tensor::SHAPE, shape);
-            out.push_slot(slot::tensor::BUFFER, buffer, 0);
+            out.push_slot(slot::tensor::BUFFER, buffer, NO_DATA);
             out.push_slot_always(slot::tensor::NAME, name);
-            signature.into_iter().for_each(|signature| {
-                out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature)
-            });
-            quantization
-                .into_iter()
-                .for_each(|table| out.push_slot_always(slot::tensor::QUANTIZATION, table));
-            out.push_slot(slot::tensor::TYPE, ty.dtype.number() as i8, 0);
+            if let Some(signature) = signature {
+                out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature);
+            }
+            if let Some(quantization) = quantization {
+                out.push_slot_always(slot::tensor::QUANTIZATION, quantization);
+            }
+            out.push_slot(slot::tensor::TYPE, fact.ty.dtype.number() as i8, 0);
             out.push_slot(slot::tensor::IS_VARIABLE, is_state, false);
-            out.push_slot(slot::tensor::HAS_RANK, ty.dims.is_some(), false);
+            out.push_slot(slot::tensor::HAS_RANK, fact.ty.dims.is_some(), false);
         }))
     }
 
@@ -96,55 +111,65 @@ impl Writer {
             tensor.reshaped(&[tensor.len()])
         };
         Ok(if flat.is_empty() {
-            0
+            NO_DATA
         } else {
-            self.flat_buffer(flat)
+            self.buffers.index_of(flat)
         })
     }
 
     fn quantization(&mut self, quantization: &Quantization) -> Table {
-        let (scales, zero_points) = (
-            self.out.create_vector(&quantization.scales),
-            self.out.create_vector(&quantization.zero_points),
-        );
+        use slot::quantization_parameters::{QUANTIZED_DIMENSION, SCALE, ZERO_POINT};
+        let scales = self.out.create_vector(&quantization.scales);
+        let zero_points = self.out.create_vector(&quantization.zero_points);
         table(&mut self.out, |out| {
-            out.push_slot_always(slot::quantization_parameters::SCALE, scales);
-            out.push_slot_always(slot::quantization_parameters::ZERO_POINT, zero_points);
-            out.push_slot(
-                slot::quantization_parameters::QUANTIZED_DIMENSION,
-                quantization.axis as i32,
-                0,
-            );
+            out.push_slot_always(SCALE, scales);
+            out.push_slot_always(ZERO_POINT, zero_points);
+            out.push_slot(QUANTIZED_DIMENSION, quantization.axis as i32, 0);
         })
     }
 
     fn blocks(&mut self, scales_index: usize, size: usize) -> Table {
         let details = table(&mut self.out, |out| {
             out.push_slot_always(slot::blockwise_quantization::SCALES, scales_index as i32);
-            out.push_slot_always(slot::blockwise_quantization::ZERO_POINTS, -1);
+            out.push_slot_always(slot::blockwise_quantization::ZERO_POINTS, NO_TENSOR);
             out.push_slot_always(slot::blockwise_quantization::BLOCK_SIZE, size as i32);
         });
         table(&mut self.out, |out| {
             out.push_slot_always(slot::quantization_parameters::DETAILS, details);
-            out.push_slot_always(slot::quantization_parameters::DETAILS - 2, BLOCKWISE);
+            out.push_slot_always(
+                union_kind(slot::quantization_parameters::DETAILS),
+                BLOCKWISE,
+            );
         })
     }
+}
+
+/// One float16 for each block of `size` in the last axis.
+fn block_scales(ty: &Type, quantization: &Quantization, size: usize) -> Tensor {
+    let mut shape = ty.shape().unwrap_or_default();
+    if let Some(last) = shape.last_mut() {
+        *last /= size;
+    }
+    Tensor::from_vec(&shape, quantization.scales.clone())
+        .cast(DType::F16)
+        .materialized()
 }
 
 /// The count, the offset of each string and of the end, then the bytes.
 fn pack_strings(tensor: &Tensor) -> Result<Tensor> {
     let strings = tensor.strings();
-    let header = 4 * (strings.len() + 2);
-    let ends = strings.iter().scan(header, |end, string| {
-        Some(*end + string.len()).inspect(|&next| *end = next)
-    });
+    let mut offset = size_of::<i32>() * (strings.len() + 2);
+    let mut header = vec![strings.len(), offset];
+    for string in strings {
+        offset += string.len();
+        header.push(offset);
+    }
+
     let mut bytes = Vec::new();
-    for number in [strings.len(), header].into_iter().chain(ends) {
-        bytes.extend(
-            i32::try_from(number)
-                .map_err(|_| error!(Unsupported, "a string constant exceeds 2 GiB"))?
-                .to_le_bytes(),
-        );
+    for number in header {
+        let number = i32::try_from(number)
+            .map_err(|_| error!(Unsupported, "a string constant exceeds 2 GiB"))?;
+        bytes.extend(number.to_le_bytes());
     }
     bytes.extend(strings.iter().flatten());
     Ok(Tensor::vector(bytes))

@@ -1,0 +1,207 @@
+//! A whole conversion, as the command makes it: from a source to checked files.
+
+use super::destinations::Destinations;
+use super::source::Form;
+use super::{CheckOptions, Model, Source};
+use crate::check::Agreement;
+use crate::diagnostic::{Diagnostic, diagnostic};
+use crate::error::{Error, ErrorKind};
+use crate::firmware::CArray;
+use crate::metadata::Metadata;
+use crate::pipeline::{Calibration, Options};
+use crate::progress::Phase;
+use crate::tflite;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// What [`Source::convert_to`] writes and checks. Start from [`Outputs::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Outputs {
+    /// The `.tflite` file.
+    pub model: Option<PathBuf>,
+    /// The model as C++, such as `model.cc`, with a header beside it.
+    pub c_array: Option<PathBuf>,
+    /// A page that ranks the layers by their quantization error. It needs calibration.
+    pub html: Option<PathBuf>,
+    /// Runs the model against its unoptimized source first, and writes it only if they agree.
+    pub verify: bool,
+    /// The inputs, and perhaps the expected outputs, to verify on. By default they are seeded.
+    pub data: Option<PathBuf>,
+}
+
+/// What [`Source::convert_to`] has made.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Written {
+    /// The converted model.
+    pub model: Model,
+    /// The C++ files, if they were asked for.
+    pub c_array: Option<CArray>,
+    /// How each output agrees with the source's, if that was verified.
+    pub verified: Vec<Agreement>,
+    /// How long it took to write the files.
+    pub writing_time: Duration,
+}
+
+impl Written {
+    /// The model's warnings, then the array's.
+    pub fn warnings(&self) -> impl Iterator<Item = &Diagnostic> {
+        let of_array = self.c_array.iter().flat_map(|array| &array.warnings);
+        self.model.report().warnings.iter().chain(of_array)
+    }
+}
+
+impl Source {
+    /// Converts the model and writes `outputs`. No file that is read is replaced, and the model is not written until all
+    /// that can fail for another reason is done.
+    pub fn convert_to(&self, options: &Options, outputs: &Outputs) -> Result<Written, Error> {
+        self.check_destinations(options, outputs)?;
+        let model = self.convert(options)?;
+        let c_array = outputs
+            .c_array
+            .as_ref()
+            .map(|path| model.to_c_array(path))
+            .transpose()?;
+        if let Some(array) = &c_array {
+            array.check_header_path()?;
+        }
+        // The page tells why verification fails, so it comes first.
+        if let Some(page) = &outputs.html {
+            save_accuracy_page(&model, page)?;
+        }
+
+        let begin = |phase| {
+            options
+                .monitor()
+                .report(phase, 0, None)
+                .map_err(Error::from_internal)
+        };
+        let mut verified = Vec::new();
+        if outputs.verify {
+            begin(Phase::Verifying)?;
+            verified = self.verify_model(&model, options, outputs)?;
+        }
+
+        begin(Phase::Writing)?;
+        let start = Instant::now();
+        if let Some(path) = &outputs.model {
+            model.save(path)?;
+        }
+        if let Some(array) = &c_array {
+            array.save()?;
+        }
+        Ok(Written {
+            model,
+            c_array,
+            verified,
+            writing_time: start.elapsed(),
+        })
+    }
+
+    /// The source's name with `.tflite`, in the current folder. Since nobody has named that file, this fails if one is
+    /// there that tf2lite did not write.
+    pub fn default_output(&self) -> Result<PathBuf, Error> {
+        let source = self
+            .name
+            .canonicalize()
+            .unwrap_or_else(|_| self.name.clone());
+        let name = if source.is_dir() {
+            source.file_name()
+        } else {
+            source.file_stem()
+        };
+        let name = name.map_or("model".into(), |name| name.to_string_lossy());
+        let out = PathBuf::from(format!("{name}.tflite"));
+
+        let is_ours = || matches!(Source::open(&out), Ok(Source { form: Form::Tflite(bytes), .. }) if tflite::is_own_file(&bytes));
+        if !out.is_file() || self.owns(&out) || is_ours() {
+            return Ok(out);
+        }
+        let out = out.display();
+        let problem = diagnostic!(
+            WouldReplaceFile,
+            "{out} exists, and tf2lite did not write it"
+        )
+        .about(&out);
+        Err(problem
+            .remedy(format!(
+                "name another file with -o, or replace it with -o {out}"
+            ))
+            .error(ErrorKind::InvalidOptions))
+    }
+
+    fn check_destinations(&self, options: &Options, outputs: &Outputs) -> Result<(), Error> {
+        let extension = outputs.model.as_deref().and_then(Path::extension);
+        if extension
+            .is_some_and(|extension| ["c", "cc", "cpp", "h"].iter().any(|own| extension == *own))
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidOptions,
+                "-o names the .tflite file\nfor C++ source, use --c-array FILE.cc",
+            ));
+        }
+        let header = outputs
+            .c_array
+            .as_ref()
+            .map(|path| path.with_extension("h"));
+
+        let mut destinations = Destinations::default();
+        destinations.sources.push(self);
+        destinations.reads(
+            "--calibration",
+            options.calibration.as_ref().and_then(Calibration::path),
+        );
+        destinations.reads("--data", outputs.data.as_deref());
+        destinations.reads("--match", options.match_interface.as_deref());
+        destinations.reads(
+            "--metadata",
+            options.metadata.as_ref().and_then(Metadata::path),
+        );
+        destinations.writes("-o", outputs.model.as_deref());
+        destinations.writes("--html", outputs.html.as_deref());
+        destinations.writes("--c-array", outputs.c_array.as_deref());
+        if header != outputs.c_array {
+            destinations.writes("--c-array", header.as_deref());
+        }
+        destinations.check()
+    }
+
+    fn verify_model(
+        &self,
+        model: &Model,
+        options: &Options,
+        outputs: &Outputs,
+    ) -> Result<Vec<Agreement>, Error> {
+        let source = Options {
+            progress: None,
+            ..options.clone()
+        };
+        let check = CheckOptions {
+            source,
+            data: outputs.data.clone(),
+            ..CheckOptions::default()
+        };
+        let comparison = super::verify(self, &Source::from_bytes(model.to_bytes())?, &check)?;
+        let Some(failure) = comparison.failures.first() else {
+            return Ok(comparison.outputs);
+        };
+
+        let mut problem = diagnostic!(FailsVerification, "the model fails --verify: {failure}");
+        if let Some(layer) = &comparison.first_divergence {
+            problem.message += &format!("\nit parts from its source at {layer}");
+            problem = problem.about(layer);
+        }
+        Err(problem.error(ErrorKind::Unsupported))
+    }
+}
+
+fn save_accuracy_page(model: &Model, page: &Path) -> Result<(), Error> {
+    match &model.report().accuracy {
+        Some(accuracy) => accuracy.save_html(page),
+        None => Err(Error::new(
+            ErrorKind::InvalidOptions,
+            "--html needs --calibration\n`tf2lite verify --html` measures the other modes",
+        )),
+    }
+}

@@ -1,0 +1,55 @@
+//! The flags that become [`Options`].
+
+mod quantization;
+mod source;
+
+pub use source::SourceFlags;
+
+use crate::{Metadata, Options};
+use quantization::QuantizationFlags;
+use std::path::{Path, PathBuf};
+
+/// All that decide what a conversion produces.
+#[derive(clap::Args)]
+pub struct ConversionFlags {
+    /// Order and name the inputs and outputs as this file does, for apps that read them by index
+    #[arg(long = "match", value_name = "OLD.tflite")]
+    interface: Option<PathBuf>,
+    /// Leave the graph as legalization gives it
+    #[arg(long, conflicts_with = "max_rewrites")]
+    no_optimize: bool,
+    /// Stop optimizing after N rewrites and name the last, to find a bad one by bisection
+    #[arg(long, value_name = "N")]
+    max_rewrites: Option<usize>,
+    #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
+    pub quantization: QuantizationFlags,
+    /// Add what MediaPipe Tasks needs, such as labels and normalization: a file, or the JSON itself; '{}' gives defaults
+    #[arg(long, value_name = "FILE.json", help_heading = "Shipping")]
+    metadata: Option<PathBuf>,
+}
+
+impl ConversionFlags {
+    pub fn options(&self, threads: Option<usize>) -> Options {
+        let mut options = self.source.options(threads);
+        self.quantization.apply(&mut options);
+        options.metadata = self.metadata.as_deref().map(metadata);
+        options.max_rewrites = if self.no_optimize {
+            Some(0)
+        } else {
+            self.max_rewrites
+        };
+        options.match_interface = self.interface.clone();
+        options
+    }
+}
+
+fn metadata(given: &Path) -> Metadata {
+    match given.to_str() {
+        Some(json) if json.trim_start().starts_with('{') && !given.exists() => {
+            Metadata::from_json(json)
+        }
+        _ => Metadata::from_file(given),
+    }
+}

@@ -1,0 +1,48 @@
+//! Shows on a terminal that a long conversion is still running.
+
+use crate::{Phase, Progress};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+/// A conversion that ends sooner shows nothing.
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Runs `work`, and meanwhile keeps a line current with what it reports.
+pub fn shown<T>(work: impl FnOnce(Progress) -> T) -> T {
+    let bar = ProgressBar::hidden();
+    let progress = Progress::new({
+        let bar = bar.clone();
+        move |phase, done, total| update(&bar, phase, done, total)
+    });
+    let (running, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if bar.is_hidden() {
+                    bar.set_draw_target(ProgressDrawTarget::stderr());
+                }
+                bar.tick();
+            }
+            bar.finish_and_clear();
+        });
+        let result = work(progress);
+        drop(running);
+        result
+    })
+}
+
+fn update(bar: &ProgressBar, phase: Phase, done: usize, total: Option<usize>) {
+    let template = match (phase, total) {
+        (Phase::Converting, _) => "converting: {elapsed}",
+        (Phase::Calibrating, Some(_)) => "calibrating: {elapsed} [{bar:16}] {pos}/{len} samples",
+        (Phase::Calibrating, None) => "calibrating: {elapsed}, {pos} samples",
+        (Phase::Repairing, _) => "restoring accuracy: {elapsed}, {pos} trials",
+        (Phase::Verifying, _) => "verifying: {elapsed}",
+        (Phase::Writing, _) => "writing: {elapsed}",
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    bar.set_style(style.progress_chars("# "));
+    bar.set_length(total.unwrap_or(0) as u64);
+    bar.set_position(done as u64);
+}

@@ -1,0 +1,89 @@
+//! What the newest runtime takes on a CPU, and the op version that each kernel has.
+
+use super::{Usage, hybrid, integer};
+use crate::ir::{Graph, Op, STATED_VERSION};
+use crate::ops::{self, Limit, RealOp, Row, Site};
+use crate::schema::Code;
+use crate::tensor::DType;
+
+/// Why the newest runtime cannot run an op. A file's word is taken for an op whose version it states.
+pub fn runtime_limit(graph: &Graph, op: &Op) -> Option<Limit> {
+    if stated_version(op).is_some() {
+        return None;
+    }
+    let Some(row) = ops::known_row(op.code) else {
+        return Some(Limit::Absent);
+    };
+    if !graph.is_quantized(op) {
+        return row.exceeded_limit(&Site::of(graph, op));
+    }
+    let real = RealOp::of(graph, op);
+    row.exceeded_limit(&real.site())
+        .or_else(|| quantized_version(row, &Usage::of(graph, op)).err())
+}
+
+/// The lowest op version whose kernel runs the op.
+pub fn version(graph: &Graph, op: &Op) -> u32 {
+    if let Some(version) = stated_version(op) {
+        return version;
+    }
+    match ops::known_row(op.code) {
+        Some(row) if graph.is_quantized(op) => {
+            quantized_version(row, &Usage::of(graph, op)).unwrap_or(1)
+        }
+        Some(row) => row.needed_version(&Site::of(graph, op)),
+        None => 1,
+    }
+}
+
+fn stated_version(op: &Op) -> Option<u32> {
+    Some(op.attrs.get(STATED_VERSION) as u32).filter(|&version| version > 0)
+}
+
+fn quantized_version(row: &Row, usage: &Usage) -> Result<u32, Limit> {
+    let by_options = row.needed_version(&RealOp::of(usage.graph, usage.op).site());
+    let by_types = match usage.op.code {
+        Code::Quantize if usage.result_dtype() == Some(DType::I16) => 2,
+        Code::Quantize | Code::Custom => 1,
+        Code::Dequantize => dequantize_version(usage),
+        _ if usage.is_hybrid() => hybrid::version(usage).ok_or(Limit::Hybrid)?,
+        _ => integer_version(row, usage)?,
+    };
+    Ok(by_types.max(by_options))
+}
+
+fn dequantize_version(usage: &Usage) -> u32 {
+    match usage.dtype(0) {
+        Some(dtype) if dtype.is_packed() => 6,
+        _ if usage
+            .quantization(0)
+            .is_some_and(|stored| stored.is_per_channel()) =>
+        {
+            5
+        }
+        Some(DType::U8) => 1,
+        Some(DType::I8) => 2,
+        _ => 3,
+    }
+}
+
+fn integer_version(row: &Row, usage: &Usage) -> Result<u32, Limit> {
+    // A layer's weights may be narrower than its input, which is what picks the kernel.
+    let input = row.roles.input.and_then(|operand| usage.operand(operand));
+    let data = input.or_else(|| {
+        usage
+            .tensors()
+            .find(|&value| usage.graph.ty(value).is_quantized())
+    });
+    let dtype = data.map_or(DType::F32, |data| usage.graph.dtype(data));
+    if let Some(version) = integer::version(usage.op.code, dtype) {
+        return Ok(version);
+    }
+
+    // A kernel that only copies takes quantized elements wherever it takes plain ones of their dtype.
+    let site = Site::of(usage.graph, usage.op);
+    if ops::only_moves(usage.op.code) && row.exceeded_limit(&site).is_none() {
+        return Ok(row.needed_version(&site));
+    }
+    Err(Limit::Quantized(dtype))
+}

@@ -1,0 +1,94 @@
+//! Checks a file's ops against the rows. Those that a row describes fully become ops like any other. The rest are marked
+//! opaque, and stay as the file has them.
+
+use super::verify::check_quantized;
+use super::{Builder, RealOp, Site, known_row};
+use crate::ir::{Fact, Graph, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
+use crate::schema::Code;
+
+pub fn adopt(module: &mut Module) {
+    for graph in &mut module.graphs {
+        for id in graph.op_ids().collect::<Vec<_>>() {
+            adopt_op(graph, id);
+        }
+    }
+}
+
+fn adopt_op(graph: &mut Graph, id: OpId) {
+    let op = graph.op(id).clone();
+    let is_described = if is_never_described(graph, &op) {
+        false
+    } else if graph.is_quantized(&op) {
+        // It keeps its version: the file may use a form of the kernel that tf2lite does not write.
+        fits_row_when_real(graph, &op)
+    } else if let Some(facts) = inferred_facts(graph, &op) {
+        graph.set_attrs(id, op.attrs.clone().without(STATED_VERSION));
+        for (&output, fact) in op.outputs.iter().zip(facts) {
+            *graph.fact_mut(output) = fact;
+        }
+        true
+    } else {
+        false
+    };
+
+    if !is_described {
+        graph.set_attrs(id, op.attrs.clone().with(OPAQUE, true));
+    }
+}
+
+/// No row covers a kernel's own state or a custom kernel. A file's FAKE_QUANT is an op to run, not a trained range.
+fn is_never_described(graph: &Graph, op: &Op) -> bool {
+    matches!(op.code, Code::Custom | Code::FakeQuant)
+        || op.tensors().any(|value| graph.is_state(value))
+}
+
+fn fits_row_when_real(graph: &Graph, op: &Op) -> bool {
+    let Some(row) = known_row(op.code) else {
+        return false;
+    };
+    check_quantized(graph, op).is_ok()
+        && row.exceeded_limit(&RealOp::of(graph, op).site()).is_none()
+}
+
+/// What is known of the results of a plain op that fits its row. A file's symbols say nothing; inferred ones do.
+fn inferred_facts(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
+    let row = known_row(op.code)?;
+    let inferred = Builder::new(graph, op.origin.clone())
+        .result_facts(op.code, &op.inputs, &op.attrs)
+        .ok()?;
+    let declared = || {
+        op.outputs
+            .iter()
+            .map(|&output| graph.fact(output).clone())
+            .collect()
+    };
+    let facts = inferred.unwrap_or_else(declared);
+
+    let site = Site::of(graph, op);
+    let has_declared_dtypes = facts
+        .iter()
+        .map(|fact| fact.ty.dtype)
+        .eq(site.outputs.iter().map(|ty| ty.dtype));
+    if !has_declared_dtypes || row.exceeded_limit(&site).is_some() {
+        return None;
+    }
+    Some(
+        facts
+            .iter()
+            .zip(&site.outputs)
+            .map(|(fact, declared)| combined(fact, declared))
+            .collect(),
+    )
+}
+
+fn combined(inferred: &Fact, declared: &Type) -> Fact {
+    // The runtime recomputes shapes, so where the declared one conflicts it is the one that is wrong.
+    let ty = inferred
+        .ty
+        .merge(declared)
+        .unwrap_or_else(|| inferred.ty.clone());
+    Fact {
+        partial: inferred.elements(),
+        ..ty.into()
+    }
+}

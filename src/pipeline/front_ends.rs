@@ -1,0 +1,249 @@
+//! Takes each kind of source through the passes.
+
+use super::passes::{Until, run_until};
+use super::{Job, Options, Outcome};
+use crate::diagnostic::Diagnostic;
+use crate::error::{ErrorKind, error, kind_of, listed};
+use crate::ir::{Module, Value};
+use crate::kernels::Platform;
+use crate::optimize::Steps;
+use crate::tf::{Located, Program, Selection, Shape};
+use crate::tflite::Contents;
+use crate::{conform, legalize, ops};
+use anyhow::{Result, ensure};
+use std::sync::Arc;
+
+pub enum Input<'a> {
+    TensorFlow(&'a Located),
+    Tflite(Contents),
+}
+
+pub fn run(input: Input, options: &Options, until: Until) -> Result<Outcome> {
+    let mut job = Job::new(options)?;
+    let module = match input {
+        Input::TensorFlow(located) => from_tensorflow(located, &mut job, until)?,
+        Input::Tflite(contents) => from_tflite(contents, &mut job, until)?,
+    };
+    Ok(job.finish(module))
+}
+
+fn check_signature_count(keys: Vec<&Option<String>>, platform: &Platform) -> Result<()> {
+    ensure!(
+        keys.len() <= 1 || platform.device.is_none_or(|device| device.has_signatures),
+        error!(
+            InvalidOptions,
+            "{platform} runs only one signature\npick one with --signature: {}",
+            listed(keys.into_iter().flatten())
+        )
+    );
+    Ok(())
+}
+
+/// Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or to the app. So where the
+/// options allow that, the conversion starts again for as long as it finds new such nodes.
+fn from_tensorflow(located: &Located, job: &mut Job, until: Until) -> Result<Module> {
+    let options = job.options;
+    let program = load(located, job)?;
+    job.timings.lap("read");
+
+    let mut settings = legalize::Settings {
+        allow_custom_ops: options.allow_custom_ops,
+        allow_flex: options.allow_flex,
+        composites: !options.no_composites,
+        rules: options.custom_op_rules.clone(),
+        foreign_nodes: Default::default(),
+    };
+    loop {
+        job.diagnostics = program.warnings.clone();
+        job.optimizer.steps = Steps::new(options.max_rewrites);
+        let outcome = attempt(&program, &settings, job, until);
+
+        let known = settings.foreign_nodes.len();
+        settings
+            .foreign_nodes
+            .extend(job.findings.refused.drain(..));
+        if settings.foreign_nodes.len() == known
+            || !(options.allow_flex || options.allow_custom_ops)
+        {
+            // Freeing a large graph takes a while, and nothing has to wait for that.
+            rayon::spawn(move || drop(program));
+            return outcome;
+        }
+    }
+}
+
+fn load(located: &Located, job: &Job) -> Result<Program> {
+    let options = job.options;
+    let selection = Selection {
+        tags: options.tags.clone(),
+        signatures: options.signatures.clone(),
+        inputs: options.inputs.clone(),
+        outputs: options.outputs.clone(),
+        shapes: options.shapes.clone(),
+    };
+    let mut program = Program::load(located, &selection)?;
+    check_signature_count(
+        program
+            .signatures
+            .iter()
+            .map(|signature| &signature.key)
+            .collect(),
+        &job.platform,
+    )?;
+
+    // Lowerings do far better with fixed sizes, so those that are declared are fixed first.
+    for feed in program
+        .signatures
+        .iter_mut()
+        .flat_map(|signature| &mut signature.inputs)
+    {
+        let Some(Shape(sizes)) = &mut feed.shape else {
+            continue;
+        };
+        if let Some(fixed) = conform::device_sizes(
+            &feed.name,
+            sizes.as_deref(),
+            &job.platform,
+            &mut program.warnings,
+        )? {
+            *sizes = Some(fixed);
+        }
+    }
+    Ok(program)
+}
+
+/// Legalizes the program and runs the passes, while other threads test the checksums of its weights.
+fn attempt(
+    program: &Program,
+    settings: &legalize::Settings,
+    job: &mut Job,
+    until: Until,
+) -> Result<Module> {
+    let legalized =
+        legalize::legalize(program, settings).map_err(|cause| blame_shapes(cause, job.options));
+    let checksums = program.take_checksums();
+    job.timings.lap("legalize");
+
+    let mut verified = Ok(());
+    let outcome = rayon::in_place_scope(|scope| {
+        scope.spawn(|_| verified = checksums.verify());
+        let (mut module, warnings) = legalized?;
+        job.diagnostics.extend(warnings);
+        conform::fix_sizes(&mut module, &[], &job.platform, &mut job.diagnostics)?;
+        run_until(&mut module, job, until)?;
+        Ok(module)
+    });
+    job.timings.lap("checksums");
+    // Damaged weights may be what made a pass fail, so they are reported first.
+    verified.and(outcome)
+}
+
+/// A graph that TensorFlow has run is consistent, so a conflict most likely comes from the sizes that were given.
+fn blame_shapes(cause: anyhow::Error, options: &Options) -> anyhow::Error {
+    if options.shapes.is_empty() || kind_of(&cause) != ErrorKind::InvalidModel {
+        return cause;
+    }
+    error!(
+        InvalidModel,
+        "{cause:#}\ncheck --shape against the sizes that `tf2lite inspect` shows"
+    )
+}
+
+fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module> {
+    let options = job.options;
+    let Contents {
+        mut module,
+        warnings,
+        unknown_options,
+    } = contents;
+    if let Some(first) = unknown_options.into_iter().next() {
+        let problem = Diagnostic {
+            message: format!("{first}, and converting would lose it"),
+            ..first
+        };
+        let remedy = "use a newer tf2lite, or convert the model that this file was made from";
+        return Err(problem.remedy(remedy).error(ErrorKind::Unsupported).into());
+    }
+    ensure!(
+        options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty(),
+        error!(
+            InvalidOptions,
+            "--inputs, --outputs and --tags apply only to TensorFlow models"
+        )
+    );
+    select_signatures(&mut module, &options.signatures)?;
+    check_signature_count(
+        module.entries.iter().map(|entry| &entry.key).collect(),
+        &job.platform,
+    )?;
+
+    job.diagnostics = warnings;
+    let names = PortNames::of(&module);
+    ops::adopt(&mut module);
+    conform::fix_sizes(
+        &mut module,
+        &options.shapes,
+        &job.platform,
+        &mut job.diagnostics,
+    )?;
+    job.timings.lap("read");
+
+    run_until(&mut module, job, until)?;
+    names.restore(&mut module);
+    Ok(module)
+}
+
+fn select_signatures(module: &mut Module, wanted: &[String]) -> Result<()> {
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    let keys: Vec<_> = module
+        .entries
+        .iter()
+        .filter_map(|entry| entry.key.clone())
+        .collect();
+    if let Some(missing) = wanted.iter().find(|key| !keys.contains(key)) {
+        return Err(error!(
+            InvalidOptions,
+            "--signature: the model has no '{missing}'; it has {}",
+            listed(keys)
+        ));
+    }
+    module
+        .entries
+        .retain(|entry| entry.key.as_ref().is_some_and(|key| wanted.contains(key)));
+    Ok(())
+}
+
+/// By entry: the tensor names of its inputs and outputs. Apps may know those, and rewriting would lose them.
+struct PortNames(Vec<Vec<Option<Arc<str>>>>);
+
+impl PortNames {
+    fn of(module: &Module) -> PortNames {
+        let names = |entry: usize| {
+            let graph = &module.graphs[module.entries[entry].graph];
+            ports(module, entry)
+                .into_iter()
+                .map(|port| graph.value_name(port).map(Into::into))
+                .collect()
+        };
+        PortNames((0..module.entries.len()).map(names).collect())
+    }
+
+    fn restore(self, module: &mut Module) {
+        for (entry, names) in self.0.into_iter().enumerate() {
+            let index = module.entries[entry].graph;
+            // Where ports have come to share a tensor, the first name is set last, and stays.
+            for (port, name) in ports(module, entry).into_iter().zip(names).rev() {
+                if let Some(name) = name {
+                    module.graphs[index].set_value_name(port, name);
+                }
+            }
+        }
+    }
+}
+
+fn ports(module: &Module, entry: usize) -> Vec<Value> {
+    let graph = &module.graphs[module.entries[entry].graph];
+    [&graph.inputs, graph.outputs()].concat()
+}

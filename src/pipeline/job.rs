@@ -1,0 +1,89 @@
+//! All that the passes of one conversion share.
+
+use super::{Options, platform};
+use crate::conform::Findings;
+use crate::data::SampleSource;
+use crate::diagnostic::Diagnostic;
+use crate::ir::Module;
+use crate::kernels::Platform;
+use crate::optimize::{Optimizer, Steps};
+use crate::progress::Monitor;
+use crate::quantize::{self, Accuracy};
+use anyhow::Result;
+use std::time::{Duration, Instant};
+
+pub struct Job<'a> {
+    pub options: &'a Options,
+    pub platform: Platform,
+    /// The options' settings for the quantizer, adapted to the platform.
+    pub quantization: quantize::Settings,
+    /// It holds the budget of rewrites.
+    pub optimizer: Optimizer,
+    pub samples: Option<SampleSource>,
+    pub monitor: Monitor,
+
+    pub diagnostics: Vec<Diagnostic>,
+    pub findings: Findings,
+    pub accuracy: Option<Accuracy>,
+    pub timings: Timings,
+}
+
+/// What a job has made.
+pub struct Outcome {
+    pub module: Module,
+    pub diagnostics: Vec<Diagnostic>,
+    pub accuracy: Option<Accuracy>,
+    pub timings: Timings,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(options: &'a Options) -> Result<Job<'a>> {
+        let timings = Timings {
+            since: Instant::now(),
+            laps: Vec::new(),
+        };
+        let platform = platform::platform_of(options)?;
+        let quantization = platform::quantization_for(options, &platform)?;
+        Ok(Job {
+            options,
+            platform,
+            optimizer: Optimizer {
+                steps: Steps::new(options.max_rewrites),
+                rounding: platform::rounding(&quantization),
+            },
+            quantization,
+            samples: options
+                .calibration
+                .as_ref()
+                .map(|calibration| calibration.source()),
+            monitor: options.monitor(),
+            diagnostics: Vec::new(),
+            findings: Findings::default(),
+            accuracy: None,
+            timings,
+        })
+    }
+
+    pub(super) fn finish(self, module: Module) -> Outcome {
+        Outcome {
+            module,
+            diagnostics: self.diagnostics,
+            accuracy: self.accuracy,
+            timings: self.timings,
+        }
+    }
+}
+
+/// How long each step took, in order.
+pub struct Timings {
+    since: Instant,
+    pub laps: Vec<(&'static str, Duration)>,
+}
+
+impl Timings {
+    /// Gives the time since the last lap to `step`.
+    pub fn lap(&mut self, step: &'static str) {
+        let start = std::mem::replace(&mut self.since, Instant::now());
+        self.laps.push((step, self.since - start));
+    }
+}

@@ -1,0 +1,20 @@
+//! Runs a conversion: a front end gives a module of ideal ops, and the list in `passes` makes it a file's.
+
+mod calibration;
+mod front_ends;
+mod job;
+mod options;
+mod passes;
+mod platform;
+mod threads;
+
+pub use calibration::{Array, Calibration};
+pub use front_ends::{Input, run};
+pub use job::{Job, Outcome};
+pub use options::{Options, Stage};
+pub use passes::{Until, pass_names};
+pub use platform::platform_of;
+pub use threads::Threads;
+
+#[cfg(test)]
+pub use passes::run_named;

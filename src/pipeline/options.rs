@@ -1,0 +1,112 @@
+//! What a caller can choose.
+
+use crate::conform::Narrowing;
+use crate::progress::Monitor;
+
+/// How to convert. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The tensors that become the inputs, in order. By default, those of the signature or the graph's placeholders.
+    pub inputs: Vec<String>,
+    /// The tensors that become the outputs, in order. By default, those of the signature or the graph's only result.
+    pub outputs: Vec<String>,
+    /// Shapes that replace those of the named inputs. A size of -1 stays open, and an empty name means the only input.
+    pub shapes: Vec<(String, Vec<i64>)>,
+    /// The keys of the signatures to convert. By default, all.
+    pub signatures: Vec<String>,
+    /// The tags of the graph to take from a SavedModel. By default, its only graph or the one tagged `serve`.
+    pub tags: Vec<String>,
+    /// Writes an op that has no builtin form as a custom op, for which the app must register a kernel.
+    pub allow_custom_ops: bool,
+    /// Writes an op that has no builtin form as a Flex op, where the Flex delegate has it.
+    pub allow_flex: bool,
+    /// Computes float64 in float32, and int64 in int32, where the kernels lack the wide type and results may change.
+    pub allow_narrowing: bool,
+    /// Converts annotated functions through their bodies, instead of fusing each into one op.
+    pub no_composites: bool,
+    /// The caller's own custom ops.
+    pub custom_op_rules: Vec<crate::CustomOpRule>,
+    /// A `.tflite` file whose order and tensor names the inputs and outputs take on.
+    pub match_interface: Option<std::path::PathBuf>,
+    /// The kind of device that must run the model.
+    pub target: Option<crate::Target>,
+    /// The oldest release of the runtime that must run the model, such as `2.14`.
+    pub min_runtime: Option<String>,
+    /// Describes the inputs and outputs inside the file, for MediaPipe Tasks.
+    pub metadata: Option<crate::Metadata>,
+    /// Stops optimizing after this many rewrites, and warns which was the last. Zero turns the optimizer off.
+    pub max_rewrites: Option<usize>,
+    /// Stores numbers in fewer bits.
+    pub quantize: Option<crate::Quantize>,
+    /// The samples that the integer modes need.
+    pub calibration: Option<crate::Calibration>,
+    /// The type in which an app gives float inputs to an integer model: int8, uint8 or int16. With
+    /// [`input_ranges`](Self::input_ranges), any model can take int8 or uint8.
+    pub input_type: Option<crate::DType>,
+    /// The type in which it gets float outputs.
+    pub output_type: Option<crate::DType>,
+    /// Gives each weight tensor one scale, not one per channel.
+    pub per_tensor: bool,
+    /// Does that for dense layers only.
+    pub per_tensor_dense: bool,
+    /// Gives int4 weights one scale for each run of this many inputs, not one per channel.
+    pub block_size: Option<usize>,
+    /// The lowest and highest real value of the named inputs. It overrides calibration, and fixes an integer input's scale.
+    pub input_ranges: Vec<(String, [f32; 2])>,
+    /// The range of every tensor that neither calibration nor training gives one.
+    pub default_range: Option<[f32; 2]>,
+    /// The signal-to-noise ratio that every output must reach. The fewest ops that it takes stay in float, and the
+    /// conversion fails if that does not help. By default, a model below 16 dB is brought back to 28.
+    pub min_snr_db: Option<f64>,
+    /// Ops that stay in float: by op name, or by part of a node's name, in which `*` stands for anything.
+    pub keep_float: Vec<String>,
+    /// Fails where an op has no integer kernel, and never falls back to float.
+    pub integer_only: bool,
+    /// Hears how the conversion is getting on.
+    pub progress: Option<crate::Progress>,
+    /// Keep a clone of this to stop the conversion from another thread.
+    pub cancellation: crate::Cancellation,
+    /// How many threads to use. By default, one for each core.
+    pub threads: Option<usize>,
+}
+
+impl Options {
+    /// What becomes of a node whose result may change in a narrower type.
+    pub(super) fn narrowing(&self) -> Narrowing {
+        if self.allow_narrowing {
+            Narrowing::Allow
+        } else if self.allow_flex && self.target.is_none() {
+            Narrowing::LeaveToFlex
+        } else {
+            Narrowing::Refuse
+        }
+    }
+
+    pub(crate) fn monitor(&self) -> Monitor {
+        Monitor {
+            progress: self.progress.clone(),
+            cancellation: self.cancellation.clone(),
+        }
+    }
+
+    /// Whether only a part of the model is meant, or other shapes.
+    pub(crate) fn selects(&self) -> bool {
+        !self.shapes.is_empty()
+            || [&self.inputs, &self.outputs, &self.signatures, &self.tags]
+                .iter()
+                .any(|names| !names.is_empty())
+    }
+}
+
+/// A step of the conversion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// TensorFlow's ops have become TFLite's, of any rank and dtype.
+    Legalize,
+    /// The graph is simplified.
+    Optimize,
+    /// Every op is one that the runtime's kernels take, and is quantized if the options say so.
+    Conform,
+}

@@ -1,0 +1,76 @@
+//! How a caller follows a conversion, and stops it.
+
+use crate::error::error;
+use anyhow::{Result, ensure};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// A part of a conversion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Rewriting the graph. It counts passes.
+    Converting,
+    /// Running the float model to learn its ranges. It counts samples.
+    Calibrating,
+    /// Searching for the ops that must stay in float. It counts trials, whose number is not known ahead.
+    Repairing,
+    /// Running the converted model against its source. It has no count.
+    Verifying,
+    /// Computing the weights into the file. It has no count.
+    Writing,
+}
+
+type Report = dyn Fn(Phase, usize, Option<usize>) + Send + Sync;
+
+/// Is told how a conversion is getting on.
+#[derive(Clone)]
+pub struct Progress(Arc<Report>);
+
+impl Progress {
+    /// `report` gets the phase, the number of its steps that are done, and the number in all, if that is known. For
+    /// samples from a folder, or from an iterator that knows its length, the total is an estimate from the part read so far.
+    pub fn new(report: impl Fn(Phase, usize, Option<usize>) + Send + Sync + 'static) -> Progress {
+        Progress(Arc::new(report))
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Progress")
+    }
+}
+
+/// Stops a conversion from another thread. Its clones share one state.
+#[derive(Clone, Debug, Default)]
+pub struct Cancellation(Arc<AtomicBool>);
+
+impl Cancellation {
+    /// The conversion fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) at its next report of progress.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The conversion's side of both.
+#[derive(Clone, Default)]
+pub struct Monitor {
+    pub progress: Option<Progress>,
+    pub cancellation: Cancellation,
+}
+
+impl Monitor {
+    /// Fails if the caller has cancelled.
+    pub fn report(&self, phase: Phase, done: usize, total: Option<usize>) -> Result<()> {
+        if let Some(Progress(report)) = &self.progress {
+            report(phase, done, total);
+        }
+        let is_cancelled = self.cancellation.0.load(Ordering::Relaxed);
+        ensure!(
+            !is_cancelled,
+            error!(Cancelled, "the conversion was cancelled")
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! The forms that one tensor of the float graph has in the new one, and the conversions between them.
+
+use super::Rebuilder;
+use crate::ir::Value;
+use crate::quantize::plan::{Operand, Storage};
+use anyhow::{Context, Result};
+
+/// The new values that stand for one old one.
+#[derive(Default)]
+pub struct Forms {
+    plain: Option<Value>,
+    /// The first is the one that its op computes, if that is an integer op.
+    stored: Vec<(Storage, Value)>,
+    /// For a constant: the result of the DEQUANTIZE that restores it.
+    restored: Option<Value>,
+}
+
+impl Forms {
+    fn first_stored(&self) -> Option<Value> {
+        self.stored.first().map(|&(_, value)| value)
+    }
+}
+
+impl Rebuilder<'_> {
+    fn forms(&mut self, old: Value) -> &mut Forms {
+        self.forms.entry(old).or_default()
+    }
+
+    pub(super) fn bind_plain(&mut self, old: Value, new: Value) {
+        if let Some(name) = self.old.value_name(old) {
+            self.b.set_value_name(new, name.into());
+        }
+        if self.old.is_state(old) {
+            self.b.mark_state(new);
+        }
+        self.forms(old).plain = Some(new);
+    }
+
+    pub(super) fn bind_stored(&mut self, old: Value, new: Value, storage: &Storage) {
+        self.forms(old).stored.push((storage.clone(), new));
+    }
+
+    pub(super) fn operand(&mut self, old: Value, planned: &Operand) -> Result<Value> {
+        match planned {
+            Operand::Plain => self.plain(old),
+            Operand::Stored(storage) => self.stored(old, storage),
+            Operand::Own(storage) => self.converted(old, storage),
+            Operand::Restored(storage) => self.restored(old, storage),
+        }
+    }
+
+    pub(super) fn plain(&mut self, old: Value) -> Result<Value> {
+        if old == Value::ABSENT {
+            return Ok(old);
+        }
+        if let Some(plain) = self.forms(old).plain {
+            return Ok(plain);
+        }
+        let new = match self.forms(old).first_stored() {
+            Some(stored) if self.old.as_constant(old).is_none() => self.b.dequantize(stored)?,
+            // A constant, or a state that nothing sets.
+            _ => self.b.add_value(self.old.fact(old).clone()),
+        };
+        self.bind_plain(old, new);
+        Ok(new)
+    }
+
+    pub(super) fn stored(&mut self, old: Value, storage: &Storage) -> Result<Value> {
+        if let Some(&(_, stored)) = self
+            .forms(old)
+            .stored
+            .iter()
+            .find(|(own, _)| own == storage)
+        {
+            return Ok(stored);
+        }
+        let new = self.converted(old, storage)?;
+        self.bind_stored(old, new, storage);
+        Ok(new)
+    }
+
+    /// A new stored form, from the most precise one that exists.
+    fn converted(&mut self, old: Value, storage: &Storage) -> Result<Value> {
+        if self.old.as_constant(old).is_some() {
+            return Ok(self.b.add_value(storage.fact_of(self.old.fact(old))));
+        }
+        let forms = self.forms(old);
+        let source = forms
+            .plain
+            .or(forms.first_stored())
+            .context("a tensor is read that nothing computes")?;
+        self.quantize(source, storage)
+    }
+
+    fn restored(&mut self, old: Value, storage: &Storage) -> Result<Value> {
+        if let Some(restored) = self.forms(old).restored {
+            return Ok(restored);
+        }
+        let stored = self.converted(old, storage)?;
+        let restored = self.b.dequantize(stored)?;
+        self.forms(old).restored = Some(restored);
+        Ok(restored)
+    }
+
+    pub(super) fn quantize(&mut self, value: Value, storage: &Storage) -> Result<Value> {
+        let quantization = storage
+            .quantization
+            .clone()
+            .context("only a constant is stored as float16")?;
+        self.b.quantize(value, storage.dtype, quantization)
+    }
+}

@@ -1,0 +1,110 @@
+//! The scale and zero point of an activation, and the least scales that kernels can compute with.
+
+use crate::ops::Grid;
+use crate::quantize::observe::Range;
+use crate::quantize::plan::Storage;
+use crate::schema::Code;
+use crate::tensor::{DType, Quantization};
+
+/// Keeps the scale of a tensor that is always zero a usable number.
+const LEAST_WIDTH: f32 = 2e-6;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parameters {
+    pub scale: f32,
+    pub zero_point: i64,
+}
+
+impl Parameters {
+    /// Covers `range` and zero. int16 kernels need the zero point at zero.
+    pub fn covering(range: Range, dtype: DType) -> Parameters {
+        let low = range.low.min(0.0);
+        let high = range.high.max(0.0);
+        if dtype == DType::I16 {
+            return Parameters {
+                scale: high.max(-low).max(LEAST_WIDTH) / 32767.0,
+                zero_point: 0,
+            };
+        }
+        let scale = (high - low).max(LEAST_WIDTH) / 255.0;
+        let zero_point = (-128.0 - low / scale).round() as i64;
+        Parameters {
+            scale,
+            zero_point: zero_point.clamp(-128, 127),
+        }
+    }
+
+    /// A narrow grid leaves out the lowest value.
+    pub fn of_grid(grid: Grid) -> Parameters {
+        Parameters {
+            scale: grid.step,
+            zero_point: 127 - grid.ends[1],
+        }
+    }
+
+    /// Those that a kernel prescribes, given the ones of its int8 form.
+    pub fn fixed(scale: f32, zero_point: i64, dtype: DType) -> Parameters {
+        if dtype == DType::I16 {
+            Parameters {
+                scale: 1.0 / 32768.0,
+                zero_point: 0,
+            }
+        } else {
+            Parameters { scale, zero_point }
+        }
+    }
+
+    /// Whether `range` is clipped by a step at most.
+    pub fn covers(self, range: Range, dtype: DType) -> bool {
+        let (lowest, highest) = dtype.limits();
+        let real = |stored: i64| (stored - self.zero_point) as f32 * self.scale;
+        real(lowest) <= range.low && range.high <= real(highest + 1)
+    }
+
+    /// The same zero point with a scale of at least `least`, which only widens the range.
+    pub fn with_least_scale(self, least: f32) -> Parameters {
+        Parameters {
+            scale: self.scale.max(least),
+            ..self
+        }
+    }
+
+    /// Slightly wider, so that values on the old grid are rounded up as often as down.
+    pub fn dithering(self) -> Parameters {
+        self.with_least_scale(self.scale * (17.0 / 16.0))
+    }
+
+    /// The same real numbers in uint8 as these give in int8.
+    pub fn unsigned(self) -> Parameters {
+        Parameters {
+            zero_point: self.zero_point + 128,
+            ..self
+        }
+    }
+
+    pub fn storage(self, dtype: DType) -> Storage {
+        Storage::new(dtype, Quantization::per_tensor(self.scale, self.zero_point))
+    }
+}
+
+/// The finest output scale that a kernel's fixed-point multiplier can reach from its operands' scales. Below it, some
+/// kernels abort the process.
+pub fn least_output_scale(code: Code, scales: &[f32]) -> f32 {
+    let largest = scales.iter().copied().fold(0.0, f32::max);
+    match code {
+        Code::Add | Code::Sub => largest / 8192.0,
+        Code::SquaredDifference => largest * largest / 2048.0,
+        Code::BatchMatmul | Code::Mul => least_product_scale(scales.iter().product()),
+        _ => 0.0,
+    }
+}
+
+/// The same for a kernel that multiplies, from the product of its operands' scales.
+pub fn least_product_scale(product: f32) -> f32 {
+    product / 127.0
+}
+
+/// With a multiplier below 64, DIV shifts a small dividend by more than its 32 bits, and gives a huge quotient.
+pub fn least_dividend_scale(divisor: Parameters, result: Parameters) -> f32 {
+    64.1 * divisor.scale * result.scale
+}
