@@ -9,22 +9,25 @@ use std::path::{Path, PathBuf};
 
 /// Maps a regular file, and reads anything else, such as a pipe.
 pub fn map(path: &Path) -> Result<Bytes> {
-    let read = || -> io::Result<Bytes> {
-        let mut file = File::open(path)?;
-        let metadata = file.metadata()?;
-        if metadata.is_file() && metadata.len() > 0 {
-            // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
-            // program that maps its input, it relies on no other process rewriting the file meanwhile.
-            return Ok(crate::tensor::mapped_bytes(unsafe {
-                memmap2::Mmap::map(&file)?
-            }));
-        }
-        // A protobuf cannot be longer, and an endless device must not fill the memory.
-        let mut bytes = Vec::new();
-        (&mut file).take(i32::MAX as u64).read_to_end(&mut bytes)?;
-        Ok(bytes.into())
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
+    map_or_read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn map_or_read(path: &Path) -> io::Result<Bytes> {
+    /// A protobuf cannot be longer, and an endless device must not fill the memory.
+    const MOST_READ_BYTES: u64 = i32::MAX as u64;
+
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() && metadata.len() > 0 {
+        // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
+        // program that maps its input, it relies on no other process rewriting the file meanwhile.
+        let mapping = unsafe { memmap2::Mmap::map(&file)? };
+        return Ok(crate::tensor::mapped_bytes(mapping));
+    }
+
+    let mut bytes = Vec::new();
+    file.take(MOST_READ_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
 }
 
 /// A failure to write `path`, with what to do about it.
@@ -80,30 +83,35 @@ pub fn stage(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Res
         return Err(io::Error::other("it is not a regular file"));
     }
     // A link stays a link: the file behind it is replaced.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let (folder, mut temporary) = (path.parent().unwrap_or(&path), tempfile::Builder::new());
-    temporary.prefix(".tf2lite-");
-    let complete = |file: &File| {
+    let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = destination.parent().unwrap_or(&destination);
+
+    let file = write_temporary(folder, |file| {
         fill(file)?;
-        fs::metadata(&path).map_or(Ok(()), |earlier| {
-            file.set_permissions(earlier.permissions())
-        })
-    };
-    let named = match nameless::create(folder) {
-        Some(file) => complete(&file)
-            .and_then(|()| temporary.make_in(folder, |name| nameless::link(&file, name)))?
-            .into_temp_path(),
-        None => {
-            let file = temporary.make_in(folder, |name| {
-                File::options().write(true).create_new(true).open(name)
-            })?;
-            complete(file.as_file()).map(|()| file.into_temp_path())?
+        match fs::metadata(&destination) {
+            Ok(earlier) => file.set_permissions(earlier.permissions()),
+            Err(_) => Ok(()),
         }
-    };
-    Ok(Staged {
-        file: named,
-        destination: path,
-    })
+    })?;
+    Ok(Staged { file, destination })
+}
+
+fn write_temporary(
+    folder: &Path,
+    fill: impl FnOnce(&File) -> io::Result<()>,
+) -> io::Result<tempfile::TempPath> {
+    let mut names = tempfile::Builder::new();
+    names.prefix(".tf2lite-");
+
+    if let Some(file) = nameless::create(folder) {
+        fill(&file)?;
+        let linked = names.make_in(folder, |name| nameless::link(&file, name))?;
+        return Ok(linked.into_temp_path());
+    }
+
+    let file = names.make_in(folder, |name| File::create_new(name))?;
+    fill(file.as_file())?;
+    Ok(file.into_temp_path())
 }
 
 /// A file that has no name until it is complete leaves nothing behind, even if the process is killed.

@@ -1,8 +1,11 @@
 //! Tells whether the open first axis of a model's inputs is a batch.
+//!
+//! The types often prove it: the axis's symbol stays first in every tensor that it reaches. Where they do not, a few rows
+//! are run one by one and then together, and the results compared.
 
 use super::Columns;
 use crate::eval::{Evaluator, Noise};
-use crate::ir::{Dim, Entry, Graph, Value};
+use crate::ir::{Dim, Entry, Graph, Op, Value};
 use crate::ops::concat;
 use crate::schema::Code;
 use crate::schema::keys::TIME_MAJOR;
@@ -22,53 +25,57 @@ pub fn keeps_rows_apart(graph: &Graph) -> bool {
         .iter()
         .filter_map(|&input| first_symbol(graph, input))
         .collect();
-    // Inputs have a symbol each, and where they meet they broadcast.
-    let mut has_batch = |value: Value, operands: &[Dim]| {
-        let Some(own) = first_symbol(graph, value) else {
-            return false;
-        };
-        batches.extend(
-            operands
-                .iter()
-                .copied()
-                .reduce(|a, b| a.broadcast(b).unwrap_or(a)),
-        );
-        let others = graph.ty(value).dims.iter().flatten().skip(1);
-        batches.contains(&own)
-            && others
-                .map(|dim| dim.factored().1)
-                .all(|other| !batches.contains(&other))
-    };
-    for op in graph
-        .ops()
-        .filter(|op| !matches!(op.code, Code::Shape | Code::Rank))
-    {
-        let operands = op.inputs.iter().filter(|input| reached.contains(input));
-        let operands: Option<Vec<_>> = operands.map(|&input| first_symbol(graph, input)).collect();
-        let Some(operands) = operands else {
-            return false;
-        };
-        if operands.is_empty() {
+
+    for op in graph.ops() {
+        let operands: Vec<_> = op
+            .inputs
+            .iter()
+            .filter(|input| reached.contains(input))
+            .collect();
+        if operands.is_empty() || matches!(op.code, Code::Shape | Code::Rank) {
             continue;
         }
-        let may_mix = matches!(
-            op.code,
-            Code::Cumsum | Code::ReverseV2 | Code::ReverseSequence
-        ) || (matches!(op.code, Code::Gather | Code::GatherNd)
-            && reached.contains(&op.inputs[0]))
-            || (op.code == Code::UnidirectionalSequenceLstm && op.attrs.get(TIME_MAJOR))
-            || op.callees().next().is_some();
-        if may_mix
-            || !op
-                .outputs
-                .iter()
-                .all(|&output| has_batch(output, &operands))
-        {
+        let symbols = operands
+            .iter()
+            .map(|&&operand| first_symbol(graph, operand));
+        let Some(symbols) = symbols.collect::<Option<Vec<_>>>() else {
+            return false;
+        };
+        // Inputs have a symbol each, and where they meet they broadcast.
+        batches.extend(
+            symbols
+                .into_iter()
+                .reduce(|a, b| a.broadcast(b).unwrap_or(a)),
+        );
+
+        let keeps_batch = op
+            .outputs
+            .iter()
+            .all(|&output| has_batch_first(graph, output, &batches));
+        if !keeps_batch || may_mix_rows(op, &reached) {
             return false;
         }
         reached.extend(op.outputs.iter().copied());
     }
     !computes_with_sizes(graph)
+}
+
+/// Whether the first axis of `value`, and no other, is one of the `batches`.
+fn has_batch_first(graph: &Graph, value: Value, batches: &[Dim]) -> bool {
+    let is_batch = |symbol: Dim| batches.contains(&symbol);
+    let mut others = graph.ty(value).dims.iter().flatten().skip(1);
+    first_symbol(graph, value).is_some_and(is_batch)
+        && !others.any(|dim| is_batch(dim.factored().1))
+}
+
+/// These ops can move values between rows, and yet keep the shape.
+fn may_mix_rows(op: &Op, reached: &FxHashSet<Value>) -> bool {
+    match op.code {
+        Code::Cumsum | Code::ReverseV2 | Code::ReverseSequence => true,
+        Code::Gather | Code::GatherNd => reached.contains(&op.inputs[0]),
+        Code::UnidirectionalSequenceLstm => op.attrs.get(TIME_MAJOR),
+        _ => op.callees().next().is_some(),
+    }
 }
 
 /// What the rows of an array are to a model whose first axis is open.
@@ -86,45 +93,44 @@ pub enum Rows {
 pub fn try_rows(evaluator: &Evaluator, entry: &Entry, columns: &Columns) -> Rows {
     const TRIED_ROWS: usize = 4;
     let graph = &evaluator.module().graphs[entry.graph];
-    let first_runs = |keep_whole| {
-        columns
-            .runs(graph, entry, keep_whole)?
-            .take(TRIED_ROWS)
-            .collect::<Result<Vec<_>>>()
-    };
-    let fits_whole = columns
-        .runs(graph, entry, true)
-        .is_ok_and(|runs| runs.len() == 1);
-    let Some(rows) = first_runs(false)
-        .ok()
-        .filter(|rows| fits_whole && rows.len() > 1)
-    else {
-        return Rows::Samples;
-    };
-
     let run = |inputs| {
         evaluator
             .session()
             .run(entry.graph, inputs, &mut |_, _, _| {})
     };
+
+    let Ok(mut whole) = columns.runs(graph, entry, true) else {
+        return Rows::Samples;
+    };
+    let rows = columns
+        .runs(graph, entry, false)
+        .and_then(|rows| rows.take(TRIED_ROWS).collect());
+    let rows: Vec<Vec<Tensor>> = rows.unwrap_or_default();
+    if whole.len() != 1 || rows.len() < 2 {
+        return Rows::Samples;
+    }
+
     let Ok(apart) = rows.iter().cloned().map(run).collect::<Result<Vec<_>>>() else {
         return Rows::Sequence;
     };
-    let joined = |position: usize| {
-        let all = stacked(&rows, position).filter(|_| is_open(graph, graph.inputs[position]));
-        all.unwrap_or_else(|| rows[0][position].clone())
-    };
-    let together = run((0..graph.inputs.len()).map(joined).collect());
+    let together = run(joined_inputs(graph, &rows));
     if together.is_ok_and(|together| are_same_results(&apart, &together)) {
         return Rows::Samples;
     }
 
-    let runs_whole = first_runs(true).is_ok_and(|mut whole| run(whole.remove(0)).is_ok());
-    if runs_whole {
-        Rows::Either
-    } else {
-        Rows::Samples
+    match whole.next().map(|inputs| run(inputs?)) {
+        Some(Ok(_)) => Rows::Either,
+        _ => Rows::Samples,
     }
+}
+
+/// The inputs of one run on all the `rows`.
+fn joined_inputs(graph: &Graph, rows: &[Vec<Tensor>]) -> Vec<Tensor> {
+    let joined = |(position, &input): (usize, &Value)| match stacked(rows, position) {
+        Some(all) if is_open(graph, input) => all,
+        _ => rows[0][position].clone(),
+    };
+    graph.inputs.iter().enumerate().map(joined).collect()
 }
 
 fn are_same_results(apart: &[Vec<Tensor>], together: &[Tensor]) -> bool {
@@ -150,22 +156,21 @@ fn stacked(runs: &[Vec<Tensor>], position: usize) -> Option<Tensor> {
 /// Whether a size that is read as the model runs becomes a real number, whose range then depends on the count of rows.
 fn computes_with_sizes(graph: &Graph) -> bool {
     let mut sizes = FxHashSet::default();
-    graph.ops().any(|op| {
+    for op in graph.ops() {
         let reads_size =
             op.code == Code::Shape || op.inputs.iter().any(|input| sizes.contains(input));
-        sizes.extend(
-            op.outputs
-                .iter()
-                .copied()
-                .filter(|&output| reads_size && graph.dtype(output).is_integer()),
-        );
-        reads_size
-            && op.code == Code::Cast
-            && op
-                .outputs
-                .iter()
-                .any(|&output| graph.dtype(output).is_float())
-    })
+        if !reads_size {
+            continue;
+        }
+        for &output in &op.outputs {
+            if graph.dtype(output).is_integer() {
+                sizes.insert(output);
+            } else if op.code == Code::Cast && graph.dtype(output).is_float() {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 fn is_open(graph: &Graph, input: Value) -> bool {

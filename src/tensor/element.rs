@@ -2,6 +2,7 @@
 
 use super::{DType, Data, Tensor};
 use bytemuck::Pod;
+use byteorder::{ByteOrder, LittleEndian};
 use bytes::Bytes;
 use half::{bf16, f16};
 use std::borrow::Cow;
@@ -73,20 +74,28 @@ impl Tensor {
 
     /// The value that every element of a non-empty real tensor has.
     pub fn uniform_value(&self) -> Option<f64> {
+        /// Weights differ within their first few elements, so they are never read whole.
+        const PROBED_BYTES: usize = 128;
+
         let size = self.dtype.size();
         if size == 0 || self.dtype.is_complex() || self.is_empty() {
             return None;
         }
-        // Weights differ within their first few elements, so they are never read whole.
-        let mut buffer = [0; 128];
-        let probe = &mut buffer[..self.byte_len().min(128)];
-        self.read(0, probe);
         let repeats = |bytes: &[u8]| bytes[size..] == bytes[..bytes.len() - size];
-        let is_uniform = repeats(probe)
-            && (probe.len() == self.byte_len()
-                || matches!(self.content.data, Data::Splat(_))
-                || repeats(&self.bytes()));
-        is_uniform.then(|| match load(self.dtype, &probe[..size]) {
+
+        let mut buffer = [0; PROBED_BYTES];
+        let probe = &mut buffer[..self.byte_len().min(PROBED_BYTES)];
+        self.read(0, probe);
+        if !repeats(probe) {
+            return None;
+        }
+        let probe_shows_all =
+            probe.len() == self.byte_len() || matches!(self.content.data, Data::Splat(_));
+        if !probe_shows_all && !repeats(&self.bytes()) {
+            return None;
+        }
+
+        Some(match load(self.dtype, &probe[..size]) {
             Number::Integer(value) => value as f64,
             Number::Float { real, .. } => real,
         })
@@ -146,12 +155,7 @@ fn load(dtype: DType, bytes: &[u8]) -> Number {
         DType::I32 => Number::Integer(read::<i32>(bytes).into()),
         DType::I64 => Number::Integer(read::<i64>(bytes).into()),
         DType::Bool => Number::Integer((bytes[0] != 0).into()),
-        _ => Number::Integer(
-            bytes
-                .iter()
-                .rev()
-                .fold(0, |value, &byte| value << 8 | i128::from(byte)),
-        ),
+        _ => Number::Integer(LittleEndian::read_uint(bytes, bytes.len()).into()),
     }
 }
 
@@ -175,16 +179,17 @@ fn store(number: Number, dtype: DType, slot: &mut [u8]) {
         DType::C64 => slot.copy_from_slice(bytemuck::bytes_of(&[real as f32, imaginary as f32])),
         DType::C128 => slot.copy_from_slice(bytemuck::bytes_of(&[real, imaginary])),
         DType::Bool => slot[0] = u8::from(real != 0.0),
-        _ => {
-            let bits = 8 * slot.len() - usize::from(dtype.is_signed_integer());
-            let lowest = if dtype.is_signed_integer() {
-                -(1 << bits)
-            } else {
-                0
-            };
-            slot.copy_from_slice(
-                &(real as i128).clamp(lowest, (1 << bits) - 1).to_le_bytes()[..slot.len()],
-            );
-        }
+        _ => store_saturated(real, dtype, slot),
     }
+}
+
+#[inline(always)]
+fn store_saturated(real: f64, dtype: DType, slot: &mut [u8]) {
+    let is_signed = dtype.is_signed_integer();
+    let magnitude_bits = 8 * slot.len() - usize::from(is_signed);
+    let lowest = if is_signed { -(1 << magnitude_bits) } else { 0 };
+    let highest = (1 << magnitude_bits) - 1;
+
+    let value = (real as i128).clamp(lowest, highest);
+    slot.copy_from_slice(&value.to_le_bytes()[..slot.len()]);
 }

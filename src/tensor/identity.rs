@@ -5,8 +5,9 @@ use rustc_hash::FxBuildHasher;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
-/// Larger data is hashed from samples, so that hashing does not page the weights in.
+/// Larger data is hashed by its two ends, so that hashing does not page the weights in.
 const HASHED_BYTES: usize = 4096;
+const HASHED_END_BYTES: usize = 256;
 
 impl PartialEq for Tensor {
     fn eq(&self, other: &Tensor) -> bool {
@@ -26,18 +27,7 @@ fn same_data(a: &Data, b: &Data) -> bool {
         }
         (Data::Strings(a), Data::Strings(b)) => a == b,
         (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
-        (
-            Data::Scaled { base, factors, run },
-            Data::Scaled {
-                base: other,
-                factors: others,
-                run: other_run,
-            },
-        ) => {
-            run == other_run
-                && bytemuck::cast_slice::<_, u32>(factors) == bytemuck::cast_slice::<_, u32>(others)
-                && base == other
-        }
+        (Data::Scaled(a), Data::Scaled(b)) => a == b,
         (Data::Cast(a), Data::Cast(b)) => a == b,
         (Data::Rounded(a), Data::Rounded(b)) => a == b,
         _ => false,
@@ -58,13 +48,15 @@ impl Hash for Data {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match self {
             Data::Stored(bytes) if bytes.len() > HASHED_BYTES => {
-                (&bytes[..256], &bytes[bytes.len() - 256..]).hash(state);
+                bytes[..HASHED_END_BYTES].hash(state);
+                bytes[bytes.len() - HASHED_END_BYTES..].hash(state);
             }
             Data::Stored(bytes) | Data::Splat(bytes) => bytes.hash(state),
             Data::Strings(strings) => strings.hash(state),
             Data::Rounded(rounding) => rounding.base.hash(state),
             Data::Strided(view) => (&view.layout, &view.base).hash(state),
-            Data::Scaled { base, .. } | Data::Cast(base) => base.hash(state),
+            Data::Scaled(scaled) => scaled.base.hash(state),
+            Data::Cast(base) => base.hash(state),
         }
     }
 }

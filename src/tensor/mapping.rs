@@ -60,7 +60,8 @@ impl Tensor {
             Data::Stored(bytes) => release(bytes),
             Data::Strided(view) => view.base.release(),
             Data::Rounded(rounding) => rounding.base.release(),
-            Data::Scaled { base, .. } | Data::Cast(base) => base.release(),
+            Data::Scaled(scaled) => scaled.base.release(),
+            Data::Cast(base) => base.release(),
             Data::Strings(_) | Data::Splat(_) => {}
         }
     }

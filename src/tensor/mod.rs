@@ -1,18 +1,24 @@
 //! Constant tensors. A large one is a view of a mapped file, or a recipe over one, and is not read until it is written.
+//!
+//! A recipe is an operation that has not run yet: strides, a scale per channel, a cast or a rounding, on a base that may be
+//! a recipe itself. [`Tensor::read`] computes any range of its elements, so the writer can run it in chunks on all cores.
 
 mod dtype;
 mod element;
 mod identity;
+mod layout;
 mod mapping;
 mod quantized;
+mod scaled;
 mod strided;
 mod transpose;
 
 pub use dtype::DType;
 pub use element::Element;
+pub use layout::row_major_strides;
 pub use mapping::{mapped_bytes, release};
 pub use quantized::Quantization;
-pub use strided::{Span, row_major_strides};
+pub use strided::Span;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -54,12 +60,7 @@ enum Data {
     /// One element, repeated.
     Splat(Bytes),
     Strided(Strided),
-    /// Element `i` of a float32 tensor times `factors[i / run % factors.len()]`.
-    Scaled {
-        base: Tensor,
-        factors: Vec<f32>,
-        run: usize,
-    },
+    Scaled(scaled::Scaled),
     Cast(Tensor),
     Rounded(quantized::Rounding),
 }
@@ -202,13 +203,7 @@ impl Tensor {
                 .for_each(|slot| slot.copy_from_slice(element)),
             Data::Strided(view) => view.read(start, out),
             Data::Rounded(rounding) => rounding.read(self.dtype, start, out),
-            Data::Scaled { base, factors, run } => {
-                base.read(start, out);
-                pulp::Arch::new().dispatch(
-                    #[inline(always)]
-                    || scale(out.as_chunks_mut().0, start, factors, *run),
-                );
-            }
+            Data::Scaled(scaled) => scaled.read(start, out),
             Data::Cast(base) => {
                 let mut source = vec![0; out.len() / size * base.dtype.size()];
                 base.read(start, &mut source);
@@ -233,21 +228,6 @@ impl Tensor {
             Some(element) if self.len() != 1 => element.cast(dtype).broadcast(&self.shape),
             _ => Tensor::recipe(dtype, &self.shape, Data::Cast(self.clone())),
         }
-    }
-
-    /// Multiplies a float32 tensor by one factor per index of `axis`.
-    pub fn scaled(&self, axis: usize, factors: Vec<f32>) -> Tensor {
-        assert!(self.dtype == DType::F32 && factors.len() == self.shape[axis]);
-        let run = self.shape[axis + 1..].iter().product();
-        Tensor::recipe(
-            DType::F32,
-            &self.shape,
-            Data::Scaled {
-                base: self.clone(),
-                factors,
-                run,
-            },
-        )
     }
 
     /// Joins runs of `run` elements that start at the given flat indices.
@@ -284,28 +264,5 @@ impl Tensor {
             filled += len * dtype.size();
         }
         Tensor::new(dtype, shape, Data::Stored(bytes.into()))
-    }
-}
-
-#[inline(always)] // into each instruction set's copy of the caller
-fn scale(mut values: &mut [[u8; 4]], mut index: usize, factors: &[f32], run: usize) {
-    let times = |value: &mut [u8; 4], factor: f32| {
-        *value = (f32::from_le_bytes(*value) * factor).to_le_bytes()
-    };
-    // Either one factor serves a run of values, or the factors pair up with a row. Both inner loops vectorize.
-    let period = if run == 1 { factors.len() } else { run };
-    while !values.is_empty() {
-        let (part, rest) = values.split_at_mut((period - index % period).min(values.len()));
-        let first = index / run % factors.len();
-        if run == 1 {
-            part.iter_mut()
-                .zip(&factors[first..])
-                .for_each(|(value, &factor)| times(value, factor));
-        } else {
-            let factor = factors[first];
-            part.iter_mut().for_each(|value| times(value, factor));
-        }
-        index += part.len();
-        values = rest;
     }
 }

@@ -54,30 +54,27 @@ impl Quantization {
         self.scales.len() > 1
     }
 
+    /// Whether it has as many scales as a tensor of this shape needs.
     pub fn fits(&self, shape: &[usize]) -> bool {
-        match self.block_size {
-            Some(size) => {
-                shape
-                    .last()
-                    .is_some_and(|&last| last > 0 && last.is_multiple_of(size))
-                    && self.scales.len().checked_mul(size)
-                        == shape.iter().try_fold(1, |len, &own| own.checked_mul(len))
-            }
-            None => {
-                self.scales.len() == self.zero_points.len()
-                    && (self.scales.len() == 1 || shape.get(self.axis) == Some(&self.scales.len()))
-            }
-        }
+        let count = self.scales.len();
+        let Some(block_size) = self.block_size else {
+            let fits_axis = count == 1 || shape.get(self.axis) == Some(&count);
+            return fits_axis && count == self.zero_points.len();
+        };
+
+        let row_len = shape.last().copied().unwrap_or(0);
+        let len = shape.iter().try_fold(1, |len, &own| own.checked_mul(len));
+        row_len > 0 && row_len.is_multiple_of(block_size) && count.checked_mul(block_size) == len
     }
 
     /// How many consecutive elements share their parameters.
     fn run(&self, shape: &[usize]) -> usize {
-        let inner = shape.iter().skip(if self.is_per_channel() {
-            self.axis + 1
-        } else {
-            0
-        });
-        self.block_size.unwrap_or_else(|| inner.product()).max(1)
+        let len = match self.block_size {
+            Some(size) => size,
+            None if self.is_per_channel() => shape.iter().skip(self.axis + 1).product(),
+            None => shape.iter().product(),
+        };
+        len.max(1)
     }
 
     /// The scale and the zero point of the run with this number.
@@ -94,13 +91,10 @@ impl Eq for Quantization {}
 
 impl Hash for Quantization {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (
-            bytemuck::cast_slice::<_, u32>(&self.scales),
-            &self.zero_points,
-            self.axis,
-            self.block_size,
-        )
-            .hash(state);
+        bytemuck::cast_slice::<_, u32>(&self.scales).hash(state);
+        self.zero_points.hash(state);
+        self.axis.hash(state);
+        self.block_size.hash(state);
     }
 }
 
@@ -113,19 +107,18 @@ pub(super) struct Rounding {
 }
 
 impl DType {
-    /// The least and the greatest value of an integer type.
+    /// The least and the greatest value of an integer type. That of uint64 is cut to fit.
     pub(crate) fn limits(self) -> (i64, i64) {
-        let unused = 64
-            - if self.is_packed() {
-                4
-            } else {
-                8 * self.size().max(1) as u32
-            }
-            .min(64);
-        if self.is_unsigned() {
-            (0, (u64::MAX >> unused.max(1)) as i64)
+        let bits = if self.is_packed() {
+            4
         } else {
-            (i64::MIN >> unused, i64::MAX >> unused)
+            8 * self.size().clamp(1, 8)
+        };
+        let unused_bits = 64 - bits;
+        if self.is_unsigned() {
+            (0, (u64::MAX >> unused_bits.max(1)) as i64)
+        } else {
+            (i64::MIN >> unused_bits, i64::MAX >> unused_bits)
         }
     }
 }
@@ -143,24 +136,19 @@ impl Tensor {
 
     /// The real numbers that remain after storing the tensor as `dtype`.
     pub fn rounded(&self, quantization: &Quantization, dtype: DType) -> Tensor {
-        let (&[scale], &[zero_point], 1..=2) = (
-            &quantization.scales[..],
-            &quantization.zero_points[..],
-            dtype.size(),
-        ) else {
+        if quantization.is_per_channel() || dtype.size() > 2 {
             return self
                 .quantized(quantization, dtype)
                 .dequantized(quantization);
-        };
-        let [low, high] =
-            <[i64; 2]>::from(dtype.limits()).map(|limit| limit.saturating_sub(zero_point) as f32);
-        Tensor::from_vec(
-            &self.shape,
-            self.values::<f32>()
-                .iter()
-                .map(|real| (shifted((real / scale).max(low).min(high)) - SHIFT) * scale)
-                .collect(),
-        )
+        }
+
+        let (scale, zero_point) = quantization.of_run(0);
+        let grid = Grid::new(scale, zero_point, dtype);
+        let reals = self.values::<f32>();
+        let rounded = reals
+            .iter()
+            .map(|&real| (grid.shifted_steps(real) - SHIFT) * scale);
+        Tensor::from_vec(&self.shape, rounded.collect())
     }
 
     /// As float32. `quantization` must fit the shape.
@@ -177,46 +165,80 @@ impl Tensor {
 
 impl Rounding {
     pub fn read(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
-        let mut reals = vec![0f32; out.len() / dtype.size()];
-        self.base.read(index, bytemuck::cast_slice_mut(&mut reals));
-        self.base
-            .stored()
-            .into_iter()
-            .for_each(|stored| release(&stored[4 * index..][..4 * reals.len()]));
-        let ((low, high), mut reals) = (dtype.limits(), &reals[..]);
+        let reals = self.reals(index, out.len() / dtype.size());
+        let mut reals = &reals[..];
         while !reals.is_empty() {
             let len = (self.run - index % self.run).min(reals.len());
             let (scale, zero_point) = self.quantization.of_run(index / self.run);
             let (part, rest) = out.split_at_mut(len * dtype.size());
             if dtype.size() == 1 {
-                // Weights are large, so this path avoids everything that does not vectorize.
-                let (low, high) = (
-                    low.saturating_sub(zero_point) as f32,
-                    high.saturating_sub(zero_point) as f32,
-                );
-                part.iter_mut().zip(reals).for_each(|(slot, real)| {
-                    *slot = (shifted((real / scale).max(low).min(high)).to_bits() as u8)
-                        .wrapping_add(zero_point as u8)
-                });
+                round_to_bytes(reals, scale, zero_point, dtype, part);
             } else {
-                for (slot, real) in part.chunks_exact_mut(dtype.size()).zip(reals) {
-                    let stored = ((f64::from(*real) / f64::from(scale)).round() as i64)
-                        .saturating_add(zero_point)
-                        .clamp(low, high);
-                    slot.copy_from_slice(&stored.to_le_bytes()[..slot.len()]);
-                }
+                round_to_words(reals, scale, zero_point, dtype, part);
             }
-            (index, out, reals) = (index + len, rest, &reals[len..]);
+
+            index += len;
+            reals = &reals[len..];
+            out = rest;
         }
+    }
+
+    /// Each element is rounded once, so the pages that they came from can go.
+    fn reals(&self, start: usize, len: usize) -> Vec<f32> {
+        let mut reals = vec![0f32; len];
+        self.base.read(start, bytemuck::cast_slice_mut(&mut reals));
+        if let Some(stored) = self.base.stored() {
+            let size = size_of::<f32>();
+            release(&stored[start * size..][..len * size]);
+        }
+        reals
+    }
+}
+
+/// Weights are large, so this avoids everything that does not vectorize.
+fn round_to_bytes(reals: &[f32], scale: f32, zero_point: i64, dtype: DType, out: &mut [u8]) {
+    let grid = Grid::new(scale, zero_point, dtype);
+    for (slot, &real) in out.iter_mut().zip(reals) {
+        let steps = grid.shifted_steps(real).to_bits() as u8;
+        *slot = steps.wrapping_add(zero_point as u8);
+    }
+}
+
+fn round_to_words(reals: &[f32], scale: f32, zero_point: i64, dtype: DType, out: &mut [u8]) {
+    let (lowest, highest) = dtype.limits();
+    for (slot, &real) in out.chunks_exact_mut(dtype.size()).zip(reals) {
+        let steps = (f64::from(real) / f64::from(scale)).round() as i64;
+        let stored = steps.saturating_add(zero_point).clamp(lowest, highest);
+        slot.copy_from_slice(&stored.to_le_bytes()[..slot.len()]);
     }
 }
 
 /// 1.5 * 2^23: a float this large has no fraction, and a small integer added to it sits in its low bits.
 const SHIFT: f32 = 12_582_912.0;
 
-/// `SHIFT` plus `x` rounded half away from zero. The sum rounds ties to even, so the factor moves them past the middle.
-fn shifted(x: f32) -> f32 {
-    x * (1.0 + f32::EPSILON) + SHIFT
+/// The real numbers that a dtype of at most 16 bits can store, counted in steps from zero.
+struct Grid {
+    scale: f32,
+    lowest: f32,
+    highest: f32,
+}
+
+impl Grid {
+    fn new(scale: f32, zero_point: i64, dtype: DType) -> Grid {
+        let (lowest, highest) = dtype.limits();
+        Grid {
+            scale,
+            lowest: lowest.saturating_sub(zero_point) as f32,
+            highest: highest.saturating_sub(zero_point) as f32,
+        }
+    }
+
+    /// [`SHIFT`] plus the steps to `real`, rounded half away from zero.
+    fn shifted_steps(&self, real: f32) -> f32 {
+        let steps = (real / self.scale).max(self.lowest).min(self.highest);
+        // The sum rounds ties to even, so the factor first moves them past the middle.
+        steps * (1.0 + f32::EPSILON) + SHIFT
+    }
 }
 
 impl std::fmt::Display for Quantization {

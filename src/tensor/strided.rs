@@ -1,6 +1,6 @@
-//! Permuting, slicing and broadcasting as strided views, and reading such a view quickly.
+//! Permuting, slicing and broadcasting as strided views.
 
-use super::transpose::transpose;
+use super::layout::Layout;
 use super::{DType, Data, Tensor};
 use bytes::Bytes;
 use std::sync::OnceLock;
@@ -23,13 +23,6 @@ impl Span {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Hash)]
-pub(super) struct Layout {
-    offset: usize,
-    /// Extent and stride, in elements.
-    axes: Vec<(usize, isize)>,
-}
-
 #[derive(Debug)]
 pub(super) struct Strided {
     pub base: Tensor,
@@ -38,29 +31,14 @@ pub(super) struct Strided {
     base_bytes: OnceLock<Bytes>,
 }
 
-pub fn row_major_strides(shape: &[usize]) -> Vec<usize> {
-    (0..shape.len())
-        .map(|axis| shape[axis + 1..].iter().product())
-        .collect()
-}
-
 impl Tensor {
     pub fn permuted(&self, permutation: &[usize]) -> Tensor {
-        self.view(|layout| {
-            layout.axes = permutation.iter().map(|&axis| layout.axes[axis]).collect()
-        })
+        self.view(|layout| layout.permuted(permutation))
     }
 
     /// One span per axis, each within bounds.
     pub fn sliced(&self, spans: &[Span]) -> Tensor {
-        self.view(|layout| {
-            for ((extent, stride), span) in layout.axes.iter_mut().zip(spans) {
-                layout.offset = layout
-                    .offset
-                    .wrapping_add_signed(span.start as isize * *stride);
-                (*extent, *stride) = (span.len, if span.len > 1 { *stride * span.step } else { 0 });
-            }
-        })
+        self.view(|layout| layout.sliced(spans))
     }
 
     /// A slice of one axis.
@@ -76,33 +54,26 @@ impl Tensor {
 
     /// `shape` must be one that the tensor broadcasts to.
     pub fn broadcast(&self, shape: &[usize]) -> Tensor {
-        self.view(|layout| {
-            let mut own = layout.axes.iter().rev();
-            let stride = |&extent| {
-                (
-                    extent,
-                    own.next()
-                        .filter(|axis| axis.0 == extent)
-                        .map_or(0, |axis| axis.1),
-                )
-            };
-            let reversed: Vec<_> = shape.iter().rev().map(stride).collect();
-            layout.axes = reversed.into_iter().rev().collect();
-        })
+        self.view(|layout| layout.broadcast(shape))
     }
 
-    fn view(&self, change: impl FnOnce(&mut Layout)) -> Tensor {
-        let (base, mut layout) = match &self.content.data {
+    /// A view of a view is a view of the same base.
+    fn view(&self, change: impl FnOnce(&Layout) -> Layout) -> Tensor {
+        match &self.content.data {
             Data::Strided(view) if view.layout.shape() == self.shape() => {
-                (&view.base, view.layout.clone())
+                view.base.laid_out(change(&view.layout))
             }
-            _ => (self, Layout::dense(&self.shape)),
-        };
-        change(&mut layout);
-        let (dtype, shape) = (self.dtype, layout.shape());
+            _ => self.laid_out(change(&Layout::dense(&self.shape))),
+        }
+    }
+
+    /// The elements that `layout` picks, in the simplest form that holds them.
+    fn laid_out(&self, layout: Layout) -> Tensor {
+        let dtype = self.dtype;
+        let shape = layout.shape();
         let len = shape.iter().product::<usize>();
         if dtype == DType::String {
-            return base.take(&shape, 1, (0..len).map(|index| layout.position(index)));
+            return self.take(&shape, 1, (0..len).map(|index| layout.position(index)));
         }
         if len == 0 {
             return Tensor::new(dtype, &shape, Data::Stored(Bytes::new()));
@@ -110,108 +81,24 @@ impl Tensor {
         if let Some(element) = self.splat_element() {
             return Tensor::recipe(dtype, &shape, Data::Splat(element.bytes()));
         }
-        match (layout.merged().axes.as_slice(), base.stored()) {
-            ([(_, 1)], _) if len == base.len() => base.reshaped(&shape),
-            ([(_, 1)], Some(bytes)) => {
-                let start = layout.offset * dtype.size();
-                Tensor::new(
-                    dtype,
-                    &shape,
-                    Data::Stored(bytes.slice(start..start + len * dtype.size())),
-                )
+
+        if layout.is_contiguous() {
+            if len == self.len() {
+                return self.reshaped(&shape);
             }
-            _ => {
-                let view = Strided {
-                    base: base.clone(),
-                    layout,
-                    base_bytes: OnceLock::new(),
-                };
-                Tensor::recipe(dtype, &shape, Data::Strided(view))
+            if let Some(bytes) = self.stored() {
+                let start = layout.position(0) * dtype.size();
+                let part = bytes.slice(start..start + len * dtype.size());
+                return Tensor::new(dtype, &shape, Data::Stored(part));
             }
         }
-    }
-}
 
-impl Layout {
-    fn dense(shape: &[usize]) -> Layout {
-        let strides = row_major_strides(shape)
-            .into_iter()
-            .map(|stride| stride as isize);
-        Layout {
-            offset: 0,
-            axes: shape.iter().copied().zip(strides).collect(),
-        }
-    }
-
-    fn shape(&self) -> Vec<usize> {
-        self.axes.iter().map(|axis| axis.0).collect()
-    }
-
-    /// The same order of elements with as few axes as possible, and at least one.
-    fn merged(&self) -> Layout {
-        let mut axes: Vec<(usize, isize)> = Vec::new();
-        for &(extent, stride) in self.axes.iter().filter(|axis| axis.0 != 1) {
-            match axes.last_mut() {
-                Some(outer) if outer.1 == stride * extent as isize => {
-                    *outer = (outer.0 * extent, stride)
-                }
-                _ => axes.push((extent, stride)),
-            }
-        }
-        Layout {
-            offset: self.offset,
-            axes: if axes.is_empty() { vec![(1, 1)] } else { axes },
-        }
-    }
-
-    /// Where element `index` of the view lies in the base.
-    fn position(&self, mut index: usize) -> usize {
-        self.axes
-            .iter()
-            .rev()
-            .fold(self.offset, |position, &(extent, stride)| {
-                let along = index % extent;
-                index /= extent;
-                position.wrapping_add_signed(along as isize * stride)
-            })
-    }
-
-    fn copy<const SIZE: usize>(
-        &self,
-        source: &[[u8; SIZE]],
-        mut index: usize,
-        mut out: &mut [[u8; SIZE]],
-    ) {
-        let (row_len, stride) = self.axes[self.axes.len() - 1];
-        let transposed_rows = match self.axes[..] {
-            [.., (rows, 1), _] if stride > 1 => rows,
-            _ => 0,
+        let view = Strided {
+            base: self.clone(),
+            layout,
+            base_bytes: OnceLock::new(),
         };
-        while !out.is_empty() {
-            let from = self.position(index);
-            let whole_rows = match transposed_rows {
-                rows if rows > 0 && index.is_multiple_of(row_len) => {
-                    (rows - index / row_len % rows).min(out.len() / row_len)
-                }
-                _ => 0,
-            };
-            let len = if whole_rows > 0 {
-                whole_rows * row_len
-            } else {
-                (row_len - index % row_len).min(out.len())
-            };
-            let (part, rest) = out.split_at_mut(len);
-            if whole_rows > 0 {
-                transpose(&source[from..], stride as usize, part, row_len);
-            } else if stride == 1 {
-                part.copy_from_slice(&source[from..][..len]);
-            } else {
-                (0..)
-                    .zip(part)
-                    .for_each(|(i, slot)| *slot = source[from.wrapping_add_signed(i * stride)]);
-            }
-            (index, out) = (index + len, rest);
-        }
+        Tensor::recipe(dtype, &shape, Data::Strided(view))
     }
 }
 
@@ -227,9 +114,11 @@ impl Strided {
     }
 
     fn read_sized<const SIZE: usize>(&self, start: usize, out: &mut [u8]) {
-        let source = self.base_bytes.get_or_init(|| self.base.bytes());
-        self.layout
-            .merged()
-            .copy(source.as_chunks::<SIZE>().0, start, out.as_chunks_mut().0);
+        let (source, _) = self
+            .base_bytes
+            .get_or_init(|| self.base.bytes())
+            .as_chunks::<SIZE>();
+        let (out, _) = out.as_chunks_mut();
+        self.layout.merged().copy(source, start, out);
     }
 }
