@@ -61,6 +61,7 @@ KERNELS = {
     "cube": lambda a, b: a**3.0 + b,
     "rsqrt": lambda a, b: m.rsqrt(a) * b,
     "exp": lambda a, b: tf.exp(a) + b,
+    "log": lambda a, b: m.log(a) + b,
     "sinh": lambda a, b: tf.sinh(a) + b,
     "atanh": lambda a, b: tf.atanh(a) + b,
     "expm1": lambda a, b: m.expm1(a) + b,

@@ -58,13 +58,21 @@ struct Candidate<'a> {
     graph: &'a Graph,
     op: &'a Op,
     contents: &'a GraphContents,
-    /// That of the result.
-    attention: Attention,
+    /// By value.
+    attention: &'a [Attention],
 }
 
 impl Candidate<'_> {
     fn operand(&self, index: usize) -> Contents {
         self.contents.of(self.graph, self.op.inputs[index])
+    }
+
+    fn operand_attention(&self, index: usize) -> Attention {
+        self.attention[self.op.inputs[index].index()]
+    }
+
+    fn result_attention(&self) -> Attention {
+        self.attention[self.op.output().index()]
     }
 
     fn result(&self) -> Contents {
@@ -91,7 +99,7 @@ fn repair<Repair>(
                     graph,
                     op,
                     contents: &survey.contents[index],
-                    attention: survey.attention[index][op.output().index()],
+                    attention: &survey.attention[index],
                 };
                 Some((id, choose(&candidate)?))
             })

@@ -28,15 +28,17 @@ pub enum Patch {
     Empty(f64),
     /// The kernel is wrong near the largest float.
     HugeArgument,
+    /// The kernel makes a number of an infinite operand, which should pass as it is.
+    InfiniteArgument,
 }
 
 pub fn choose(candidate: &Candidate) -> Option<Vec<Patch>> {
     use Code::*;
     let op = candidate.op;
-    if !candidate.graph.is_ordinary(&op) && !is_layer(op.code) {
+    if !candidate.graph.is_ordinary(op) && !is_layer(op.code) {
         return None;
     }
-    let attention = candidate.attention;
+    let attention = candidate.result_attention();
     let mut patches = Vec::new();
 
     let result = candidate.result();
@@ -52,11 +54,15 @@ pub fn choose(candidate: &Candidate) -> Option<Vec<Patch>> {
     // These come last, since XNNPACK's average of a NaN looks like a clamped infinity.
     let loses_nan = || attention.nan.covers(candidate.operand(0).nan);
     match op.code {
-        Maximum | Minimum | Exp if loses_nan() => patches.push(Patch::Nan),
+        Maximum | Minimum | Exp | Log if loses_nan() => patches.push(Patch::Nan),
         ReduceMax | ReduceMin | AveragePool2d if loses_nan() => patches.push(Patch::NanAmongMany),
+        _ => {}
+    }
+    match op.code {
         Sqrt | Log if candidate.operand(0).peak > LARGEST_SAFE_ARGUMENT => {
             patches.push(Patch::HugeArgument)
         }
+        Log if must_pass_infinity(candidate) => patches.push(Patch::InfiniteArgument),
         _ => {}
     }
     (!patches.is_empty()).then_some(patches)
@@ -72,6 +78,22 @@ fn clamps(candidate: &Candidate) -> bool {
         BatchMatmul => false,
         code => is_layer(code),
     }
+}
+
+/// Without AVX-512, XNNPACK's LOG of infinity is 88.4.
+fn must_pass_infinity(candidate: &Candidate) -> bool {
+    let operand = candidate.operand(0);
+    let is_heeded = candidate
+        .operand_attention(0)
+        .infinity
+        .covers(operand.infinite);
+    is_heeded && operand.high == f32::INFINITY && !passes_infinity(candidate.graph, candidate.op)
+}
+
+/// Whether the op has that patch already, in a file that is converted again.
+fn passes_infinity(graph: &Graph, op: &Op) -> bool {
+    let mut readers = graph.users(op.output()).map(|id| graph.op(id));
+    readers.any(|choice| choice.code == Code::SelectV2 && choice.inputs[1] == op.inputs[0])
 }
 
 fn may_be_empty(candidate: &Candidate) -> bool {
@@ -126,6 +148,10 @@ pub fn emit(b: &mut Builder, op: &Op, patches: Vec<Patch>) -> Result<Value> {
                 let bounded = b.apply(Code::ReluN1To1, &[x])?;
                 let witness = Witness::of_clamped(repeat(b, op, bounded));
                 restore(b, result, witness, infinity)?
+            }
+            Patch::InfiniteArgument => {
+                let is_infinite = b.greater(x, f64::from(f32::MAX))?;
+                b.select(is_infinite, x, result)?
             }
             Patch::HugeArgument => rescale_huge(b, op, result)?,
         };

@@ -27,10 +27,10 @@ pub enum Replacement {
 }
 
 pub fn choose(candidate: &Candidate) -> Option<Replacement> {
-    if !candidate.graph.is_ordinary(&candidate.op) {
+    if !candidate.graph.is_ordinary(candidate.op) {
         return None;
     }
-    let attention = candidate.attention;
+    let attention = candidate.result_attention();
     match candidate.op.code {
         Code::FloorDiv => {
             let may_fail = candidate.operand(1).zero != Cause::Never;
