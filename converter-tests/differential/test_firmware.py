@@ -208,5 +208,5 @@ def test_python_writes_what_the_command_does():
     assert content == converted.path.read_bytes() and report["metadata"] == converted.report["metadata"]
     assert report["c_array"]["arena_bytes"] == converted.report["c_array"]["arena_bytes"]
     assert all((ours / name).read_bytes() == (theirs / name).read_bytes() for name in ["ssd.cc", "ssd.h"])
-    with pytest.warns(UserWarning, match="assumes"):
+    with pytest.warns(UserWarning, match="only with 'mean' and 'std'"):
         assert package.convert(SSD, metadata=True).report["metadata"]["name"] == "object detector"

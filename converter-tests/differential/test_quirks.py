@@ -52,6 +52,7 @@ def test_prepares_idle_graphs():
         result(without(guarded, "UNIQUE"), x, xnnpack=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 def test_blocks_skip_activation():
     def fuse_relu(model):
         [dense] = ops_named(model, "FULLY_CONNECTED")
@@ -62,14 +63,21 @@ def test_blocks_skip_activation():
     x = normal(4, 64)
     plain = convert(*freeze(lambda x: x @ fixed(64, 40), x), "--quantize", "int4", "--block-size", 32).path
     fused = edited(plain, fuse_relu)
-    assert result(fused, x, xnnpack=True).min() == 0
-    assert result(fused, x, xnnpack=False).min() < 0
+    assert result(fused, x, xnnpack=False).min() == 0
+
+    # LiteRT 2.4 has mended it, but the file asks only for release 2.21, and TensorFlow's own runtime is that old.
+    resolver = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    older = tf.lite.Interpreter(str(fused), experimental_op_resolver_type=resolver)
+    older.allocate_tensors()
+    older.set_tensor(older.get_input_details()[0]["index"], x)
+    older.invoke()
+    assert older.get_tensor(older.get_output_details()[0]["index"]).min() < 0
 
 
 def test_lookup_table_drops_axes():
     def skip_reshape(model):
         graph = model.subgraphs[0]
-        [reshape], [product] = ops_named(model, "RESHAPE"), ops_named(model, "MUL")
+        [reshape], [product] = ops_named(model, "EXPAND_DIMS"), ops_named(model, "MUL")
         product.inputs = [reshape.inputs[0] if index == reshape.outputs[0] else index for index in product.inputs]
         graph.operators.remove(reshape)
 
@@ -78,8 +86,7 @@ def test_lookup_table_drops_axes():
     guarded = convert(*source, "--quantize", "int8", "--calibration", save_data(x0=x[None])).path
     unguarded = edited(guarded, skip_reshape)
     assert result(guarded, x, xnnpack=True).shape == result(unguarded, x, xnnpack=False).shape == (1, 4, 8)
-    with pytest.raises(AssertionError, match=r"is declared \[1, 4, 8\], but is \(4, 8\)"):
-        result(unguarded, x, xnnpack=True)
+    assert result(unguarded, x, xnnpack=True).shape == (4, 8)
 
 
 def test_resize_breaks_xnnpack():

@@ -6,15 +6,17 @@ use crate::schema::Code::*;
 use crate::schema::keys::ADJ_Y;
 use crate::tensor::DType;
 
+/// The version of FULLY_CONNECTED that a file with blocks states.
+pub const DENSE_WITH_BLOCKS: u32 = 14;
 /// With fewer rows, the dense kernel takes the scales of blocks for those of channels.
 const LEAST_ROWS_IN_BLOCKS: i64 = 4;
 
 /// How many weights share a scale.
 #[derive(Clone, Copy, PartialEq)]
-enum Scales {
-    PerTensor,
-    PerChannel,
-    PerBlock,
+enum ScaleFor {
+    Tensor,
+    Channel,
+    Block,
 }
 
 /// The op version for an op's weights as they are stored, or `None` if no kernel takes them.
@@ -22,9 +24,9 @@ pub fn version(usage: &Usage) -> Option<u32> {
     let operand = Roles::of(usage.op).weights.start;
     let quantization = usage.quantization(operand)?;
     let scales = match quantization.block_size {
-        Some(_) => Scales::PerBlock,
-        None if quantization.is_per_channel() => Scales::PerChannel,
-        None => Scales::PerTensor,
+        Some(_) => ScaleFor::Block,
+        None if quantization.is_per_channel() => ScaleFor::Channel,
+        None => ScaleFor::Tensor,
     };
     match usage.dtype(operand)? {
         DType::I8 => int8_version(usage, scales),
@@ -33,39 +35,39 @@ pub fn version(usage: &Usage) -> Option<u32> {
     }
 }
 
-fn int8_version(usage: &Usage, scales: Scales) -> Option<u32> {
+fn int8_version(usage: &Usage, scales: ScaleFor) -> Option<u32> {
     Some(match (usage.op.code, scales) {
-        (_, Scales::PerBlock) => return None,
+        (_, ScaleFor::Block) => return None,
         (Conv2d, _) if has_groups(usage) => return None,
-        (Conv2d, Scales::PerTensor) => 2,
-        (Conv2d, Scales::PerChannel) => 5,
-        (DepthwiseConv2d, Scales::PerChannel) => 6,
+        (Conv2d, ScaleFor::Tensor) => 2,
+        (Conv2d, ScaleFor::Channel) => 5,
+        (DepthwiseConv2d, ScaleFor::Channel) => 6,
         (TransposeConv, _) => 2,
-        (FullyConnected, Scales::PerTensor) => 9,
-        (FullyConnected, Scales::PerChannel) => 12,
-        (BatchMatmul, Scales::PerTensor) if is_one_plain_matrix(usage) => 4,
-        (UnidirectionalSequenceLstm, Scales::PerTensor) => 3,
-        (EmbeddingLookup, Scales::PerTensor) => 3,
-        (EmbeddingLookup, Scales::PerChannel) => 4,
+        (FullyConnected, ScaleFor::Tensor) => 9,
+        (FullyConnected, ScaleFor::Channel) => 12,
+        (BatchMatmul, ScaleFor::Tensor) if is_one_plain_matrix(usage) => 4,
+        (UnidirectionalSequenceLstm, ScaleFor::Tensor) => 3,
+        (EmbeddingLookup, ScaleFor::Tensor) => 3,
+        (EmbeddingLookup, ScaleFor::Channel) => 4,
         _ => return None,
     })
 }
 
-fn int4_version(usage: &Usage, scales: Scales, sizes: &[i64]) -> Option<u32> {
+fn int4_version(usage: &Usage, scales: ScaleFor, sizes: &[i64]) -> Option<u32> {
     // Two weights share a byte, and the kernels want each row to start at one.
     let &[rows, .., row_length] = sizes else {
         return None;
     };
     let blocks_fit = sizes.len() == 2 && rows >= LEAST_ROWS_IN_BLOCKS;
-    if row_length % 2 != 0 || (scales == Scales::PerBlock && !blocks_fit) {
+    if row_length % 2 != 0 || (scales == ScaleFor::Block && !blocks_fit) {
         return None;
     }
     // No version stands for blocks. The newest ones make a runtime that would misread them refuse the file.
     Some(match (usage.op.code, scales) {
-        (FullyConnected, Scales::PerBlock) => 14,
+        (FullyConnected, ScaleFor::Block) => DENSE_WITH_BLOCKS,
         (FullyConnected, _) => 12,
         (Conv2d, _) if !has_groups(usage) => 7,
-        (EmbeddingLookup, Scales::PerBlock) => 5,
+        (EmbeddingLookup, ScaleFor::Block) => 5,
         (EmbeddingLookup, _) => 4,
         _ => return None,
     })

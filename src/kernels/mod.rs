@@ -17,6 +17,7 @@ mod runtime;
 mod table;
 mod usage;
 
+pub use hybrid::DENSE_WITH_BLOCKS;
 pub use integer::{IntegerRule, has_integer_kernel, integer_rule};
 pub use obstacle::{Blocked, Obstacle, reason};
 pub use proposal::Proposal;

@@ -10,7 +10,7 @@ pub enum Quirk {
     OverwritesBehindViews,
     /// IF and WHILE prepare a graph that they do not run, and fail on shapes that it would never see.
     PreparesIdleGraphs,
-    /// The built-in dense kernel for blocks of weights leaves out a fused activation.
+    /// Before LiteRT 2.4, the built-in dense kernel for blocks of weights leaves out a fused activation. No op version tells.
     BlocksSkipActivation,
     /// XNNPACK makes a lookup table of an int8 op with one constant number, and forgets the axes that it adds.
     LookupTableDropsAxes,

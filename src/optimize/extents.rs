@@ -55,7 +55,7 @@ impl Broadcasts {
     /// Returns whether an extent of the result turned out to have an earlier name.
     fn learn(&mut self, graph: &Graph, op: &Op) -> bool {
         let own_axes = match op.code {
-            _ if !graph.is_ordinary(&op) => return false,
+            _ if !graph.is_ordinary(op) => return false,
             Code::BatchMatmul => 2,
             code if is_elementwise(code) => 0,
             _ => return false,

@@ -30,7 +30,7 @@ pub fn sole_callers(module: &Module, code: Code) -> Vec<Caller> {
         for id in graph.op_ids() {
             let op = graph.op(id);
             if op.code == code
-                && graph.is_ordinary(&op)
+                && graph.is_ordinary(op)
                 && op.callees().all(|(_, callee)| calls[callee] == 1)
             {
                 callers.push(Caller { graph: index, id });

@@ -93,7 +93,7 @@ fn use_constant_shape(b: &mut Builder, op: &Op) -> Option<Value> {
 /// For each axis of a transpose's result, the axis of its input, if they are known.
 pub fn permutation(graph: &Graph, transpose: &Op) -> Option<Vec<usize>> {
     // Nothing has checked the operands of an opaque op.
-    require(graph.is_ordinary(&transpose))?;
+    require(graph.is_ordinary(transpose))?;
     let axes = graph.fact(transpose.inputs[1]).ints()?;
     axes.iter()
         .map(|&axis| axis_index(axis, axes.len()).ok())

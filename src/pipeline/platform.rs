@@ -43,6 +43,15 @@ pub fn quantization_for(options: &Options, platform: &Platform) -> Result<Settin
             )
         );
     }
+    let asks_for_one_scale = options.per_tensor || options.per_tensor_dense;
+    ensure!(
+        options.block_size.is_none() || !asks_for_one_scale,
+        error!(
+            InvalidOptions,
+            "--block-size cannot go with one scale per tensor"
+        )
+    );
+
     Ok(Settings {
         mode: options.quantize,
         per_tensor: options.per_tensor,

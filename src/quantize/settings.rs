@@ -171,13 +171,7 @@ impl Settings {
             self.mode == Some(Quantize::Int4),
             error!(InvalidOptions, "--block-size needs --quantize int4")
         );
-        ensure!(
-            !self.per_tensor && !self.per_tensor_dense,
-            error!(
-                InvalidOptions,
-                "--block-size cannot go with one scale per tensor"
-            )
-        );
+
         ensure!(
             size > 0 && size.is_multiple_of(BLOCK_MULTIPLE),
             error!(

@@ -156,12 +156,19 @@ fn needs_all_bits(graph: &Graph, op: &Op) -> bool {
             .flatten()
             .any(|value| i32::try_from(value).is_err())
     };
-    matches!(
+    let works_on_bits = matches!(
         op.code,
         Code::Bitcast | Code::Custom | Code::RightShift | Code::BitwiseXor | Code::BitwiseAnd
-    ) || Usage::of(graph, op)
-        .operands()
-        .any(|input| graph.dtype(input) == I64 && overflows(input))
+    );
+    let gives_only_int64 = matches!(
+        op.code,
+        Code::Where | Code::HashtableSize | Code::HashtableFind
+    );
+    works_on_bits
+        || gives_only_int64
+        || Usage::of(graph, op)
+            .operands()
+            .any(|input| graph.dtype(input) == I64 && overflows(input))
 }
 
 pub fn narrow_graph(graph: &mut Graph) {

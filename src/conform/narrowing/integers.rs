@@ -128,7 +128,7 @@ impl Whole {
             let cast = graph.op(graph.producer(float)?);
             let value = *cast.inputs.first()?;
             if cast.code != Code::Cast
-                || !graph.is_ordinary(&cast)
+                || !graph.is_ordinary(cast)
                 || !graph.dtype(value).is_integer()
             {
                 return None;

@@ -4,6 +4,7 @@ use super::Chooser;
 use super::tables::is_lookup;
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{ErrorKind, first_few};
+use crate::kernels::DENSE_WITH_BLOCKS;
 use crate::ops::Roles;
 use crate::quantize::Quantize;
 use crate::quantize::plan::{OpPlan, Plan, Precision};
@@ -130,9 +131,17 @@ impl Chooser<'_> {
         });
         places.first()?;
         let ops = self.labels(&places);
+        let reason = if self
+            .platform
+            .has_version(Code::FullyConnected, DENSE_WITH_BLOCKS)
+        {
+            format!("blocks of {size} do not fit their weights")
+        } else {
+            format!("{} has no kernel for blocks", self.platform)
+        };
         Some(diagnostic!(
             NoEffect,
-            "these ops have a scale per channel, since blocks of {size} do not fit their weights: {ops}"
+            "these ops have no scale per block, since {reason}: {ops}"
         ))
     }
 
