@@ -9,47 +9,82 @@ use crate::tensor::DType;
 
 /// A kernel's own copy of a tensor's shape, or of its description.
 const SMALL_RECORD: u64 = 32;
+/// 513 entries of int16.
 const SOFTMAX_TABLE: u64 = 2 * 513;
+/// An int32 or a float.
+const WORD: u64 = 4;
+const INT64: u64 = 8;
+const POINTER: u64 = 8;
+/// An option that is a list has room for eight items and their number.
+const LIST_OPTION: u64 = 9 * WORD;
+
+// Positions of operands.
+const INPUT: usize = 0;
+const WEIGHTS: usize = 1;
+const REDUCED_AXES: usize = 1;
+const TRANSPOSE_CONV_INPUT: usize = 2;
+const TRANSPOSE_CONV_BIAS: usize = 3;
+const SVDF_TIME_WEIGHTS: usize = 2;
+const SVDF_STATE: usize = 4;
+const LSTM_CELL_STATE: usize = 19;
+const DETECTION_SCORES: usize = 1;
+const DETECTION_ANCHORS: usize = 2;
+
+const LSTM_GATES: usize = 4;
+const BOX_COORDINATES: u64 = 4;
 
 /// The buffers that an op keeps for as long as the interpreter lives.
 pub fn persistent(graph: &Graph, op: &Op) -> Vec<u64> {
-    let options = op
-        .code
-        .fields()
-        .iter()
-        .map(|field| if field.is_vector { 36 } else { 4 })
-        .sum();
-    let (operand, mut buffers) = (operands(op), vec![options, record(op.code)]);
-    let weights = graph.ty(operand(1)).sizes().unwrap_or_default();
-    let per_channel =
-        |axis: usize| [4 * weights.get(axis).map_or(1, |size| size.unsigned_abs()); 2];
+    let weights = operand(op, WEIGHTS);
+    let is_per_channel = graph
+        .quantization(weights)
+        .is_some_and(|stored| stored.is_per_channel());
+
+    let mut buffers = vec![parsed_options(op.code), record(op.code)];
     match op.code {
-        // A multiplier and a shift for each channel, which the convolutions reserve in float too.
-        Code::Conv2d | Code::TransposeConv => buffers.extend(per_channel(0)),
-        Code::DepthwiseConv2d => buffers.extend(per_channel(3)),
-        Code::FullyConnected
-            if graph
-                .quantization(operand(1))
-                .is_some_and(|stored| stored.is_per_channel()) =>
-        {
-            buffers.extend(per_channel(0))
+        // The convolutions reserve these in float too.
+        Code::Conv2d | Code::TransposeConv => {
+            buffers.extend(multipliers_and_shifts(graph, weights, 0))
         }
-        Code::Softmax if graph.dtype(operand(0)) == DType::I16 => {
+        Code::DepthwiseConv2d => buffers.extend(multipliers_and_shifts(graph, weights, 3)),
+        Code::FullyConnected if is_per_channel => {
+            buffers.extend(multipliers_and_shifts(graph, weights, 0))
+        }
+        Code::Softmax if graph.dtype(operand(op, INPUT)) == DType::I16 => {
             buffers.extend([SOFTMAX_TABLE; 2])
         }
         Code::BatchMatmul => {
-            let transposed = [op.attrs.get(ADJ_X), !op.attrs.get(ADJ_Y)];
-            for side in (0..2).filter(|&side| transposed[side]) {
-                buffers.extend([
-                    SMALL_RECORD,
-                    SMALL_RECORD,
-                    stored_bytes(graph, operand(side)),
-                ]);
+            if op.attrs.get(ADJ_X) {
+                buffers.extend(transposed_copy(graph, operand(op, INPUT)));
+            }
+            if !op.attrs.get(ADJ_Y) {
+                buffers.extend(transposed_copy(graph, weights));
             }
         }
         _ => {}
     }
     buffers
+}
+
+fn parsed_options(code: Code) -> u64 {
+    let fields = code.fields().iter();
+    fields
+        .map(|field| if field.is_vector { LIST_OPTION } else { WORD })
+        .sum()
+}
+
+/// One of each for every output channel.
+fn multipliers_and_shifts(graph: &Graph, weights: Value, channel_axis: usize) -> [u64; 2] {
+    let sizes = graph.ty(weights).sizes().unwrap_or_default();
+    let channels = sizes
+        .get(channel_axis)
+        .map_or(1, |size| size.unsigned_abs());
+    [WORD * channels; 2]
+}
+
+/// Its description, its shape and its elements.
+fn transposed_copy(graph: &Graph, value: Value) -> [u64; 3] {
+    [SMALL_RECORD, SMALL_RECORD, stored_bytes(graph, value)]
 }
 
 /// What a kernel works out once, such as its padding and its multipliers.
@@ -71,89 +106,111 @@ fn record(code: Code) -> u64 {
 
 /// The buffers that an op needs only while it runs.
 pub fn scratch(graph: &Graph, op: &Op) -> Vec<u64> {
-    let operand = operands(op);
-    let rank = 4 * graph.ty(operand(0)).rank().unwrap_or(0) as u64;
-    let (dtype, results) = (
-        graph.dtype(operand(0)),
-        op.outputs.first().map_or(0, |&result| count(graph, result)),
-    );
     match op.code {
-        Code::Conv2d | Code::DepthwiseConv2d | Code::FullyConnected
-            if graph.dtype(operand(1)) == DType::I4 =>
-        {
-            vec![count(graph, operand(1))]
-        }
-        Code::TransposeConv => match graph.dtype(operand(2)) {
-            DType::I8 => vec![4 * results],
-            DType::I16 if graph.dtype(operand(3)) == DType::I16 => {
-                vec![8 * count(graph, operand(3)), 8 * results]
-            }
-            DType::I16 => vec![8 * results],
-            _ => Vec::new(),
-        },
-        Code::Mean | Code::Sum if matches!(dtype, DType::I8 | DType::I16) => {
-            vec![4 * results, rank, 4 * count(graph, operand(1))]
-        }
+        Code::Conv2d | Code::DepthwiseConv2d | Code::FullyConnected => unpacked_weights(graph, op),
+        Code::TransposeConv => transpose_conv_scratch(graph, op),
         Code::Mean | Code::Sum | Code::ReduceMax | Code::ReduceMin | Code::ReduceAll => {
-            vec![rank, 4 * count(graph, operand(1))]
+            reduction_scratch(graph, op)
         }
-        Code::MirrorPad => vec![rank; 2],
-        Code::AddN => vec![8 * op.inputs.len() as u64],
-        // One buffer like the cell state for each gate.
-        Code::UnidirectionalSequenceLstm => vec![stored_bytes(graph, operand(19)); 4],
-        Code::Svdf => {
-            let memory = graph
-                .ty(operand(2))
-                .shape()
-                .and_then(|shape| shape.get(1).copied())
-                .unwrap_or(1)
-                .max(1);
-            let filtered = 4 * count(graph, operand(4)) / memory as u64;
-            if dtype == DType::I8 {
-                vec![filtered, 4 * results]
-            } else {
-                vec![filtered]
-            }
+        Code::MirrorPad => vec![index_bytes(graph, op); 2],
+        Code::AddN => vec![POINTER * op.inputs.len() as u64],
+        Code::UnidirectionalSequenceLstm => {
+            vec![stored_bytes(graph, operand(op, LSTM_CELL_STATE)); LSTM_GATES]
         }
-        Code::Custom if op.name() == DETECTION => detection(graph, op),
+        Code::Svdf => svdf_scratch(graph, op),
+        Code::Custom if op.name() == DETECTION => detection_scratch(graph, op),
         _ => Vec::new(),
     }
 }
 
-fn detection(graph: &Graph, op: &Op) -> Vec<u64> {
-    let options = Flex::decode(&op.attrs.get(CUSTOM_OPTIONS)).ok();
-    let number = |key| {
-        options
-            .as_ref()
-            .and_then(|options| options.get(key).number())
-            .unwrap_or(0.0) as u64
-    };
-    let (most, classes, operand) = (
-        number("max_detections"),
-        number("num_classes"),
-        operands(op),
-    );
-    let boxes = count(graph, operand(2)) / 4;
-    // In words for each box: corners, three lists over the boxes, three over the detections, and two for sorting.
-    let words = [
-        4,
-        1,
-        1,
-        1,
-        most,
-        most,
-        most,
-        classes.max(most),
-        boxes.min(most),
-    ];
-    let lists = words.map(|words| words.saturating_mul(4 * boxes));
-    [boxes, 4 * count(graph, operand(1))]
-        .into_iter()
-        .chain(lists)
-        .collect()
+/// Weights of four bits are widened to a byte each.
+fn unpacked_weights(graph: &Graph, op: &Op) -> Vec<u64> {
+    let weights = operand(op, WEIGHTS);
+    match graph.dtype(weights) {
+        DType::I4 => vec![count(graph, weights)],
+        _ => Vec::new(),
+    }
 }
 
-/// An op that a file pins may have fewer operands than its kernel expects.
-fn operands(op: &Op) -> impl Fn(usize) -> Value {
-    |index| op.inputs.get(index).copied().unwrap_or(Value::ABSENT)
+/// An accumulator for each result, and a widened copy of an int16 bias.
+fn transpose_conv_scratch(graph: &Graph, op: &Op) -> Vec<u64> {
+    let results = result_count(graph, op);
+    let bias = operand(op, TRANSPOSE_CONV_BIAS);
+    match graph.dtype(operand(op, TRANSPOSE_CONV_INPUT)) {
+        DType::I8 => vec![WORD * results],
+        DType::I16 if graph.dtype(bias) == DType::I16 => {
+            vec![INT64 * count(graph, bias), INT64 * results]
+        }
+        DType::I16 => vec![INT64 * results],
+        _ => Vec::new(),
+    }
+}
+
+fn reduction_scratch(graph: &Graph, op: &Op) -> Vec<u64> {
+    let adds = matches!(op.code, Code::Mean | Code::Sum);
+    let is_quantized = matches!(graph.dtype(operand(op, INPUT)), DType::I8 | DType::I16);
+
+    let mut buffers = Vec::new();
+    if adds && is_quantized {
+        buffers.push(WORD * result_count(graph, op));
+    }
+    buffers.push(index_bytes(graph, op));
+    buffers.push(WORD * count(graph, operand(op, REDUCED_AXES)));
+    buffers
+}
+
+fn svdf_scratch(graph: &Graph, op: &Op) -> Vec<u64> {
+    let time_weights = graph.ty(operand(op, SVDF_TIME_WEIGHTS)).shape();
+    let memory = time_weights
+        .and_then(|shape| shape.get(1).copied())
+        .unwrap_or(1);
+    let state = count(graph, operand(op, SVDF_STATE));
+
+    let mut buffers = vec![WORD * state / memory.max(1) as u64];
+    if graph.dtype(operand(op, INPUT)) == DType::I8 {
+        buffers.push(WORD * result_count(graph, op));
+    }
+    buffers
+}
+
+fn detection_scratch(graph: &Graph, op: &Op) -> Vec<u64> {
+    let options = Flex::decode(&op.attrs.get(CUSTOM_OPTIONS)).unwrap_or(Flex::Null);
+    let detections = options.get("max_detections").number().unwrap_or(0.0) as u64;
+    let classes = options.get("num_classes").number().unwrap_or(0.0) as u64;
+    let boxes = count(graph, operand(op, DETECTION_ANCHORS)) / BOX_COORDINATES;
+    let scores = count(graph, operand(op, DETECTION_SCORES));
+
+    // Corners, three lists over the boxes, three over the detections, and two for sorting.
+    let words_per_box = [
+        BOX_COORDINATES,
+        1,
+        1,
+        1,
+        detections,
+        detections,
+        detections,
+        classes.max(detections),
+        boxes.min(detections),
+    ];
+
+    let mut buffers = vec![boxes, WORD * scores];
+    for words in words_per_box {
+        buffers.push(words.saturating_mul(WORD * boxes));
+    }
+    buffers
+}
+
+/// An index into the input has a word for each axis.
+fn index_bytes(graph: &Graph, op: &Op) -> u64 {
+    let rank = graph.ty(operand(op, INPUT)).rank().unwrap_or(0);
+    WORD * rank as u64
+}
+
+fn result_count(graph: &Graph, op: &Op) -> u64 {
+    op.outputs.first().map_or(0, |&result| count(graph, result))
+}
+
+/// An opaque op may have fewer operands than its kernel expects.
+fn operand(op: &Op, position: usize) -> Value {
+    op.inputs.get(position).copied().unwrap_or(Value::ABSENT)
 }

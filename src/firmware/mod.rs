@@ -4,6 +4,7 @@ mod arena;
 mod cpp;
 mod kernels;
 mod plan;
+mod timeline;
 
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind, error, unsupported};
