@@ -4,7 +4,9 @@
 mod archive;
 mod compose;
 mod description;
+mod flatten;
 mod inputs;
+mod json;
 mod normalization;
 mod outputs;
 mod port;

@@ -1,7 +1,8 @@
 //! The user's JSON and label files, checked as far as they can be without the model.
 
+use super::json::{Node, read_text};
 use super::{Metadata, Origin};
-use crate::error::{error, printable, suggestion};
+use crate::error::{error, printable};
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use std::path::Path;
@@ -11,6 +12,13 @@ pub const ABOUT: [&str; 5] = ["name", "description", "version", "author", "licen
 const INPUT_KEYS: [&str; 5] = ["content", "mean", "std", "sample_rate", "channels"];
 const OUTPUT_KEYS: [&str; 4] = ["labels", "display_names", "score_threshold", "box_order"];
 const EDGES: [&str; 4] = ["left", "top", "right", "bottom"];
+const CONTENTS: [(&str, Content); 3] = [
+    ("image", Content::Image),
+    ("audio", Content::Audio),
+    ("feature", Content::Feature),
+];
+const BYTE_ORDER_MARK: char = '\u{feff}';
+const LINE_BREAKS: [char; 2] = ['\n', '\r'];
 
 /// A value, and its path in the JSON, for messages.
 #[derive(Clone)]
@@ -24,7 +32,7 @@ impl<T> Given<T> {
         error!(InvalidOptions, "'{}': {problem}", printable(&self.key))
     }
 
-    fn with<U>(&self, value: U) -> Given<U> {
+    pub(super) fn with<U>(&self, value: U) -> Given<U> {
         Given {
             key: self.key.clone(),
             value,
@@ -98,293 +106,198 @@ pub struct Output {
 
 impl Request {
     pub fn read(Metadata(origin): &Metadata) -> Result<Request> {
-        let (origin, text, folder) = match origin {
-            Origin::File(path) => (path.display().to_string(), read_text(path)?, path.parent()),
-            Origin::Json(text) => (
-                "--metadata".into(),
-                text.trim_start_matches('\u{feff}').into(),
-                None,
-            ),
-        };
-        Request::parse(origin.clone(), &text, folder.unwrap_or(Path::new(""))).context(origin)
+        let working_folder = Path::new("");
+        match origin {
+            Origin::File(path) => {
+                let origin = path.display().to_string();
+                let folder = path.parent().unwrap_or(working_folder);
+                Request::parse(&origin, &read_text(path)?, folder).context(origin)
+            }
+            Origin::Json(text) => {
+                let origin = String::from("--metadata");
+                let text = text.trim_start_matches(BYTE_ORDER_MARK);
+                Request::parse(&origin, text, working_folder).context(origin)
+            }
+        }
     }
 
-    fn parse(origin: String, text: &str, folder: &Path) -> Result<Request> {
-        let json: Value = serde_json::from_str(text).map_err(|cause| {
-            error!(
-                InvalidOptions,
-                "it is not JSON: {cause}\nfor a file of labels, give {{\"labels\": \"labels.txt\"}}"
-            )
-        })?;
-        if !json.is_object() {
-            return Err(error!(
-                InvalidOptions,
-                "it must hold an object, such as {{\"labels\": \"labels.txt\"}}"
-            ));
-        }
+    /// Label files are looked for in `folder`.
+    fn parse(origin: &str, text: &str, folder: &Path) -> Result<Request> {
+        let json = parse_object(text)?;
         let top = Node {
             key: String::new(),
             value: &json,
         };
         top.allow(&[&ABOUT, &INPUT_KEYS, &OUTPUT_KEYS, &["inputs", "outputs"]])?;
-        let about = ABOUT
-            .iter()
-            .filter_map(|&key| Some(top.child(key)?.text().map(|text| (key.into(), text.into()))));
-        let named = |key| top.child(key).map_or(Ok(Vec::new()), |node| node.members());
-        let input = |(name, node): (String, Node)| {
-            node.allow(&[&["description"], &INPUT_KEYS])?;
-            Ok(node.with((
-                name,
-                Input {
-                    description: node.description()?,
-                    ..node.input()?
-                },
-            )))
-        };
-        let output = |(name, node): (String, Node)| {
-            node.allow(&[&["description", "role"], &OUTPUT_KEYS])?;
-            Ok(node.with((
-                name,
-                Output {
-                    description: node.description()?,
-                    ..node.output(folder)?
-                },
-            )))
-        };
+
         Ok(Request {
-            origin,
-            about: about.collect::<Result<_>>()?,
-            any_input: top.input()?,
-            any_output: top.output(folder)?,
-            inputs: named("inputs")?
-                .into_iter()
-                .map(input)
-                .collect::<Result<_>>()?,
-            outputs: named("outputs")?
-                .into_iter()
-                .map(output)
-                .collect::<Result<_>>()?,
+            origin: origin.into(),
+            about: about(&top)?,
+            any_input: input(&top, None)?,
+            any_output: output(&top, None, folder)?,
+            inputs: named_inputs(&top)?,
+            outputs: named_outputs(&top, folder)?,
         })
     }
 }
 
-type Node<'a> = Given<&'a Value>;
+fn parse_object(text: &str) -> Result<Value> {
+    const EXAMPLE: &str = r#"{"labels": "labels.txt"}"#;
+    match serde_json::from_str::<Value>(text) {
+        Ok(json) if json.is_object() => Ok(json),
+        Ok(_) => Err(error!(
+            InvalidOptions,
+            "it must hold an object, such as {EXAMPLE}"
+        )),
+        Err(cause) => Err(error!(
+            InvalidOptions,
+            "it is not JSON: {cause}\nfor a file of labels, give {EXAMPLE}"
+        )),
+    }
+}
 
-impl<'a> Node<'a> {
-    fn at(&self, key: &str, value: &'a Value) -> Node<'a> {
-        Node {
-            key: if self.key.is_empty() {
-                key.into()
-            } else {
-                format!("{}.{key}", self.key)
-            },
-            value,
+fn about(top: &Node) -> Result<Map<String, Value>> {
+    let mut about = Map::new();
+    for key in ABOUT {
+        if let Some(node) = top.child(key) {
+            about.insert(key.into(), node.text()?.into());
         }
     }
-
-    fn child(&self, key: &str) -> Option<Node<'a>> {
-        self.value
-            .get(key)
-            .filter(|value| !value.is_null())
-            .map(|value| self.at(key, value))
-    }
-
-    fn get<T>(
-        &self,
-        key: &str,
-        parse: impl FnOnce(&Node<'a>) -> Result<T>,
-    ) -> Result<Option<Given<T>>> {
-        self.child(key)
-            .map(|node| Ok(node.with(parse(&node)?)))
-            .transpose()
-    }
-
-    fn expected(&self, what: &str) -> anyhow::Error {
-        self.error(format!("it must be {what}, not {}", self.value))
-    }
-
-    fn members(&self) -> Result<Vec<(String, Node<'a>)>> {
-        let object = self
-            .value
-            .as_object()
-            .ok_or_else(|| self.expected("an object, in braces"))?;
-        Ok(object
-            .iter()
-            .map(|(key, value)| (key.clone(), self.at(key, value)))
-            .collect())
-    }
-
-    fn allow(&self, keys: &[&[&str]]) -> Result<()> {
-        let keys = keys.concat();
-        let unknown = self
-            .members()?
-            .into_iter()
-            .find(|(key, _)| !keys.contains(&key.as_str()));
-        unknown.map_or(Ok(()), |(key, node)| {
-            let nearest = suggestion(&key, keys.iter().copied());
-            Err(node.error(format!(
-                "there is no such key; the keys here are {}{nearest}",
-                keys.join(", ")
-            )))
-        })
-    }
-
-    fn input(&self) -> Result<Input> {
-        let contents = [
-            ("image", Content::Image),
-            ("audio", Content::Audio),
-            ("feature", Content::Feature),
-        ];
-        let divisors = |node: &Node| {
-            Some(node.numbers()?)
-                .filter(|all| all.iter().all(|&std| std > 0.0))
-                .ok_or_else(|| node.expected("above 0"))
-        };
-        Ok(Input {
-            description: None,
-            content: self.get("content", |node| node.choice(&contents))?,
-            mean: self.get("mean", Node::numbers)?,
-            std: self.get("std", divisors)?,
-            sample_rate: self.get("sample_rate", Node::count)?,
-            channels: self.get("channels", Node::count)?,
-        })
-    }
-
-    fn output(&self, folder: &Path) -> Result<Output> {
-        let translation = |(locale, node): (String, Node)| {
-            if locale.is_empty()
-                || !locale
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
-            {
-                return Err(node.error("the key must be a locale, such as fr or pt-BR"));
-            }
-            Ok((locale, node.with(node.labels(folder)?)))
-        };
-        Ok(Output {
-            description: None,
-            role: self.get("role", |node| {
-                node.choice(&Role::ALL.map(|role| (role.key(), role)))
-            })?,
-            labels: self.get("labels", |node| node.labels(folder))?,
-            display_names: self.get("display_names", |node| {
-                node.members()?.into_iter().map(translation).collect()
-            })?,
-            score_threshold: self.get("score_threshold", |node| {
-                finite(node.value).ok_or_else(|| node.expected("a number"))
-            })?,
-            box_order: self.get("box_order", Node::box_order)?,
-        })
-    }
-
-    fn description(&self) -> Result<Option<String>> {
-        self.child("description")
-            .map(|node| node.text())
-            .transpose()
-    }
-
-    fn text(&self) -> Result<String> {
-        self.value
-            .as_str()
-            .map(Into::into)
-            .ok_or_else(|| self.expected("text, in quotes"))
-    }
-
-    fn count(&self) -> Result<u32> {
-        let count = self
-            .value
-            .as_u64()
-            .and_then(|count| u32::try_from(count).ok())
-            .filter(|&count| count > 0);
-        count.ok_or_else(|| self.expected("a whole number above 0"))
-    }
-
-    fn numbers(&self) -> Result<Vec<f32>> {
-        let items = self
-            .value
-            .as_array()
-            .map_or(std::slice::from_ref(self.value), Vec::as_slice);
-        let numbers = items
-            .iter()
-            .map(finite)
-            .collect::<Option<Vec<_>>>()
-            .filter(|numbers| !numbers.is_empty());
-        numbers.ok_or_else(|| self.expected("a number, or a list with one for each channel"))
-    }
-
-    fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
-        let names = || {
-            choices
-                .iter()
-                .map(|choice| format!("\"{}\"", choice.0))
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        let chosen = choices.iter().find(|choice| self.value == choice.0);
-        chosen
-            .map(|choice| choice.1)
-            .ok_or_else(|| self.expected(&format!("one of {}", names())))
-    }
-
-    fn box_order(&self) -> Result<[usize; 4]> {
-        let edges = self.value.as_array().filter(|edges| edges.len() == 4);
-        let positions = EDGES
-            .iter()
-            .map(|edge| edges?.iter().position(|given| given == edge));
-        let positions = positions
-            .collect::<Option<Vec<_>>>()
-            .and_then(|positions| positions.try_into().ok());
-        positions.ok_or_else(|| self.expected(&format!("{EDGES:?} in some order")))
-    }
-
-    fn labels(&self, folder: &Path) -> Result<Vec<String>> {
-        let labels: Vec<String> = match self.value {
-            Value::String(file) => {
-                let text = read_text(&folder.join(file))
-                    .with_context(|| format!("'{}'", printable(&self.key)))?;
-                let text = text.replace("\r\n", "\n");
-                text.trim_end()
-                    .split_terminator(['\n', '\r'])
-                    .map(|line| line.trim().into())
-                    .collect()
-            }
-            Value::Array(items) => {
-                let label = |(index, item)| {
-                    let node = self.at(&format!("{index}"), item);
-                    Some(node.text()?)
-                        .filter(|text| !text.contains(['\n', '\r']))
-                        .ok_or_else(|| node.expected("one line"))
-                };
-                items.iter().enumerate().map(label).collect::<Result<_>>()?
-            }
-            _ => {
-                return Err(
-                    self.expected("a list of names, or the name of a file with one on each line")
-                );
-            }
-        };
-        Some(labels)
-            .filter(|labels| !labels.is_empty())
-            .ok_or_else(|| self.error("it has no labels; give one for each class"))
-    }
+    Ok(about)
 }
 
-fn finite(value: &Value) -> Option<f32> {
-    value
-        .as_f64()
-        .map(|number| number as f32)
-        .filter(|number| number.is_finite())
+fn named_inputs(top: &Node) -> Result<Vec<Given<(String, Input)>>> {
+    let Some(section) = top.child("inputs") else {
+        return Ok(Vec::new());
+    };
+
+    let mut inputs = Vec::new();
+    for (name, node) in section.members()? {
+        node.allow(&[&["description"], &INPUT_KEYS])?;
+        let input = input(&node, description(&node)?)?;
+        inputs.push(node.with((name, input)));
+    }
+    Ok(inputs)
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = crate::files::map(path)?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed || text.contains('\0') {
-        return Err(error!(
-            InvalidOptions,
-            "{} is not Unicode text; save it as UTF-8",
-            path.display()
-        ));
+fn named_outputs(top: &Node, folder: &Path) -> Result<Vec<Given<(String, Output)>>> {
+    let Some(section) = top.child("outputs") else {
+        return Ok(Vec::new());
+    };
+
+    let mut outputs = Vec::new();
+    for (name, node) in section.members()? {
+        node.allow(&[&["description", "role"], &OUTPUT_KEYS])?;
+        let output = output(&node, description(&node)?, folder)?;
+        outputs.push(node.with((name, output)));
     }
-    Ok(text.into_owned())
+    Ok(outputs)
+}
+
+fn description(node: &Node) -> Result<Option<String>> {
+    node.child("description")
+        .map(|node| node.text())
+        .transpose()
+}
+
+/// The caller reads the description, since the one at the top is the model's.
+fn input(node: &Node, description: Option<String>) -> Result<Input> {
+    Ok(Input {
+        description,
+        content: node.get("content", |node| node.choice(&CONTENTS))?,
+        mean: node.get("mean", Node::numbers)?,
+        std: node.get("std", deviations)?,
+        sample_rate: node.get("sample_rate", Node::count)?,
+        channels: node.get("channels", Node::count)?,
+    })
+}
+
+fn output(node: &Node, description: Option<String>, folder: &Path) -> Result<Output> {
+    let roles = Role::ALL.map(|role| (role.key(), role));
+    Ok(Output {
+        description,
+        role: node.get("role", |node| node.choice(&roles))?,
+        labels: node.get("labels", |node| labels(node, folder))?,
+        display_names: node.get("display_names", |node| display_names(node, folder))?,
+        score_threshold: node.get("score_threshold", Node::number)?,
+        box_order: node.get("box_order", box_order)?,
+    })
+}
+
+fn deviations(node: &Node) -> Result<Vec<f32>> {
+    let deviations = node.numbers()?;
+    if deviations.iter().any(|&deviation| deviation <= 0.0) {
+        return Err(node.expected("above 0"));
+    }
+    Ok(deviations)
+}
+
+fn box_order(node: &Node) -> Result<[usize; 4]> {
+    let wrong = || node.expected(&format!("{EDGES:?} in some order"));
+    let given = node.value.as_array().ok_or_else(wrong)?;
+    if given.len() != EDGES.len() {
+        return Err(wrong());
+    }
+
+    let mut positions = [0; 4];
+    for (position, edge) in positions.iter_mut().zip(EDGES) {
+        *position = given
+            .iter()
+            .position(|name| name == edge)
+            .ok_or_else(wrong)?;
+    }
+    Ok(positions)
+}
+
+fn display_names(node: &Node, folder: &Path) -> Result<Vec<(String, Labels)>> {
+    let mut translations = Vec::new();
+    for (locale, names) in node.members()? {
+        if !is_locale(&locale) {
+            return Err(names.error("the key must be a locale, such as fr or pt-BR"));
+        }
+        translations.push((locale, names.with(labels(&names, folder)?)));
+    }
+    Ok(translations)
+}
+
+fn is_locale(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    !text.is_empty() && text.chars().all(is_allowed)
+}
+
+fn labels(node: &Node, folder: &Path) -> Result<Vec<String>> {
+    let labels = match node.value {
+        Value::String(file) => labels_in_file(&folder.join(file))
+            .with_context(|| format!("'{}'", printable(&node.key)))?,
+        Value::Array(items) => labels_in_list(node, items)?,
+        _ => {
+            return Err(
+                node.expected("a list of names, or the name of a file with one on each line")
+            );
+        }
+    };
+
+    if labels.is_empty() {
+        return Err(node.error("it has no labels; give one for each class"));
+    }
+    Ok(labels)
+}
+
+fn labels_in_file(path: &Path) -> Result<Vec<String>> {
+    let text = read_text(path)?.replace("\r\n", "\n");
+    let lines = text.trim_end().split_terminator(LINE_BREAKS);
+    Ok(lines.map(|line| line.trim().into()).collect())
+}
+
+fn labels_in_list<'a>(list: &Node<'a>, items: &'a [Value]) -> Result<Vec<String>> {
+    let mut labels = Vec::new();
+    for (index, item) in items.iter().enumerate() {
+        let node = list.at(&index.to_string(), item);
+        let label = node.text()?;
+        if label.contains(LINE_BREAKS) {
+            return Err(node.expected("one line"));
+        }
+        labels.push(label);
+    }
+    Ok(labels)
 }

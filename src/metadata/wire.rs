@@ -9,12 +9,35 @@ use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
 use serde_json::{Map, Value};
 
 const IDENTIFIER: &str = "M001";
+/// The size of an offset, and of the length in front of a string.
+const WORD_BYTES: usize = 4;
+/// The members of a union are numbered from 1.
+const NO_MEMBER: u8 = 0;
 
 struct Field {
     name: &'static str,
     slot: u16,
     is_vector: bool,
     kind: Kind,
+}
+
+impl Field {
+    /// A union's tag is a field of its own, just before its value.
+    fn tag_slot(&self) -> u16 {
+        self.slot - 2
+    }
+
+    fn tag_name(&self) -> String {
+        format!("{}_type", self.name)
+    }
+
+    fn is_number(&self) -> bool {
+        !self.is_vector
+            && matches!(
+                self.kind,
+                Kind::Float | Kind::Int | Kind::Uint | Kind::Enum(_)
+            )
+    }
 }
 
 enum Kind {
@@ -70,14 +93,13 @@ fn digest(bytes: &[u8]) -> Value {
     .into()
 }
 
-/// The shortest decimal that gives the same float32.
+/// The shortest decimal that gives the same float32. JSON has no number for an infinity or a NaN, so those are text.
 fn float(number: f32) -> Value {
-    number
-        .to_string()
-        .parse()
-        .ok()
-        .filter(|wide: &f64| wide.is_finite())
-        .map_or(number.to_string().into(), Value::from)
+    let text = number.to_string();
+    match text.parse::<f64>() {
+        Ok(wide) if wide.is_finite() => wide.into(),
+        _ => text.into(),
+    }
 }
 
 struct Decoder<'a> {
@@ -96,60 +118,72 @@ impl Decoder<'_> {
         }
         Ok(())
     }
+
     fn table(&self, table: Table, fields: &[Field]) -> Result<Value> {
         let mut object = Map::new();
         for field in fields {
-            // A writer leaves out a number that is zero, which is a value like any other.
-            let is_number = !field.is_vector
-                && matches!(
-                    field.kind,
-                    Kind::Float | Kind::Int | Kind::Uint | Kind::Enum(_)
-                );
             if let Kind::Union(members) = field.kind {
                 object.extend(self.union(table, field, members)?);
-            } else if is_number || table.has(field.slot)? {
-                let value = if field.is_vector {
-                    self.vector(table, field)
-                } else {
-                    self.single(table, field)
-                };
-                object.insert(field.name.into(), value?);
+                continue;
             }
+            // A writer leaves out a number that is zero, which is a value like any other.
+            if !field.is_number() && !table.has(field.slot)? {
+                continue;
+            }
+
+            let value = if field.is_vector {
+                self.vector(table, field)?
+            } else {
+                self.single(table, field)?
+            };
+            object.insert(field.name.into(), value);
         }
-        if table.has_any_after(
-            fields
-                .last()
-                .map_or(Table::BEFORE_FIRST_SLOT, |field| field.slot),
-        )? {
+
+        let last_slot = fields
+            .last()
+            .map_or(Table::BEFORE_FIRST_SLOT, |field| field.slot);
+        if table.has_any_after(last_slot)? {
             self.meet_newer_part()?;
             object.insert("newer_fields".into(), self.whole.clone());
         }
         Ok(object.into())
     }
 
+    /// The tag and the value, or nothing if the union is not set.
     fn union(
         &self,
         table: Table,
         field: &Field,
         members: &[(&str, &[Field])],
     ) -> Result<Map<String, Value>> {
-        let Some(index) = table.scalar(field.slot - 2, 0u8)?.checked_sub(1) else {
+        let tag = table.scalar(field.tag_slot(), NO_MEMBER)?;
+        if tag == NO_MEMBER {
             return Ok(Map::new());
-        };
-        if usize::from(index) >= members.len() {
-            self.meet_newer_part()?;
         }
-        let (name, fields) = members
-            .get(usize::from(index))
-            .copied()
-            .unwrap_or(("Unknown", &[]));
-        let value = table
-            .table(field.slot)?
-            .map_or(Ok(Map::new().into()), |member| self.table(member, fields))?;
+
+        let (name, fields) = match members.get(usize::from(tag - 1)) {
+            Some(&member) => member,
+            None => {
+                self.meet_newer_part()?;
+                ("Unknown", &[][..])
+            }
+        };
+        let value = match table.table(field.slot)? {
+            Some(member) => self.table(member, fields)?,
+            None => Map::new().into(),
+        };
         Ok(Map::from_iter([
-            (format!("{}_type", field.name), name.into()),
+            (field.tag_name(), name.into()),
             (field.name.into(), value),
         ]))
+    }
+
+    fn enum_name(&self, number: u8, names: &[&str]) -> Result<Value> {
+        if let Some(&name) = names.get(usize::from(number)) {
+            return Ok(name.into());
+        }
+        self.meet_newer_part()?;
+        Ok(number.into())
     }
 
     fn single(&self, table: Table, &Field { slot, ref kind, .. }: &Field) -> Result<Value> {
@@ -158,18 +192,11 @@ impl Decoder<'_> {
             Kind::Float => float(table.scalar(slot, 0f32)?),
             Kind::Int => table.scalar(slot, 0i32)?.into(),
             Kind::Uint => table.scalar(slot, 0u32)?.into(),
-            Kind::Enum(names) => {
-                let number = table.scalar(slot, 0u8)?;
-                if usize::from(number) >= names.len() {
-                    self.meet_newer_part()?;
-                }
-                names
-                    .get(usize::from(number))
-                    .map_or(number.into(), |&name| name.into())
-            }
-            Kind::Table(fields) => table
-                .table(slot)?
-                .map_or(Ok(Value::Null), |inner| self.table(inner, fields))?,
+            Kind::Enum(names) => self.enum_name(table.scalar(slot, 0u8)?, names)?,
+            Kind::Table(fields) => match table.table(slot)? {
+                Some(inner) => self.table(inner, fields)?,
+                None => Value::Null,
+            },
             Kind::Ubyte | Kind::Union(_) => {
                 unreachable!("the schema has no single byte, and a union is two fields")
             }
@@ -197,25 +224,24 @@ impl Decoder<'_> {
     }
 
     fn strings(&self, table: Table, slot: u16) -> Result<Value> {
-        let first = table
-            .bytes(slot)?
-            .as_ptr()
-            .addr()
-            .wrapping_sub(self.file.bytes.as_ptr().addr());
-        let string = |(index, offset): (usize, u32)| {
-            let at = first + 4 * index + offset as usize;
-            let len = bytemuck::pod_read_unaligned::<u32>(&self.file.slice(at, 4)?) as usize;
-            self.file.spend(len)?;
-            Ok(Value::from(String::from_utf8_lossy(
-                &self.file.slice(at + 4, len)?,
-            )))
-        };
-        table
-            .vector(slot)?
-            .into_iter()
-            .enumerate()
-            .map(string)
-            .collect()
+        // Each offset counts from its own position in the file.
+        let address = table.bytes(slot)?.as_ptr().addr();
+        let start = address.wrapping_sub(self.file.bytes.as_ptr().addr());
+
+        let mut strings = Vec::new();
+        for (index, offset) in table.vector::<u32>(slot)?.into_iter().enumerate() {
+            strings.push(self.string_at(start + WORD_BYTES * index + offset as usize)?);
+        }
+        Ok(strings.into())
+    }
+
+    fn string_at(&self, at: usize) -> Result<Value> {
+        let prefix = self.file.slice(at, WORD_BYTES)?;
+        let len = bytemuck::pod_read_unaligned::<u32>(&prefix) as usize;
+        self.file.spend(len)?;
+
+        let text = self.file.slice(at + WORD_BYTES, len)?;
+        Ok(String::from_utf8_lossy(&text).into())
     }
 }
 
@@ -238,31 +264,9 @@ enum Cell {
 }
 
 fn encode_table(out: &mut FlatBufferBuilder, object: &Value, fields: &[Field]) -> Offset {
-    let mut cells = Vec::new();
-    for field in fields.iter().filter(|field| !object[field.name].is_null()) {
-        let value = &object[field.name];
-        let cell = match field.kind {
-            _ if field.is_vector => Cell::Offset(encode_vector(out, value, &field.kind)),
-            Kind::Enum(names) => Cell::Byte(
-                names
-                    .iter()
-                    .position(|name| value == name)
-                    .expect("a known name") as u8,
-            ),
-            Kind::Union(members) => {
-                let tag = &object[format!("{}_type", field.name)];
-                let index = members
-                    .iter()
-                    .position(|member| tag == member.0)
-                    .expect("a known member");
-                cells.push((field.slot - 2, Cell::Byte(index as u8 + 1)));
-                Cell::Offset(encode_table(out, value, members[index].1))
-            }
-            Kind::String | Kind::Table(_) => Cell::Offset(encode_part(out, value, &field.kind)),
-            _ => Cell::Word(word(value, &field.kind)),
-        };
-        cells.push((field.slot, cell));
-    }
+    // Whatever a table points to must be written before the table starts.
+    let cells = encode_fields(out, object, fields);
+
     let start = out.start_table();
     for (slot, cell) in cells {
         match cell {
@@ -274,20 +278,61 @@ fn encode_table(out: &mut FlatBufferBuilder, object: &Value, fields: &[Field]) -
     out.end_table(start).as_union_value()
 }
 
-fn encode_vector(out: &mut FlatBufferBuilder, list: &Value, kind: &Kind) -> Offset {
-    let items = list.as_array().expect("a list").iter();
-    if matches!(kind, Kind::Ubyte) {
-        let bytes: Vec<_> = items.map(|item| word(item, kind) as u8).collect();
-        return aligned_bytes(out, &bytes);
+/// Returns what goes into each slot.
+fn encode_fields(
+    out: &mut FlatBufferBuilder,
+    object: &Value,
+    fields: &[Field],
+) -> Vec<(u16, Cell)> {
+    let mut cells = Vec::new();
+    for field in fields {
+        let value = &object[field.name];
+        if value.is_null() {
+            continue;
+        }
+
+        let cell = match field.kind {
+            _ if field.is_vector => Cell::Offset(encode_vector(out, value, &field.kind)),
+            Kind::Enum(names) => {
+                let number = names.iter().position(|name| value == name);
+                Cell::Byte(number.expect("a known name") as u8)
+            }
+            Kind::Union(members) => {
+                let tag = &object[field.tag_name()];
+                let index = members.iter().position(|(name, _)| tag == name);
+                let index = index.expect("a known member");
+                cells.push((field.tag_slot(), Cell::Byte(index as u8 + 1)));
+
+                let (_, member_fields) = members[index];
+                Cell::Offset(encode_table(out, value, member_fields))
+            }
+            Kind::String | Kind::Table(_) => Cell::Offset(encode_part(out, value, &field.kind)),
+            _ => Cell::Word(word(value, &field.kind)),
+        };
+        cells.push((field.slot, cell));
     }
-    if matches!(kind, Kind::String | Kind::Table(_)) {
-        let parts: Vec<_> = items.map(|item| encode_part(out, item, kind)).collect();
-        return out.create_vector(&parts).as_union_value();
-    }
-    out.create_vector_from_iter(items.map(|item| word(item, kind)))
-        .as_union_value()
+    cells
 }
 
+fn encode_vector(out: &mut FlatBufferBuilder, list: &Value, kind: &Kind) -> Offset {
+    let items = list.as_array().expect("a list").iter();
+    match kind {
+        Kind::Ubyte => {
+            let bytes: Vec<_> = items.map(|item| word(item, kind) as u8).collect();
+            aligned_bytes(out, &bytes)
+        }
+        Kind::String | Kind::Table(_) => {
+            let parts: Vec<_> = items.map(|item| encode_part(out, item, kind)).collect();
+            out.create_vector(&parts).as_union_value()
+        }
+        _ => {
+            let words = items.map(|item| word(item, kind));
+            out.create_vector_from_iter(words).as_union_value()
+        }
+    }
+}
+
+/// A table or a string.
 fn encode_part(out: &mut FlatBufferBuilder, value: &Value, kind: &Kind) -> Offset {
     match kind {
         Kind::Table(fields) => encode_table(out, value, fields),
