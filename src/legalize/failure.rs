@@ -60,66 +60,88 @@ impl Failures {
 
     /// The marked failures and their causes, in the order in which they happened.
     fn needed(&self) -> impl Iterator<Item = &Failure> {
-        let (mut is_needed, mut pending) = (vec![false; self.all.len()], self.needed.clone());
+        let mut is_needed = vec![false; self.all.len()];
+        let mut pending = self.needed.clone();
         while let Some(FailureId(index)) = pending.pop() {
-            if !std::mem::replace(&mut is_needed[index], true) {
+            if !is_needed[index] {
+                is_needed[index] = true;
                 pending.extend(&self.all[index].causes);
             }
         }
-        self.all
-            .iter()
-            .zip(is_needed)
-            .filter_map(|(failure, is_needed)| is_needed.then_some(failure))
+
+        let marked = self.all.iter().zip(is_needed);
+        marked.filter_map(|(failure, is_needed)| is_needed.then_some(failure))
     }
 
     /// One error that lists every needed failure, if there is any.
     pub fn report(&self) -> Result<()> {
-        let mut unknown_ops = BTreeMap::<_, Vec<_>>::new();
-        let (mut errors, mut flex_helps) = (Vec::<(ErrorKind, String, &Origin)>::new(), true);
-        for failure in self.needed() {
-            match &failure.problem {
+        let mut errors = Vec::new();
+        let mut unknown_ops = BTreeMap::<&str, Vec<&Origin>>::new();
+        let mut flex_has_all = true;
+        for Failure {
+            origin, problem, ..
+        } in self.needed()
+        {
+            match problem {
                 Problem::UnknownOp { op, flex_has_it } => {
-                    unknown_ops.entry(op).or_default().push(&failure.origin);
-                    flex_helps &= flex_has_it;
+                    unknown_ops.entry(op).or_default().push(origin);
+                    flex_has_all &= flex_has_it;
                 }
-                Problem::Error(error) => {
-                    errors.push((kind_of(error), format!("{error:#}"), &failure.origin))
-                }
+                Problem::Error(error) => errors.push(NodeError {
+                    origin,
+                    kind: kind_of(error),
+                    message: format!("{error:#}"),
+                }),
                 Problem::Inherited => {}
             }
         }
-        errors.dedup_by(|a, b| a.1 == b.1);
-        let mut lines: Vec<_> = errors
-            .iter()
-            .take(SHOWN)
-            .map(|(_, message, origin)| format!("{origin}: {message}"))
-            .collect();
-        if errors.len() > SHOWN {
-            lines.push(format!("and {} more problems", errors.len() - SHOWN));
-        }
+        errors.dedup_by(|a, b| a.message == b.message);
+
+        let mut lines = error_lines(&errors);
         if !unknown_ops.is_empty() {
-            lines.push("the model has ops that tf2lite cannot turn into TFLite builtins:".into());
-            for (op, origins) in &unknown_ops {
-                lines.push(printable(&format!(
-                    "  {op} x{}, first at '{}'",
-                    origins.len(),
-                    origins[0].path()
-                )));
-            }
-            let flex = if flex_helps {
-                "--allow-flex if the app has the Flex delegate, or "
-            } else {
-                ""
-            };
-            let custom = "--allow-custom-ops if the app has kernels for them";
-            lines.push(format!(
-                "cut them off with --inputs and --outputs, or pass {flex}{custom}"
-            ));
+            lines.extend(unknown_op_lines(&unknown_ops, flex_has_all));
         }
+        if lines.is_empty() {
+            return Ok(());
+        }
+
         let kind = errors
             .first()
-            .map_or(ErrorKind::Unsupported, |error| error.0);
-        anyhow::ensure!(lines.is_empty(), Error::new(kind, lines.join("\n")));
-        Ok(())
+            .map_or(ErrorKind::Unsupported, |error| error.kind);
+        Err(Error::new(kind, lines.join("\n")).into())
     }
+}
+
+struct NodeError<'a> {
+    origin: &'a Origin,
+    kind: ErrorKind,
+    message: String,
+}
+
+fn error_lines(errors: &[NodeError]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for error in errors.iter().take(SHOWN) {
+        lines.push(format!("{}: {}", error.origin, error.message));
+    }
+    if errors.len() > SHOWN {
+        lines.push(format!("and {} more problems", errors.len() - SHOWN));
+    }
+    lines
+}
+
+fn unknown_op_lines(ops: &BTreeMap<&str, Vec<&Origin>>, flex_has_all: bool) -> Vec<String> {
+    let mut lines = vec!["the model has ops that tf2lite cannot turn into TFLite builtins:".into()];
+    for (op, origins) in ops {
+        let count = origins.len();
+        let first = origins[0].path();
+        lines.push(printable(&format!("  {op} x{count}, first at '{first}'")));
+    }
+
+    let mut advice = String::from("cut them off with --inputs and --outputs, or pass ");
+    if flex_has_all {
+        advice += "--allow-flex if the app has the Flex delegate, or ";
+    }
+    advice += "--allow-custom-ops if the app has kernels for them";
+    lines.push(advice);
+    lines
 }

@@ -2,9 +2,13 @@
 //!
 //! Legalization interprets a function node by node, inlining calls. What flows along an edge is an [`Item`]: a value of
 //! the graph being built, or something that exists only during conversion, such as a variable's handle.
+//!
+//! How state is lowered depends on uses that may come later, or in another signature. So the whole program is lowered
+//! again with what was learnt, until a round learns nothing new.
 
 mod control;
 mod custom;
+mod dispatch;
 mod entry;
 mod failure;
 mod inner;
@@ -50,6 +54,19 @@ enum Item {
     Stack(usize),
     /// Stands for the results of a node that could not be lowered. It is an error only if the model needs it.
     Failed(FailureId),
+}
+
+impl Item {
+    fn failure(&self) -> Option<FailureId> {
+        match self {
+            Item::Failed(failure) => Some(*failure),
+            _ => None,
+        }
+    }
+
+    fn is_state(&self) -> bool {
+        matches!(self, Item::Variable(_) | Item::Table(_) | Item::Stack(_))
+    }
 }
 
 /// What all the graphs of one conversion share.
@@ -103,6 +120,7 @@ impl<'p> Context<'p> {
     }
 }
 
+/// How many complaints there were when an attempt began.
 struct Attempt {
     needed_failures: usize,
     warnings: usize,
@@ -117,21 +135,31 @@ struct Scope<'s, 'p> {
 /// Returns the module and the warnings.
 pub fn legalize(program: &Program, settings: &Settings) -> Result<(Module, Vec<Diagnostic>)> {
     let mut knowledge = Knowledge::default();
-    loop {
-        let mut cx = Context {
-            state: State::knowing(knowledge.clone()),
-            ..Context::new(program, settings)
-        };
-        state::interpret_init(&mut cx)?;
-        for signature in &program.signatures {
-            entry::lower(&mut cx, signature)?;
-        }
+    let mut cx = loop {
+        let cx = lower_program(program, settings, knowledge.clone())?;
         if cx.state.knowledge == knowledge {
-            cx.failures.report()?;
-            state::add_initializer(&mut cx)?;
-            cx.module.compact();
-            return Ok((cx.module, cx.warnings));
+            break cx;
         }
         knowledge = cx.state.knowledge;
+    };
+
+    cx.failures.report()?;
+    state::add_initializer(&mut cx)?;
+    cx.module.compact();
+    Ok((cx.module, cx.warnings))
+}
+
+fn lower_program<'p>(
+    program: &'p Program,
+    settings: &'p Settings,
+    knowledge: Knowledge,
+) -> Result<Context<'p>> {
+    let mut cx = Context::new(program, settings);
+    cx.state = State::knowing(knowledge);
+
+    state::interpret_init(&mut cx)?;
+    for signature in &program.signatures {
+        entry::lower(&mut cx, signature)?;
     }
+    Ok(cx)
 }

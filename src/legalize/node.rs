@@ -1,4 +1,6 @@
 //! A TensorFlow node as its lowering sees it.
+//!
+//! It notes which attributes the lowering reads, so that one which was overlooked is an error and not a wrong result.
 
 use super::Item;
 use crate::ir::Value;
@@ -18,6 +20,9 @@ const IMPLIED_ATTRS: [&str; 8] = [
     "shape_type",
     "element_dtype",
 ];
+
+/// Any attribute beyond these counts as unread.
+const TRACKED_ATTRS: usize = u128::BITS as usize;
 
 pub struct Node<'a> {
     pub definition: &'a tf::Node,
@@ -68,13 +73,11 @@ impl<'a> Node<'a> {
         start: usize,
         total: usize,
     ) -> Result<&'a [Item; N]> {
-        let items = self
-            .items
-            .get(start..)
-            .filter(|_| self.items.len() == total);
-        items
-            .and_then(<[Item]>::first_chunk)
-            .ok_or_else(|| self.wrong_arity(total))
+        if self.items.len() != total {
+            return Err(self.wrong_arity(total));
+        }
+        let items = self.items.get(start..).and_then(<[Item]>::first_chunk);
+        items.ok_or_else(|| self.wrong_arity(total))
     }
 
     pub(super) fn all_items(&self) -> &'a [Item] {
@@ -108,14 +111,14 @@ impl<'a> Node<'a> {
     }
 
     fn mark_read(&self, name: &str) {
-        let position = self
-            .definition
-            .attrs
-            .iter()
-            .take(128)
-            .position(|entry| entry.key == name);
-        self.read
-            .set(self.read.get() | position.map_or(0, |position| 1 << position));
+        let mut tracked = self.definition.attrs.iter().take(TRACKED_ATTRS);
+        if let Some(position) = tracked.position(|entry| entry.key == name) {
+            self.read.set(self.read.get() | (1 << position));
+        }
+    }
+
+    fn was_read(&self, position: usize) -> bool {
+        position < TRACKED_ATTRS && self.read.get() & (1 << position) != 0
     }
 
     /// An attribute that may change the node's meaning, and that the lowering neither read nor listed in `ignored`.
@@ -123,26 +126,29 @@ impl<'a> Node<'a> {
     /// TensorFlow gives an attribute that it adds to an op a default that keeps the old behaviour, and that default is
     /// zero, false or empty. Such values are harmless, so that a newer exporter's files still convert.
     pub(super) fn unread_attr(&self, ignored: &[&str]) -> Option<&str> {
-        let unread = self
-            .definition
-            .attrs
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| *index >= 128 || self.read.get() >> index & 1 == 0);
-        let mut meaningful = unread
-            .map(|(_, entry)| (entry.key.as_str(), entry.raw()))
-            .filter(|(name, value)| {
-                let is_blank = match value {
-                    None | Some(Attr::I(0) | Attr::B(false)) => true,
-                    Some(Attr::S(text)) => text.is_empty(),
-                    Some(Attr::List(list)) => *list == Default::default(),
-                    _ => false,
-                };
-                !is_blank
-                    && !name.starts_with(['_', 'T'])
-                    && !IMPLIED_ATTRS.contains(name)
-                    && !ignored.contains(name)
-            });
-        meaningful.next().map(|(name, _)| name)
+        for (position, entry) in self.definition.attrs.iter().enumerate() {
+            if self.was_read(position) || is_blank(entry) {
+                continue;
+            }
+            let name = entry.key.as_str();
+            if !is_implied(name) && !ignored.contains(&name) {
+                return Some(name);
+            }
+        }
+        None
     }
+}
+
+fn is_blank(entry: &tf::proto::AttrEntry) -> bool {
+    match entry.raw() {
+        None | Some(Attr::I(0) | Attr::B(false)) => true,
+        Some(Attr::S(text)) => text.is_empty(),
+        Some(Attr::List(list)) => *list == Default::default(),
+        _ => false,
+    }
+}
+
+/// TensorFlow starts its private notes with an underscore, and the names of dtypes with `T`.
+fn is_implied(name: &str) -> bool {
+    name.starts_with(['_', 'T']) || IMPLIED_ATTRS.contains(&name)
 }

@@ -61,6 +61,10 @@ pub(super) fn structural(
 }
 
 impl Lowering {
+    pub fn is_structural(&self) -> bool {
+        matches!(self.lower, Lower::Structural(_))
+    }
+
     /// Lists attributes that do not change the result.
     pub fn ignoring(self, ignored_attrs: &'static [&'static str]) -> Self {
         Lowering {
@@ -118,10 +122,8 @@ static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
     let mut lowerings = FxHashMap::default();
     for lowering in FAMILIES.iter().flat_map(|(_, rows)| rows()) {
         for op in lowering.ops.split(' ') {
-            assert!(
-                lowerings.insert(op, lowering).is_none(),
-                "{op} has two lowerings"
-            );
+            let earlier = lowerings.insert(op, lowering);
+            assert!(earlier.is_none(), "{op} has two lowerings");
         }
     }
     lowerings
@@ -138,16 +140,14 @@ pub(super) fn direct_call() -> &'static Lowering {
 
 /// Each family's title, and its ops in alphabetical order.
 pub fn supported_ops() -> Vec<(&'static str, Vec<&'static str>)> {
-    let names = |rows: Vec<Lowering>| {
-        let mut names: Vec<_> = rows
-            .iter()
-            .flat_map(|lowering| lowering.ops.split(' '))
-            .collect();
-        names.sort_unstable();
-        names
-    };
-    FAMILIES
-        .iter()
-        .map(|(title, rows)| (*title, names(rows())))
-        .collect()
+    let mut families = Vec::new();
+    for &(title, rows) in FAMILIES {
+        let mut ops = Vec::new();
+        for lowering in rows() {
+            ops.extend(lowering.ops.split(' '));
+        }
+        ops.sort_unstable();
+        families.push((title, ops));
+    }
+    families
 }
