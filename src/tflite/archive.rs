@@ -1,64 +1,112 @@
 //! The zip archive of labels and other files that task metadata appends to a model.
 //!
-//! Its offsets count from the start of the whole file, so moving it means rewriting them.
+//! A zip archive is its members, then a central directory with an entry for each, then an end record. The offsets in the
+//! last two count from the start of the whole file, so moving the archive means rewriting them.
 
 use byteorder::{ByteOrder, LittleEndian};
 use bytes::Bytes;
 
-const END_MARK: &[u8] = b"PK\x05\x06";
-const END_BYTES: usize = 22;
-const ENTRY_MARK: &[u8] = b"PK\x01\x02";
-const ENTRY_BYTES: usize = 46;
+/// The layout of the end record, which only a comment may follow.
+mod end_record {
+    pub const MARK: &[u8] = b"PK\x05\x06";
+    pub const DIRECTORY_LEN: usize = 12;
+    pub const DIRECTORY_OFFSET: usize = 16;
+    pub const COMMENT_LEN: usize = 20;
+    pub const BYTES: usize = 22;
+}
+
+/// The layout of a directory entry, which a name, extra fields and a comment follow.
+mod entry {
+    pub const MARK: &[u8] = b"PK\x01\x02";
+    pub const NAME_LEN: usize = 28;
+    pub const EXTRA_LEN: usize = 30;
+    pub const COMMENT_LEN: usize = 32;
+    pub const MEMBER_OFFSET: usize = 42;
+    pub const BYTES: usize = 46;
+}
 
 /// The archive at the end of `file`, with offsets that count from its own start.
 pub fn find(file: &[u8]) -> Option<Bytes> {
-    let (directory, fields) = offset_fields(file)?;
-    let (declared, entries) = fields.split_last()?;
-    let first = entries
+    let directory = Directory::find(file)?;
+    let member_offsets = directory
+        .member_offset_fields
         .iter()
-        .map(|&at| LittleEndian::read_u32(&file[at..]))
-        .min()?;
-    let before_directory = LittleEndian::read_u32(&file[*declared..]).checked_sub(first)?;
-    moved(
-        &file[directory.checked_sub(before_directory as usize)?..],
-        -i64::from(first),
-    )
-    .map(Bytes::from)
+        .map(|&at| read_u32(file, at));
+    let first_member = member_offsets.min()?;
+
+    // The stated offsets need not be positions in this file, so only their difference is trusted.
+    let members_len = read_u32(file, directory.own_offset_field).checked_sub(first_member)?;
+    let start = directory.start.checked_sub(members_len as usize)?;
+    moved(&file[start..], -i64::from(first_member)).map(Bytes::from)
 }
 
 /// `None` if an offset would not fit its 32 bits.
 pub fn moved(archive: &[u8], distance: i64) -> Option<Vec<u8>> {
+    let directory = Directory::find(archive)?;
+    let mut fields = directory.member_offset_fields;
+    fields.push(directory.own_offset_field);
+
     let mut moved = archive.to_vec();
-    for at in offset_fields(archive)?.1 {
-        let offset = i64::from(LittleEndian::read_u32(&archive[at..])) + distance;
+    for at in fields {
+        let offset = i64::from(read_u32(archive, at)) + distance;
         LittleEndian::write_u32(&mut moved[at..], offset.try_into().ok()?);
     }
     Some(moved)
 }
 
-/// Where the directory starts, and where each offset is stored: those of the files, then the directory's own.
-fn offset_fields(bytes: &[u8]) -> Option<(usize, Vec<usize>)> {
-    let last = bytes.len().checked_sub(END_BYTES)?;
-    let ends_here = |&at: &usize| {
-        bytes[at..].starts_with(END_MARK)
-            && usize::from(LittleEndian::read_u16(&bytes[at + 20..])) == last - at
-    };
-    let end = (last.saturating_sub(u16::MAX.into())..=last)
-        .rev()
-        .find(ends_here)?;
-    let directory = end.checked_sub(LittleEndian::read_u32(&bytes[end + 12..]) as usize)?;
-    let (mut at, mut fields) = (directory, Vec::new());
-    while at < end {
-        let entry = bytes[at..end]
-            .get(..ENTRY_BYTES)
-            .filter(|entry| entry.starts_with(ENTRY_MARK))?;
-        fields.push(at + 42);
-        at += ENTRY_BYTES
-            + [28, 30, 32]
-                .map(|field| usize::from(LittleEndian::read_u16(&entry[field..])))
-                .iter()
-                .sum::<usize>();
+/// Where the central directory starts, and where the offsets are stored.
+struct Directory {
+    start: usize,
+    member_offset_fields: Vec<usize>,
+    own_offset_field: usize,
+}
+
+impl Directory {
+    fn find(bytes: &[u8]) -> Option<Directory> {
+        let end = find_end_record(bytes)?;
+        let len = read_u32(bytes, end + end_record::DIRECTORY_LEN);
+        let start = end.checked_sub(len as usize)?;
+
+        let mut member_offset_fields = Vec::new();
+        let mut at = start;
+        while at < end {
+            member_offset_fields.push(at + entry::MEMBER_OFFSET);
+            at += entry_len(&bytes[at..end])?;
+        }
+        Some(Directory {
+            start,
+            member_offset_fields,
+            own_offset_field: end + end_record::DIRECTORY_OFFSET,
+        })
     }
-    fields.push(end + 16);
-    Some((directory, fields))
+}
+
+/// Searches backwards for a record whose comment ends just where the bytes do.
+fn find_end_record(bytes: &[u8]) -> Option<usize> {
+    let latest = bytes.len().checked_sub(end_record::BYTES)?;
+    let earliest = latest.saturating_sub(u16::MAX.into());
+    (earliest..=latest).rfind(|&at| {
+        bytes[at..].starts_with(end_record::MARK)
+            && read_len(bytes, at + end_record::COMMENT_LEN) == latest - at
+    })
+}
+
+/// `None` if `bytes` does not start with an entry.
+fn entry_len(bytes: &[u8]) -> Option<usize> {
+    if bytes.len() < entry::BYTES || !bytes.starts_with(entry::MARK) {
+        return None;
+    }
+
+    let name = read_len(bytes, entry::NAME_LEN);
+    let extra = read_len(bytes, entry::EXTRA_LEN);
+    let comment = read_len(bytes, entry::COMMENT_LEN);
+    Some(entry::BYTES + name + extra + comment)
+}
+
+fn read_len(bytes: &[u8], at: usize) -> usize {
+    LittleEndian::read_u16(&bytes[at..]).into()
+}
+
+fn read_u32(bytes: &[u8], at: usize) -> u32 {
+    LittleEndian::read_u32(&bytes[at..])
 }

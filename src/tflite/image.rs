@@ -1,4 +1,7 @@
 //! A file that is laid out but not yet written: the graph as bytes, and the weights still as recipes.
+//!
+//! Each blob of weights is cut into chunks. A chunk is computed, written at its final offset and released, so the weights
+//! are never all in memory, and chunks can be written in any order.
 
 use crate::tensor::{Tensor, release};
 use rayon::prelude::*;
@@ -35,27 +38,27 @@ impl Image {
 
     pub fn write_in_order(&self, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(&self.head)?;
-        let (mut position, mut scratch) = (self.head.len() as u64, Vec::new());
-        let pad = |out: &mut dyn Write, len: u64| out.write_all(&vec![0; len as usize]);
+
+        let mut position = self.head.len() as u64;
+        let mut scratch = Vec::new();
         for chunk in self.chunks() {
-            pad(out, chunk.offset() - position)?;
-            position = chunk.offset()
-                + chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))? as u64;
+            write_zeros(out, chunk.offset() - position)?;
+            chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))?;
+            position = chunk.offset() + chunk.len() as u64;
         }
-        pad(out, self.len - position)
+        write_zeros(out, self.len - position)
     }
 
     /// Fills an empty regular file from all cores. The gaps between blobs read as zeros.
     pub fn write_in_parallel(&self, file: &File) -> io::Result<()> {
         file.set_len(self.len)?;
         write_at(file, &self.head, 0)?;
+
         let chunks: Vec<_> = self.chunks().collect();
         chunks
             .par_iter()
             .try_for_each_init(Vec::new, |scratch, chunk| {
-                chunk
-                    .with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset()))
-                    .map(drop)
+                chunk.with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset()))
             })
     }
 }
@@ -71,23 +74,28 @@ impl Chunk<'_> {
         self.blob.offset + self.start as u64
     }
 
-    /// Returns the chunk's length.
+    fn len(&self) -> usize {
+        CHUNK_BYTES.min(file_len(&self.blob.tensor) - self.start)
+    }
+
+    /// Computes the chunk, hands it to `write`, and releases the pages that it came from.
     fn with_bytes(
         &self,
         scratch: &mut Vec<u8>,
         write: impl FnOnce(&[u8]) -> io::Result<()>,
-    ) -> io::Result<usize> {
+    ) -> io::Result<()> {
         let tensor = &self.blob.tensor;
-        let len = CHUNK_BYTES.min(file_len(tensor) - self.start);
-        let bytes = file_bytes(tensor, self.start, len, scratch);
+        let bytes = file_bytes(tensor, self.start, self.len(), scratch);
         write(bytes)?;
-        match tensor.stored() {
-            Some(_) => release(bytes),
+
+        let is_last = self.start + self.len() == file_len(tensor);
+        if tensor.stored().is_some() {
+            release(bytes);
+        } else if is_last {
             // Every chunk of a transposed tensor reads from all over its source.
-            None if self.start + len == file_len(tensor) => tensor.release(),
-            None => {}
+            tensor.release();
         }
-        Ok(len)
+        Ok(())
     }
 }
 
@@ -108,24 +116,36 @@ pub(super) fn file_bytes<'a>(
     scratch: &'a mut Vec<u8>,
 ) -> &'a [u8] {
     if tensor.dtype().is_packed() {
-        let mut elements = vec![0; 2 * len];
-        tensor.read(
-            2 * start,
-            &mut elements[..(2 * len).min(tensor.len() - 2 * start)],
-        );
-        *scratch = elements
-            .as_chunks()
-            .0
-            .iter()
-            .map(|[low, high]| low & 15 | high << 4)
-            .collect();
-    } else if let Some(stored) = tensor.stored() {
-        return &stored[start..][..len];
-    } else {
-        scratch.resize(scratch.len().max(len), 0);
-        tensor.read(start / tensor.dtype().size(), &mut scratch[..len]);
+        *scratch = packed_nibbles(tensor, start, len);
+        return scratch;
     }
+    if let Some(stored) = tensor.stored() {
+        return &stored[start..][..len];
+    }
+
+    if scratch.len() < len {
+        scratch.resize(len, 0);
+    }
+    tensor.read(start / tensor.dtype().size(), &mut scratch[..len]);
     &scratch[..len]
+}
+
+/// The first of two elements takes the low bits. An odd last one is paired with zero.
+fn packed_nibbles(tensor: &Tensor, start: usize, len: usize) -> Vec<u8> {
+    let first = 2 * start;
+    let count = (2 * len).min(tensor.len() - first);
+    let mut elements = vec![0; 2 * len];
+    tensor.read(first, &mut elements[..count]);
+
+    let (pairs, _) = elements.as_chunks();
+    pairs
+        .iter()
+        .map(|[low, high]| (low & 0x0f) | (high << 4))
+        .collect()
+}
+
+fn write_zeros(out: &mut dyn Write, len: u64) -> io::Result<()> {
+    out.write_all(&vec![0; len as usize])
 }
 
 #[cfg(unix)]
@@ -137,7 +157,8 @@ fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
 fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
     while !bytes.is_empty() {
         let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset)?;
-        (bytes, offset) = (&bytes[written..], offset + written as u64);
+        bytes = &bytes[written..];
+        offset += written as u64;
     }
     Ok(())
 }

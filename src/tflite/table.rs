@@ -1,4 +1,7 @@
 //! Access to a flatbuffer's tables that checks every offset.
+//!
+//! A table starts with the distance back to its vtable. The vtable has a slot for each field, with the field's offset in
+//! the table, or zero where the field has its default. Fields that are tables, vectors or strings hold a forward offset.
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
@@ -6,6 +9,17 @@ use bytes::Bytes;
 use std::cell::Cell;
 
 const DAMAGED: &str = "an offset points outside the file";
+
+const SLOT_BYTES: u16 = 2;
+/// The size of an offset, and of the length in front of a vector.
+const WORD_BYTES: usize = 4;
+/// How much of a vtable is searched for unknown fields.
+const MOST_VTABLE_BYTES: u16 = 1024;
+
+// Reading a vector costs its bytes, and reading a table a fixed amount.
+const BASE_BUDGET: usize = 1 << 20;
+const BUDGET_PER_BYTE: usize = 16;
+const TABLE_COST: usize = 16;
 
 pub struct File {
     pub bytes: Bytes,
@@ -16,7 +30,7 @@ pub struct File {
 impl File {
     pub fn new(bytes: Bytes) -> File {
         File {
-            budget: Cell::new((1 << 20) + 16 * bytes.len()),
+            budget: Cell::new(BASE_BUDGET + BUDGET_PER_BYTE * bytes.len()),
             bytes,
         }
     }
@@ -26,40 +40,35 @@ impl File {
     }
 
     pub fn spend(&self, amount: usize) -> Result<()> {
-        self.budget.set(
-            self.budget
-                .get()
-                .checked_sub(amount)
-                .context("its parts are shared so often that it expands without bound")?,
-        );
+        let left = self.budget.get().checked_sub(amount);
+        let left = left.context("its parts are shared so often that it expands without bound")?;
+        self.budget.set(left);
         Ok(())
     }
 
     pub fn slice(&self, at: usize, len: usize) -> Result<Bytes> {
-        self.bytes
-            .get(at..)
-            .and_then(|rest| rest.get(..len))
-            .map(|part| self.bytes.slice_ref(part))
-            .context(DAMAGED)
+        Ok(self.bytes.slice_ref(self.part(at, len)?))
     }
 
     fn scalar<T: Pod>(&self, at: usize) -> Result<T> {
-        self.bytes
-            .get(at..)
-            .and_then(|rest| rest.get(..size_of::<T>()))
-            .map(bytemuck::pod_read_unaligned)
-            .context(DAMAGED)
+        Ok(bytemuck::pod_read_unaligned(self.part(at, size_of::<T>())?))
     }
 
+    fn part(&self, at: usize, len: usize) -> Result<&[u8]> {
+        let rest = self.bytes.get(at..).context(DAMAGED)?;
+        rest.get(..len).context(DAMAGED)
+    }
+
+    /// Where the offset that is stored at `at` points.
     fn follow(&self, at: usize) -> Result<usize> {
         Ok(at + self.scalar::<u32>(at)? as usize)
     }
 
     fn table(&self, at: usize) -> Result<Table<'_>> {
-        self.spend(16)?;
-        let vtable = at
-            .checked_add_signed(-(self.scalar::<i32>(at)? as isize))
-            .context(DAMAGED)?;
+        self.spend(TABLE_COST)?;
+
+        let distance = self.scalar::<i32>(at)? as isize;
+        let vtable = at.checked_add_signed(-distance).context(DAMAGED)?;
         Ok(Table {
             file: self,
             at,
@@ -80,12 +89,14 @@ pub struct Table<'a> {
 impl<'a> Table<'a> {
     /// A vtable starts with two sizes, so the first field's slot is 4.
     pub const BEFORE_FIRST_SLOT: u16 = 2;
+
+    /// The field's position in the file, if it is set.
     fn field(&self, slot: u16) -> Result<Option<usize>> {
-        let offset: u16 = if slot + 2 <= self.vtable_len {
-            self.file.scalar(self.vtable + usize::from(slot))?
-        } else {
-            0
-        };
+        if slot + SLOT_BYTES > self.vtable_len {
+            return Ok(None);
+        }
+
+        let offset: u16 = self.file.scalar(self.vtable + usize::from(slot))?;
         Ok((offset != 0).then(|| self.at + usize::from(offset)))
     }
 
@@ -95,20 +106,27 @@ impl<'a> Table<'a> {
 
     /// Whether a field after `slot` is set: one that a newer schema has added.
     pub fn has_any_after(&self, slot: u16) -> Result<bool> {
-        (slot + 2..self.vtable_len.min(1024))
-            .step_by(2)
-            .try_fold(false, |found, slot| Ok(found || self.has(slot)?))
+        let end = self.vtable_len.min(MOST_VTABLE_BYTES);
+        for later in (slot + SLOT_BYTES..end).step_by(SLOT_BYTES.into()) {
+            if self.has(later)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub fn scalar<T: Pod>(&self, slot: u16, default: T) -> Result<T> {
-        self.field(slot)?
-            .map_or(Ok(default), |at| self.file.scalar(at))
+        match self.field(slot)? {
+            Some(at) => self.file.scalar(at),
+            None => Ok(default),
+        }
     }
 
     pub fn table(&self, slot: u16) -> Result<Option<Table<'a>>> {
-        self.field(slot)?
-            .map(|at| self.file.table(self.file.follow(at)?))
-            .transpose()
+        let Some(at) = self.field(slot)? else {
+            return Ok(None);
+        };
+        self.file.table(self.file.follow(at)?).map(Some)
     }
 
     /// Where a vector's elements start, and their number. A missing vector is empty.
@@ -117,12 +135,13 @@ impl<'a> Table<'a> {
             return Ok((0, 0));
         };
         let start = self.file.follow(at)?;
-        Ok((start + 4, self.file.scalar::<u32>(start)? as usize))
+        let len: u32 = self.file.scalar(start)?;
+        Ok((start + WORD_BYTES, len as usize))
     }
 
     pub fn bytes(&self, slot: u16) -> Result<Bytes> {
-        self.span(slot)
-            .and_then(|(start, len)| self.file.slice(start, len))
+        let (start, len) = self.span(slot)?;
+        self.file.slice(start, len)
     }
 
     pub fn text(&self, slot: u16) -> Result<String> {
@@ -133,24 +152,23 @@ impl<'a> Table<'a> {
         let (start, len) = self.span(slot)?;
         let bytes = self.file.slice(start, len * size_of::<T>())?;
         self.file.spend(bytes.len())?;
-        Ok(bytes
-            .chunks_exact(size_of::<T>())
-            .map(bytemuck::pod_read_unaligned)
-            .collect())
+
+        let elements = bytes.chunks_exact(size_of::<T>());
+        Ok(elements.map(bytemuck::pod_read_unaligned).collect())
     }
 
     pub fn ints(&self, slot: u16) -> Result<Vec<i64>> {
-        Ok(self
-            .vector::<i32>(slot)?
-            .into_iter()
-            .map(i64::from)
-            .collect())
+        let narrow = self.vector::<i32>(slot)?;
+        Ok(narrow.into_iter().map(i64::from).collect())
     }
 
     pub fn tables(&self, slot: u16) -> Result<Vec<Table<'a>>> {
         let (start, len) = self.span(slot)?;
-        (0..len)
-            .map(|index| self.file.table(self.file.follow(start + 4 * index)?))
-            .collect()
+        let mut tables = Vec::new();
+        for index in 0..len {
+            let at = self.file.follow(start + WORD_BYTES * index)?;
+            tables.push(self.file.table(at)?);
+        }
+        Ok(tables)
     }
 }
