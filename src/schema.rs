@@ -9,6 +9,7 @@ pub struct CodeInfo {
     code: Code,
     name: &'static str,
     options: Option<&'static Table>,
+    /// The first runtime of each version of the op, separated by spaces. A word without a dot names none.
     since: &'static str,
 }
 
@@ -119,8 +120,13 @@ impl Code {
     /// The first runtime that has `version` of this op, as major, minor and patch.
     pub fn since(self, version: u32) -> Option<[u32; 3]> {
         let listed = CODES[self as usize].since.split(' ').take(version as usize);
-        let mut parts = listed.filter(|text| text.contains('.')).last()?.split('.');
-        Some([(); 3].map(|()| parts.next().and_then(|part| part.parse().ok()).unwrap_or(0)))
+        let release = listed.filter(|word| word.contains('.')).last()?;
+
+        let mut numbers = [0; 3];
+        for (number, part) in numbers.iter_mut().zip(release.split('.')) {
+            *number = part.parse().unwrap_or(0);
+        }
+        Some(numbers)
     }
 }
 
@@ -155,18 +161,15 @@ const TENSOR_TYPES: [(DType, TensorType); 20] = [
 
 impl Numbered for DType {
     fn number(self) -> i64 {
-        TENSOR_TYPES
-            .iter()
-            .find(|(dtype, _)| *dtype == self)
-            .expect("every dtype is listed")
-            .1
-            .number()
+        let row = TENSOR_TYPES.iter().find(|(dtype, _)| *dtype == self);
+        let (_, stored) = row.expect("every dtype is listed");
+        stored.number()
     }
 
     fn from_number(number: i64) -> Option<Self> {
-        TENSOR_TYPES
+        let (dtype, _) = TENSOR_TYPES
             .iter()
-            .find(|(_, stored)| stored.number() == number)
-            .map(|(dtype, _)| *dtype)
+            .find(|(_, stored)| stored.number() == number)?;
+        Some(*dtype)
     }
 }

@@ -34,6 +34,7 @@ pub trait AttrType: Sized {
     fn from_attr(attr: &Attr) -> Option<Self>;
 }
 
+/// Each row has a Rust type, the variant that stores it, and the conversions to and from that variant.
 macro_rules! attr_types {
     ($($rust:ty: $variant:ident, $wrap:expr, $unwrap:expr;)*) => {$(
         impl AttrType for $rust {
@@ -42,7 +43,10 @@ macro_rules! attr_types {
             }
 
             fn from_attr(attr: &Attr) -> Option<Self> {
-                Some(if let Attr::$variant(value) = attr { $unwrap(value) } else { Self::default() })
+                match attr {
+                    Attr::$variant(value) => Some($unwrap(value)),
+                    _ => Some(Self::default()),
+                }
             }
         }
     )*};
@@ -64,10 +68,9 @@ impl<T: Numbered> AttrType for T {
     }
 
     fn from_attr(attr: &Attr) -> Option<Self> {
-        if let Attr::Int(number) = attr {
-            T::from_number(*number)
-        } else {
-            None
+        match attr {
+            Attr::Int(number) => T::from_number(*number),
+            _ => None,
         }
     }
 }
@@ -79,10 +82,10 @@ pub struct Attrs(Vec<(&'static str, Attr)>);
 impl Attrs {
     /// The option's value, or its default in the schema.
     pub fn get<T: AttrType>(&self, key: Key<T>) -> T {
-        let value = self.by_name(key.name).and_then(T::from_attr);
-        value
-            .or_else(|| T::from_attr(&Attr::Int(key.default)))
-            .expect("the schema's defaults are valid")
+        if let Some(value) = self.by_name(key.name).and_then(T::from_attr) {
+            return value;
+        }
+        T::from_attr(&Attr::Int(key.default)).expect("the schema's defaults are valid")
     }
 
     pub fn with<T: AttrType>(mut self, key: Key<T>, value: T) -> Attrs {
@@ -91,19 +94,17 @@ impl Attrs {
     }
 
     pub fn without<T>(mut self, key: Key<T>) -> Attrs {
-        self.0.retain(|entry| entry.0 != key.name);
+        self.0.retain(|(name, _)| *name != key.name);
         self
     }
 
     pub fn by_name(&self, name: &str) -> Option<&Attr> {
-        self.0
-            .iter()
-            .find(|entry| entry.0 == name)
-            .map(|entry| &entry.1)
+        let (_, attr) = self.0.iter().find(|(own, _)| *own == name)?;
+        Some(attr)
     }
 
     pub fn insert(&mut self, name: &'static str, attr: Attr) {
-        match self.0.binary_search_by_key(&name, |entry| entry.0) {
+        match self.0.binary_search_by_key(&name, |(own, _)| own) {
             Ok(index) => self.0[index].1 = attr,
             Err(index) => self.0.insert(index, (name, attr)),
         }

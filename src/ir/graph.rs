@@ -1,4 +1,8 @@
 //! One subgraph: an ordered list of ops over an arena of values, with use lists kept current.
+//!
+//! Ops and values are never moved or freed, so their ids stay valid through rewrites. The order of execution is a circular,
+//! doubly linked list through [`OpId::RETURN`]. Each value lists its uses, and each operand knows its place in that list,
+//! so inserting an op, erasing one or changing an operand does not depend on the graph's size.
 
 use super::{Attrs, Fact, Origin, Type};
 use crate::schema::Code;
@@ -76,8 +80,7 @@ impl Op {
 struct ValueEntry {
     fact: Fact,
     producer: Option<OpId>,
-    /// The op and which of its operands.
-    uses: SmallVec<[(OpId, u32); 2]>,
+    uses: SmallVec<[Use; 2]>,
     name: Option<Arc<str>>,
     is_state: bool,
 }
@@ -101,6 +104,13 @@ pub struct Graph {
     entries: Vec<OpEntry>,
 }
 
+/// One operand of one op.
+#[derive(Clone, Copy)]
+struct Use {
+    op: OpId,
+    operand: u32,
+}
+
 impl Graph {
     pub fn new(name: impl Into<String>) -> Graph {
         let mut graph = Graph {
@@ -109,6 +119,8 @@ impl Graph {
             values: Vec::new(),
             entries: Vec::new(),
         };
+
+        // These take the ids of `Value::ABSENT` and `OpId::RETURN`.
         graph.add_value(Type::unranked(DType::F32).into());
         graph.insert(
             OpId::RETURN,
@@ -150,13 +162,14 @@ impl Graph {
         origin: Origin,
     ) -> OpId {
         let id = OpId(self.entries.len() as u32);
-        let outputs: Values = results
-            .into_iter()
-            .map(|fact| self.add_value(fact))
-            .collect();
-        outputs
-            .iter()
-            .for_each(|output| self.values[output.index()].producer = Some(id));
+        let mut outputs = Values::new();
+        for fact in results {
+            let output = self.add_value(fact);
+            self.values[output.index()].producer = Some(id);
+            outputs.push(output);
+        }
+
+        // RETURN itself enters an empty list, and is its own neighbour.
         let previous = self
             .entries
             .get(before.index())
@@ -175,6 +188,7 @@ impl Graph {
             next: before,
             erased: false,
         });
+
         self.entries[previous.index()].next = id;
         self.entries[before.index()].previous = id;
         self.set_inputs(id, inputs);
@@ -184,20 +198,26 @@ impl Graph {
     /// Removes an op whose results are unused.
     pub fn erase(&mut self, id: OpId) {
         self.set_inputs(id, &[]);
+
         let entry = &mut self.entries[id.index()];
         entry.erased = true;
-        let (previous, next) = (entry.previous, entry.next);
+        let OpEntry { previous, next, .. } = *entry;
         self.entries[previous.index()].next = next;
         self.entries[next.index()].previous = previous;
     }
 
     pub fn set_inputs(&mut self, id: OpId, inputs: &[Value]) {
-        (0..self.op(id).inputs.len()).for_each(|operand| self.unlink(id, operand));
+        for operand in 0..self.op(id).inputs.len() {
+            self.unlink(id, operand);
+        }
+
+        self.op_mut(id).inputs = inputs.into();
         self.entries[id.index()]
             .use_positions
             .resize(inputs.len(), 0);
-        self.op_mut(id).inputs = inputs.into();
-        (0..inputs.len()).for_each(|operand| self.link(id, operand));
+        for operand in 0..inputs.len() {
+            self.link(id, operand);
+        }
     }
 
     pub fn set_attrs(&mut self, id: OpId, attrs: Attrs) {
@@ -210,9 +230,9 @@ impl Graph {
 
     /// Makes every user of `old` read `new`.
     pub fn replace_uses(&mut self, old: Value, new: Value) {
-        for (id, operand) in std::mem::take(&mut self.values[old.index()].uses) {
-            self.op_mut(id).inputs[operand as usize] = new;
-            self.link(id, operand as usize);
+        for Use { op, operand } in std::mem::take(&mut self.values[old.index()].uses) {
+            self.op_mut(op).inputs[operand as usize] = new;
+            self.link(op, operand as usize);
         }
     }
 
@@ -220,7 +240,10 @@ impl Graph {
         let entry = &mut self.entries[id.index()];
         let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
         entry.use_positions[operand] = uses.len() as u32;
-        uses.push((id, operand as u32));
+        uses.push(Use {
+            op: id,
+            operand: operand as u32,
+        });
     }
 
     fn unlink(&mut self, id: OpId, operand: usize) {
@@ -228,8 +251,10 @@ impl Graph {
         let position = entry.use_positions[operand];
         let uses = &mut self.values[entry.op.inputs[operand].index()].uses;
         uses.swap_remove(position as usize);
-        if let Some(&(moved, moved_operand)) = uses.get(position as usize) {
-            self.entries[moved.index()].use_positions[moved_operand as usize] = position;
+
+        // The last use has moved into the gap.
+        if let Some(moved) = uses.get(position as usize) {
+            self.entries[moved.op.index()].use_positions[moved.operand as usize] = position;
         }
     }
 
@@ -305,7 +330,7 @@ impl Graph {
 
     /// One item per operand that reads `value`.
     pub fn users(&self, value: Value) -> impl ExactSizeIterator<Item = OpId> {
-        self.values[value.index()].uses.iter().map(|&(id, _)| id)
+        self.values[value.index()].uses.iter().map(|used| used.op)
     }
 
     pub fn is_unused(&self, id: OpId) -> bool {
