@@ -1,4 +1,10 @@
 //! Parses the subset of the FlatBuffers schema language that `schema/` uses.
+//!
+//! Braces do not nest there, so splitting at punctuation is enough: the source into declarations, and those into members.
+
+const SLOT_BYTES: usize = 2;
+/// A vtable starts with its own size and the table's.
+const FIRST_SLOT: usize = 2 * SLOT_BYTES;
 
 /// An enum, a union or a table.
 pub struct Declaration {
@@ -20,84 +26,123 @@ pub struct Member {
 
 impl Member {
     pub fn attribute(&self, name: &str) -> Option<&str> {
-        self.attributes
-            .iter()
-            .find(|(key, _)| key == name)
-            .map(|(_, value)| value.as_str())
+        let (_, value) = self.attributes.iter().find(|(key, _)| key == name)?;
+        Some(value)
+    }
+
+    /// The type without a vector's brackets.
+    pub fn element_type(&self) -> &str {
+        self.ty.trim_matches(['[', ']'])
+    }
+
+    pub fn is_vector(&self) -> bool {
+        self.element_type() != self.ty
     }
 }
 
-/// A table's fields in use, with their vtable offsets. A union's type tag sits two bytes before its value.
-pub fn placed_fields<'a>(
-    all: &'a [Declaration],
-    fields: &'a [Member],
-) -> impl Iterator<Item = (usize, &'a Member)> {
-    let placed = fields.iter().scan(2, |slot, field| {
-        *slot += if all
+impl Declaration {
+    pub fn member_names(&self) -> Vec<&str> {
+        self.members
             .iter()
-            .any(|d| d.name == field.ty && d.keyword == "union")
-        {
-            4
-        } else {
-            2
-        };
-        Some((*slot, field))
-    });
-    placed.filter(|(_, field)| field.attribute("deprecated").is_none())
+            .map(|member| member.name.as_str())
+            .collect()
+    }
+}
+
+pub fn find<'a>(all: &'a [Declaration], name: &str) -> Option<&'a Declaration> {
+    all.iter().find(|declaration| declaration.name == name)
+}
+
+/// A table's fields in use, with their vtable offsets.
+pub fn placed_fields<'a>(all: &[Declaration], fields: &'a [Member]) -> Vec<(usize, &'a Member)> {
+    let mut placed = Vec::new();
+    let mut slot = FIRST_SLOT;
+    for field in fields {
+        // A union's type tag takes the slot before its value.
+        if find(all, &field.ty).is_some_and(|ty| ty.keyword == "union") {
+            slot += SLOT_BYTES;
+        }
+        if field.attribute("deprecated").is_none() {
+            placed.push((slot, field));
+        }
+        slot += SLOT_BYTES;
+    }
+    placed
 }
 
 pub fn parse(source: &str) -> Vec<Declaration> {
-    let code: String = source
-        .lines()
-        .flat_map(|line| [line.split("//").next().unwrap_or(""), " "])
-        .collect();
-    let blocks = code.split('}').filter_map(|block| block.split_once('{'));
-    blocks
-        .map(|(head, body)| declaration(head.rsplit(';').next().unwrap_or(head), body))
-        .collect()
+    let mut declarations = Vec::new();
+    for block in without_comments(source).split('}') {
+        if let Some((before, body)) = block.split_once('{') {
+            // Statements such as `namespace x;` may come first.
+            let head = before.rsplit(';').next().unwrap_or(before);
+            declarations.push(declaration(head, body));
+        }
+    }
+    declarations
 }
 
+/// All on one line.
+fn without_comments(source: &str) -> String {
+    let mut code = String::new();
+    for line in source.lines() {
+        code += line.split("//").next().unwrap_or("");
+        code += " ";
+    }
+    code
+}
+
+/// `head` is `keyword name`, and for an enum `: base`.
 fn declaration(head: &str, body: &str) -> Declaration {
-    let mut words = head
-        .split([' ', ':'])
-        .filter(|word| !word.is_empty())
-        .map(String::from);
-    let mut word = || words.next().unwrap_or_default();
-    let mut in_parentheses = false;
-    let separator = |c| {
-        in_parentheses = c == '(' || (in_parentheses && c != ')');
-        !in_parentheses && (c == ',' || c == ';')
-    };
-    let members = body
-        .split(separator)
-        .filter(|text| !text.trim().is_empty())
-        .map(member)
-        .collect();
+    let mut words = head.split([' ', ':']).filter(|word| !word.is_empty());
+    let mut next_word = || words.next().unwrap_or_default().to_string();
     Declaration {
-        keyword: word(),
-        name: word(),
-        base: word(),
-        members,
+        keyword: next_word(),
+        name: next_word(),
+        base: next_word(),
+        members: members(body),
     }
 }
 
+fn members(body: &str) -> Vec<Member> {
+    // A comma between attributes does not end the member.
+    let mut in_parentheses = false;
+    let is_separator = |c| {
+        match c {
+            '(' => in_parentheses = true,
+            ')' => in_parentheses = false,
+            _ => {}
+        }
+        !in_parentheses && matches!(c, ',' | ';')
+    };
+
+    let texts = body.split(is_separator);
+    texts
+        .filter(|text| !text.trim().is_empty())
+        .map(member)
+        .collect()
+}
+
 fn member(text: &str) -> Member {
-    let (text, attributes) = split(text, '(');
+    let (text, list) = split(text, '(');
     let (text, value) = split(&text, '=');
     let (name, ty) = split(&text, ':');
-    let attributes = attributes
-        .iter()
-        .flat_map(|list| list.trim_end_matches(')').split(','))
-        .map(|attribute| {
-            let (key, value) = split(attribute, ':');
-            (key, value.unwrap_or_default().replace('"', ""))
-        });
     Member {
         name,
         ty: ty.unwrap_or_default(),
         value,
-        attributes: attributes.collect(),
+        attributes: list.as_deref().map(attributes).unwrap_or_default(),
     }
+}
+
+/// `list` is what follows the opening parenthesis.
+fn attributes(list: &str) -> Vec<(String, String)> {
+    let mut attributes = Vec::new();
+    for attribute in list.trim_end_matches(')').split(',') {
+        let (key, value) = split(attribute, ':');
+        attributes.push((key, value.unwrap_or_default().replace('"', "")));
+    }
+    attributes
 }
 
 fn split(text: &str, at: char) -> (String, Option<String>) {

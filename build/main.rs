@@ -5,36 +5,42 @@ mod metadata;
 mod protos;
 mod tflite;
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=schema");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
-    let declarations =
-        fs::read_to_string("schema/tflite.fbs")? + &fs::read_to_string("schema/internal.fbs")?;
-    fs::write(
-        out.join("schema.rs"),
-        tflite::generate(&fbs::parse(&declarations)),
-    )?;
+    generate_tflite(&out)?;
+    generate_metadata(&out)?;
+    generate_protos(&out)
+}
 
-    let declarations = fs::read_to_string("schema/metadata.fbs")?;
-    fs::write(
-        out.join("metadata.rs"),
-        metadata::generate(&fbs::parse(&declarations)),
-    )?;
+fn generate_tflite(out: &Path) -> io::Result<()> {
+    let mut source = fs::read_to_string("schema/tflite.fbs")?;
+    source += &fs::read_to_string("schema/internal.fbs")?;
+    let code = tflite::generate(&fbs::parse(&source));
+    fs::write(out.join("schema.rs"), code)
+}
 
+fn generate_metadata(out: &Path) -> io::Result<()> {
+    let source = fs::read_to_string("schema/metadata.fbs")?;
+    let code = metadata::generate(&fbs::parse(&source));
+    fs::write(out.join("metadata.rs"), code)
+}
+
+fn generate_protos(out: &Path) -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(["tensorflow.proto"], ["schema"])?;
-    fs::write(
-        out.join("descriptors.rs"),
-        protos::descriptors(&descriptors.file[0]),
-    )?;
-    // Every attribute of every node takes the room of the largest kind that is not boxed.
+    let code = protos::descriptors(&descriptors.file[0]);
+    fs::write(out.join("descriptors.rs"), code)?;
+
     let mut config = prost_build::Config::new();
-    config
-        .bytes(["."])
-        .boxed(".tensorflow.AttrValue.value.tensor")
-        .boxed(".tensorflow.AttrValue.value.list");
+    config.bytes(["."]);
+    // Every attribute of every node takes the room of the largest kind that is not boxed.
+    config.boxed(".tensorflow.AttrValue.value.tensor");
+    config.boxed(".tensorflow.AttrValue.value.list");
     config.compile_fds(descriptors)?;
     Ok(())
 }
