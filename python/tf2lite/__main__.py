@@ -22,10 +22,18 @@ def _export_file(path: str, folder: Path) -> None:
     _export.keras_model(_keras_files.load(path), folder)
 
 
+def _is_loadable_keras_file(path: str) -> bool:
+    if not path.lower().endswith(KERAS_SUFFIXES) or not os.path.isfile(path):
+        return False
+    return importlib.util.find_spec("keras") is not None
+
+
 def _with_keras_exported(argument: str, scratch: Path) -> str:
+    """Replaces a Keras file, alone or as in `--flag=FILE`, by a SavedModel in `scratch`."""
     flag, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
-    if not (value.lower().endswith(KERAS_SUFFIXES) and os.path.isfile(value) and importlib.util.find_spec("keras")):
+    if not _is_loadable_keras_file(value):
         return argument
+
     folder = Path(tempfile.mkdtemp(dir=scratch)) / Path(value).stem
     try:
         _export_file(value, folder)
@@ -38,7 +46,8 @@ def main() -> int:
     # Python's own handler would wait for the native code to return.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with tempfile.TemporaryDirectory(prefix="tf2lite-") as scratch:
-        return _native.main(["tf2lite", *(_with_keras_exported(argument, Path(scratch)) for argument in sys.argv[1:])])
+        arguments = [_with_keras_exported(argument, Path(scratch)) for argument in sys.argv[1:]]
+        return _native.main(["tf2lite", *arguments])
 
 
 if __name__ == "__main__":

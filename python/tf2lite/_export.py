@@ -9,12 +9,16 @@ from typing import Any
 
 
 def _is_keras_3(model: Any) -> bool:
-    is_keras = any(base.__module__.partition(".")[0] == "keras" for base in type(model).__mro__)
-    return is_keras and int(importlib.import_module("keras").__version__.partition(".")[0]) >= 3
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    if "keras" not in packages:
+        return False
+    major = importlib.import_module("keras").__version__.partition(".")[0]
+    return int(major) >= 3
 
 
 def keras_model(model: Any, folder: Path) -> None:
     if _is_keras_3(model):
+        # The export prints a summary.
         with contextlib.redirect_stdout(io.StringIO()):
             model.export(str(folder))
     else:
@@ -27,14 +31,18 @@ def concrete_functions(functions: Sequence[Any], trackable: Any, folder: Path) -
         raise ValueError(
             "from_concrete_functions needs a list of concrete functions; call get_concrete_function() first"
         )
+
     module = tf.Module()
     # The functions know their own variables, whichever Keras made them. Only tables and assets need `trackable`.
     module.held = [variable for function in functions for variable in function.variables]
     module.owner = None if _is_keras_3(trackable) else trackable
+
     keys = ["serving_default"] if len(functions) == 1 else [function.graph.name for function in functions]
     tf.saved_model.save(module, str(folder), signatures=dict(zip(keys, functions, strict=True)))
 
 
 def frozen_session(session: Any, outputs: Sequence[Any]) -> bytes:
-    freeze = importlib.import_module("tensorflow").compat.v1.graph_util.convert_variables_to_constants
-    return bytes(freeze(session, session.graph_def, [tensor.op.name for tensor in outputs]).SerializeToString())
+    graph_util = importlib.import_module("tensorflow").compat.v1.graph_util
+    output_nodes = [tensor.op.name for tensor in outputs]
+    frozen = graph_util.convert_variables_to_constants(session, session.graph_def, output_nodes)
+    return bytes(frozen.SerializeToString())
