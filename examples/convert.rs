@@ -3,10 +3,13 @@
 use tf2lite::{ErrorKind, Options, Source};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, source, out] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let arguments: Vec<_> = std::env::args().collect();
+    let [_, source, out] = &arguments[..] else {
         return Err("usage: convert MODEL OUT".into());
     };
-    let (source, mut options) = (Source::open(source)?, Options::default());
+
+    let source = Source::open(source)?;
+    let mut options = Options::default();
     let model = match source.convert(&options) {
         Err(error) if error.kind() == ErrorKind::Unsupported => {
             eprintln!("{error}\ntrying again with Flex ops");
@@ -15,6 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         result => result?,
     };
+
     model.save(out)?;
     for (op, count) in &model.report().ops {
         println!("{count:5} {op}");

@@ -6,25 +6,22 @@
 use tf2lite::{CustomOp, CustomOpRule, Options, Source};
 
 fn main() -> Result<(), tf2lite::Error> {
+    let unpool = CustomOpRule::for_composite("addons:MaxUnpooling2D", |call| {
+        let strides = call.ints("strides")?;
+        let outputs = call
+            .outputs()
+            .ok_or("the types of its results are unknown")?;
+
+        let mut options = Vec::new();
+        for stride in strides {
+            options.push(u8::try_from(stride).map_err(|_| "a stride does not fit a byte")?);
+        }
+        Ok(CustomOp::new("AcmeUnpool", outputs.to_vec(), options))
+    });
+
     let mut options = Options::default();
-    options.custom_op_rules.push(CustomOpRule::for_composite(
-        "addons:MaxUnpooling2D",
-        |call| {
-            let strides = call
-                .ints("strides")?
-                .into_iter()
-                .map(u8::try_from)
-                .collect::<Result<_, _>>();
-            let outputs = call
-                .outputs()
-                .ok_or("the types of its results are unknown")?;
-            Ok(CustomOp::new(
-                "AcmeUnpool",
-                outputs.to_vec(),
-                strides.map_err(|_| "a stride does not fit a byte")?,
-            ))
-        },
-    ));
+    options.custom_op_rules.push(unpool);
+
     let model = Source::open("models/segnet")?.convert(&options)?;
     for op in &model.report().custom_ops {
         println!("the app must register {}", op.name);
