@@ -5,12 +5,19 @@ use std::fs;
 use std::process::{Command, Output, Stdio};
 use tempfile::TempDir;
 
+const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/models/digits-calibration.npz");
 const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/models/digits");
 
 struct Run {
     code: Option<i32>,
     out: String,
     err: String,
+}
+
+impl Run {
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap()
+    }
 }
 
 fn command(folder: &TempDir, arguments: &[&str]) -> Command {
@@ -32,6 +39,10 @@ fn run(folder: &TempDir, arguments: &[&str]) -> Run {
     }
 }
 
+fn read(folder: &TempDir, name: &str) -> Vec<u8> {
+    fs::read(folder.path().join(name)).unwrap()
+}
+
 fn files(folder: &TempDir) -> Vec<String> {
     fs::read_dir(folder)
         .unwrap()
@@ -43,61 +54,41 @@ fn files(folder: &TempDir) -> Vec<String> {
 fn success_is_a_few_lines_or_nothing_or_json() {
     let folder = TempDir::new().unwrap();
     let plain = run(&folder, &["convert", DIGITS]);
-    assert_eq!(
-        (plain.code, plain.out.lines().count(), files(&folder)),
-        (Some(0), 3, vec!["digits.tflite".into()])
-    );
+    assert_eq!(plain.code, Some(0));
+    assert_eq!(plain.out.lines().count(), 3);
     assert!(
         plain.out.contains("image: float32 [?, 16, 16, 1]"),
         "{}",
         plain.out
     );
+    assert_eq!(files(&folder), ["digits.tflite"]);
+
     assert_eq!(run(&folder, &["convert", DIGITS, "--quiet"]).out, "");
 
-    let json: Value = serde_json::from_str(
-        &run(
-            &folder,
-            &["convert", DIGITS, "--json", "--shape", "image=2,16,16,1"],
-        )
-        .out,
-    )
-    .unwrap();
-    assert_eq!(
-        json["signatures"][0]["outputs"][0]["shape"],
-        serde_json::json!([2, 10])
-    );
-    assert_eq!(
-        json["bytes"],
-        fs::metadata(folder.path().join("digits.tflite"))
-            .unwrap()
-            .len()
-    );
+    let arguments = ["convert", DIGITS, "--json", "--shape", "image=2,16,16,1"];
+    let json = run(&folder, &arguments).json();
+    let output = &json["signatures"][0]["outputs"][0];
+    assert_eq!(output["shape"], serde_json::json!([2, 10]));
+    assert_eq!(json["bytes"], read(&folder, "digits.tflite").len());
 }
 
 #[test]
 fn the_bytes_do_not_depend_on_the_threads() {
     let folder = TempDir::new().unwrap();
-    let [first, second] = ["1", "7"].map(|threads| {
-        assert_eq!(
-            run(
-                &folder,
-                &[
-                    "convert",
-                    DIGITS,
-                    "-o",
-                    threads,
-                    "--threads",
-                    threads,
-                    "--quantize",
-                    "dynamic"
-                ]
-            )
-            .code,
-            Some(0)
-        );
-        fs::read(folder.path().join(threads)).unwrap()
-    });
-    assert!(first == second);
+    for threads in ["1", "7"] {
+        let arguments = [
+            "convert",
+            DIGITS,
+            "-o",
+            threads,
+            "--threads",
+            threads,
+            "--quantize",
+            "dynamic",
+        ];
+        assert_eq!(run(&folder, &arguments).code, Some(0));
+    }
+    assert!(read(&folder, "1") == read(&folder, "7"));
 }
 
 #[test]
@@ -123,25 +114,20 @@ fn wrong_usage_exits_with_2_and_a_bad_model_with_1() {
             "{flags:?}"
         );
     }
-    let failed = run(
-        &folder,
-        &["convert", DIGITS, "--shape", "image=1,16,16,3,2", "--json"],
-    );
-    assert_eq!(
-        serde_json::from_str::<Value>(&failed.out).unwrap()["error"]["kind"],
-        "invalid_model"
-    );
-    assert!(
-        failed.code == Some(1) && failed.err.contains("conv2d") && failed.err.lines().count() <= 5,
-        "{}",
-        failed.err
-    );
+
+    let arguments = ["convert", DIGITS, "--shape", "image=1,16,16,3,2", "--json"];
+    let failed = run(&folder, &arguments);
+    assert_eq!(failed.code, Some(1), "{}", failed.err);
+    assert_eq!(failed.json()["error"]["kind"], "invalid_model");
+    assert!(failed.err.contains("conv2d"), "{}", failed.err);
+    assert!(failed.err.lines().count() <= 5, "{}", failed.err);
     assert!(files(&folder).is_empty());
 }
 
 #[test]
 fn common_slips_are_named() {
-    let (folder, misspelt) = (TempDir::new().unwrap(), DIGITS.trim_end_matches('s'));
+    let folder = TempDir::new().unwrap();
+    let misspelt = DIGITS.trim_end_matches('s');
     for (arguments, code, words) in [
         (&[DIGITS][..], 2, "try: tf2lite convert"),
         (&["convert", misspelt], 1, "did you mean 'digits'?"),
@@ -200,15 +186,13 @@ fn a_failure_leaves_the_old_file_whole() {
         run(&folder, &["convert", "nowhere", "-o", "old.tflite"]).code,
         Some(1)
     );
+
     let unwritable = run(&folder, &["convert", DIGITS, "-o", "missing/new.tflite"]);
-    assert!(unwritable.code == Some(1) && unwritable.err.contains("missing/new.tflite"));
-    assert_eq!(
-        (
-            fs::read(folder.path().join("old.tflite")).unwrap(),
-            files(&folder).len()
-        ),
-        (b"precious".into(), 1)
-    );
+    assert_eq!(unwritable.code, Some(1));
+    assert!(unwritable.err.contains("missing/new.tflite"));
+
+    assert_eq!(read(&folder, "old.tflite"), b"precious");
+    assert_eq!(files(&folder), ["old.tflite"]);
 }
 
 #[cfg(unix)]
@@ -222,74 +206,61 @@ fn running_out_of_room_while_writing_leaves_it_whole_too() {
         .args(["-c", script, env!("CARGO_BIN_EXE_tf2lite"), DIGITS])
         .output()
         .unwrap();
-    assert!(
-        output.status.code() == Some(1)
-            && String::from_utf8_lossy(&output.stderr).contains("cannot write old.tflite")
-    );
-    assert_eq!(
-        (
-            fs::read(folder.path().join("old.tflite")).unwrap(),
-            files(&folder).len()
-        ),
-        (b"precious".into(), 1)
-    );
+
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write old.tflite"));
+    assert_eq!(read(&folder, "old.tflite"), b"precious");
+    assert_eq!(files(&folder), ["old.tflite"]);
 }
 
 #[test]
 fn the_output_may_not_be_the_input() {
     let folder = TempDir::new().unwrap();
     run(&folder, &["convert", DIGITS]);
-    let before = fs::read(folder.path().join("digits.tflite")).unwrap();
-    let refused = run(
-        &folder,
-        &[
-            "convert",
-            "digits.tflite",
-            "-o",
-            "./digits.tflite",
-            "--quantize",
-            "dynamic",
-        ],
-    );
-    assert!(
-        refused.code == Some(2) && before == fs::read(folder.path().join("digits.tflite")).unwrap()
-    );
+    let before = read(&folder, "digits.tflite");
+
+    let arguments = [
+        "convert",
+        "digits.tflite",
+        "-o",
+        "./digits.tflite",
+        "--quantize",
+        "dynamic",
+    ];
+    assert_eq!(run(&folder, &arguments).code, Some(2));
+    assert!(read(&folder, "digits.tflite") == before);
 }
 
 #[test]
 fn a_reader_that_has_gone_is_no_error() {
-    let (folder, (reader, writer)) = (TempDir::new().unwrap(), std::io::pipe().unwrap());
+    let folder = TempDir::new().unwrap();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
+
     let output = command(&folder, &["convert", DIGITS, "--dump-after", "legalize"])
         .stdout(writer)
         .stderr(Stdio::piped())
         .output()
         .unwrap();
-    assert_eq!(
-        (output.status.code(), output.stderr, files(&folder).len()),
-        (Some(0), Vec::new(), 1)
-    );
+    assert_eq!(output.status.code(), Some(0));
+    assert_eq!(output.stderr, b"");
+    assert_eq!(files(&folder).len(), 1);
 }
 
 #[test]
 fn timings_name_the_passes() {
     let timings = run(&TempDir::new().unwrap(), &["convert", DIGITS, "--timings"]).err;
-    assert!(
-        [
-            "read", "legalize", "simplify", "expand", "quantize", "write"
-        ]
-        .iter()
-        .all(|stage| timings.contains(stage)),
-        "{timings}"
-    );
+    for pass in [
+        "read", "legalize", "simplify", "expand", "quantize", "write",
+    ] {
+        assert!(timings.contains(pass), "{timings}");
+    }
 }
 
 #[test]
 fn the_manual_lists_the_ops_that_convert() {
-    let (path, table) = (
-        concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md"),
-        run(&TempDir::new().unwrap(), &["ops", "--markdown"]).out,
-    );
+    let table = run(&TempDir::new().unwrap(), &["ops", "--markdown"]).out;
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
     let page = fs::read_to_string(path).unwrap();
     let (introduction, listed) = page.split_at(page.find("| Family").unwrap());
     if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
@@ -303,50 +274,43 @@ fn the_only_input_needs_no_name() {
     let folder = TempDir::new().unwrap();
     run(&folder, &["convert", DIGITS]);
     for source in [DIGITS, "digits.tflite"] {
-        let done = run(
-            &folder,
-            &[
-                "convert",
-                source,
-                "-o",
-                "fixed.tflite",
-                "--shape",
-                "3,16,16,1",
-            ],
-        );
+        let fixed = [
+            "convert",
+            source,
+            "-o",
+            "fixed.tflite",
+            "--shape",
+            "3,16,16,1",
+        ];
+        let done = run(&folder, &fixed);
         assert!(
             done.out.contains("probabilities: float32 [3, 10]"),
             "{}{}",
             done.out,
             done.err
         );
-        assert_eq!(
-            run(
-                &folder,
-                &[
-                    "convert",
-                    source,
-                    "-o",
-                    "open.tflite",
-                    "--shape",
-                    "-1,16,16,1"
-                ]
-            )
-            .code,
-            Some(0)
-        );
+
+        let open = [
+            "convert",
+            source,
+            "-o",
+            "open.tflite",
+            "--shape",
+            "-1,16,16,1",
+        ];
+        assert_eq!(run(&folder, &open).code, Some(0));
     }
 }
 
 #[test]
 fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
-    let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
+    let folder = TempDir::new().unwrap();
     for port in ["float32", "int8"] {
         let flags = [
             "--quantize",
             "int8",
             "--calibration",
-            &samples,
+            SAMPLES,
             "--input-type",
             port,
             "--output-type",
@@ -357,8 +321,8 @@ fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
             &[&["convert", DIGITS, "--verify", "--json"][..], &flags].concat(),
         );
         assert_eq!(done.code, Some(0), "{}", done.err);
-        let output =
-            &serde_json::from_str::<Value>(&done.out).unwrap()["signatures"][0]["outputs"][0];
+
+        let output = &done.json()["signatures"][0]["outputs"][0];
         assert_eq!(
             output["quantization"],
             serde_json::json!({ "scale": 1.0 / 256.0, "zero_point": -128 })
@@ -369,7 +333,7 @@ fn a_quantized_model_shows_its_scales_and_verifies_within_its_range() {
 #[test]
 fn no_file_replaces_another_that_the_command_names() {
     let folder = TempDir::new().unwrap();
-    let samples = fs::read(format!("{DIGITS}-calibration.npz")).unwrap();
+    let samples = fs::read(SAMPLES).unwrap();
     fs::write(folder.path().join("c.npz"), &samples).unwrap();
     let quantize = [
         "convert",
@@ -404,9 +368,8 @@ fn no_file_replaces_another_that_the_command_names() {
         .code,
         Some(2)
     );
-    assert!(
-        files(&folder) == ["c.npz"] && fs::read(folder.path().join("c.npz")).unwrap() == samples
-    );
+    assert!(read(&folder, "c.npz") == samples);
+    assert_eq!(files(&folder), ["c.npz"]);
 }
 
 #[cfg(unix)]
@@ -418,34 +381,25 @@ fn a_model_sent_down_a_pipe_has_no_summary_in_it() {
         .output()
         .unwrap()
         .stdout;
-    assert!(piped == fs::read(folder.path().join("digits.tflite")).unwrap());
+    assert!(piped == read(&folder, "digits.tflite"));
 }
 
 #[test]
 fn the_stated_runtime_is_one_that_runs_the_model() {
-    let (folder, samples) = (TempDir::new().unwrap(), format!("{DIGITS}-calibration.npz"));
-    let done = run(
-        &folder,
-        &[
-            "convert",
-            DIGITS,
-            "--quantize",
-            "int8",
-            "--calibration",
-            &samples,
-        ],
-    );
-    assert!(
-        done.out.contains("calibrated on 100 samples") && done.out.contains("runtime 2.14.0"),
-        "{}",
-        done.out
-    );
-    assert!(
-        run(
-            &folder,
-            &["inspect", "digits.tflite", "--min-runtime", "2.14"]
-        )
-        .out
-        .contains("it runs on the target")
-    );
+    let folder = TempDir::new().unwrap();
+    let arguments = [
+        "convert",
+        DIGITS,
+        "--quantize",
+        "int8",
+        "--calibration",
+        SAMPLES,
+    ];
+    let summary = run(&folder, &arguments).out;
+    assert!(summary.contains("calibrated on 100 samples"), "{summary}");
+    assert!(summary.contains("runtime 2.14.0"), "{summary}");
+
+    let arguments = ["inspect", "digits.tflite", "--min-runtime", "2.14"];
+    let description = run(&folder, &arguments).out;
+    assert!(description.contains("it runs on the target"));
 }

@@ -5,6 +5,7 @@ use crate::data::Batch;
 use crate::flexbuffer::Flex;
 use crate::ir::{Attrs, Module, OpId, Origin, STATED_VERSION};
 use crate::schema::Code;
+use crate::tflite::Image;
 use crate::{ErrorKind, Options, Source, text, tflite};
 use std::io::Write;
 
@@ -49,20 +50,9 @@ fn the_layout_for_huge_files_reads_back_equal() {
           return %c
         }"#;
     let module = text::parse(source).unwrap();
-    let [inline, outside] = [u64::MAX, 0].map(|limit| {
-        let (image, mut bytes) = (
-            tflite::write_with_limit(&module, limit).unwrap(),
-            Vec::new(),
-        );
-        image.write_in_order(&mut bytes).unwrap();
-        let file = tempfile::NamedTempFile::new().unwrap();
-        image.write_in_parallel(file.as_file()).unwrap();
-        assert!(
-            std::fs::read(&file).unwrap() == bytes,
-            "the two ways of writing differ"
-        );
-        tflite::read(bytes.into()).unwrap().module
-    });
+    let inline = read_back(&tflite::write_with_limit(&module, u64::MAX).unwrap());
+    let outside = read_back(&tflite::write_with_limit(&module, 0).unwrap());
+
     let is_marked = |module: &Module| {
         module
             .metadata
@@ -79,6 +69,25 @@ fn the_layout_for_huge_files_reads_back_equal() {
     };
     assert!(constants(&outside) == constants(&module));
     assert_eq!(text::print(&outside), text::print(&inline));
+}
+
+fn bytes_of(image: &Image) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    image.write_in_order(&mut bytes).unwrap();
+    bytes
+}
+
+/// Also checks that both ways of writing give the same file.
+fn read_back(image: &Image) -> Module {
+    let bytes = bytes_of(image);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    image.write_in_parallel(file.as_file()).unwrap();
+    assert!(
+        std::fs::read(&file).unwrap() == bytes,
+        "the two ways of writing differ"
+    );
+
+    tflite::read(bytes.into()).unwrap().module
 }
 
 /// Such ops are opaque, and no rewrite may rely on their form.
@@ -105,15 +114,12 @@ fn ops_that_lack_operands_or_results_pass_the_optimizer() {
             facts,
             Origin::default(),
         );
-        graph.set_outputs(&[*graph.op(id).outputs.first().unwrap_or(&x)]);
-        let mut bytes = Vec::new();
-        tflite::write(&module)
-            .unwrap()
-            .write_in_order(&mut bytes)
-            .unwrap();
-        let outcome = Source::from_bytes(bytes)
-            .unwrap()
-            .convert(&Options::default());
+        let output = *graph.op(id).outputs.first().unwrap_or(&x);
+        graph.set_outputs(&[output]);
+
+        let bytes = bytes_of(&tflite::write(&module).unwrap());
+        let source = Source::from_bytes(bytes).unwrap();
+        let outcome = source.convert(&Options::default());
         assert_ne!(
             outcome.err().map(|error| error.kind()),
             Some(ErrorKind::Internal),
@@ -131,22 +137,17 @@ fn a_flipped_bit_in_an_npz_file_is_noticed() {
     archive
         .write_all(b"\x93NUMPY\x01\0\x1f\0{'descr': '|u1', 'shape': (1,)}~")
         .unwrap();
-    let (mut bytes, file) = (
-        archive.finish().unwrap().into_inner(),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let mut bytes = archive.finish().unwrap().into_inner();
+
+    let file = tempfile::NamedTempFile::new().unwrap();
     let read = |bytes: &[u8]| {
-        std::fs::write(&file, bytes)
-            .map(|()| Batch::read(file.path()).map(drop))
-            .unwrap()
+        std::fs::write(&file, bytes).unwrap();
+        Batch::read(file.path()).map(drop)
     };
     read(&bytes).unwrap();
+
     let element = bytes.windows(2).position(|pair| pair == b"}~").unwrap() + 1;
     bytes[element] ^= 1;
-    assert!(
-        read(&bytes)
-            .unwrap_err()
-            .to_string()
-            .contains("'x' is damaged")
-    );
+    let message = read(&bytes).unwrap_err().to_string();
+    assert!(message.contains("'x' is damaged"));
 }

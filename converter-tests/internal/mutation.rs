@@ -1,7 +1,9 @@
 //! Feeds every reader, and the whole conversion, seeded damage. Any answer will do but a panic, an internal error or a
 //! hang. `docs/limits.md` tells how to run it for longer.
 
+mod damage;
 mod graphs;
+mod trials;
 
 use super::random::Random;
 use crate::data::Batch;
@@ -10,33 +12,26 @@ use crate::flexbuffer::Flex;
 use crate::tf::{Located, proto};
 use crate::{Options, Source, Stage, text};
 use bytes::Bytes;
+use damage::damaged;
 use prost::Message;
-use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs};
+use trials::fuzz;
+use zip::CompressionMethod;
 
-const PATIENCE: Duration = Duration::from_secs(20);
 const LARGEST_SEED: u64 = 64 << 10;
-const MODELS: [&str; 3] = ["models/digits", "models/segnet", "models/ssd"];
+const LARGEST_STORED_MODEL: u64 = 16 << 20;
+const SEGNET: &str = "models/segnet";
+const SSD: &str = "models/ssd";
 const TEXT_GRAPH: &str = include_str!("mutation/seed.pbtxt");
 
 #[test]
 fn text_graphs() {
-    let wide = [0xfeff]
-        .into_iter()
-        .chain(TEXT_GRAPH.encode_utf16())
-        .flat_map(u16::to_le_bytes)
-        .collect();
-    fuzz(
-        "text_graphs",
-        300,
-        &[TEXT_GRAPH.into(), TEXT_GRAPH.into(), wide],
-        damaged,
-        convert_graph,
-    );
+    let marked = format!("\u{feff}{TEXT_GRAPH}");
+    let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let seeds = [TEXT_GRAPH.into(), TEXT_GRAPH.into(), utf16];
+    fuzz("text_graphs", 300, &seeds, damaged, convert_graph);
 }
 
 #[test]
@@ -67,21 +62,39 @@ fn saved_model_structure() {
 
 #[test]
 fn checkpoint_index() {
-    // The checksum of the only data block is made right again, or it would hide the parser behind it.
-    let mutate = |seed: &[u8], random: &mut Random| {
-        if random.below(4) == 0 {
-            return damaged(seed, random);
-        }
-        let end =
-            prost::encoding::decode_varint(&mut &seed[seed.len() - 48..]).unwrap() as usize - 4;
-        let mut index = damaged(&seed[..end], random);
-        index.resize(end, 0);
-        let checksum = crc32c::crc32c(&index)
-            .rotate_right(15)
-            .wrapping_add(0xa282_ead8);
-        [&index, &checksum.to_le_bytes()[..], &seed[end + 4..]].concat()
-    };
-    fuzz_part("checkpoint_index", 200, "variables/variables.index", mutate);
+    fuzz_part(
+        "checkpoint_index",
+        200,
+        "variables/variables.index",
+        damaged_index,
+    );
+}
+
+/// The checksum of the only data block is mostly made right again, or it would hide the parser behind it.
+fn damaged_index(seed: &[u8], random: &mut Random) -> Vec<u8> {
+    const FOOTER_BYTES: usize = 48;
+    const CHECKSUM_BYTES: usize = 4;
+    if random.below(4) == 0 {
+        return damaged(seed, random);
+    }
+
+    // The footer starts with the offset of the block that follows the data.
+    let mut footer = &seed[seed.len() - FOOTER_BYTES..];
+    let next_block = prost::encoding::decode_varint(&mut footer).unwrap() as usize;
+    let data_len = next_block - CHECKSUM_BYTES;
+
+    let mut index = damaged(&seed[..data_len], random);
+    index.resize(data_len, 0);
+    index.extend(masked_checksum(&index).to_le_bytes());
+    index.extend(&seed[next_block..]);
+    index
+}
+
+/// As LevelDB stores it.
+fn masked_checksum(bytes: &[u8]) -> u32 {
+    crc32c::crc32c(bytes)
+        .rotate_right(15)
+        .wrapping_add(0xa282_ead8)
 }
 
 #[test]
@@ -89,11 +102,10 @@ fn tflite_files() {
     let converted = |source: Source| source.convert(&Options::default()).unwrap().to_bytes();
     let mut seeds = extra_seeds("tflite");
     seeds.push(converted(Source::from_bytes(TEXT_GRAPH.into()).unwrap()));
-    seeds.extend(
-        MODELS[1..]
-            .iter()
-            .map(|model| converted(Source::open(model).unwrap())),
-    );
+    for model in [SEGNET, SSD] {
+        seeds.push(converted(Source::open(model).unwrap()));
+    }
+
     fuzz("tflite_files", 300, &seeds, damaged, |bytes| {
         let source = Source::from_bytes(bytes)?;
         source.graph_text(&Options::default())?;
@@ -113,41 +125,14 @@ fn flexbuffers() {
 
 #[test]
 fn numpy_files() {
-    let array = |descr: &str, fortran: &str| {
-        let header =
-            format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': (2, 3), }}\n");
-        [
-            b"\x93NUMPY\x01\0",
-            &[header.len() as u8, 0][..],
-            header.as_bytes(),
-            &[1; 48],
-        ]
-        .concat()
-    };
-    let archive = |method| {
-        let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
-        archive
-            .start_file(
-                "x.npy",
-                zip::write::SimpleFileOptions::default().compression_method(method),
-            )
-            .unwrap();
-        archive.write_all(&array("<f4", "False")).unwrap();
-        archive.finish().unwrap().into_inner()
-    };
-    let mut seeds = vec![
-        array("<f4", "False"),
-        array(">c8", "True"),
-        array("<U2", "True"),
-        array("|b1", "False"),
+    let seeds = [
+        npy("<f4", "False"),
+        npy(">c8", "True"),
+        npy("<U2", "True"),
+        npy("|b1", "False"),
+        npz(CompressionMethod::Stored),
+        npz(CompressionMethod::Deflated),
     ];
-    seeds.extend(
-        [
-            zip::CompressionMethod::Stored,
-            zip::CompressionMethod::Deflated,
-        ]
-        .map(archive),
-    );
     fuzz("numpy_files", 1000, &seeds, damaged, |bytes| {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, bytes).unwrap();
@@ -159,52 +144,66 @@ fn numpy_files() {
 
 #[test]
 fn ir_text() {
-    let cases = |file: PathBuf| {
+    let mut seeds = Vec::new();
+    for file in files_below(Path::new("converter-tests/files")) {
         let content = fs::read_to_string(file).unwrap();
-        let input = |case: &str| Some(case.split_once('\n')?.1.split("---- ").next()?.into());
-        content
-            .split("==== ")
-            .skip(1)
-            .filter_map(input)
-            .collect::<Vec<Vec<u8>>>()
-    };
-    let seeds: Vec<_> = files_below(Path::new("converter-tests/files"))
-        .into_iter()
-        .flat_map(cases)
-        .collect();
+        seeds.extend(content.split("==== ").skip(1).filter_map(case_input));
+    }
+
     fuzz("ir_text", 1000, &seeds, damaged, |bytes| {
-        text::parse(&String::from_utf8_lossy(&bytes))
-            .map(|module| drop(text::print(&module)))
-            .map_err(Error::from_internal)
+        let module = text::parse(&String::from_utf8_lossy(&bytes)).map_err(Error::from_internal)?;
+        text::print(&module);
+        Ok(())
     });
+}
+
+/// What stands between a file test's title and its expected result.
+fn case_input(case: &str) -> Option<Vec<u8>> {
+    let (_title, body) = case.split_once('\n')?;
+    body.split("---- ").next().map(Vec::from)
+}
+
+fn npy(descr: &str, fortran_order: &str) -> Vec<u8> {
+    let header =
+        format!("{{'descr': '{descr}', 'fortran_order': {fortran_order}, 'shape': (2, 3), }}\n");
+    let mut file = b"\x93NUMPY\x01\0".to_vec();
+    file.extend((header.len() as u16).to_le_bytes());
+    file.extend(header.as_bytes());
+    file.extend([1; 48]);
+    file
+}
+
+fn npz(method: CompressionMethod) -> Vec<u8> {
+    let options = zip::write::SimpleFileOptions::default().compression_method(method);
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    archive.start_file("x.npy", options).unwrap();
+    archive.write_all(&npy("<f4", "False")).unwrap();
+    archive.finish().unwrap().into_inner()
 }
 
 fn graph_seeds() -> Vec<Vec<u8>> {
     let mut seeds = extra_seeds("pb");
     seeds.retain(|seed| proto::Graph::decode(&seed[..]).is_ok_and(|graph| !graph.node.is_empty()));
-    seeds.push(
-        Located::new("seed".into(), Bytes::from(TEXT_GRAPH))
-            .unwrap()
-            .bytes
-            .into(),
-    );
+
+    let transcoded = Located::new("seed".into(), Bytes::from(TEXT_GRAPH)).unwrap();
+    seeds.push(transcoded.bytes.into());
     seeds
 }
 
 fn extra_seeds(extension: &str) -> Vec<Vec<u8>> {
-    let files =
-        env::var_os("TF2LITE_FUZZ_SEEDS").map_or(Vec::new(), |folder| files_below(folder.as_ref()));
-    let is_seed = |file: &PathBuf| {
-        file.extension().is_some_and(|own| own == extension)
-            && file
-                .metadata()
-                .is_ok_and(|metadata| (1..=LARGEST_SEED).contains(&metadata.len()))
+    let Some(folder) = env::var_os("TF2LITE_FUZZ_SEEDS") else {
+        return Vec::new();
     };
-    files
-        .into_iter()
-        .filter(is_seed)
-        .map(|file| fs::read(file).unwrap())
-        .collect()
+
+    let mut seeds = Vec::new();
+    for file in files_below(folder.as_ref()) {
+        let len = file.metadata().map_or(0, |metadata| metadata.len());
+        if file.extension().is_some_and(|own| own == extension) && (1..=LARGEST_SEED).contains(&len)
+        {
+            seeds.push(fs::read(file).unwrap());
+        }
+    }
+    seeds
 }
 
 fn files_below(path: &Path) -> Vec<PathBuf> {
@@ -243,18 +242,16 @@ fn convert_graph(bytes: Vec<u8>) -> Result<(), Error> {
 /// A model may rightly be huge, and computing its weights would then pass for a hang.
 fn store(source: &Source, options: &Options) -> Result<(), Error> {
     let model = source.convert(options)?;
-    if model.report().bytes > 1 << 24 {
+    if model.report().bytes > LARGEST_STORED_MODEL {
         return Ok(());
     }
-    Source::from_bytes(model.to_bytes())?
-        .dump(&Options::default(), Stage::Legalize)
-        .map(drop)
-        .map_err(|error| {
-            Error::new(
-                ErrorKind::Internal,
-                format!("the result does not read back: {error}"),
-            )
-        })
+
+    let stored = Source::from_bytes(model.to_bytes())?;
+    if let Err(error) = stored.dump(&Options::default(), Stage::Legalize) {
+        let message = format!("the result does not read back: {error}");
+        return Err(Error::new(ErrorKind::Internal, message));
+    }
+    Ok(())
 }
 
 /// Mutates one file of a SavedModel.
@@ -264,124 +261,25 @@ fn fuzz_part(
     part: &'static str,
     mutate: impl Fn(&[u8], &mut Random) -> Vec<u8>,
 ) {
-    let model = Path::new(MODELS[1]);
-    fuzz(
-        name,
-        rounds,
-        &[fs::read(model.join(part)).unwrap()],
-        mutate,
-        move |bytes| {
-            let copy = tempfile::tempdir().unwrap();
-            fs::create_dir(copy.path().join("variables")).unwrap();
-            for file in files_below(model) {
-                fs::copy(&file, copy.path().join(file.strip_prefix(model).unwrap())).unwrap();
-            }
-            fs::write(copy.path().join(part), bytes).unwrap();
-            store(&Source::open(copy.path())?, &Options::default())
-        },
-    );
+    let model = Path::new(SEGNET);
+    let seeds = [fs::read(model.join(part)).unwrap()];
+    fuzz(name, rounds, &seeds, mutate, move |bytes| {
+        let copy = copy_of(model);
+        fs::write(copy.path().join(part), bytes).unwrap();
+        store(&Source::open(copy.path())?, &Options::default())
+    });
 }
 
-fn damaged(seed: &[u8], random: &mut Random) -> Vec<u8> {
-    const NUMBERS: [&str; 6] = [
-        "0",
-        "-1",
-        "7",
-        "2147483647",
-        "4294967296",
-        "9223372036854775807",
-    ];
-    let mut bytes = seed.to_vec();
-    for _ in 0..1 + random.below(3) {
-        let (at, from, len) = (
-            random.below(bytes.len() + 1),
-            random.below(seed.len()),
-            1 + random.below(16),
-        );
-        let Some(&byte) = bytes.get(at) else { continue };
-        let (end, word) = (
-            (at + len).min(bytes.len()),
-            at / 4 * 4..(at / 4 * 4 + 4).min(bytes.len()),
-        );
-        match random.below(16) {
-            0 => bytes.truncate(at),
-            1 => drop(bytes.drain(at..end)),
-            2 => drop(bytes.splice(at..at, seed[from..].iter().take(len).copied())),
-            3..=5 => drop(bytes.splice(
-                word,
-                pick(&[0, 1, 2, 5, -1, i32::MAX, i32::MIN], random).to_le_bytes(),
-            )),
-            6..=9 if byte.is_ascii_digit() => {
-                drop(bytes.splice(at..=at, pick(&NUMBERS, random).bytes()))
-            }
-            6..=9 => bytes[at] = byte.wrapping_add(*pick(&[1, 255], random)),
-            10..=12 => bytes[at] = seed[from],
-            _ => bytes[at] ^= 1 << random.below(8),
-        }
+fn copy_of(model: &Path) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    fs::create_dir(copy.path().join("variables")).unwrap();
+    for file in files_below(model) {
+        let relative = file.strip_prefix(model).unwrap();
+        fs::copy(&file, copy.path().join(relative)).unwrap();
     }
-    bytes
+    copy
 }
 
 fn pick<'a, T>(choices: &'a [T], random: &mut Random) -> &'a T {
     &choices[random.below(choices.len())]
-}
-
-/// Runs `rounds` fixed trials, or new ones for `TF2LITE_FUZZ_SECONDS`. Keeps one input for each distinct fault.
-fn fuzz(
-    name: &str,
-    rounds: usize,
-    seeds: &[Vec<u8>],
-    mutate: impl Fn(&[u8], &mut Random) -> Vec<u8>,
-    read: impl Fn(Vec<u8>) -> Result<(), Error> + Send + Sync + 'static,
-) {
-    let seconds = env::var("TF2LITE_FUZZ_SECONDS")
-        .ok()
-        .map(|text| text.parse::<u64>().expect("a number of seconds"));
-    let mut random = Random::new(seconds.map_or(1, |_| {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64
-    }));
-    let (read, start, folder) = (Arc::new(read), Instant::now(), Path::new("target/mutation"));
-    let (mut faults, mut trials, mut accepted) = (BTreeMap::new(), 0, 0);
-    fs::create_dir_all(folder).unwrap();
-    while seconds.map_or(trials < rounds, |seconds| {
-        start.elapsed().as_secs() < seconds
-    }) {
-        trials += 1;
-        let input = mutate(pick(seeds, &mut random).as_slice(), &mut random);
-        // Running out of memory or stack ends the process, so the input is stored first.
-        fs::write(folder.join(format!("{name}-last")), &input).unwrap();
-        let (read, (sender, receiver)) = (read.clone(), mpsc::channel());
-        std::thread::spawn(move || sender.send(read(input)));
-        let outcome = receiver.recv_timeout(PATIENCE);
-        accepted += usize::from(matches!(outcome, Ok(Ok(()))));
-        let fault = match &outcome {
-            Ok(Err(error)) if error.kind() == ErrorKind::Internal => error.to_string(),
-            Ok(_) => continue,
-            Err(mpsc::RecvTimeoutError::Disconnected) => "a panic".into(),
-            Err(mpsc::RecvTimeoutError::Timeout) => "a hang".into(),
-        };
-        faults
-            .entry(fault.replace(char::is_numeric, ""))
-            .or_insert_with(|| {
-                let kept = folder.join(format!("{name}-{trials}"));
-                fs::rename(folder.join(format!("{name}-last")), &kept).unwrap();
-                format!("{}: {fault}", kept.display())
-            });
-        if matches!(outcome, Err(mpsc::RecvTimeoutError::Timeout)) {
-            break;
-        }
-    }
-    println!(
-        "{name}: {trials} trials in {:.0?}, of which {accepted} were accepted",
-        start.elapsed()
-    );
-    assert!(
-        faults.is_empty(),
-        "{}",
-        Vec::from_iter(faults.into_values()).join("\n")
-    );
-    assert!(
-        0 < accepted && accepted < trials,
-        "the mutations are too harsh or too mild to test anything"
-    );
 }

@@ -12,6 +12,8 @@ use rustc_hash::FxHashMap;
 
 const GRAPHS: u64 = 1500;
 const MOST_STEPS: usize = 14;
+const MOST_ELEMENTS: i64 = 400;
+const TOLERANCE: f32 = 1e-4;
 /// Few and exact, so that patterns match and rounding stays small.
 const NUMBERS: &[f32] = &[0.0, 1.0, -1.0, 0.5, 2.0, 3.0, 6.0, -0.25];
 const SPECIALS: &[f32] = &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
@@ -21,68 +23,77 @@ fn optimizing_keeps_results() {
     for seed in 0..GRAPHS {
         let mut random = Random::new(seed);
         let (mut module, inputs) = random_module(&mut random);
-        let (before, expected) = (
-            text::print(&module),
-            evaluate(&module.graphs[0], &inputs).unwrap(),
-        );
+        let before = text::print(&module);
+        let expected = evaluate(&module.graphs[0], &inputs).unwrap();
+
         optimize::Optimizer::default().optimize(&mut module);
         optimize::Optimizer::default().tidy(&mut module);
         ops::verify(&module).unwrap();
+
         let found = evaluate(&module.graphs[0], &inputs);
+        let is_kept =
+            found.is_ok_and(|found| found.iter().zip(&expected).all(|(a, b)| agree(a, b)));
         assert!(
-            found
-                .as_ref()
-                .is_ok_and(|found| found.iter().zip(&expected).all(|(a, b)| agree(a, b))),
+            is_kept,
             "seed {seed}:\n{before}became\n{}",
             text::print(&module)
         );
     }
 }
 
-fn agree(a: &Tensor, b: &Tensor) -> bool {
-    let is_close = |(x, y): (&f32, &f32)| {
-        x == y
-            || (x.is_nan() && y.is_nan())
-            || (y.is_finite() && (x - y).abs() <= 1e-4 * y.abs().max(1.0))
-    };
-    a.shape() == b.shape() && a.values().iter().zip(b.values().iter()).all(is_close)
+fn agree(found: &Tensor, expected: &Tensor) -> bool {
+    found.shape() == expected.shape()
+        && found
+            .values()
+            .iter()
+            .zip(expected.values().iter())
+            .all(|(&x, &y)| is_close(x, y))
+}
+
+fn is_close(found: f32, expected: f32) -> bool {
+    if expected.is_nan() {
+        return found.is_nan();
+    }
+    if expected.is_infinite() {
+        return found == expected;
+    }
+    (found - expected).abs() <= TOLERANCE * expected.abs().max(1.0)
 }
 
 /// Emits the graph's ops again on constants, which folds them.
 fn evaluate(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut scratch = Graph::new("scratch");
     let mut b = Builder::new(&mut scratch, Origin::default());
-    let mut known: FxHashMap<_, _> = graph
-        .inputs
-        .iter()
-        .zip(inputs)
-        .map(|(&x, all)| (x, b.constant(all.clone())))
-        .collect();
-    known.insert(Value::ABSENT, Value::ABSENT);
-    let look_up =
-        |b: &mut Builder, known: &FxHashMap<Value, Value>, values: &[Value]| -> Vec<Value> {
-            values
-                .iter()
-                .map(|x| {
-                    graph
-                        .as_constant(*x)
-                        .map_or_else(|| known[x], |all| b.constant(all.clone()))
-                })
-                .collect()
-        };
-    for op in graph.ops() {
-        let operands = look_up(&mut b, &known, &op.inputs);
-        known.extend(op.outputs.iter().copied().zip(b.emit_several(
-            op.code,
-            &operands,
-            op.attrs.clone(),
-        )?));
+    let mut known = FxHashMap::from_iter([(Value::ABSENT, Value::ABSENT)]);
+    for (&input, tensor) in graph.inputs.iter().zip(inputs) {
+        known.insert(input, b.constant(tensor.clone()));
     }
-    let results = look_up(&mut b, &known, graph.outputs());
-    Ok(results
-        .into_iter()
-        .map(|result| b.as_constant(result).expect("small tensors fold").clone())
-        .collect())
+
+    for op in graph.ops() {
+        let operands = counterparts(&mut b, graph, &known, &op.inputs);
+        let results = b.emit_several(op.code, &operands, op.attrs.clone())?;
+        known.extend(op.outputs.iter().copied().zip(results));
+    }
+
+    let mut tensors = Vec::new();
+    for result in counterparts(&mut b, graph, &known, graph.outputs()) {
+        tensors.push(b.as_constant(result).expect("small tensors fold").clone());
+    }
+    Ok(tensors)
+}
+
+/// What stands in the builder's graph for each of `graph`'s `values`.
+fn counterparts(
+    b: &mut Builder,
+    graph: &Graph,
+    known: &FxHashMap<Value, Value>,
+    values: &[Value],
+) -> Vec<Value> {
+    let counterpart = |value: &Value| match graph.as_constant(*value) {
+        Some(tensor) => b.constant(tensor.clone()),
+        None => known[value],
+    };
+    values.iter().map(counterpart).collect()
 }
 
 fn random_module(random: &mut Random) -> (Module, Vec<Tensor>) {
@@ -98,16 +109,13 @@ fn random_module(random: &mut Random) -> (Module, Vec<Tensor>) {
     let inputs = vec![maker.input(&shape), maker.input(&shape)];
     for _ in 0..2 + maker.random.below(MOST_STEPS) {
         // A step whose operands do not fit is left out.
-        let small = |value: &Value, b: &Builder| {
-            b.dims(*value)
-                .is_ok_and(|dims| Dim::product(&dims).factored().0 <= 400)
-        };
-        let value = maker
-            .step()
-            .ok()
-            .filter(|value| small(value, &maker.b) && maker.b.as_constant(*value).is_none());
-        maker.values.extend(value);
+        if let Ok(value) = maker.step()
+            && maker.is_worth_keeping(value)
+        {
+            maker.values.push(value);
+        }
     }
+
     let outputs = [maker.values[maker.values.len() - 1], maker.operand()];
     graph.set_outputs(&outputs);
     let names = || vec!["a".to_string(), "b".to_string()];
@@ -145,6 +153,14 @@ impl Maker<'_> {
         self.random.below(one_in) == 0
     }
 
+    fn is_worth_keeping(&self, value: Value) -> bool {
+        let Ok(dims) = self.b.dims(value) else {
+            return false;
+        };
+        let (known_elements, _) = Dim::product(&dims).factored();
+        known_elements <= MOST_ELEMENTS && self.b.as_constant(value).is_none()
+    }
+
     fn tensor(&mut self, shape: &[usize], has_specials: bool) -> Tensor {
         let element = |_| {
             let pool = if has_specials && self.chance(6) {
@@ -159,10 +175,13 @@ impl Maker<'_> {
 
     /// The first extent may be dynamic, and then is sometimes one or zero when the graph runs.
     fn input(&mut self, shape: &[usize]) -> Tensor {
-        let (mut dims, mut shape) = (dims_of(shape), shape.to_vec());
+        let mut dims = dims_of(shape);
+        let mut shape = shape.to_vec();
         if self.chance(3) {
-            (dims[0], shape[0]) = (Dim::fresh(), self.pick(&[shape[0], shape[0], 1, 0]));
+            dims[0] = Dim::fresh();
+            shape[0] = self.pick(&[shape[0], shape[0], 1, 0]);
         }
+
         let input = self.b.add_input(Type::new(DType::F32, dims));
         self.values.push(input);
         let has_specials = self.chance(2);
@@ -201,10 +220,8 @@ impl Maker<'_> {
     }
 
     fn step(&mut self) -> Result<Value> {
-        let (x, y) = (
-            self.operand(),
-            self.values[self.random.below(self.values.len())],
-        );
+        let x = self.operand();
+        let y = self.values[self.random.below(self.values.len())];
         let rank = self.b.rank(x)?;
         let axis = self.random.below(rank.max(1)) as i64;
         match self.random.below(16) {
@@ -226,7 +243,8 @@ impl Maker<'_> {
             8 => self.reshape(x),
             9 | 10 => self.layer(x),
             11 => {
-                let (code, keep) = (self.pick(&[Sum, Mean]), self.chance(2));
+                let code = self.pick(&[Sum, Mean]);
+                let keep = self.chance(2);
                 self.b.reduce(code, x, &[axis], keep)
             }
             12 => {
@@ -240,13 +258,16 @@ impl Maker<'_> {
                 self.b.pad(x, &amounts)
             }
             14 => {
-                let (shape, source) = (self.b.shape(x)?, self.constant_for(x)?);
-                let source = self.pick(&[source, y]);
+                let shape = self.b.shape(x)?;
+                let constant = self.constant_for(x)?;
+                let source = self.pick(&[constant, y]);
                 self.b.broadcast_to(source, shape)
             }
             _ => {
-                let (bound, factor) = (self.constant_for(x)?, self.constant_for(x)?);
-                let (condition, scaled) = (self.b.greater(x, bound)?, self.b.mul(x, factor)?);
+                let bound = self.constant_for(x)?;
+                let factor = self.constant_for(x)?;
+                let condition = self.b.greater(x, bound)?;
+                let scaled = self.b.mul(x, factor)?;
                 self.b.select(condition, x, scaled)
             }
         }
@@ -271,19 +292,22 @@ impl Maker<'_> {
     fn layer(&mut self, x: Value) -> Result<Value> {
         let dims = self.b.dims(x)?;
         let depth = dims.last().and_then(|dim| dim.value()).unwrap_or(1) as usize;
-        let (units, side) = (1 + self.random.below(3), 1 + self.random.below(2));
+        let units = 1 + self.random.below(3);
+        let side = 1 + self.random.below(2);
         let (code, shape): (Code, &[usize]) = if dims.len() == 4 && self.chance(2) {
             (Conv2d, &[units, side, side, depth])
         } else {
             (BatchMatmul, &[depth, units])
         };
-        let [weights, bias] = [shape, &[units]].map(|shape| {
-            let tensor = self.tensor(shape, false);
-            self.b.constant(tensor)
-        });
+
+        let weights = self.tensor(shape, false);
+        let weights = self.b.constant(weights);
+        let bias = self.tensor(&[units], false);
+        let bias = self.b.constant(bias);
         if code == BatchMatmul {
             return self.b.apply(code, &[x, weights]);
         }
+
         let padding = self.pick(&[Padding::Same, Padding::Valid]);
         self.b.emit(
             code,

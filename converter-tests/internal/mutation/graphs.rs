@@ -30,6 +30,9 @@ const WORDS: [&str; 9] = [
     "", "SAME", "VALID", "EXPLICIT", "NCHW", "NDHWC", "REFLECT", "ab,b->", "...a->aa",
 ];
 
+/// TensorFlow numbers its dtypes from 0, which is invalid, to uint64.
+const DTYPES: usize = 24;
+
 static FAMILIES: LazyLock<Vec<crate::OpFamily>> = LazyLock::new(crate::supported_ops);
 
 pub fn mutate(graph: &mut proto::Graph, random: &mut Random) {
@@ -59,32 +62,34 @@ fn nodes(nodes: &mut [proto::Node], random: &mut Random) {
     if nodes.is_empty() {
         return;
     }
-    let (other, node) = (
-        pick(nodes, random).clone(),
-        &mut nodes[random.below(nodes.len())],
-    );
+
+    let other = pick(nodes, random).name.clone();
+    let node = &mut nodes[random.below(nodes.len())];
     match random.below(14) {
-        0 | 6 | 7 => {
-            // An op of the same family is more likely to find the operands and attributes that it needs.
-            let own = FAMILIES
-                .iter()
-                .find(|family| family.ops.contains(&node.op.as_str()) && random.below(3) > 0);
-            node.op = pick(&own.unwrap_or_else(|| pick(&FAMILIES, random)).ops, random).to_string();
-        }
+        0 | 6 | 7 => node.op = another_op(&node.op, random),
         1 if !node.input.is_empty() => resize(&mut node.input, random),
         2 | 3 if !node.input.is_empty() => {
-            change_one(&mut node.input, random, |input, _| *input = other.name)
+            change_one(&mut node.input, random, |input, _| *input = other)
         }
         4 if node.input.len() > 1 => node.input.rotate_left(1),
         5 => resize(&mut node.attr, random),
         _ => change_one(&mut node.attr, random, |entry, random| {
-            entry
-                .value
-                .iter_mut()
-                .flat_map(|value| &mut value.value)
-                .for_each(|value| attribute(value, random))
+            if let Some(holder) = &mut entry.value
+                && let Some(value) = &mut holder.value
+            {
+                attribute(value, random);
+            }
         }),
     }
+}
+
+/// An op of the same family is more likely to find the operands and attributes that it needs.
+fn another_op(op: &str, random: &mut Random) -> String {
+    let family = match FAMILIES.iter().find(|family| family.ops.contains(&op)) {
+        Some(own) if random.below(3) > 0 => own,
+        _ => pick(&FAMILIES, random),
+    };
+    pick(&family.ops, random).to_string()
 }
 
 fn attribute(value: &mut Value, random: &mut Random) {
@@ -93,7 +98,7 @@ fn attribute(value: &mut Value, random: &mut Random) {
         Value::F(value) => *value = *pick(&FLOATS, random),
         Value::B(flag) => *flag = !*flag,
         Value::S(text) => *text = (*pick(&WORDS, random)).into(),
-        Value::Type(dtype) => *dtype = random.below(24) as i32,
+        Value::Type(dtype) => *dtype = random.below(DTYPES) as i32,
         Value::Shape(value) => shape(value, random),
         Value::Tensor(value) => tensor(value, random),
         Value::List(list) if random.below(3) == 0 => {
@@ -135,29 +140,16 @@ fn shape(shape: &mut proto::Shape, random: &mut Random) {
 /// Listed values fit any shape, so the constant stays valid where packed ones would not.
 fn tensor(tensor: &mut proto::Tensor, random: &mut Random) {
     let packed = std::mem::take(&mut tensor.tensor_content);
-    tensor.int_val.extend(
-        packed
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&bytes| i32::from_le_bytes(bytes)),
-    );
-    tensor.int64_val.extend(
-        packed
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&bytes| i64::from_le_bytes(bytes)),
-    );
-    tensor.float_val.extend(
-        packed
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&bytes| f32::from_le_bytes(bytes)),
-    );
+    for &bytes in packed.as_chunks().0 {
+        tensor.int_val.push(i32::from_le_bytes(bytes));
+        tensor.float_val.push(f32::from_le_bytes(bytes));
+    }
+    for &bytes in packed.as_chunks().0 {
+        tensor.int64_val.push(i64::from_le_bytes(bytes));
+    }
+
     match random.below(8) {
-        0 => tensor.dtype = random.below(24) as i32,
+        0 => tensor.dtype = random.below(DTYPES) as i32,
         1..=3 => shape(tensor.tensor_shape.get_or_insert_default(), random),
         _ => {
             change_one(&mut tensor.int_val, random, |value, random| {
