@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 # A signature's key and inputs; with no key, the inputs of the first subgraph in order.
 Call = tuple[str | None, Arrays]
+
+SECONDS_PER_RUN = 300
 
 _worker: subprocess.Popen[bytes] | None = None
 
@@ -81,12 +84,14 @@ def _serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         path, calls, xnnpack = pickle.load(sys.stdin.buffer)
         resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        signal.alarm(SECONDS_PER_RUN)  # ends the process, even inside an endless loop
         try:
             interpreter = Interpreter(path, experimental_op_resolver_type=resolver, num_threads=1)
             pickle.dump([_call(interpreter, key, feeds) for key, feeds in calls], replies)
         except Exception as error:
             pickle.dump(str(error) or repr(error), replies)
         replies.flush()
+        signal.alarm(0)
 
 
 if __name__ == "__main__":

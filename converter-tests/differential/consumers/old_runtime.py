@@ -5,11 +5,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from consumers import consumer
 
 Arrays = Sequence[NDArray[Any]]
+
+
+def _output(interpreter: Any, detail: dict[str, Any]) -> Any:
+    # The binding cannot return an empty tensor.
+    if 0 in detail["shape"]:
+        return np.zeros(detail["shape"], detail["dtype"])
+    return interpreter.get_tensor(detail["index"])
 
 
 def _call(interpreter: Any, inputs: Arrays) -> list[NDArray[Any]]:
@@ -21,7 +29,7 @@ def _call(interpreter: Any, inputs: Arrays) -> list[NDArray[Any]]:
     for detail, value in pairs:
         interpreter.set_tensor(detail["index"], value)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [_output(interpreter, detail) for detail in interpreter.get_output_details()]
 
 
 @consumer
