@@ -49,6 +49,11 @@ def test_cancellation_is_allowed_for():
     assert not compare.wrong_value("v1", samples, [sample.inputs["x0"] for sample in samples])
 
 
+def test_cancellation_within_a_step_is_allowed_for():
+    samples = truth.samples(program_of("x0 * 3 + (0.1 - x0 * 3)", center=1e8), 4)
+    assert not compare.wrong_value("v0", samples, [sample.outputs["v0"] + 0.1 for sample in samples])
+
+
 def test_only_elements_at_a_jump_may_cross_it():
     at_jump = truth.samples(program_of("x0 / 3", "tf.floor(v0)", center=3, spread=0), 4)
     assert not compare.wrong_value("v1", at_jump, [sample.outputs["v1"] - 1 for sample in at_jump])

@@ -14,6 +14,8 @@ from sweep.truth import ROUNDING, Sample
 SLACK_DB = 3
 # Ratios above this count as equal.
 CEILING_DB = 60
+# The lowest ratio that tf2lite prints, which promises nothing.
+UNRELATED_DB = -999
 # How many standard errors of the mean the real noise must lie above what the printed ratio permits.
 SIGNIFICANCE = 3
 
@@ -64,8 +66,11 @@ def _surely_above(noises: list[float], limit: float) -> bool:
 
 
 def overstated_ratio(name: str, samples: list[Sample], results: list[Array], printed_db: float) -> str | None:
+    if printed_db <= UNRELATED_DB:
+        return None
+
     signal = float(np.mean([_energy(sample.outputs[name]) for sample in samples]))
-    permitted = signal / 10 ** ((max(min(printed_db, CEILING_DB), -300) - SLACK_DB) / 10)
+    permitted = signal / 10 ** ((min(printed_db, CEILING_DB) - SLACK_DB) / 10)
 
     distances = [_distance(got, sample.outputs[name]) for sample, got in zip(samples, results, strict=True)]
     noises = [_energy(distance) for distance in distances]

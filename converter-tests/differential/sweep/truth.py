@@ -9,7 +9,8 @@ to a jump crosses it in one of the two runs.
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 from harness import Array
 
-from sweep.program import OPEN_SIZES, Input, Program, Step
+from sweep.program import OPEN_SIZES, VALUE_NAME, Input, Program, Step
 
 # Tensors by name, eager or in a graph.
 Values = dict[str, Any]
@@ -122,12 +123,19 @@ def perturbed(step: Step, values: Values, noise: Noise) -> Any:
     if step.rounding == "exact":
         return evaluate(step, values)
 
-    operands = {name: values[name] for name in step.operands}
-    for name, tensor in operands.items():
-        if tensor.dtype.is_floating:
-            operands[name] = noise.added_to(tensor.numpy(), ROUNDING * np.abs(tensor.numpy()))
+    # Each mention of an operand gets noise of its own. Shared noise would cancel in `x - mean(x)`; rounding does not.
+    operands: Values = {}
 
-    result = evaluate(step, operands)
+    def noisy_copy(mention: re.Match[str]) -> str:
+        tensor = values[mention[0]]
+        if tensor.dtype.is_floating:
+            tensor = noise.added_to(tensor.numpy(), ROUNDING * np.abs(tensor.numpy()))
+        name = f"operand{len(operands)}"
+        operands[name] = tensor
+        return name
+
+    code = VALUE_NAME.sub(noisy_copy, step.code)
+    result = evaluate(replace(step, code=code), operands)
     if not result.dtype.is_floating:
         return result
     return noise.added_to(result.numpy(), _result_error(step, result.numpy(), operands))
