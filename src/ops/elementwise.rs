@@ -4,7 +4,7 @@ mod activation;
 mod arithmetic;
 mod cast;
 mod eval;
-mod extents;
+pub(super) mod extents;
 mod select;
 mod special;
 

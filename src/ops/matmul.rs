@@ -102,7 +102,7 @@ fn flattened_rows(input: &[Dim], depth: Dim) -> Option<Dim> {
     {
         return None;
     }
-    Some(total.exact_div(depth))
+    Some(Dim::exact_quotient(input, &[depth]))
 }
 
 fn eval_fully_connected(s: &Site) -> Result<Tensor> {

@@ -4,8 +4,9 @@
 
 use super::Site;
 use super::dtypes::ARITHMETIC;
-use super::row::{Elements, Row};
-use super::shapes::{AroundAxis, axis_indices, is_negative};
+use super::elementwise::extents;
+use super::row::Row;
+use super::shapes::{AroundAxis, axis_indices};
 use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
@@ -22,7 +23,7 @@ pub fn rows() -> Vec<Row> {
         reduction(Code::Sum).eval(eval_sum),
         reduction(Code::Mean).eval(eval_mean),
         reduction(Code::ReduceProd)
-            .partial(product_of_extents)
+            .partial(extents::product)
             .eval(eval_product),
         reduction(Code::ReduceMax).eval(|s| eval_extreme(s, f64::NEG_INFINITY, f64::max, i64::max)),
         reduction(Code::ReduceMin).eval(|s| eval_extreme(s, f64::INFINITY, f64::min, i64::min)),
@@ -80,15 +81,6 @@ fn rank_for_unknown_axes(s: &Site) -> Option<usize> {
     // Several axes may repeat, so their number does not tell how many are removed.
     let removed = s.ty(AXES).count().filter(|&count| count <= 1)?;
     rank.checked_sub(removed)
-}
-
-fn product_of_extents(s: &Site) -> Option<Elements> {
-    let elements = s.input(INPUT).elements()?;
-    let extents = elements.into_iter().collect::<Option<Vec<_>>>()?;
-    if extents.iter().copied().any(is_negative) || s.outputs[0].count() != Some(1) {
-        return None;
-    }
-    Some(vec![Some(Dim::product(&extents))])
 }
 
 fn eval_sum(s: &Site) -> Result<Tensor> {

@@ -57,7 +57,7 @@ pub fn rows() -> Vec<Row> {
             .dtypes(MOVABLE_AND_STRING)
             .dtype_versions(&[(I8, 3), (String, 2)]),
         Row::new(Code::Shape, 1..=1, infer_shape)
-            .partial(|s| Some(s.dims(INPUT)?.iter().copied().map(Some).collect()))
+            .partial(listed_extents)
             .eval(eval_shape),
         Row::new(Code::Rank, 1..=1, |_| Ok(Type::scalar(I32)))
             .partial(|s| Some(vec![Some(s.rank(INPUT)?.into())]))
@@ -106,16 +106,21 @@ fn infer_reshape(s: &Site) -> Result<Type> {
         return Ok(Type::new(dtype, dims));
     };
 
-    let given: Vec<_> = given.into_iter().flatten().collect();
-    let mut total = Dim::product(input);
-    let mut given_total = Dim::product(&given);
-    if given_total.is(0) && infers_size {
+    let mut input = input.to_vec();
+    let mut given: Vec<_> = given.into_iter().flatten().collect();
+    if Dim::product(&given).is(0) && infers_size {
         // With a zero on both sides, TensorFlow works out the open size from the other extents.
-        ensure!(may_equal(total, Dim::known(0)), mismatch());
-        total = product_without_zeros(input);
-        given_total = product_without_zeros(&given);
+        ensure!(may_equal(Dim::product(&input), Dim::known(0)), mismatch());
+        if input.iter().chain(&given).any(|dim| dim.value().is_none()) {
+            // Only the run can tell which of them are zero.
+            return Ok(Type::new(dtype, dims));
+        }
+        input.retain(|dim| !dim.is(0));
+        given.retain(|dim| !dim.is(0));
     }
 
+    let total = Dim::product(&input);
+    let given_total = Dim::product(&given);
     if let Some(total) = total.value()
         && let Some(given_total) = given_total.value()
     {
@@ -129,7 +134,7 @@ fn infer_reshape(s: &Site) -> Result<Type> {
     if let [axis] = open_axes[..]
         && !given_total.is(0)
     {
-        dims[axis] = total.exact_div(given_total);
+        dims[axis] = Dim::exact_quotient(&input, &given);
     }
     Ok(Type::new(dtype, dims))
 }
@@ -140,11 +145,6 @@ fn or_fresh(sizes: &[Option<Dim>]) -> Vec<Dim> {
         .iter()
         .map(|size| size.unwrap_or_else(Dim::fresh))
         .collect()
-}
-
-fn product_without_zeros(dims: &[Dim]) -> Dim {
-    let nonzero: Vec<_> = dims.iter().copied().filter(|dim| !dim.is(0)).collect();
-    Dim::product(&nonzero)
 }
 
 fn reshape_limit(s: &Site) -> Option<Limit> {
@@ -301,6 +301,11 @@ fn infer_shape(s: &Site) -> Result<Type> {
     ensure!(matches!(dtype, I32 | I64), "a shape must be int32 or int64");
     let rank = s.rank(INPUT).map_or_else(Dim::fresh, Dim::from);
     Ok(Type::new(dtype, [rank]))
+}
+
+fn listed_extents(s: &Site) -> Option<Elements> {
+    let dims = s.dims(INPUT)?;
+    Some(dims.iter().map(|dim| Some(dim.of_axis())).collect())
 }
 
 fn eval_shape(s: &Site) -> Result<Tensor> {

@@ -65,13 +65,9 @@ pub fn without_axis(dims: &[Dim], axis: usize) -> Vec<Dim> {
 
 /// The extent of each of `parts` equal parts of `dim`.
 pub fn split_evenly(dim: Dim, parts: Dim) -> Result<Dim> {
-    if parts.value().is_none() {
-        // An unknown divisor may share factors with `dim`, which the symbols cannot express.
-        return Ok(Dim::derived("quotient", &[dim, parts]));
-    }
-
     let quotient = dim.exact_div(parts);
-    let has_remainder = dim.value().is_some() && quotient.value().is_none();
+    let are_known = dim.value().is_some() && parts.value().is_some();
+    let has_remainder = are_known && quotient.value().is_none();
     ensure!(!has_remainder, "{dim:?} is not a multiple of {parts:?}");
     Ok(quotient)
 }

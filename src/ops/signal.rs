@@ -81,10 +81,10 @@ fn infer_rfft(s: &Site) -> Result<Type> {
     };
 
     // The spectrum of a real signal is symmetric, so only its first half is kept.
-    let bins = if width.is(0) {
-        width
-    } else {
-        width.floor_div(2).plus(Dim::ONE)
+    let bins = match width.value() {
+        Some(0) => width,
+        Some(width) => Dim::known(width / 2 + 1),
+        None => Dim::derived("bins", &[width]),
     };
     Ok(Type::new(dtype, [batch, &[height, bins]].concat()))
 }

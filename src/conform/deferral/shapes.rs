@@ -113,17 +113,14 @@ fn counts_up_to_an_extent(u: &Usage) -> Option<bool> {
 
 fn keeps_the_count(u: &Usage) -> Option<bool> {
     let wanted = extents(u, 1)?;
-    let total = Dim::product(dims(u, 0)?);
+    let input = dims(u, 0)?;
     if !wanted.iter().any(|dim| dim.is(-1)) {
-        return Some(Dim::product(&wanted) == total);
+        return Some(Dim::product(&wanted) == Dim::product(input));
     }
 
     // The size that is left to the kernel must come out whole.
     let given: Vec<_> = wanted.into_iter().filter(|dim| !dim.is(-1)).collect();
-    let (divisor, symbol) = Dim::product(&given).factored();
-    let has_symbol = |dim: &Dim| dim.factored().1 == symbol;
-    let symbol_divides = symbol == Dim::ONE || dims(u, 0)?.iter().any(has_symbol);
-    Some(symbol_divides && total.factored().0.checked_rem(divisor)? == 0)
+    Some(Dim::divide_evenly(input, &given))
 }
 
 fn takes_all_of_open_axes(u: &Usage) -> Option<bool> {

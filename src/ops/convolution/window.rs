@@ -79,13 +79,7 @@ impl Window {
 
     /// What SAME padding adds before and after `input`, where that is known.
     pub fn same_padding(self, input: Dim) -> Option<[i64; 2]> {
-        // An unknown extent has a known remainder only as a multiple of the stride.
-        let (factor, _) = input.factored();
-        let remainder = factor % self.stride;
-        if remainder != 0 && input.value().is_none() {
-            return None;
-        }
-
+        let remainder = input.floor_mod(self.stride).value()?;
         let left_for_last_window = if remainder == 0 {
             self.stride
         } else {

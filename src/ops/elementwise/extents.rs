@@ -1,4 +1,8 @@
-//! Follows extents through integer arithmetic. A result that could be negative is not an extent, and is not followed.
+//! Follows extents through integer arithmetic.
+//!
+//! A result that could be negative is not an extent, and is not followed. A sum or a product of extents may wrap around
+//! at run time. Equal ones are then still equal, so they are followed through further sums and products. But they are
+//! divided or widened only where they are proven not to wrap.
 
 use crate::ir::Dim;
 use crate::ops::Site;
@@ -12,10 +16,17 @@ fn holds_extents(dtype: DType) -> bool {
     matches!(dtype, DType::I32 | DType::I64)
 }
 
-/// Anything larger may wrap around at run time.
-fn fits_int32(dim: &Dim) -> bool {
+/// A larger factor is no size, and soon more than a `Dim` can count.
+fn has_small_factor(dim: &Dim) -> bool {
     let (factor, _) = dim.factored();
     i32::try_from(factor).is_ok()
+}
+
+fn never_wraps(dim: Dim, dtype: DType) -> bool {
+    match dtype {
+        DType::I32 => dim.is_below(1 << 31),
+        _ => dim.is_below(i64::MAX),
+    }
 }
 
 /// Applies `f` to the pairs in which both elements are non-negative.
@@ -36,7 +47,7 @@ fn pairwise(s: &Site, f: impl Fn(Dim, Dim) -> Option<Dim>) -> Option<Elements> {
     let result = |index: usize| {
         let x = extent_at(&x, index)?;
         let y = extent_at(&y, index)?;
-        f(x, y).filter(fits_int32)
+        f(x, y).filter(has_small_factor)
     };
     Some((0..len).map(result).collect())
 }
@@ -64,28 +75,40 @@ pub fn mul(s: &Site) -> Option<Elements> {
 }
 
 pub fn div(s: &Site) -> Option<Elements> {
-    pairwise(s, |x, y| {
-        let divisor = y.value().filter(|&divisor| divisor > 0)?;
-        Some(x.floor_div(divisor))
-    })
+    divide(s, Dim::floor_div)
 }
 
 pub fn floor_mod(s: &Site) -> Option<Elements> {
+    divide(s, Dim::floor_mod)
+}
+
+fn divide(s: &Site, division: fn(Dim, i64) -> Dim) -> Option<Elements> {
     pairwise(s, |x, y| {
-        let (factor, _) = x.factored();
-        let remainder = factor.checked_rem(y.value()?)?;
-        if remainder == 0 || x.value().is_some() {
-            Some(Dim::known(remainder))
-        } else {
-            Some(Dim::derived("remainder", &[x, y]))
-        }
+        let divisor = y.value().filter(|&divisor| divisor > 0)?;
+        never_wraps(x, s.dtype(0)).then(|| division(x, divisor))
     })
 }
 
-pub fn cast(s: &Site) -> Option<Elements> {
-    if !holds_extents(s.dtype(0)) || !holds_extents(s.outputs[0].dtype) {
+/// Of all elements, into one.
+pub fn product(s: &Site) -> Option<Elements> {
+    let elements = s.input(0).elements()?;
+    let extents = elements.into_iter().collect::<Option<Vec<_>>>()?;
+    if extents.iter().copied().any(is_negative) || s.outputs[0].count() != Some(1) {
         return None;
     }
+    Some(vec![Some(Dim::product(&extents)).filter(has_small_factor)])
+}
+
+pub fn cast(s: &Site) -> Option<Elements> {
+    let from = s.dtype(0);
+    let to = s.outputs[0].dtype;
+    if !holds_extents(from) || !holds_extents(to) {
+        return None;
+    }
+
+    // Narrowing wraps as the arithmetic itself would have.
+    let survives =
+        |dim: &Dim| has_small_factor(dim) && (to == DType::I32 || never_wraps(*dim, from));
     let elements = s.input(0).elements()?.into_iter();
-    Some(elements.map(|element| element.filter(fits_int32)).collect())
+    Some(elements.map(|element| element.filter(survives)).collect())
 }

@@ -64,29 +64,17 @@ fn cast_and_compute(b: &mut Builder, op: &Op, stand_in: DType) -> Result<Value> 
     Ok(compute_in(b, op, stand_in, |b, x, dtype| b.cast(x, dtype))?[0])
 }
 
-/// True of extents, which most int64 divisions work on, and of small constants.
+/// True of extents, which most int64 divisions work on, and of small constants. A product of extents may be larger.
 fn fits_int32(b: &Builder, x: Value) -> bool {
+    let is_small = |dim: Dim| dim.is_below(1 << 31);
     let fact = b.fact(x);
     if let Some(values) = fact.ints() {
-        return values.into_iter().all(is_small);
+        return values.into_iter().map(Dim::known).all(is_small);
     }
     let Some(elements) = &fact.partial else {
         return false;
     };
-    elements.iter().all(|dim| dim.is_some_and(is_small_extent))
-}
-
-fn is_small(value: i64) -> bool {
-    value.unsigned_abs() <= i32::MAX as u64
-}
-
-fn is_small_extent(dim: Dim) -> bool {
-    if let Some(value) = dim.value() {
-        return is_small(value);
-    }
-    // A known factor may carry an extent past 32 bits.
-    let (factor, _) = dim.factored();
-    factor == 1
+    elements.iter().all(|dim| dim.is_some_and(is_small))
 }
 
 /// Estimates the quotient in float32, and then estimates what it still lacks, until it is exact.

@@ -130,9 +130,6 @@ fn needs_no_clamp(b: &Builder, bounds: Value) -> bool {
         return false;
     };
 
-    let is_small = |dim: Dim| {
-        let (factor, _) = dim.factored();
-        (-MAX_BOUND..=MAX_BOUND).contains(&factor)
-    };
+    let is_small = |dim: Dim| dim.is_below(MAX_BOUND + 1);
     elements.iter().all(|element| element.is_some_and(is_small))
 }
