@@ -99,3 +99,28 @@ def test_resize_breaks_xnnpack():
         assert_close(got, model(x), 1e-2)
     with pytest.raises(AssertionError):
         old_runtime.run(without(guarded, "UNIQUE"), calls)
+
+
+def test_squares_transpose_wrongly():
+    def model(x):
+        moved = tf.transpose(x, [2, 0, 1])
+        return moved @ moved
+
+    def share_transpose(model):
+        [product] = ops_named(model, "BATCH_MATMUL")
+        product.inputs = [product.inputs[0]] * 2
+        model.subgraphs[0].operators.remove(ops_named(model, "TRANSPOSE")[1])
+
+    x = normal(4, 4, 4)
+    unguarded = edited(convert(*freeze(model, x)).path, share_transpose)
+    assert_close(result(unguarded, x, xnnpack=False), model(x))
+    assert snr(result(unguarded, x, xnnpack=True), model(x)) < 20
+
+
+def test_fails_on_empty_operands():
+    """An input's own open size gets no guard."""
+    x = normal(0, 4)
+    unguarded = convert(*freeze(lambda x: tf.matmul(x, x, transpose_a=True), x, shapes=[[None, 4]])).path
+    assert not result(unguarded, x, xnnpack=False).any()
+    with pytest.raises(AssertionError, match="XNNPack"):
+        result(unguarded, x, xnnpack=True)

@@ -10,6 +10,8 @@
 
 mod shapes;
 
+pub(super) use shapes::size_operands;
+
 use super::loops::known_from_shapes;
 use super::unroll::surely_starts;
 use crate::ir::{Graph, KEPT, Module, Op, OpId, Type, Value, attrs};

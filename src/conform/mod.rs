@@ -7,6 +7,7 @@ mod aliasing;
 mod corners;
 mod deferral;
 mod dtype;
+mod emptiness;
 mod expand;
 mod finish;
 mod loops;
@@ -14,15 +15,18 @@ mod narrowing;
 mod rank;
 mod restrict;
 mod sizes;
+mod squaring;
 mod unroll;
 
 pub use aliasing::guard_shared_memory;
 pub use corners::guard_corners;
 pub use deferral::defer_preparation;
+pub use emptiness::guard_empty_operands;
 pub use finish::finish;
 pub use narrowing::{Narrowing, narrow, settle_narrowing};
 pub use restrict::{Floats, restrict, restrict_ideal_ops};
 pub use sizes::{device_sizes, fix_sizes};
+pub use squaring::separate_factors;
 pub use unroll::unroll;
 
 use crate::diagnostic::Diagnostic;

@@ -4,6 +4,7 @@
 //! takes, and the result is reshaped back. Extents are int32 scalars throughout, which fold wherever they are known.
 
 mod elementwise;
+mod layers;
 mod movement;
 mod unshaped;
 
@@ -25,6 +26,9 @@ pub fn reduce_rank(b: &mut Builder, op: &Op, most: usize) -> Replacement {
         BroadcastTo => Some(movement::broadcast(b, op, most)?),
         Transpose => Some(movement::transpose(b, op, most)?),
         SparseToDense => Some(movement::sparse_to_dense(b, op)?),
+        Softmax | FullyConnected => Some(layers::on_rows(b, op)?),
+        Concatenation => Some(layers::concat(b, op)?),
+        Split => return layers::split(b, op).map(Some),
         Squeeze => squeeze_as_reshape(b, op)?,
         Sum | Mean | ReduceProd | ReduceMax | ReduceMin | ReduceAny | ReduceAll => {
             Some(reduce_as_matrix(b, op)?)

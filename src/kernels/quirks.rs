@@ -14,6 +14,12 @@ pub enum Quirk {
     BlocksSkipActivation,
     /// XNNPACK makes a lookup table of an int8 op with one constant number, and forgets the axes that it adds.
     LookupTableDropsAxes,
+    /// XNNPACK gets a matrix product wrong if both factors are the result of one TRANSPOSE.
+    SquaresTransposeWrongly,
+    /// With an empty operand, XNNPACK fails in a matrix product and gives a convolution, a pool or a move between depth and
+    /// space a wrong shape. Of the built-in kernels, a softmax of no elements crashes, and an integer SUM of none
+    /// leaves its result as it was.
+    FailsOnEmptyOperands,
     /// Resizing an input takes XNNPACK's changes back, wrongly around loops, branches and float16 tensors.
     ResizeBreaksXnnpack,
 }
@@ -25,6 +31,8 @@ impl Platform {
             Quirk::OverwritesBehindViews
             | Quirk::PreparesIdleGraphs
             | Quirk::BlocksSkipActivation
+            | Quirk::SquaresTransposeWrongly
+            | Quirk::FailsOnEmptyOperands
             | Quirk::LookupTableDropsAxes => true,
             Quirk::ResizeBreaksXnnpack => self.release.is_some_and(Release::is_old),
         }

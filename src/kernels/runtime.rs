@@ -6,6 +6,8 @@ use crate::ops::{self, Limit, RealOp, Row, Site};
 use crate::schema::Code;
 use crate::tensor::DType;
 
+const XNNPACK_MAX_RANK: usize = 6;
+
 /// Why the newest runtime cannot run an op. A file's word is taken for an op whose version it states.
 pub fn runtime_limit(graph: &Graph, op: &Op) -> Option<Limit> {
     if stated_version(op).is_some() {
@@ -15,11 +17,33 @@ pub fn runtime_limit(graph: &Graph, op: &Op) -> Option<Limit> {
         return Some(Limit::Absent);
     };
     if !graph.is_quantized(op) {
-        return row.exceeded_limit(&Site::of(graph, op));
+        return float_limit(row, &Site::of(graph, op));
     }
     let real = RealOp::of(graph, op);
-    row.exceeded_limit(&real.site())
-        .or_else(|| quantized_version(row, &Usage::of(graph, op)).err())
+    float_limit(row, &real.site()).or_else(|| quantized_version(row, &Usage::of(graph, op)).err())
+}
+
+fn float_limit(row: &Row, site: &Site) -> Option<Limit> {
+    row.exceeded_limit(site)
+        .or_else(|| xnnpack_limit(row, site))
+}
+
+/// XNNPACK leaves most ops with too many axes to the built-in kernels. These it takes, and then fails to load the model.
+fn xnnpack_limit(row: &Row, site: &Site) -> Option<Limit> {
+    use Code::*;
+    let is_constant = |operand| site.input(operand).constant.is_some();
+    let is_taken = match row.code {
+        Concatenation | FullyConnected | Softmax => true,
+        Sum | Mean | ReduceMax | ReduceMin => is_constant(1),
+        Split => is_constant(0),
+        _ => false,
+    };
+    if !is_taken {
+        return None;
+    }
+    let data = site.ty(row.data.start);
+    let is_too_deep = data.dtype == DType::F32 && data.rank() > Some(XNNPACK_MAX_RANK);
+    is_too_deep.then_some(Limit::Rank(XNNPACK_MAX_RANK))
 }
 
 /// The lowest op version whose kernel runs the op.

@@ -31,6 +31,7 @@ const PASSES: &[Pass] = passes![
     Conform: [
         pick_dtypes,
         expand,
+        guard_empty,
         tidy,
         restrict,
         finish,
@@ -175,6 +176,18 @@ fn expand(module: &mut Module, job: &mut Job) -> Result<()> {
     conform::conform(module, &mut job.findings)
 }
 
+/// It follows `expand`, which makes more of the ops that need a guard.
+fn guard_empty(module: &mut Module, job: &mut Job) -> Result<()> {
+    let will_be_integers = matches!(
+        job.quantization.mode,
+        Some(quantize::Quantize::Int8 | quantize::Quantize::Int16x8)
+    );
+    if conform::guard_empty_operands(module, &job.platform, will_be_integers)? {
+        conform::conform(module, &mut job.findings)?;
+    }
+    Ok(())
+}
+
 fn tidy(module: &mut Module, job: &mut Job) -> Result<()> {
     job.optimizer.tidy(module);
     Ok(())
@@ -240,6 +253,7 @@ fn check_limits(module: &mut Module, job: &mut Job) -> Result<()> {
 
 /// Whether an op is exposed to a quirk depends on its neighbours, so this comes last. It asks the platform about its own ops.
 fn guard_quirks(module: &mut Module, job: &mut Job) -> Result<()> {
+    conform::separate_factors(module, &job.platform)?;
     conform::defer_preparation(module, &job.platform)?;
     conform::guard_shared_memory(module, &job.platform)
 }
