@@ -75,6 +75,7 @@ impl<'py> Keywords<'py> {
         options.shapes = self.take("shape")?;
         options.signatures = self.take("signature")?;
         options.tags = self.take("tags")?;
+        options.feedback = self.take("feedback")?;
         options.allow_custom_ops = self.take("allow_custom_ops")?;
         options.allow_flex = self.take("allow_flex")?;
         options.allow_narrowing = self.take("allow_narrowing")?;

@@ -49,6 +49,12 @@ def _by_input(parse: Callable[[Any], Any]) -> Callable[[Any], list[tuple[str, An
     return pairs
 
 
+def _feedback(value: Any) -> list[tuple[str, str]]:
+    """A dict from outputs to the inputs that they feed, or `OUTPUT=INPUT` once or in a list."""
+    pairs = value.items() if isinstance(value, Mapping) else (text.split("=") for text in _texts(value))
+    return [(str(output), str(fed)) for output, fed in pairs]
+
+
 def _metadata(value: Any) -> Any:
     if value is True:
         return "{}"
@@ -68,6 +74,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "signature": _texts,
     "shape": _by_input(_shape),
     "input_range": _by_input(_range),
+    "feedback": _feedback,
     "default_range": _range,
     "quantize": lambda mode: "float16" if mode == "fp16" else mode,
     "input_type": name_of,

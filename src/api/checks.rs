@@ -2,13 +2,14 @@
 
 use super::Source;
 use super::destinations::Destinations;
-use crate::check::{self, ChangeKind, Comparison, Data};
+use super::source::Form;
+use crate::check::{self, ChangeKind, Comparison, Data, InputSizes, Reference};
 use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind, error, kind_of, printable};
 use crate::ir::Module;
-use crate::pipeline::{Options, Stage, Threads, Until};
+use crate::pipeline::{self, Options, Stage, Threads, Until};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
@@ -22,7 +23,7 @@ pub struct CheckOptions {
     pub numeric: bool,
     /// An `.npz` or `.npy` file, or a folder of them, with the inputs to run on. By default they are seeded.
     pub data: Option<PathBuf>,
-    /// How a TensorFlow model is to be read.
+    /// How a TensorFlow model is to be read, and which outputs feed which inputs.
     pub source: Options,
     /// A gate: the signal-to-noise ratio that every output must reach. For [`verify`], the default suits the model's types.
     pub min_snr_db: Option<f64>,
@@ -91,7 +92,7 @@ impl CheckOptions {
             .outputs
             .iter()
             .find(|output| output.snr_db == worst_db && worst_db < least_db)?;
-        let hint = if self.data.is_none() && worst_db.is_finite() {
+        let hint = if self.data.is_none() && worst.max_error.is_finite() {
             " on seeded inputs; --data gives real ones"
         } else {
             ""
@@ -99,7 +100,7 @@ impl CheckOptions {
         Some(format!(
             "output {} is below {least_db} dB: {}{hint}",
             worst.name,
-            worst.ratio()
+            worst.summary()
         ))
     }
 
@@ -149,12 +150,25 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
 
         let modules = [&before.contents.module, &after.contents.module];
         comparison.changes = check::changes(modules[0], modules[1]);
+        // A TensorFlow model has taken the shapes on as it was converted.
+        let shapes = match (&first.form, &second.form) {
+            (Form::Tflite(_), Form::Tflite(_)) => &options.source.shapes[..],
+            _ => &[],
+        };
         if options.numeric || options.data.is_some() || options.min_snr_db.is_some() {
             let data = Data {
                 batches: &options.batches()?,
                 uses_expected_outputs: false,
+                shapes,
+                feedback: &options.source.feedback,
             };
-            check::compare_results(modules, &data, comparison)?;
+            check::compare_results(&Reference::fixed(modules[0]), modules[1], &data, comparison)?;
+        } else if !shapes.is_empty() || !options.source.feedback.is_empty() {
+            let idle = diagnostic!(
+                NoEffect,
+                "--shape and --feedback apply to files only when they are run"
+            );
+            comparison.warnings.push(idle.remedy("add --numeric"));
         }
         comparison.failures = options.diff_failures(comparison);
         Ok(())
@@ -162,7 +176,7 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
 }
 
 /// Runs `source`, without any optimization, against the converted `model`. Where the data also has arrays named as
-/// outputs, the model's results are compared with those too.
+/// outputs, the model's results are compared with those too. The source is read afresh at each size of its open axes.
 ///
 /// ```
 /// use tf2lite::{CheckOptions, Options, Quantize, Source};
@@ -185,15 +199,8 @@ pub fn verify(
     options: &CheckOptions,
 ) -> Result<Comparison, Error> {
     options.run([source, model], |comparison, threads| {
-        let reference = source
-            .run(&options.source, Until::EndOf(Stage::Legalize))?
-            .module;
         let file = model.as_file(&options.source, threads)?;
-        let data = Data {
-            batches: &options.batches()?,
-            uses_expected_outputs: true,
-        };
-        compare_with_reference(reference, &file.contents.module, &data, comparison)?;
+        compare_with_source(source, &file.contents.module, options, comparison)?;
 
         let least_db = options.min_snr_db.unwrap_or(comparison.expected_snr_db);
         comparison
@@ -203,19 +210,45 @@ pub fn verify(
     })
 }
 
-fn compare_with_reference(
-    mut reference: Module,
+fn compare_with_source(
+    source: &Source,
     model: &Module,
-    data: &Data,
+    options: &CheckOptions,
     comparison: &mut Comparison,
 ) -> Result<()> {
-    let empty = comparison.clone();
-    match check::compare_results([&reference, model], data, comparison) {
+    let mut legalized = source
+        .run(&options.source, Until::EndOf(Stage::Legalize))?
+        .module;
+    let data = Data {
+        batches: &options.batches()?,
+        uses_expected_outputs: true,
+        shapes: &[],
+        feedback: &options.source.feedback,
+    };
+    let conform = |module: &mut Module| conform::conform(module, &mut Findings::default());
+
+    let mut compare = |module: &Module, is_conformed: bool| {
+        let Form::TensorFlow(located) = &source.form else {
+            return check::compare_results(&Reference::fixed(module), model, &data, comparison);
+        };
+        let at_sizes = |sizes: &InputSizes| {
+            let mut module = pipeline::legalize_at(located, &options.source, sizes)?;
+            if is_conformed {
+                conform(&mut module)?;
+            }
+            Ok(module)
+        };
+        let reference = Reference {
+            module,
+            at_sizes: Some(&at_sizes),
+        };
+        check::compare_results(&reference, model, &data, comparison)
+    };
+    match compare(&legalized, false) {
         // Like the runtime, the evaluator lacks some ops in rare types, which conforming rewrites.
         Err(error) if kind_of(&error) == ErrorKind::Unsupported => {
-            conform::conform(&mut reference, &mut Findings::default()).map_err(|_| error)?;
-            *comparison = empty;
-            check::compare_results([&reference, model], data, comparison)
+            conform(&mut legalized).map_err(|_| error)?;
+            compare(&legalized, true)
         }
         outcome => outcome,
     }

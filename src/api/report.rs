@@ -3,7 +3,7 @@
 use crate::check::{Agreement, Change, ChangeKind, Comparison, QUANTIZED_SNR_DB};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::printable;
-use crate::eval::Noise;
+use crate::eval::Figure;
 use crate::ir::{DETECTION, Entry, Graph, Module, Value};
 use crate::kernels::Release;
 use crate::metadata::StoredMetadata;
@@ -30,10 +30,12 @@ pub struct Report {
     pub metadata: Option<StoredMetadata>,
     /// The size of the file.
     pub bytes: u64,
-    /// After calibration: the outputs and layers against the float model's, on the first few samples.
+    /// After calibration: the outputs and layers against the float model's.
     pub accuracy: Option<Comparison>,
     /// How many samples were calibrated on.
     pub calibration_samples: usize,
+    /// How many of them the outputs' accuracy is measured on: all up to a budget, and beyond it an even spread.
+    pub measured_samples: usize,
     /// The ops that were kept in float to restore accuracy.
     pub kept_float: Vec<String>,
     /// How long each pass took, under names that may change. Storing the model is not among them.
@@ -165,6 +167,7 @@ impl Report {
             bytes,
             accuracy: None,
             calibration_samples: 0,
+            measured_samples: 0,
             kept_float: Vec::new(),
             timings: Vec::new(),
             warnings,
@@ -172,9 +175,9 @@ impl Report {
     }
 
     pub(super) fn add_accuracy(&mut self, accuracy: Accuracy) {
-        let agreements = |all: &[(String, Noise)]| {
+        let agreements = |all: &[(String, Figure)]| {
             all.iter()
-                .map(|(name, noise)| Agreement::new(name, *noise))
+                .map(|(name, figure)| Agreement::new(name, figure.clone()))
                 .collect()
         };
         let stays_in_float = |op: &String| Change::new(ChangeKind::Ops, op, "stays in float");
@@ -187,6 +190,7 @@ impl Report {
             ..Comparison::default()
         });
         self.calibration_samples = accuracy.samples;
+        self.measured_samples = accuracy.measured_samples;
         self.kept_float = accuracy.kept_float.iter().map(|op| printable(op)).collect();
     }
 }

@@ -28,6 +28,7 @@ struct AgreementJson<'a> {
     name: &'a str,
     snr_db: f64,
     max_error: f64,
+    detail: Option<&'a str>,
 }
 
 impl<'a> AgreementJson<'a> {
@@ -36,6 +37,7 @@ impl<'a> AgreementJson<'a> {
             name: &agreement.name,
             snr_db: finite_db(agreement.snr_db),
             max_error: agreement.max_error.min(f64::MAX),
+            detail: agreement.detail.as_deref(),
         }
     }
 }

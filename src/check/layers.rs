@@ -15,59 +15,111 @@ use rustc_hash::FxHashMap;
 const NEARBY: usize = 100;
 const LEAST_LIKENESS_DB: f64 = 3.0;
 const GLIMPSE_ELEMENTS: usize = 256;
+/// What one trace may hold. Each op has an equal share, and of a larger tensor only an excerpt is kept.
+const TRACE_ELEMENTS: usize = 8 << 20;
+/// An excerpt consists of runs of this many elements.
+const EXCERPT_RUN: usize = 64;
 
 /// A graph, and the tensors that one run of it has computed, in order.
 pub struct Trace<'a> {
-    pub graph: &'a Graph,
-    pub tensors: Vec<(Value, Tensor)>,
+    graph: &'a Graph,
+    most_elements: usize,
+    tensors: Vec<Traced>,
 }
 
-/// By the tensors of the second graph.
-#[derive(Default)]
-pub struct Layers(FxHashMap<Value, Layer>);
+struct Traced {
+    value: Value,
+    shape: Vec<usize>,
+    excerpt: Tensor,
+}
 
-struct Layer {
-    counterpart: Value,
+impl<'a> Trace<'a> {
+    /// Empty traces of two graphs, which keep the same elements of tensors of the same shape.
+    pub fn pair(graphs: [&'a Graph; 2]) -> [Trace<'a>; 2] {
+        let op_count = graphs[0].ops().count().max(graphs[1].ops().count());
+        graphs.map(|graph| Trace {
+            graph,
+            most_elements: (TRACE_ELEMENTS / op_count.max(1)).max(GLIMPSE_ELEMENTS),
+            tensors: Vec::new(),
+        })
+    }
+
+    pub fn add(&mut self, value: Value, tensor: &Tensor) {
+        if tensor.dtype().size() > 0 {
+            self.tensors.push(Traced {
+                value,
+                shape: tensor.shape().into(),
+                excerpt: excerpt(tensor, self.most_elements),
+            });
+        }
+    }
+
+    /// How many elements the run has computed.
+    pub fn elements(&self) -> usize {
+        let len = |traced: &Traced| traced.shape.iter().product::<usize>();
+        self.tensors.iter().map(len).sum()
+    }
+}
+
+/// The tensor itself, or runs from all over it.
+fn excerpt(tensor: &Tensor, most_elements: usize) -> Tensor {
+    if tensor.len() <= most_elements {
+        return tensor.clone();
+    }
+    let runs = most_elements / EXCERPT_RUN;
+    let last_start = tensor.len() - EXCERPT_RUN;
+    let starts = (0..runs).map(|run| run * last_start / (runs - 1));
+    tensor.take(&[runs * EXCERPT_RUN], EXCERPT_RUN, starts)
+}
+
+/// The maps are by the tensors of the second graph.
+#[derive(Default)]
+pub struct Layers {
+    counterparts: FxHashMap<Value, Value>,
+    /// The edition of the first graph that the counterparts belong to.
+    edition: usize,
     /// Over the runs so far.
-    noise: Noise,
+    noises: FxHashMap<Value, Noise>,
 }
 
 impl Layers {
-    /// `inputs` pairs the graphs' inputs.
-    pub fn add_run(&mut self, first: &Trace, second: &Trace, inputs: &[(Value, Value)]) {
-        if self.0.is_empty() {
+    /// `inputs` pairs the graphs' inputs. `edition` changes whenever the first graph is built anew.
+    pub fn add_run(
+        &mut self,
+        [first, second]: &[Trace; 2],
+        inputs: &[(Value, Value)],
+        edition: usize,
+    ) {
+        if self.counterparts.is_empty() || self.edition != edition {
             let pairs = by_structure(first.graph, second.graph, inputs)
                 .unwrap_or_else(|| by_values(first, second));
-            let layers = pairs.into_iter().map(|(counterpart, value)| {
-                (
-                    value,
-                    Layer {
-                        counterpart,
-                        noise: Noise::default(),
-                    },
-                )
-            });
-            self.0.extend(layers);
+            self.counterparts = pairs.into_iter().map(|(own, other)| (other, own)).collect();
+            self.edition = edition;
         }
 
-        let references: FxHashMap<_, _> = first.tensors.iter().cloned().collect();
-        let compare = |(value, tensor): &(Value, Tensor)| {
-            let reference = references.get(&self.0.get(value)?.counterpart)?;
-            Some((*value, Noise::between(reference, tensor)))
+        let references = first.tensors.iter().map(|traced| (traced.value, traced));
+        let references: FxHashMap<_, _> = references.collect();
+        let compare = |traced: &Traced| {
+            let reference = references.get(self.counterparts.get(&traced.value)?)?;
+            let noise = if reference.shape == traced.shape {
+                Noise::between(&reference.excerpt, &traced.excerpt)
+            } else {
+                Noise::APART
+            };
+            Some((traced.value, noise))
         };
         let measured: Vec<_> = second.tensors.par_iter().filter_map(compare).collect();
         for (value, noise) in measured {
-            self.0
-                .entry(value)
-                .and_modify(|layer| layer.noise = layer.noise.plus(noise));
+            let total = self.noises.entry(value).or_default();
+            *total = total.plus(noise);
         }
     }
 
     /// In the order of the second graph's ops.
     pub fn agreements(&self, second: &Graph) -> Vec<Agreement> {
         let agreement = |op: &Op| {
-            let layer = self.0.get(op.outputs.first()?)?;
-            Some(Agreement::new(&label(second, op), layer.noise))
+            let noise = self.noises.get(op.outputs.first()?)?;
+            Some(Agreement::new(&label(second, op), *noise))
         };
         second.ops().filter_map(|op| agreement(op)).collect()
     }
@@ -79,6 +131,10 @@ fn by_structure(
     second: &Graph,
     inputs: &[(Value, Value)],
 ) -> Option<Vec<(Value, Value)>> {
+    // Matching reads every weight, which this often saves.
+    if first.ops().count() > second.ops().count() {
+        return None;
+    }
     let matching = Matching::new(first, second, inputs);
     if !matching.removed.is_empty() {
         return None;
@@ -99,17 +155,17 @@ struct Candidate {
 
 fn by_values(first: &Trace, second: &Trace) -> Vec<(Value, Value)> {
     let mut by_shape = FxHashMap::<_, Vec<_>>::default();
-    for (depth, (value, tensor)) in first.tensors.iter().enumerate() {
-        by_shape.entry(tensor.shape()).or_default().push(Candidate {
+    for (depth, traced) in first.tensors.iter().enumerate() {
+        by_shape.entry(&traced.shape).or_default().push(Candidate {
             depth,
-            value: *value,
-            glimpse: glimpse(tensor),
+            value: traced.value,
+            glimpse: glimpse(&traced.excerpt),
         });
     }
 
     let mut pairs = Vec::new();
-    for (depth, (value, tensor)) in second.tensors.iter().enumerate() {
-        let Some(candidates) = by_shape.get(tensor.shape()) else {
+    for (depth, traced) in second.tensors.iter().enumerate() {
+        let Some(candidates) = by_shape.get(&traced.shape) else {
             continue;
         };
         let is_shallower = |candidate: &Candidate| {
@@ -120,7 +176,7 @@ fn by_values(first: &Trace, second: &Trace) -> Vec<(Value, Value)> {
             .saturating_sub(NEARBY);
         let nearby = candidates.iter().skip(start).take(2 * NEARBY);
 
-        let own = glimpse(tensor);
+        let own = glimpse(&traced.excerpt);
         let rated = nearby.map(|candidate| {
             (
                 Noise::between(&candidate.glimpse, &own).snr_db(),
@@ -130,7 +186,7 @@ fn by_values(first: &Trace, second: &Trace) -> Vec<(Value, Value)> {
         if let Some((likeness_db, counterpart)) = rated.max_by(|a, b| a.0.total_cmp(&b.0))
             && likeness_db > LEAST_LIKENESS_DB
         {
-            pairs.push((counterpart, *value));
+            pairs.push((counterpart, traced.value));
         }
     }
     pairs

@@ -115,7 +115,9 @@ fn hash_of_constant(graph: &Graph, value: Value) -> Option<u64> {
         tensor.strings(),
         graph.quantization(value),
     );
-    Some(BuildHasherDefault::<FxHasher>::default().hash_one(content))
+    let hash = BuildHasherDefault::<FxHasher>::default().hash_one(content);
+    tensor.release();
+    Some(hash)
 }
 
 fn hash_of_operands(graph: &Graph, op: &Op, numbers: &Numbers) -> u64 {

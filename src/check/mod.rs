@@ -14,12 +14,12 @@ mod structure;
 
 pub use census::{OpCost, op_costs};
 pub use json::finite_db;
-pub use numeric::{Data, QUANTIZED_SNR_DB, compare_results};
+pub use numeric::{Data, InputSizes, QUANTIZED_SNR_DB, Reference, compare_results};
 pub use structure::changes;
 
 use crate::diagnostic::Diagnostic;
 use crate::error::printable;
-use crate::eval::Noise;
+use crate::eval::Figure;
 use crate::ir::{Graph, Op};
 use serde::Serialize;
 
@@ -41,7 +41,7 @@ pub struct Comparison {
     pub first_divergence: Option<String>,
     /// The ratio that rounding alone stays above: lower where a model is quantized.
     pub expected_snr_db: f64,
-    /// What the files hold that was not read as it is stored, and so is not compared.
+    /// What the files hold that was not read as it is stored, and so is not compared; and what the data leaves out.
     pub warnings: Vec<Diagnostic>,
     /// A sentence for each gate that the comparison fails.
     pub failures: Vec<String>,
@@ -138,18 +138,31 @@ impl ChangeKind {
 pub struct Agreement {
     /// The tensor's name.
     pub name: String,
-    /// The signal-to-noise ratio in decibels: infinite for equal values, and minus infinity for different shapes.
+    /// The signal-to-noise ratio in decibels: infinite for equal values, and minus infinity for different shapes or where
+    /// no number was compared. For an output it is that of its worst part: its small columns, or its detections.
     pub snr_db: f64,
     /// The largest absolute difference.
     pub max_error: f64,
+    /// For people: what the ratio is of, such as `column 4`, if not simply of all elements.
+    pub detail: Option<String>,
 }
 
 impl Agreement {
-    pub(crate) fn new(name: &str, noise: Noise) -> Agreement {
+    pub(crate) fn new(name: &str, figure: impl Into<Figure>) -> Agreement {
+        let figure = figure.into();
         Agreement {
             name: printable(name),
-            snr_db: noise.snr_db(),
-            max_error: noise.max_error,
+            snr_db: figure.snr_db,
+            max_error: figure.max_error,
+            detail: figure.detail.as_deref().map(printable),
+        }
+    }
+
+    /// The ratio and its detail, such as `3.0 dB (column 4)`.
+    pub fn summary(&self) -> String {
+        match &self.detail {
+            Some(detail) => format!("{} ({detail})", self.ratio()),
+            None => self.ratio(),
         }
     }
 

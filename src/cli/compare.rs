@@ -178,7 +178,7 @@ fn print_results(comparison: &Comparison) {
         };
         show!(
             "  {SUBJECT}{name}{SUBJECT:#}: {verdict}, {}, largest error {:.2e}",
-            output.ratio(),
+            output.summary(),
             output.max_error
         );
     }

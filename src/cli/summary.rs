@@ -9,7 +9,7 @@ pub fn of_written(written: &Written, out: &Path, elapsed: Duration) -> String {
     let report = written.model.report();
     let mut text = String::new();
     for output in &written.verified {
-        text += &format!("  verified {}: {}\n", output.name, output.ratio());
+        text += &format!("  verified {}: {}\n", output.name, output.summary());
     }
     text += &outline(report);
     if let Some(metadata) = &report.metadata {
@@ -66,8 +66,9 @@ fn outline(report: &Report) -> String {
     }
     if report.calibration_samples > 0 {
         text += &format!(
-            "  calibrated on {}\n",
-            counted(report.calibration_samples, "sample")
+            "  calibrated on {}, and measured on {}\n",
+            counted(report.calibration_samples, "sample"),
+            report.measured_samples
         );
     }
     for output in report
@@ -75,7 +76,7 @@ fn outline(report: &Report) -> String {
         .iter()
         .flat_map(|accuracy| &accuracy.outputs)
     {
-        text += &format!("  against float, {}: {}\n", output.name, output.ratio());
+        text += &format!("  against float, {}: {}\n", output.name, output.summary());
     }
     for op in &report.custom_ops {
         text += &format!(

@@ -130,19 +130,14 @@ impl Columns {
         self.0.iter().any(|(_, column)| column.shape().contains(&0))
     }
 
-    /// With `keep_whole`, arrays that fit the inputs as they are make one run.
-    pub fn runs(&self, graph: &Graph, entry: &Entry, keep_whole: bool) -> Result<Runs> {
+    /// `types` are those of the inputs. With `keep_whole`, arrays that fit the inputs as they are make one run.
+    pub fn runs(&self, types: &[Type], entry: &Entry, keep_whole: bool) -> Result<Runs> {
         let positions = 0..entry.inputs.len();
         let arrays = positions
             .clone()
             .map(|position| input_array(&self.0, entry, position));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let types: Vec<_> = graph
-            .inputs
-            .iter()
-            .map(|&input| fed_type(graph, input))
-            .collect();
-        if let [only] = &types[..]
+        if let [only] = types
             && let Some(series) = self.series(only, keep_whole)
         {
             return Ok(series);
@@ -151,7 +146,7 @@ impl Columns {
         let label = |position: usize| format!("input '{}'", printable(&entry.inputs[position]));
         let all_fit = arrays
             .iter()
-            .zip(&types)
+            .zip(types)
             .all(|(array, ty)| fits(array.shape(), ty));
         let mut cuts = Vec::new();
         for position in positions {

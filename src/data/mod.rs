@@ -4,6 +4,7 @@
 
 mod columns;
 mod cut;
+mod feedback;
 mod invent;
 mod names;
 mod npy;
@@ -12,12 +13,14 @@ mod source;
 mod stream;
 
 pub use columns::{Columns, Runs};
-pub use invent::invented;
+pub use feedback::{Carried, Feedback};
+pub use invent::{Inventor, OpenSizes};
+pub use names::{is_for_input, is_marked_as_result, result_arrays};
 pub use rows::{Rows, keeps_rows_apart, takes_vectors, try_rows};
 pub use source::{Opener, SampleSource};
 
 use crate::files;
-use crate::ir::{Entry, Graph, Type, Value};
+use crate::ir::{Graph, Type, Value};
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
@@ -31,26 +34,6 @@ pub type Batches<'a> = Box<dyn Iterator<Item = Result<Columns>> + 'a>;
 impl Batch {
     pub fn read(path: &Path) -> Result<Batch> {
         npy::arrays(files::map(path)?).map(Batch)
-    }
-
-    /// The array called `name`, with or without the prefix that tells inputs from outputs.
-    pub fn find(&self, prefix: &str, name: &str) -> Option<&Tensor> {
-        names::find(&self.0, prefix, name)
-    }
-
-    pub fn has_inputs_of(&self, entry: &Entry) -> bool {
-        (0..entry.inputs.len()).all(|position| names::input_array(&self.0, entry, position).is_ok())
-    }
-
-    /// The inputs of each run. With `keep_whole`, arrays that fit the inputs as they are make one run.
-    pub fn samples(
-        &self,
-        graph: &Graph,
-        entry: &Entry,
-        keep_whole: bool,
-    ) -> Result<Vec<Vec<Tensor>>> {
-        let columns = Columns::from(self.clone());
-        columns.runs(graph, entry, keep_whole)?.collect()
     }
 }
 
@@ -79,6 +62,12 @@ fn is_data_file(file: &Path) -> bool {
     let extension = file.extension().unwrap_or_default();
     let is_hidden = name.as_encoded_bytes().starts_with(b".");
     !is_hidden && (extension.eq_ignore_ascii_case("npy") || extension.eq_ignore_ascii_case("npz"))
+}
+
+/// What an app feeds to each input.
+pub fn fed_types(graph: &Graph) -> Vec<Type> {
+    let inputs = graph.inputs.iter();
+    inputs.map(|&input| fed_type(graph, input)).collect()
 }
 
 /// What an app feeds to an input, before any quantization.

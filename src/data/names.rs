@@ -4,15 +4,59 @@ use crate::error::{listed, printable, suggestion};
 use crate::ir::Entry;
 use anyhow::{Result, bail};
 
-/// The array called `name`, with or without the prefix that tells inputs from outputs.
-pub fn find<'a, T>(arrays: &'a [(String, T)], prefix: &str, name: &str) -> Option<&'a T> {
-    let called = |wanted: &str| {
-        let (_, array) = arrays.iter().find(|(own, _)| own == wanted)?;
-        Some(array)
+const INPUT_PREFIX: &str = "in:";
+const RESULT_PREFIX: &str = "out:";
+
+/// The names under which an array serves the port `name`, the most particular first. A name may start with a signature's
+/// key and a slash, to serve only that signature, and may have the `prefix` that tells inputs from outputs.
+fn spellings(entry: &Entry, prefix: &str, name: &str) -> Vec<String> {
+    let names = [name, name.trim_end_matches(":0")];
+    let mut spellings = Vec::new();
+    if let Some(key) = &entry.key {
+        for name in names {
+            spellings.push(format!("{prefix}{key}/{name}"));
+            spellings.push(format!("{key}/{prefix}{name}"));
+            spellings.push(format!("{key}/{name}"));
+        }
+    }
+    for name in names {
+        spellings.push(format!("{prefix}{name}"));
+        spellings.push(name.into());
+    }
+    spellings
+}
+
+/// The positions of the arrays that have one of these names, in the names' order.
+fn called<T>(arrays: &[(String, T)], names: Vec<String>) -> impl Iterator<Item = usize> {
+    let position = |name: String| arrays.iter().position(|(own, _)| *own == name);
+    names.into_iter().filter_map(position)
+}
+
+/// The positions of the arrays with results for the output `name`, the most particular first. An array with an input's
+/// bare name is that input, even if an output has the name too.
+pub fn result_arrays<T>(arrays: &[(String, T)], entry: &Entry, name: &str) -> Vec<usize> {
+    let mut names = spellings(entry, RESULT_PREFIX, name);
+    if entry.inputs.iter().any(|input| input == name) {
+        names.retain(|name| is_marked_as_result(name));
+    }
+    called(arrays, names).collect()
+}
+
+pub fn is_marked_as_result(array: &str) -> bool {
+    array.starts_with(RESULT_PREFIX) || array.contains(&format!("/{RESULT_PREFIX}"))
+}
+
+/// Whether an array's name marks it as an input, or is that of one of these, for whichever signature.
+pub fn is_for_input(array: &str, entry: &Entry) -> bool {
+    let unscoped = array.split_once('/').map_or(array, |(_, name)| name);
+    let is_named = |input: &String| {
+        let names = [input, input.trim_end_matches(":0")];
+        names.contains(&array) || names.contains(&unscoped)
     };
-    called(&format!("{prefix}:{name}"))
-        .or_else(|| called(name))
-        .or_else(|| called(name.trim_end_matches(":0")))
+    let is_marked = array.starts_with(INPUT_PREFIX) || unscoped.starts_with(INPUT_PREFIX);
+    let is_by_position = array.is_empty() || unscoped.starts_with("arr_");
+    !is_marked_as_result(array)
+        && (is_marked || is_by_position || entry.inputs.iter().any(is_named))
 }
 
 /// By the input's name, or else by its position.
@@ -43,11 +87,7 @@ pub fn input_array<'a, T>(
     )
 }
 
-/// A name may start with a signature's key and a slash, to serve only that signature.
 fn find_input<'a, T>(arrays: &'a [(String, T)], entry: &Entry, name: &str) -> Option<&'a T> {
-    let for_signature = entry
-        .key
-        .as_ref()
-        .and_then(|key| find(arrays, "in", &format!("{key}/{name}")));
-    for_signature.or_else(|| find(arrays, "in", name))
+    let position = called(arrays, spellings(entry, INPUT_PREFIX, name)).next()?;
+    Some(&arrays[position].1)
 }

@@ -3,7 +3,7 @@
 //! The types often prove it: the axis's symbol stays first in every tensor that it reaches. Where they do not, a few rows
 //! are run one by one and then together, and the results compared.
 
-use super::Columns;
+use super::{Columns, fed_types};
 use crate::eval::{Evaluator, Noise};
 use crate::ir::{Dim, Entry, Graph, Op, Value};
 use crate::ops::concat;
@@ -99,11 +99,12 @@ pub fn try_rows(evaluator: &Evaluator, entry: &Entry, columns: &Columns) -> Rows
             .run(entry.graph, inputs, &mut |_, _, _| {})
     };
 
-    let Ok(mut whole) = columns.runs(graph, entry, true) else {
+    let types = fed_types(graph);
+    let Ok(mut whole) = columns.runs(&types, entry, true) else {
         return Rows::Samples;
     };
     let rows = columns
-        .runs(graph, entry, false)
+        .runs(&types, entry, false)
         .and_then(|rows| rows.take(TRIED_ROWS).collect());
     let rows: Vec<Vec<Tensor>> = rows.unwrap_or_default();
     if whole.len() != 1 || rows.len() < 2 {

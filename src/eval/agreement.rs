@@ -1,4 +1,11 @@
-//! How closely one tensor follows another.
+//! How closely one tensor follows another, and one model's outputs another's.
+
+mod columns;
+mod detections;
+mod outputs;
+
+pub use detections::detection_outputs;
+pub use outputs::{Figure, OutputPair, Outputs};
 
 use crate::tensor::{DType, Tensor};
 
@@ -44,7 +51,15 @@ impl Noise {
                 .collect(),
             _ => tensor.values::<f64>().into_owned(),
         };
-        let element = |(wanted, found): (f64, f64)| match (wanted - found).abs() {
+        parts(wanted)
+            .into_iter()
+            .zip(parts(found))
+            .map(|(wanted, found)| Noise::of_element(wanted, found))
+            .fold(Noise::default(), Noise::plus)
+    }
+
+    fn of_element(wanted: f64, found: f64) -> Noise {
+        match (wanted - found).abs() {
             error if error.is_finite() => Noise {
                 signal: wanted * wanted,
                 noise: error * error,
@@ -52,12 +67,7 @@ impl Noise {
             },
             _ if wanted == found || (wanted.is_nan() && found.is_nan()) => Noise::default(),
             _ => Noise::APART,
-        };
-        parts(wanted)
-            .into_iter()
-            .zip(parts(found))
-            .map(element)
-            .fold(Noise::default(), Noise::plus)
+        }
     }
 
     /// The usual case, in lanes that vectorize. `None` if any value is infinite or NaN.
@@ -107,4 +117,34 @@ impl Noise {
             10.0 * (self.signal / self.noise).log10()
         }
     }
+}
+
+/// How many of some things are wrong, where nearly right is no better than wrong: detections, or class numbers.
+#[derive(Clone, Copy, Debug, Default)]
+struct Misses {
+    missed: f64,
+    total: f64,
+}
+
+impl Misses {
+    fn plus(self, other: Misses) -> Misses {
+        Misses {
+            missed: self.missed + other.missed,
+            total: self.total + other.total,
+        }
+    }
+
+    /// The share that is missed counts as a relative error: one in ten is 20 dB, and one in a hundred 40.
+    fn snr_db(self) -> f64 {
+        if self.missed == 0.0 {
+            f64::INFINITY
+        } else {
+            20.0 * (self.total / self.missed).max(1.0).log10()
+        }
+    }
+}
+
+/// Whether the elements are real numbers, which `Tensor::values` gives without loss.
+fn holds_numbers(tensor: &Tensor) -> bool {
+    tensor.dtype().size() > 0 && !tensor.dtype().is_complex()
 }

@@ -10,7 +10,7 @@ mod random;
 mod resources;
 mod tables;
 
-pub use agreement::Noise;
+pub use agreement::{Figure, Noise, OutputPair, Outputs, detection_outputs};
 pub use random::Random;
 
 use crate::error::unsupported;

@@ -8,7 +8,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// Where calibration samples come from. They are read as they are needed, and only the first few are kept in memory.
+/// Where calibration samples come from. They are read as they are needed, and only a few megabytes of them are kept in memory.
 #[derive(Clone)]
 pub struct Calibration {
     /// `None` for an iterator.

@@ -46,13 +46,7 @@ fn from_tensorflow(located: &Located, job: &mut Job, until: Until) -> Result<Mod
     let program = load(located, job)?;
     job.timings.lap("read");
 
-    let mut settings = legalize::Settings {
-        allow_custom_ops: options.allow_custom_ops,
-        allow_flex: options.allow_flex,
-        composites: !options.no_composites,
-        rules: options.custom_op_rules.clone(),
-        foreign_nodes: Default::default(),
-    };
+    let mut settings = legalize_settings(options);
     loop {
         job.diagnostics = program.warnings.clone();
         job.optimizer.steps = Steps::new(options.max_rewrites);
@@ -70,6 +64,35 @@ fn from_tensorflow(located: &Located, job: &mut Job, until: Until) -> Result<Mod
             return outcome;
         }
     }
+}
+
+fn legalize_settings(options: &Options) -> legalize::Settings {
+    legalize::Settings {
+        allow_custom_ops: options.allow_custom_ops,
+        allow_flex: options.allow_flex,
+        composites: !options.no_composites,
+        rules: options.custom_op_rules.clone(),
+        foreign_nodes: Default::default(),
+    }
+}
+
+/// Legalizes a model again for inputs of known sizes, so that no reasoning about open ones goes into the result. `sizes` is
+/// by entry and input, and `None` leaves an input as it is. The weights' checksums are not tested again.
+pub fn legalize_at(
+    located: &Located,
+    options: &Options,
+    sizes: &[Vec<Option<Vec<i64>>>],
+) -> Result<Module> {
+    let mut program = load(located, &Job::new(options)?)?;
+    for (signature, sizes) in program.signatures.iter_mut().zip(sizes) {
+        for (feed, sizes) in signature.inputs.iter_mut().zip(sizes) {
+            if sizes.is_some() {
+                feed.shape = Some(Shape(sizes.clone()));
+            }
+        }
+    }
+    let (module, _) = legalize::legalize(&program, &legalize_settings(options))?;
+    Ok(module)
 }
 
 fn load(located: &Located, job: &Job) -> Result<Program> {

@@ -9,7 +9,7 @@ mod platform;
 mod threads;
 
 pub use calibration::{Array, Calibration};
-pub use front_ends::{Input, run};
+pub use front_ends::{Input, legalize_at, run};
 pub use job::{Job, Outcome};
 pub use options::{Options, Stage};
 pub use passes::{Until, pass_names};

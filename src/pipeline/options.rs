@@ -41,6 +41,9 @@ pub struct Options {
     pub quantize: Option<crate::Quantize>,
     /// The samples that the integer modes need.
     pub calibration: Option<crate::Calibration>,
+    /// For a streaming model: an output's name, and that of the input which it feeds in the next call. Calibration and the
+    /// checks then run their samples as one sequence. A state starts from its array in the data, or else from zeros.
+    pub feedback: Vec<(String, String)>,
     /// The type in which an app gives float inputs to an integer model: int8, uint8 or int16. With
     /// [`input_ranges`](Self::input_ranges), any model can take int8 or uint8.
     pub input_type: Option<crate::DType>,

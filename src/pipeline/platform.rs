@@ -64,6 +64,7 @@ pub fn quantization_for(options: &Options, platform: &Platform) -> Result<Settin
         output_type: options.output_type,
         min_snr_db: options.min_snr_db,
         keep_float: options.keep_float.clone(),
+        feedback: options.feedback.clone(),
         integer_only: options.integer_only
             || (options.quantize.is_some() && !platform.has_floats()),
     })

@@ -24,7 +24,7 @@ mod whole_numbers;
 pub use measure::Accuracy;
 pub use settings::{Quantize, Settings};
 
-use crate::data::SampleSource;
+use crate::data::{Feedback, SampleSource};
 use crate::diagnostic::Diagnostic;
 use crate::ir::Module;
 use crate::kernels::Platform;
@@ -48,6 +48,8 @@ pub fn quantize(
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Option<Accuracy>> {
     cx.settings.check(cx.samples.is_some())?;
+    // A misspelt name is an error even where nothing is calibrated.
+    Feedback::new(module, &cx.settings.feedback)?;
     diagnostics.extend(cx.settings.idle_patterns(module));
     if !cx.settings.changes(module) {
         return Ok(None);
@@ -60,7 +62,7 @@ pub fn quantize(
 
     let mut accuracy = None;
     if let Some(samples) = statistics.samples {
-        let meter = Meter::new(module, samples)?;
+        let meter = Meter::new(module, samples);
         accuracy = Some(repair::reach_goal(
             &mut plan,
             &chooser,

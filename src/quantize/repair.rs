@@ -4,12 +4,13 @@
 //! the goal is accepted whole, and one that does not is halved.
 
 use super::choose::{Chooser, Interface};
-use super::measure::{Accuracy, Meter};
+use super::measure::{Accuracy, Extent, Meter};
 use super::plan::Plan;
 use super::sites::{OpSite, Place, Places, is_trained_range, label, sites};
 use super::{Context, Quantize, Settings};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::ErrorKind;
+use crate::eval::Figure;
 use crate::progress::{Monitor, Phase};
 use anyhow::Result;
 
@@ -17,7 +18,7 @@ use anyhow::Result;
 const COLLAPSE_DB: f64 = 16.0;
 /// What a collapsed model is brought back to.
 const REPAIRED_DB: f64 = 28.0;
-/// Each trial runs the model on the held samples. When they are used up, the ops still in doubt stay in float.
+/// Each trial runs the model on some samples. When they are used up, the ops still in doubt stay in float.
 const MOST_TRIALS: usize = 400;
 /// An op that by itself comes this close to the goal leaves no room for the others.
 const MARGIN_DB: f64 = 3.0;
@@ -32,34 +33,73 @@ pub fn reach_goal(
 ) -> Result<Accuracy> {
     let floor = cx.settings.min_snr_db.unwrap_or(COLLAPSE_DB);
     let mut accuracy = meter.measure(plan)?;
-    let (_, first_db) = accuracy.worst();
+    check_for_numbers(&accuracy)?;
 
+    let first_db = accuracy.worst_db();
     if first_db < floor && !cx.settings.integer_only {
-        let goal = cx.settings.min_snr_db.unwrap_or(REPAIRED_DB);
-        let float_ops = Search::new(chooser, meter, cx.monitor).float_ops(goal)?;
-        let integer_ops = &chooser.integer_ops - &float_ops.iter().copied().collect();
-        *plan = chooser.plan(&integer_ops)?;
-        accuracy = meter.measure(plan)?;
-        accuracy.kept_float = float_ops
-            .iter()
-            .map(|&place| label(OpSite::at(chooser.module, place).op))
-            .collect();
-        if !float_ops.is_empty() {
-            let ops = chooser.labels(&float_ops);
+        let mut repaired = repair(chooser, meter, cx, Extent::Few)?;
+        // What is enough for a few samples may not be for all.
+        if repaired.accuracy.worst_db() < floor && meter.has_more_than_few() {
+            repaired = repair(chooser, meter, cx, Extent::All)?;
+        }
+        if !repaired.float_ops.is_empty() {
+            let ops = chooser.labels(&repaired.float_ops);
             diagnostics.push(diagnostic!(KeptFloat, "fully quantized, the worst output had {first_db:.1} dB, so these ops stay in float: {ops}"));
         }
+        *plan = repaired.plan;
+        accuracy = repaired.accuracy;
     }
 
-    if accuracy.worst().1 < floor {
-        return Err(too_coarse(&accuracy, cx.settings)
+    match accuracy.worst() {
+        Some((name, figure)) if figure.snr_db < floor => Err(too_coarse(name, figure, cx.settings)
             .error(ErrorKind::Unsupported)
-            .into());
+            .into()),
+        _ => Ok(accuracy),
     }
-    Ok(accuracy)
 }
 
-fn too_coarse(accuracy: &Accuracy, settings: &Settings) -> Diagnostic {
-    let (name, worst_db) = accuracy.worst();
+/// A ratio of NaN to NaN would say that the model is exact.
+fn check_for_numbers(accuracy: &Accuracy) -> Result<()> {
+    let mut outputs = accuracy.outputs.iter();
+    let Some((name, _)) = outputs.find(|(_, figure)| figure.is_all_nan) else {
+        return Ok(());
+    };
+    let problem = diagnostic!(
+        NeedsSamples,
+        "the float model gives only NaN for output '{name}' on the calibration samples"
+    );
+    let remedy = "check its weights, and that the samples are preprocessed as in the app";
+    let problem = problem.about(name).remedy(remedy);
+    Err(problem.error(ErrorKind::InvalidModel).into())
+}
+
+struct Repaired {
+    plan: Plan,
+    float_ops: Vec<Place>,
+    accuracy: Accuracy,
+}
+
+/// Searches on the samples of `extent`, and measures the result on all.
+fn repair(chooser: &Chooser, meter: &Meter, cx: &Context, extent: Extent) -> Result<Repaired> {
+    let goal = cx.settings.min_snr_db.unwrap_or(REPAIRED_DB);
+    let float_ops = Search::new(chooser, meter, extent, cx.monitor).float_ops(goal)?;
+    let integer_ops = &chooser.integer_ops - &float_ops.iter().copied().collect();
+    let plan = chooser.plan(&integer_ops)?;
+
+    let mut accuracy = meter.measure(&plan)?;
+    accuracy.kept_float = float_ops
+        .iter()
+        .map(|&place| label(OpSite::at(chooser.module, place).op))
+        .collect();
+    Ok(Repaired {
+        plan,
+        float_ops,
+        accuracy,
+    })
+}
+
+fn too_coarse(name: &str, figure: &Figure, settings: &Settings) -> Diagnostic {
+    let worst_db = figure.snr_db;
     let verdict = match settings.min_snr_db {
         Some(floor) => format!("the model does not reach --min-snr {floor}"),
         None => "quantized, the model collapses".into(),
@@ -86,9 +126,11 @@ fn too_coarse(accuracy: &Accuracy, settings: &Settings) -> Diagnostic {
         worst_db.floor()
     ));
 
+    let detail = figure.detail.as_ref();
+    let detail = detail.map_or(String::new(), |detail| format!(" ({detail})"));
     let problem = diagnostic!(
         AccuracyTooLow,
-        "{verdict}: output '{name}' has {worst_db:.1} dB against the float model"
+        "{verdict}: output '{name}' has {worst_db:.1} dB against the float model{detail}"
     );
     problem.about(name).remedy(remedies.join(", or "))
 }
@@ -96,6 +138,7 @@ fn too_coarse(accuracy: &Accuracy, settings: &Settings) -> Diagnostic {
 struct Search<'a> {
     chooser: &'a Chooser<'a>,
     meter: &'a Meter<'a>,
+    extent: Extent,
     monitor: &'a Monitor,
     /// The ops that may stay in float, in the order of execution.
     candidates: Vec<Place>,
@@ -105,7 +148,12 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(chooser: &'a Chooser, meter: &'a Meter, monitor: &'a Monitor) -> Self {
+    fn new(
+        chooser: &'a Chooser,
+        meter: &'a Meter<'a>,
+        extent: Extent,
+        monitor: &'a Monitor,
+    ) -> Self {
         let integer_sites =
             sites(chooser.module).filter(|site| chooser.integer_ops.contains(&site.place()));
         // A trained range is part of what the model computes.
@@ -114,6 +162,7 @@ impl<'a> Search<'a> {
         Search {
             chooser,
             meter,
+            extent,
             monitor,
             candidates: others.iter().map(OpSite::place).collect(),
             accepted: trained.iter().map(OpSite::place).collect(),
@@ -158,7 +207,7 @@ impl<'a> Search<'a> {
         let integer_ops = self.accepted.iter().chain(group).copied().collect();
         // No choice of ops changes the rounding of the inputs and outputs, so that is left out.
         let plan = self.chooser.plan_with(&integer_ops, Interface::Float)?;
-        Ok(self.meter.worst_db(&plan)? >= least_db)
+        Ok(self.meter.worst_db(&plan, self.extent)? >= least_db)
     }
 }
 

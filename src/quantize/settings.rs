@@ -63,6 +63,7 @@ pub struct Settings {
     pub min_snr_db: Option<f64>,
     pub keep_float: Vec<String>,
     pub integer_only: bool,
+    pub feedback: Vec<(String, String)>,
 }
 
 impl Settings {

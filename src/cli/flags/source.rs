@@ -20,6 +20,9 @@ pub struct SourceFlags {
     /// The tags of the graph in a SavedModel [default: serve]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Vec<String>,
+    /// For a streaming model: an output that feeds an input of the next call, in calibration and checks. Repeatable
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = parse_feedback)]
+    feedback: Vec<(String, String)>,
     /// Write ops that have no builtin form as custom ops, for the app to register
     #[arg(long)]
     allow_custom_ops: bool,
@@ -68,6 +71,7 @@ impl SourceFlags {
             shapes: self.shape.clone(),
             signatures: self.signature.clone(),
             tags: trimmed(&self.tags),
+            feedback: self.feedback.clone(),
             allow_custom_ops: self.allow_custom_ops,
             allow_flex: self.allow_flex,
             allow_narrowing: self.allow_narrowing,
@@ -86,6 +90,11 @@ fn trimmed(names: &[String]) -> Vec<String> {
         .map(|name| name.trim().to_string())
         .filter(|name| !name.is_empty())
         .collect()
+}
+
+fn parse_feedback(text: &str) -> Result<(String, String), &'static str> {
+    let (output, input) = text.split_once('=').ok_or("write it as OUTPUT=INPUT")?;
+    Ok((output.trim().into(), input.trim().into()))
 }
 
 fn parse_shape(text: &str) -> Result<(String, Vec<i64>), String> {

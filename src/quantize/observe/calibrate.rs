@@ -1,63 +1,106 @@
 //! Runs the float model on every sample, and notes the range of each tensor.
 
+use super::held::{self, Held};
+use super::player::Player;
 use super::ranges::{Range, Ranges};
 use super::samples::{Sample, Samples};
-use crate::data::SampleSource;
-use crate::eval::{Evaluator, Session};
+use crate::data::{Feedback, SampleSource};
+use crate::eval::Evaluator;
 use crate::ir::{Module, Value};
 use crate::progress::{Monitor, Phase};
 use crate::tensor::{DType, Tensor};
 use anyhow::Result;
 use rayon::prelude::*;
 
-/// Accuracy is measured on this many samples of each signature at least. They are the only ones held in memory.
-const LEAST_HELD: usize = 8;
-/// A model with small inputs is measured on more: as many as have this many elements, up to [`MOST_HELD`].
-const HELD_ELEMENTS: usize = 1 << 14;
-const MOST_HELD: usize = 64;
-/// Errors build up in a model's state, so this many times as many are held for one that has any.
-const STATE_FACTOR: usize = 32;
 /// Each thread gets this many samples at a time.
 const SAMPLES_PER_THREAD: usize = 4;
 
 /// The samples on which accuracy is measured.
 pub struct TestSamples<'a> {
-    /// The first few of each signature.
-    pub held: Vec<Sample>,
     /// How many were calibrated on.
     pub count: usize,
-    /// For a model with state that has more samples than are held: where to read them all again.
-    sequence: Option<&'a SampleSource>,
+    /// Those that the search of a repair runs: an even spread, or for a model with state the first ones.
+    pub few: Vec<Sample>,
+    pub all: AllSamples<'a>,
+    pub feedback: Feedback,
 }
 
-impl TestSamples<'_> {
-    /// All samples in order, if the held ones are too few to show how errors build up.
-    pub fn whole_sequence<'a>(
-        &'a self,
-        evaluator: &'a Evaluator,
-    ) -> Option<impl Iterator<Item = Result<Sample>> + 'a> {
-        let samples = Samples::new(evaluator, self.sequence?.read());
-        Some(samples.filter(|sample| !sample.as_ref().is_ok_and(|sample| sample.is_part)))
-    }
+/// Those that the reported figures come from.
+pub enum AllSamples<'a> {
+    /// The calls do not depend on each other. These are all that fit the budget.
+    Spread(Vec<Sample>),
+    /// The model has state, in which errors build up. So every sample is read again, in order.
+    Sequence(&'a SampleSource),
 }
 
 pub fn calibrate<'a>(
     module: &Module,
     source: &'a SampleSource,
+    feedback: Feedback,
     monitor: &Monitor,
     ranges: &mut Ranges,
 ) -> Result<TestSamples<'a>> {
     let evaluator = Evaluator::new(module);
-    // A model with state sees its samples in order, as it would in an app.
-    let mut lasting_session = evaluator.has_state().then(|| evaluator.session());
-    let batches = if lasting_session.is_some() {
-        source.read()
+    if evaluator.has_state() || !feedback.is_empty() {
+        calibrate_in_order(&evaluator, source, feedback, monitor, ranges)
     } else {
-        source.read_once()
-    };
-    let mut samples = Samples::new(&evaluator, batches);
-    let mut holder = Holder::new(module, lasting_session.is_some());
+        calibrate_in_parallel(&evaluator, source, monitor, ranges)
+    }
+}
 
+/// A model with state sees its samples in order, as it would in an app.
+fn calibrate_in_order<'a>(
+    evaluator: &Evaluator,
+    source: &'a SampleSource,
+    feedback: Feedback,
+    monitor: &Monitor,
+    ranges: &mut Ranges,
+) -> Result<TestSamples<'a>> {
+    let module = evaluator.module();
+    let mut samples = Samples::new(evaluator, source.read(), &feedback);
+    let mut player = Player::new(evaluator, &feedback);
+    let mut counts = vec![0; module.entries.len()];
+    let mut few = Vec::new();
+
+    while let Some(sample) = samples.next().transpose()? {
+        observe(module, &mut player, &sample, ranges)?;
+        if sample.is_part {
+            continue;
+        }
+        counts[sample.entry] += 1;
+        if counts[sample.entry] <= held::count_for_search(&sample, true) {
+            few.push(sample);
+        }
+        monitor.report(Phase::Calibrating, counts.iter().sum(), samples.expected())?;
+    }
+    samples.finish()?;
+
+    Ok(TestSamples {
+        count: counts.iter().sum(),
+        few,
+        all: AllSamples::Sequence(source),
+        feedback: feedback.clone(),
+    })
+}
+
+fn calibrate_in_parallel<'a>(
+    evaluator: &Evaluator,
+    source: &SampleSource,
+    monitor: &Monitor,
+    ranges: &mut Ranges,
+) -> Result<TestSamples<'a>> {
+    let module = evaluator.module();
+    let feedback = Feedback::default();
+    let mut samples = Samples::new(evaluator, source.read_once(), &feedback);
+    let mut held: Vec<_> = module.entries.iter().map(|_| Held::default()).collect();
+    let mut count = 0;
+
+    let observe_alone = |sample: &Sample| {
+        let mut own = Ranges::empty(module);
+        let mut player = Player::new(evaluator, &feedback);
+        let work = observe(module, &mut player, sample, &mut own)?;
+        Ok((own, work))
+    };
     loop {
         let group = samples
             .by_ref()
@@ -66,105 +109,58 @@ pub fn calibrate<'a>(
         if group.is_empty() {
             break;
         }
-        match &mut lasting_session {
-            Some(session) => observe_in_order(module, session, &group, ranges)?,
-            None => observe_in_parallel(&evaluator, &group, ranges)?,
+        let observed: Result<Vec<_>> = group.par_iter().map(observe_alone).collect();
+        for (sample, (own, work)) in group.into_iter().zip(observed?) {
+            ranges.widen_all(own);
+            if !sample.is_part {
+                count += 1;
+                held[sample.entry].offer(sample, work);
+            }
         }
-        holder.add(group);
-        monitor.report(Phase::Calibrating, holder.count, samples.expected())?;
+        monitor.report(Phase::Calibrating, count, samples.expected())?;
     }
     samples.finish()?;
-
-    let is_sequence_longer = lasting_session.is_some() && holder.count > holder.held.len();
-    Ok(TestSamples {
-        held: holder.held,
-        count: holder.count,
-        sequence: is_sequence_longer.then_some(source),
-    })
+    Ok(spread(held, count))
 }
 
-fn observe_in_order(
-    module: &Module,
-    session: &mut Session,
-    group: &[Sample],
-    ranges: &mut Ranges,
-) -> Result<()> {
-    for sample in group {
-        observe_one(module, session, sample, ranges)?;
+/// `held` is by entry.
+fn spread<'a>(held: Vec<Held>, count: usize) -> TestSamples<'a> {
+    let mut few = Vec::new();
+    let mut all = Vec::new();
+    for samples in held.into_iter().map(Held::into_samples) {
+        if let Some(first) = samples.first() {
+            let wanted = held::count_for_search(first, false);
+            few.extend(samples.iter().take(wanted).cloned());
+        }
+        all.extend(samples);
     }
-    Ok(())
-}
-
-fn observe_in_parallel(evaluator: &Evaluator, group: &[Sample], ranges: &mut Ranges) -> Result<()> {
-    let module = evaluator.module();
-    let observe = |sample| {
-        let mut own = Ranges::empty(module);
-        observe_one(module, &mut evaluator.session(), sample, &mut own)?;
-        Ok(own)
-    };
-    for own in group.par_iter().map(observe).collect::<Result<Vec<_>>>()? {
-        ranges.widen_all(own);
+    TestSamples {
+        count,
+        few,
+        all: AllSamples::Spread(all),
+        feedback: Feedback::default(),
     }
-    Ok(())
 }
 
-fn observe_one(
+/// Returns the work that the run took.
+fn observe(
     module: &Module,
-    session: &mut Session,
+    player: &mut Player,
     sample: &Sample,
     ranges: &mut Ranges,
-) -> Result<()> {
+) -> Result<u64> {
+    let mut work = 0;
     let mut note = |index: usize, value: Value, tensor: &Tensor| {
+        work += held::work(&module.graphs[index], value, tensor);
         if tensor.dtype() == DType::F32
             && let Some(range) = Range::of(tensor)
         {
             ranges.widen((index, value), range);
         }
     };
-    session.run(
-        module.entries[sample.entry].graph,
-        sample.inputs.clone(),
-        &mut note,
-    )?;
-    for (cell, peak) in session.cell_peaks.drain() {
-        ranges.widen(
-            cell,
-            Range {
-                low: -peak,
-                high: peak,
-            },
-        );
+    player.run(sample, &mut note)?;
+    for (cell, peak) in player.session.cell_peaks.drain() {
+        ranges.widen(cell, Range::between([-peak, peak]));
     }
-    Ok(())
-}
-
-/// Counts the samples, and holds on to the first of each entry.
-struct Holder {
-    held: Vec<Sample>,
-    held_by_entry: Vec<usize>,
-    factor: usize,
-    count: usize,
-}
-
-impl Holder {
-    fn new(module: &Module, has_state: bool) -> Holder {
-        Holder {
-            held: Vec::new(),
-            held_by_entry: vec![0; module.entries.len()],
-            factor: if has_state { STATE_FACTOR } else { 1 },
-            count: 0,
-        }
-    }
-
-    fn add(&mut self, group: Vec<Sample>) {
-        for sample in group.into_iter().filter(|sample| !sample.is_part) {
-            self.count += 1;
-            let elements: usize = sample.inputs.iter().map(Tensor::len).sum();
-            let most = (HELD_ELEMENTS / elements.max(1)).clamp(LEAST_HELD, MOST_HELD) * self.factor;
-            if self.held_by_entry[sample.entry] < most {
-                self.held_by_entry[sample.entry] += 1;
-                self.held.push(sample);
-            }
-        }
-    }
+    Ok(work)
 }

@@ -1,15 +1,19 @@
 //! Learns the range of every float tensor: from samples, from training, and from what the user states.
 
 mod calibrate;
+mod held;
 mod masks;
+mod player;
 mod ranges;
 mod samples;
 
-pub use calibrate::TestSamples;
+pub use calibrate::{AllSamples, TestSamples};
+pub use player::Player;
 pub use ranges::{Range, Ranges};
-pub use samples::Sample;
+pub use samples::{Sample, Samples};
 
 use super::Context;
+use crate::data::Feedback;
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::ErrorKind;
 use crate::ir::Module;
@@ -39,7 +43,9 @@ pub fn observe<'a>(
 
     let samples = match cx.samples {
         Some(source) => {
-            let calibrated = calibrate::calibrate(module, source, cx.monitor, &mut ranges);
+            let feedback = Feedback::new(module, &settings.feedback)?;
+            let calibrated =
+                calibrate::calibrate(module, source, feedback, cx.monitor, &mut ranges);
             Some(calibrated.with_context(|| format!("calibration data {}", source.name()))?)
         }
         None if module.is_quantization_aware && dtype == DType::I8 => None,

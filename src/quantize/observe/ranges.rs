@@ -172,7 +172,7 @@ impl Ranges {
                     "input '{name}' is zero in every calibration sample, so the model would take any value for zero"
                 );
                 let remedy = format!(
-                    "give values that it really has (for a state, those of later steps), or state them with --input-range {name}=LOW,HIGH"
+                    "give values that it really has, or state them with --input-range {name}=LOW,HIGH\nfor a state, name the output that feeds it with --feedback OUTPUT={name}"
                 );
                 return Err(blank
                     .about(name)

@@ -1,6 +1,6 @@
 //! Deals calibration data out to a module's signatures.
 
-use crate::data::{self, Batches, Columns, Rows, Runs};
+use crate::data::{self, Batches, Columns, Feedback, Rows, Runs};
 use crate::error::printable;
 use crate::eval::Evaluator;
 use crate::ir::{Entry, Module};
@@ -9,6 +9,7 @@ use anyhow::{Error, Result, bail, ensure};
 use std::collections::VecDeque;
 
 /// The inputs of one run of an entry.
+#[derive(Clone)]
 pub struct Sample {
     pub entry: usize,
     pub inputs: Vec<Tensor>,
@@ -19,6 +20,7 @@ pub struct Sample {
 pub struct Samples<'a> {
     evaluator: &'a Evaluator<'a>,
     batches: Batches<'a>,
+    feedback: &'a Feedback,
     opened: usize,
     /// What is left of the current batch, for each entry that it serves.
     pending: VecDeque<Pending>,
@@ -41,7 +43,7 @@ struct EntryState {
 }
 
 impl<'a> Samples<'a> {
-    pub fn new(evaluator: &'a Evaluator<'a>, batches: Batches<'a>) -> Self {
+    pub fn new(evaluator: &'a Evaluator<'a>, batches: Batches<'a>, feedback: &'a Feedback) -> Self {
         let module = evaluator.module();
         let state = |entry: &Entry| EntryState {
             takes_batches: data::keeps_rows_apart(&module.graphs[entry.graph]),
@@ -51,6 +53,7 @@ impl<'a> Samples<'a> {
         Samples {
             evaluator,
             batches,
+            feedback,
             opened: 0,
             pending: VecDeque::new(),
             entries: module.entries.iter().map(state).collect(),
@@ -127,9 +130,11 @@ impl<'a> Samples<'a> {
         let module = self.evaluator.module();
         let entry = &module.entries[index];
         let graph = &module.graphs[entry.graph];
+        let types = data::fed_types(graph);
+        let batch = &self.feedback.completed(batch, entry, &types)?;
         let rows = self.rows(batch, index);
 
-        let runs = batch.runs(graph, entry, rows != Rows::Samples)?;
+        let runs = batch.runs(&types, entry, rows != Rows::Samples)?;
         self.entries[index].count += runs.len();
         self.pending.push_back(Pending {
             entry: index,
@@ -137,7 +142,7 @@ impl<'a> Samples<'a> {
             are_parts: false,
         });
         if rows == Rows::Either {
-            let runs = batch.runs(graph, entry, false)?;
+            let runs = batch.runs(&types, entry, false)?;
             self.pending.push_back(Pending {
                 entry: index,
                 runs,
@@ -157,7 +162,8 @@ impl<'a> Samples<'a> {
         if data::takes_vectors(graph) {
             return Rows::Sequence;
         }
-        if self.entries[index].takes_batches {
+        // The rows of a stream are its steps.
+        if self.entries[index].takes_batches || !self.feedback.is_empty() {
             return Rows::Samples;
         }
         // A lone array may hold all the samples. Each of several is one, whose first axis is then no batch.
