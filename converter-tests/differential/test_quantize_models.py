@@ -94,7 +94,7 @@ def test_each_signature_is_calibrated_by_the_arrays_that_it_takes():
 def test_a_quantized_detector_finds_the_same_objects(mode):
     x = normal(4, 32, 32, 3)
     converted = convert(ROOT / "models/ssd", *flags_for(mode, save_data(image=x)))
-    assert len(converted.report["snr_db"]) == 2 and not converted.warnings
+    assert set(converted.report["snr_db"]) == {"boxes", "classes", "scores", "count"} and not converted.warnings
     calls = [("serving_default", {"image": x[:1]})]
     [want] = runtime.run(convert(ROOT / "models/ssd").path, calls)
     for [got] in both_ways(converted.path, calls):

@@ -3,16 +3,59 @@
 //! A forward pass marks the values that may hold whole numbers: what comes from inputs, integers and tables through
 //! nothing but moves and exact arithmetic. A backward walk from each cast then collects those of them that it depends on,
 //! through loops, branches and variables too.
+//!
+//! An app truncates too, when it reads a class from a float output. So integers that are only moved to an output count as well.
 
-use super::sites::{Located, OpSite, is_float, sites};
+use super::Settings;
+use super::sites::{Located, OpSite, floats, is_float, sites};
 use crate::ir::{Graph, Module, Op, Value};
 use crate::ops;
 use crate::schema::Code::*;
-use crate::tensor::{Span, Tensor};
+use crate::tensor::{DType, Span, Tensor};
 use rustc_hash::FxHashSet;
 
 /// The floats that must not be rounded, constants and inputs included.
-pub fn exact_values(module: &Module) -> FxHashSet<Located> {
+pub fn exact_values(module: &Module, settings: &Settings) -> FxHashSet<Located> {
+    let mut exact = truncated_values(module);
+    let gives_floats = settings.output_type.is_none_or(|dtype| dtype == DType::F32);
+    if settings.activations().is_some() && gives_floats && !settings.integer_only {
+        for entry in &module.entries {
+            let labels = returned_labels(&module.graphs[entry.graph]);
+            exact.extend(labels.into_iter().map(|value| (entry.graph, value)));
+        }
+    }
+    exact
+}
+
+/// The floats through which integers reach the graph's results, perhaps with an offset.
+fn returned_labels(graph: &Graph) -> FxHashSet<Value> {
+    let mut labels = FxHashSet::default();
+    for op in graph.ops().filter(|op| graph.is_ordinary(op)) {
+        let is_label = |input: &Value| labels.contains(input);
+        let is_offset = |&input: &Value| graph.as_constant(input).is_some_and(is_whole);
+        let gives_labels = match op.code {
+            Cast => graph.dtype(op.inputs[0]).is_integer(),
+            Add | Sub => op.inputs.iter().any(is_label) && op.inputs.iter().any(is_offset),
+            _ => only_picks(op) && op.inputs.iter().any(is_label),
+        };
+        if gives_labels {
+            labels.extend(floats(graph, &op.outputs));
+        }
+    }
+
+    let mut returned = FxHashSet::default();
+    let mut pending = graph.outputs().to_vec();
+    while let Some(value) = pending.pop() {
+        if labels.contains(&value) && returned.insert(value) {
+            let producer = graph.producer(value).map(|id| graph.op(id));
+            pending.extend(producer.into_iter().flat_map(|op| &op.inputs));
+        }
+    }
+    returned
+}
+
+/// The floats that a cast to integers depends on.
+fn truncated_values(module: &Module) -> FxHashSet<Located> {
     let truncations = sites(module).filter(|site| is_truncation(site.graph, site.op));
     let mut pending: Vec<_> = truncations
         .map(|site| (site.index, site.op.inputs[0]))

@@ -54,7 +54,7 @@ fn suppresses(op: &Op, suppressing_graphs: &FxHashSet<usize>) -> bool {
     match op.code {
         Code::NonMaxSuppressionV4 | Code::NonMaxSuppressionV5 => true,
         Code::Custom => op.name() == DETECTION,
-        // The soft kind is a loop of plain ops, which only its name gives away.
+        // The soft and the padded kind are loops of plain ops, which only their names give away.
         Code::While if is_named_suppression(op) => true,
         _ => op
             .callees()
@@ -63,7 +63,8 @@ fn suppresses(op: &Op, suppressing_graphs: &FxHashSet<usize>) -> bool {
 }
 
 fn is_named_suppression(op: &Op) -> bool {
-    op.origin.to_string().contains("NonMaxSuppression")
+    let name = op.origin.to_string();
+    name.contains("NonMaxSuppression") || name.contains("non_max_suppression")
 }
 
 /// Outputs that have a row for each detection.

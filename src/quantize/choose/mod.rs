@@ -73,7 +73,7 @@ impl<'a> Chooser<'a> {
             dtype: cx.settings.activations().unwrap_or(DType::I8),
             caller_counts: calls::caller_counts(module),
             steering: steering::steering_values(module),
-            exact: whole_numbers::exact_values(module),
+            exact: whole_numbers::exact_values(module, cx.settings),
             variables: FxHashMap::default(),
             integer_ops: Places::default(),
             without_kernel: Vec::new(),
