@@ -55,7 +55,7 @@ fn returned_labels(graph: &Graph) -> FxHashSet<Value> {
 }
 
 /// The floats that a cast to integers depends on.
-fn truncated_values(module: &Module) -> FxHashSet<Located> {
+pub fn truncated_values(module: &Module) -> FxHashSet<Located> {
     let truncations = sites(module).filter(|site| is_truncation(site.graph, site.op));
     let mut pending: Vec<_> = truncations
         .map(|site| (site.index, site.op.inputs[0]))

@@ -44,7 +44,7 @@ pub fn prepare(
     let Some(dtype) = settings.activations() else {
         return balance::balance_raw_inputs(module, settings);
     };
-    let exact = whole_numbers::exact_values(module);
+    let exact = whole_numbers::truncated_values(module);
     for (index, graph) in module.graphs.iter_mut().enumerate() {
         let may_round =
             |op: &Op| !settings.keeps_float(op) && !exact.contains(&(index, op.output()));
