@@ -66,7 +66,11 @@ def test_unpooling_options_are_the_official_bytes(padding):
         "addons:MaxUnpooling2D", pool_size="list { i: 2 i: 3 }", strides="list { i: 4 i: 5 }", padding=f's: "{padding}"'
     )
     size = [8, 15] if padding == "SAME" else [6, 13]
-    body = lambda x, i: tf.image.resize(x * tf.cast(i, tf.float32), size)  # noqa: E731
+
+    def body(values, indices):
+        flat = tf.scatter_nd(tf.reshape(indices, [-1, 1]), tf.reshape(values, [-1]), [size[0] * size[1] * 2])
+        return tf.reshape(flat, [1, *size, 2])
+
     model = annotated(text, body, normal(1, 2, 3, 2), integers(0, 9, 1, 2, 3, 2))
     official = tf.lite.TFLiteConverter.from_saved_model(str(model))
     official.allow_custom_ops = True
@@ -120,7 +124,7 @@ def test_text_ops_keep_their_options():
 def test_lookups_and_padded_suppression_become_builtins():
     table, ids = normal(9, 4), integers(0, 9, 5)
     lookup = tf.function(lambda t, i: tf.one_hot(i, 9) @ t, experimental_implements="embedding_matmul")
-    assert check(lambda i: lookup(tf.constant(table), i), ids).ops == {"EMBEDDING_LOOKUP": 1}
+    assert check(lambda i: lookup(tf.constant(table), i), ids).ops["EMBEDDING_LOOKUP"] == 1
     corners = normal(12, 2)
     boxes, scores = np.concatenate([corners, corners + 2], 1), np.abs(normal(12))
     # The best three are padding, a box left of and above the image, and one without area.

@@ -31,12 +31,26 @@ impl Scope<'_, '_> {
         let causes = items.iter().filter_map(Item::failure).collect();
         let failure = self.cx.failures.add(origin, problem, causes);
 
-        // A node that may change state matters even if only a control edge leads to it.
-        let may_write = lowering.is_none_or(Lowering::is_structural);
-        if may_write && items.iter().any(Item::is_state) {
-            self.cx.failures.mark_needed(failure);
+        if lowering.is_none_or(Lowering::is_structural) {
+            self.note_lost_effect(failure, definition, items);
         }
         Err(failure)
+    }
+
+    /// A failed node that has an effect, or may change the state among its `items`, matters even if nothing reads it.
+    pub(super) fn note_lost_effect(
+        &mut self,
+        failure: FailureId,
+        definition: &tf::Node,
+        items: &[Item],
+    ) {
+        let has_effect = self.cx.program.library.has_effect(definition);
+        if has_effect {
+            self.forget_initial_values(items);
+        }
+        if has_effect || items.iter().any(Item::is_state) {
+            self.cx.failures.mark_needed(failure);
+        }
     }
 
     fn try_lower(

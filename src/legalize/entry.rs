@@ -121,7 +121,7 @@ fn completed_type(program: &Program, feed: &Feed) -> Result<Type> {
 
 fn declared_type(program: &Program, feed: &Feed) -> Option<Type> {
     let node = &program.root.nodes[feed.port.node];
-    let types = program.library.declared_types(node)?;
+    let types = program.declared_types(node)?;
     types.get(feed.port.output).cloned()
 }
 

@@ -79,6 +79,8 @@ struct Context<'p> {
     state: State,
     /// The functions being inlined, outermost first.
     call_stack: Vec<String>,
+    /// How many loops and branches lie around the graph that is being built.
+    nesting: usize,
     lowered_nodes: usize,
     /// By the function's name.
     inlined_sizes: rustc_hash::FxHashMap<String, usize>,
@@ -98,6 +100,7 @@ impl<'p> Context<'p> {
             failures: Failures::default(),
             state: State::default(),
             call_stack: Vec::new(),
+            nesting: 0,
             lowered_nodes: 0,
             inlined_sizes: Default::default(),
             feeds_placeholders: false,

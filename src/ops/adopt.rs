@@ -3,7 +3,7 @@
 
 use super::verify::check_quantized;
 use super::{Builder, RealOp, Site, known_row};
-use crate::ir::{Fact, Graph, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
+use crate::ir::{Fact, Graph, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
 use crate::schema::Code;
 
 pub fn adopt(module: &mut Module) {
@@ -33,6 +33,11 @@ fn adopt_op(graph: &mut Graph, id: OpId) {
 
     if !is_described {
         graph.set_attrs(id, op.attrs.clone().with(OPAQUE, true));
+    }
+    // A custom op whose results nothing reads can only be in the file for its effect.
+    if op.code == Code::Custom && graph.is_unused(id) {
+        let attrs = graph.op(id).attrs.clone();
+        graph.set_attrs(id, attrs.with(KEPT, true));
     }
 }
 

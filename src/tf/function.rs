@@ -2,6 +2,7 @@
 
 use super::attr::{self, FromAttr, FunctionRef};
 use super::library::Library;
+use super::proto::attr_value::Value;
 use super::proto::{self, AttrEntry};
 use super::resolver::Resolver;
 use super::text;
@@ -66,6 +67,18 @@ impl Node {
             .iter()
             .copied()
             .chain(self.controls.iter().copied().map(Port::first))
+    }
+
+    /// The functions that it may call: those in its attributes, and one that has its op's name.
+    pub(super) fn possible_callees(&self) -> impl Iterator<Item = &str> {
+        let references = self.attrs.iter().flat_map(|entry| match entry.raw() {
+            Some(Value::Func(reference)) => std::slice::from_ref(reference),
+            Some(Value::List(list)) => &list.func,
+            _ => &[],
+        });
+        references
+            .map(|reference| reference.name.as_str())
+            .chain([&*self.op])
     }
 
     /// Every node that this one depends on.

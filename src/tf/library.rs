@@ -1,7 +1,7 @@
 //! A model's functions, decoded when first called, and the definitions of its ops.
 
 use super::proto::{self, ArgDef, AttrEntry, OpDef};
-use super::{Function, Node, Shape, attr, op_defs, raise, tensor};
+use super::{Function, Node, Shape, attr, effects, op_defs, raise, tensor};
 use crate::error::printable;
 use crate::ir::Type;
 use crate::tensor::DType;
@@ -61,6 +61,7 @@ impl Library {
 
     fn decode(&self, bytes: &Bytes) -> Result<Function> {
         let mut function = Function::from_proto(proto::Function::decode(bytes.clone())?, self)?;
+        effects::add_unlisted(&mut function);
         raise::raise_function(&mut function, self)?;
         Ok(function)
     }
@@ -83,7 +84,7 @@ impl Library {
         function
     }
 
-    fn op_def(&self, op: &str) -> Option<Arc<OpDef>> {
+    pub(super) fn op_def(&self, op: &str) -> Option<Arc<OpDef>> {
         if let Some(known) = self.op_defs.borrow().get(op) {
             return known.clone();
         }

@@ -2,6 +2,7 @@
 
 mod attr;
 mod checkpoint;
+mod effects;
 mod equivalence;
 mod function;
 mod library;

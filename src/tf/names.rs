@@ -1,5 +1,6 @@
 //! Looks up the tensors of a top-level graph by name.
 
+use super::shapes::ShapeTrust;
 use super::{Feed, Function, Port, Shape, split_tensor_name};
 use crate::error::{error, printable, suggestion};
 use anyhow::{Context, Result};
@@ -61,6 +62,7 @@ impl<'a> Names<'a> {
             port,
             dtype: None,
             shape: None,
+            shape_trust: ShapeTrust::Sizes,
         };
         if node.op.starts_with("Placeholder") {
             let in_node = || format!("input '{}'", printable(&node.name));

@@ -2,8 +2,7 @@
 
 use super::library::Library;
 use super::meta_graph::{self, Opened};
-use super::proto::attr_value::Value;
-use super::{Function, Located, Node, signature};
+use super::{Function, Located, signature};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
@@ -49,7 +48,7 @@ fn count_ops(root: Function, library: &Library) -> BTreeMap<String, usize> {
     while let Some(function) = pending.pop() {
         for node in &function.nodes[function.arity..] {
             *ops.entry(node.op.to_string()).or_default() += 1;
-            for name in possible_callees(node) {
+            for name in node.possible_callees() {
                 let saves_or_restores = name.contains("__traced_");
                 if library.has_function(name) && !saves_or_restores && seen.insert(name.to_string())
                 {
@@ -59,16 +58,4 @@ fn count_ops(root: Function, library: &Library) -> BTreeMap<String, usize> {
         }
     }
     ops
-}
-
-/// A node calls a function by an attribute, or by having its name as its op.
-fn possible_callees(node: &Node) -> impl Iterator<Item = &str> {
-    let references = node.attrs.iter().flat_map(|entry| match entry.raw() {
-        Some(Value::Func(reference)) => std::slice::from_ref(reference),
-        Some(Value::List(list)) => &list.func,
-        _ => &[],
-    });
-    references
-        .map(|reference| reference.name.as_str())
-        .chain([&*node.op])
 }

@@ -6,8 +6,10 @@ use super::meta_graph::{self, Opened};
 use super::names::Names;
 use super::proto::MetaGraph;
 use super::restore::{self, Bindings};
+use super::shapes::ShapeTrust;
 use super::{Function, Located, Node, Port, Shape, Signature, raise, signature};
 use crate::diagnostic::Diagnostic;
+use crate::ir::Type;
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -35,6 +37,8 @@ pub struct Program {
     /// The nodes that stand for the path of an asset, and its file name.
     pub assets: FxHashMap<usize, String>,
     pub warnings: Vec<Diagnostic>,
+    /// The least that any input leaves of the recorded shapes.
+    pub shape_trust: ShapeTrust,
     folder: PathBuf,
     bindings: Bindings,
     checkpoint: RefCell<Option<Checkpoint>>,
@@ -60,14 +64,13 @@ impl Program {
             None => Bindings::default(),
         };
         let mut warnings = Vec::new();
+        let stored = &meta.signature_def;
+        let signatures = signature::select(stored, &names, &library, selection, &mut warnings)?;
+        let feeds = signatures.iter().flat_map(|signature| &signature.inputs);
+        let shape_trust = feeds.map(|feed| feed.shape_trust).min();
         Ok(Program {
-            signatures: signature::select(
-                &meta.signature_def,
-                &names,
-                &library,
-                selection,
-                &mut warnings,
-            )?,
+            signatures,
+            shape_trust: shape_trust.unwrap_or(ShapeTrust::Sizes),
             init: init_node(&meta, &names, located.is_saved_model),
             assets: asset_nodes(&meta, &names),
             warnings,
@@ -95,6 +98,12 @@ impl Program {
             )?;
         }
         Ok(root)
+    }
+
+    /// The types of a node's results, as far as the model declares them and they hold for the inputs' present shapes.
+    pub fn declared_types(&self, node: &Node) -> Option<Vec<Type>> {
+        let recorded = self.library.declared_types(node)?.into_iter();
+        Some(recorded.map(|ty| self.shape_trust.applied_to(ty)).collect())
     }
 
     /// Reads a file that the model names. Only its own folder is searched, whatever the path says.

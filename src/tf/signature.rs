@@ -4,7 +4,7 @@ use super::equivalence::compute_alike;
 use super::library::Library;
 use super::names::Names;
 use super::proto::{self, SignatureEntry, TensorInfoEntry};
-use super::shapes::override_shape;
+use super::shapes::{ShapeTrust, override_shape};
 use super::{Function, Node, Port, Selection, Shape, tensor};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{error, listed, printable, suggestion, unsupported};
@@ -30,6 +30,8 @@ pub struct Feed {
     /// `None` at an inner tensor whose type only the nodes before it can tell.
     pub dtype: Option<DType>,
     pub shape: Option<Shape>,
+    /// What is left of the recorded shapes behind it, now that it has this one.
+    pub shape_trust: ShapeTrust,
 }
 
 pub fn select(

@@ -8,6 +8,7 @@ use super::nested::{Body, all_carriers, all_with_carriers, carrier_facts, carrie
 use super::truth;
 use crate::error::error;
 use crate::ir::{Type, Value, attrs};
+use crate::legalize::failure::FailureId;
 use crate::legalize::node::Node;
 use crate::legalize::{Item, Scope};
 use crate::ops::Builder;
@@ -24,7 +25,7 @@ pub fn lower_if(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let then_function = s.function(n.attr("then_branch")?)?;
     let else_function = s.function(n.attr("else_branch")?)?;
     if let Some(failure) = predicate.failure() {
-        return Ok(s.fail_all(failure, arguments, then_function.results.len()));
+        return fail_with_branches(s, n, failure, &[then_function, else_function]);
     }
 
     let predicate = s.tensor(predicate)?;
@@ -45,7 +46,7 @@ pub fn lower_case(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         "it needs an index and a branch"
     );
     if let Some(failure) = items[0].failure() {
-        return Ok(s.fail_all(failure, &items, branches[0].results.len()));
+        return fail_with_branches(s, n, failure, &branches);
     }
 
     // An index out of range takes the last branch. The search does that by itself for one that is too large.
@@ -54,6 +55,24 @@ pub fn lower_case(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let index = s.b.select(is_negative, branches.len() as i64, index)?;
     items[0] = Item::Tensor(index);
     bisect(s, &branches, 0, &items)
+}
+
+/// For a node whose predicate or index is `failure`. Its branches are lowered only to list their problems with that one.
+fn fail_with_branches(
+    s: &mut Scope,
+    n: &Node,
+    failure: FailureId,
+    branches: &[Arc<Function>],
+) -> Result<Vec<Item>> {
+    let arguments = s.portable(&n.all_items()[1..]);
+    let as_outside = |b: &Builder, index: usize| carrier_facts(b, &arguments[index]);
+
+    let mut candidates = Vec::new();
+    for branch in branches {
+        let lower = |s: &mut Scope, arguments: &[Item]| s.inline(branch, arguments);
+        candidates.push(s.nested("branch", &arguments, as_outside, lower)?.results);
+    }
+    Ok(s.fail_all(n, failure, &candidates))
 }
 
 /// Picks among `branches`, the first of which has the number `first`. `items` are the index and then the arguments.
@@ -162,8 +181,9 @@ fn unify(s: &mut Scope, then_body: &mut Body, else_body: &mut Body, index: usize
 
     let then_result = &then_body.results[index];
     let else_result = &else_body.results[index];
-    if let Some(failure) = then_result.failure().or(else_result.failure()) {
-        return Unified::Failed(Item::Failed(failure));
+    let failures = [then_result.failure(), else_result.failure()];
+    if failures.iter().any(Option::is_some) {
+        return Unified::Failed(s.fail_by(failures.into_iter().flatten()));
     }
 
     let then_types = carrier_types(&then_body.graph, then_result);

@@ -98,7 +98,7 @@ pub fn lower_while(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let declared = n.attr_or("output_shapes", Vec::new())?;
     let body = settle_body(s, &body, &mut variables, declared)?;
     let condition = lower_condition(s, &condition, &variables)?;
-    emit_while(s, &variables, condition, body)
+    emit_while(s, n, &variables, condition, body)
 }
 
 /// Whether the condition is false from the start and has no effect. The body then need not suit the variables' shapes.
@@ -312,6 +312,7 @@ fn widen_to_declared(outer: &Graph, variables: &mut [Variable], declared: Vec<Sh
 
 fn emit_while(
     s: &mut Scope,
+    n: &Node,
     variables: &[Variable],
     condition: Body,
     body: Body,
@@ -319,7 +320,7 @@ fn emit_while(
     let initial = initial_items(variables);
     let predicate = match condition.results[0] {
         Item::Tensor(predicate) => predicate,
-        Item::Failed(failure) => return Ok(s.fail_all(failure, &initial, initial.len())),
+        Item::Failed(failure) => return Ok(s.fail_all(n, failure, &[initial])),
         _ => bail!("its condition is not a tensor"),
     };
 

@@ -97,12 +97,26 @@ impl Scope<'_, '_> {
         Item::Failed(self.cx.failures.add(origin, problem, Vec::new()))
     }
 
-    /// The results of a node that cannot be lowered at all.
-    fn fail_all(&mut self, failure: FailureId, arguments: &[Item], count: usize) -> Vec<Item> {
-        // The node might have changed that state, so it matters even if nothing reads its results.
-        if arguments.iter().any(Item::is_state) {
-            self.cx.failures.mark_needed(failure);
+    /// An item that stands for all of `causes`, so that each is reported if it is needed.
+    fn fail_by(&mut self, causes: impl IntoIterator<Item = FailureId>) -> Item {
+        let origin = self.b.origin.clone();
+        let causes = causes.into_iter().collect();
+        Item::Failed(self.cx.failures.add(origin, Problem::Inherited, causes))
+    }
+
+    /// The results of a loop or a conditional whose predicate is `failure`. Each also stands for what else is wrong with
+    /// it, among the `candidates`: the results of the functions that it might have run.
+    fn fail_all(&mut self, n: &Node, failure: FailureId, candidates: &[Vec<Item>]) -> Vec<Item> {
+        self.note_lost_effect(failure, n.definition, n.all_items());
+
+        let count = candidates.iter().map(Vec::len).max().unwrap_or(0);
+        let mut results = Vec::new();
+        for index in 0..count {
+            let others = candidates
+                .iter()
+                .filter_map(|items| items.get(index)?.failure());
+            results.push(self.fail_by(others.chain([failure])));
         }
-        vec![Item::Failed(failure); count]
+        results
     }
 }

@@ -131,11 +131,13 @@ impl Scope<'_, '_> {
 
         // A value of a subgraph cannot be an inner output of the signature.
         let inner_nodes = self.cx.inner_nodes.take();
+        self.cx.nesting += 1;
         let mut scope = Scope {
             cx: self.cx,
             b: Builder::new(&mut graph, self.b.origin.clone()),
         };
         let results = lower(&mut scope, &parameters).map(|results| scope.portable(&results));
+        self.cx.nesting -= 1;
         self.cx.inner_nodes = inner_nodes;
 
         Ok(Body {

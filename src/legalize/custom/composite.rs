@@ -1,17 +1,21 @@
 //! Decides what a call of an annotated function, a *composite*, becomes: one op, or its body.
 //!
 //! The annotation is the function's `experimental_implements`. If a rule of the user's or a contract of tf2lite's knows
-//! it, the call is fused into one op. Where that fails, the body is converted instead, unless it is only a dummy.
+//! it, the call is fused into one op. Where that fails, or the op would not do what the body does, the body is converted
+//! instead, unless it is only a dummy.
 
+use super::CustomOpRule;
 use super::contracts::{self, Call, Contract};
-use super::{CustomOpRule, tensor_items};
+use super::trial::Verdict;
 use crate::diagnostic::diagnostic;
-use crate::error::unsupported;
+use crate::error::{error, unsupported};
 use crate::ir::{Type, Value};
+use crate::legalize::failure::Problem;
 use crate::legalize::{Item, Scope};
 use crate::ops::Builder;
+use crate::schema::Code;
 use crate::tf::{self, Function, FunctionRef};
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 
 /// What turns a call into one op.
 enum Fusion<'a> {
@@ -35,7 +39,7 @@ impl<'a> Fusion<'a> {
                 let attrs = &call.annotation.attr;
                 rule.apply(b, call.inputs, attrs, call.body_types.as_deref())?
             }
-            Fusion::Contract(contract) => contract(b, call)?,
+            Fusion::Contract(contract) => (contract.emit)(b, call)?,
         };
         call.expect_results(results.len())?;
         Ok(results)
@@ -77,17 +81,22 @@ impl Scope<'_, '_> {
         }
         let body_types = self
             .body_types(function, arguments)
-            .or_else(|| self.cx.program.library.declared_types(caller));
+            .or_else(|| self.cx.program.declared_types(caller));
+        let is_fed = |&input: &Value| self.cx.nesting == 0 && comes_from_input(&self.b, input);
         let call = Call {
             annotation: &annotation,
             inputs: &inputs,
             result_count: function.results.len(),
             body_types,
+            are_fed: inputs.iter().map(is_fed).collect(),
+            has_effect: self.cx.program.library.has_effect(caller),
         };
 
-        match fusion.emit(&mut self.b, &call) {
-            Ok(results) => Ok(tensor_items(results)),
+        let mark = self.b.op_capacity();
+        match self.fuse(function, &fusion, &call, &subject) {
+            Ok(results) => Ok(self.stand_for(caller, results)),
             Err(error) => {
+                self.erase_since(mark);
                 let problem = format!("{subject}: {error:#}");
                 let results = self.inline_real_body(function, arguments, &problem)?;
                 self.cx.warnings.push(diagnostic!(
@@ -97,6 +106,55 @@ impl Scope<'_, '_> {
                 Ok(results)
             }
         }
+    }
+
+    /// Emits the op, or tells why it cannot stand for `function`. `subject` names that in warnings.
+    fn fuse(
+        &mut self,
+        function: &Function,
+        fusion: &Fusion,
+        call: &Call,
+        subject: &str,
+    ) -> Result<Vec<Value>> {
+        let results = fusion.emit(&mut self.b, call)?;
+        let Fusion::Contract(contract) = fusion else {
+            return Ok(results);
+        };
+
+        if uses_an_argument(function) || call.has_effect {
+            self.check_against_body(function, contract, call, subject)?;
+        }
+        for caveat in (contract.caveats)(call) {
+            let warning = diagnostic!(ForeignOp, "{subject}: {caveat}");
+            self.cx.warnings.push(warning);
+        }
+        Ok(results)
+    }
+
+    fn check_against_body(
+        &mut self,
+        function: &Function,
+        contract: &Contract,
+        call: &Call,
+        subject: &str,
+    ) -> Result<()> {
+        match self.try_fusion(function, contract, call) {
+            Verdict::Differs(difference) => bail!("{difference}"),
+            Verdict::Unknown(reason) => {
+                let problem = format!("the op cannot be compared with the body, as {reason:#}");
+                ensure!(
+                    self.cx.settings.allow_custom_ops,
+                    "{problem} (--allow-custom-ops takes the annotation's word)"
+                );
+                let warning = diagnostic!(ForeignOp, "{subject}: {problem}");
+                self.cx.warnings.push(warning);
+            }
+            Verdict::Agrees | Verdict::Dummy => ensure!(
+                !call.has_effect || contract.draw.is_none(),
+                "its body has a side effect, which the op lacks"
+            ),
+        }
+        Ok(())
     }
 
     /// Inlines a function that is not fused because of `problem`.
@@ -118,7 +176,20 @@ impl Scope<'_, '_> {
                 "{problem}\nits body is a dummy that ignores the inputs, so there is nothing to convert in its place"
             );
         }
-        Ok(results)
+
+        // If the body fails too, the report must also say why it was needed.
+        let mut explained = Vec::new();
+        for item in results {
+            explained.push(match item.failure() {
+                Some(failure) => {
+                    let origin = self.b.origin.clone();
+                    let reason = Problem::Error(error!(Unsupported, "{problem}"));
+                    Item::Failed(self.cx.failures.add(origin, reason, vec![failure]))
+                }
+                None => item,
+            });
+        }
+        Ok(explained)
     }
 
     /// What the body would return for these arguments, if it converts. Its ops are erased again.
@@ -133,12 +204,27 @@ impl Scope<'_, '_> {
         };
         let types = results.and_then(|results| results.iter().map(tensor_type).collect());
 
-        for op in self.b.ops_since(mark).rev() {
-            self.b.erase(op);
-        }
+        self.erase_since(mark);
         self.cx.discard(attempt);
         types
     }
+
+    fn erase_since(&mut self, mark: usize) {
+        for op in self.b.ops_since(mark).rev() {
+            if !self.b.is_erased(op) {
+                self.b.erase(op);
+            }
+        }
+    }
+}
+
+/// Whether `value` is an input of the graph, perhaps in another dtype.
+fn comes_from_input(b: &Builder, value: Value) -> bool {
+    let source = match b.producer(value).map(|id| b.op(id)) {
+        Some(op) if op.code == Code::Cast => op.inputs[0],
+        _ => value,
+    };
+    b.inputs.contains(&source)
 }
 
 /// Whether any result depends on any argument. The arguments are a function's first nodes.

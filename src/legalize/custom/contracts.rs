@@ -1,33 +1,82 @@
 //! The annotations that tf2lite knows. Each entry checks a call against its kernel's contract, and emits the op.
 
+mod boxes;
 mod image;
+mod lookup;
 mod text;
 
 use super::attrs::to_flex;
+use super::trial::Sampler;
 use super::{detection, emit};
-use crate::ir::{Type, Value, attrs};
-use crate::legalize::lower::detection::{ranks, with_area};
+use crate::ir::{Type, Value};
 use crate::ops::Builder;
-use crate::schema::Code;
-use crate::tensor::DType;
+use crate::tensor::Tensor;
 use crate::tf::FunctionRef;
 use anyhow::{Context, Result, bail, ensure};
 
 /// Emits the op for a call, and returns its results. An error means that the annotation is malformed.
-pub type Contract = fn(&mut Builder, &Call) -> Result<Vec<Value>>;
+type Emit = fn(&mut Builder, &Call) -> Result<Vec<Value>>;
+
+/// Gives arguments on which to compare the op with the body. It is called only for a call that has been emitted.
+pub type Draw = fn(&mut Sampler) -> Result<Vec<Tensor>>;
+
+#[derive(Clone, Copy)]
+pub struct Contract {
+    pub emit: Emit,
+    /// `None` where only the app has the kernel, so that nothing can be compared.
+    pub draw: Option<Draw>,
+    /// What the user must know about the op.
+    pub caveats: fn(&Call) -> Vec<&'static str>,
+}
+
+const fn trusted(emit: Emit) -> Contract {
+    Contract {
+        emit,
+        draw: None,
+        caveats: |_| Vec::new(),
+    }
+}
+
+const fn tried(emit: Emit, draw: Draw) -> Contract {
+    Contract {
+        draw: Some(draw),
+        ..trusted(emit)
+    }
+}
+
+const UNPOOLING: Contract = Contract {
+    caveats: image::unpooling_caveats,
+    ..tried(image::max_unpooling, image::draw_unpooling)
+};
+const WARP: Contract = tried(image::dense_image_warp, image::draw_warp);
 
 /// By the annotation's name.
 const CONTRACTS: &[(&str, Contract)] = &[
-    ("addons:MaxUnpooling2D", image::max_unpooling),
-    ("MaxUnpooling2D", image::max_unpooling),
-    ("addons:DenseImageWarp", image::dense_image_warp),
-    ("DenseImageWarp", image::dense_image_warp),
-    (detection::NAME, detection_post_process),
-    ("non_max_suppression_padded_v2", padded_suppression),
-    ("embedding_matmul", embedding_lookup),
-    ("tftext:WhitespaceTokenizer", text::whitespace_tokenizer),
-    ("tftext:Ngrams", text::ngrams),
-    ("tftext:custom:SgnnProjection", text::sgnn_projection),
+    ("addons:MaxUnpooling2D", UNPOOLING),
+    ("MaxUnpooling2D", UNPOOLING),
+    ("addons:DenseImageWarp", WARP),
+    ("DenseImageWarp", WARP),
+    (
+        detection::NAME,
+        tried(boxes::post_process, boxes::draw_post_process),
+    ),
+    (
+        "non_max_suppression_padded_v2",
+        tried(boxes::padded_suppression, boxes::draw_suppression),
+    ),
+    (
+        "embedding_matmul",
+        tried(lookup::embedding, lookup::draw_embedding),
+    ),
+    (
+        "tftext:WhitespaceTokenizer",
+        trusted(text::whitespace_tokenizer),
+    ),
+    ("tftext:Ngrams", trusted(text::ngrams)),
+    (
+        "tftext:custom:SgnnProjection",
+        trusted(text::sgnn_projection),
+    ),
 ];
 
 /// The attribute by which any annotation asks to become a custom op of its own name.
@@ -39,10 +88,11 @@ pub fn find(annotation: &FunctionRef) -> Option<Contract> {
         return Some(*contract);
     }
     let is_fusable = annotation.attr(FUSABLE_MARK).unwrap_or(false);
-    is_fusable.then_some(fusable_op)
+    is_fusable.then_some(trusted(fusable_op))
 }
 
 /// A call of an annotated function.
+#[derive(Clone)]
 pub struct Call<'a> {
     /// The name of what the function implements, and its attributes.
     pub annotation: &'a FunctionRef,
@@ -52,6 +102,10 @@ pub struct Call<'a> {
     pub result_count: usize,
     /// Their types, if the function's body or the model's declarations tell.
     pub body_types: Option<Vec<Type>>,
+    /// For each argument: whether the app supplies it, so that the model says nothing about its values.
+    pub are_fed: Vec<bool>,
+    /// Whether the function's body has a side effect.
+    pub has_effect: bool,
 }
 
 impl Call<'_> {
@@ -81,45 +135,6 @@ impl Call<'_> {
     ) -> Result<Vec<Value>> {
         emit(b, &self.annotation.name, self.inputs, options, types)
     }
-}
-
-fn detection_post_process(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
-    detection::emit_post_process(b, call.arguments()?, &call.annotation.attr, None)
-}
-
-fn padded_suppression(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
-    let &[
-        boxes,
-        scores,
-        max_output_size,
-        iou_threshold,
-        score_threshold,
-        ..,
-    ] = call.inputs
-    else {
-        bail!("it must take at least 5 arguments")
-    };
-    ensure!(
-        b.ty(boxes).rank() == Some(2),
-        "TFLite's op takes no batch of boxes"
-    );
-
-    // The function takes a box without any positive coordinate for padding, and never chooses it.
-    let farthest = b.reduce(Code::ReduceMax, boxes, &[1], false)?;
-    let is_real = b.greater(farthest, 0.0)?;
-    let scores = b.select(is_real, scores, f64::NEG_INFINITY)?;
-
-    let boxes = with_area(b, boxes, None)?;
-    let ranks = ranks(b, scores, score_threshold)?;
-    let iou_threshold = b.minimum(iou_threshold, 1.0)?;
-    let rank_threshold = b.scalar(DType::F32, 0.0);
-    let operands = [boxes, ranks, max_output_size, iou_threshold, rank_threshold];
-    b.emit_several(Code::NonMaxSuppressionV4, &operands, attrs![])
-}
-
-fn embedding_lookup(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
-    let [table, ids] = call.arguments()?;
-    Ok(vec![b.apply(Code::EmbeddingLookup, &[ids, table])?])
 }
 
 /// An op that only the app knows. The annotation's other attributes become its options.

@@ -1,6 +1,6 @@
 //! Writes a node that has no lowering as a Flex op or a custom op, where the options allow.
 
-use super::{attrs, emit, tensor_items};
+use super::{attrs, emit, keep_for_effect, tensor_items};
 use crate::diagnostic::diagnostic;
 use crate::error::{listed, unsupported};
 use crate::flexbuffer::Flex;
@@ -21,12 +21,19 @@ impl Scope<'_, '_> {
         let rules = &self.cx.settings.rules;
         let rule = rules.iter().find(|rule| rule.matches_op(&node.op))?;
 
-        let library = &self.cx.program.library;
-        let attrs = library.attrs_with_defaults(node);
-        let declared = library.declared_types(node);
+        let attrs = self.cx.program.library.attrs_with_defaults(node);
+        let declared = self.cx.program.declared_types(node);
         let results = plain_inputs(items)
             .and_then(|inputs| rule.apply(&mut self.b, &inputs, &attrs, declared.as_deref()));
-        Some(results.map(tensor_items))
+        Some(results.map(|results| self.stand_for(node, results)))
+    }
+
+    /// The items for the `results` of a custom op that has taken the place of `node`, and so has its effect.
+    pub(super) fn stand_for(&mut self, node: &tf::Node, results: Vec<Value>) -> Vec<Item> {
+        if self.cx.program.library.has_effect(node) {
+            keep_for_effect(&mut self.b, &results);
+        }
+        tensor_items(results)
     }
 
     /// Whether the options let a node of `op` leave as a Flex op or a custom op.
@@ -56,12 +63,12 @@ impl Scope<'_, '_> {
             let options = self.custom_options(&attrs);
             emit(&mut self.b, &node.op, &inputs, options.encode(), types)?
         };
-        Ok(tensor_items(results))
+        Ok(self.stand_for(node, results))
     }
 
     /// The types of the node's results.
     fn foreign_types(&mut self, node: &tf::Node) -> Result<Vec<Type>> {
-        let declared = self.cx.program.library.declared_types(node);
+        let declared = self.cx.program.declared_types(node);
         let Some(types) = declared.or_else(|| self.assumed_types(node)) else {
             unsupported!(
                 "the model does not say what it returns\ngive the node the attributes _output_types and _output_shapes"
@@ -82,7 +89,9 @@ impl Scope<'_, '_> {
             "{}: its results are taken to be {dtype}, since it has no _output_types",
             self.b.origin
         ));
-        Some(shapes.iter().map(|shape| shape.with_dtype(dtype)).collect())
+        let trust = self.cx.program.shape_trust;
+        let types = shapes.iter().map(|shape| shape.with_dtype(dtype));
+        Some(types.map(|ty| trust.applied_to(ty)).collect())
     }
 
     fn custom_options(&mut self, entries: &[proto::AttrEntry]) -> Flex {

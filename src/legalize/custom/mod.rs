@@ -2,7 +2,7 @@
 //!
 //! There are four ways to one. A call of an annotated function is fused (`composite`, `contracts`); a TensorFlow op has a
 //! well-known custom kernel (`kernels`); an op without a lowering is passed on as it is (`foreign`); or a rule of the
-//! library's user asks for it (`rule`).
+//! library's user asks for it (`rule`). A fusion counts only if the op computes what the function does (`trial`).
 
 mod attrs;
 mod composite;
@@ -11,12 +11,13 @@ mod detection;
 mod foreign;
 mod kernels;
 mod rule;
+mod trial;
 
 pub(super) use kernels::rows;
 pub use rule::{CustomOp, CustomOpRule, OpCall, TensorType};
 
 use super::Item;
-use crate::ir::{Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Dim, Type, Value};
+use crate::ir::{Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, Dim, KEPT, Type, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::DType;
@@ -34,6 +35,14 @@ fn emit(
         .with(CUSTOM_CODE, name.into())
         .with(CUSTOM_OPTIONS, options.into());
     b.emit_declared(Code::Custom, inputs, attrs, types)
+}
+
+/// Keeps the op that gives `results` even if nothing reads them. One without results is kept anyway.
+fn keep_for_effect(b: &mut Builder, results: &[Value]) {
+    if let Some(id) = results.first().and_then(|&result| b.producer(result)) {
+        let attrs = b.op(id).attrs.clone();
+        b.set_attrs(id, attrs.with(KEPT, true));
+    }
 }
 
 /// The dims of an operand that a kernel takes only as float32 of rank `N`.

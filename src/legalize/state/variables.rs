@@ -277,6 +277,18 @@ impl Scope<'_, '_> {
         variable.cell.write(&mut self.b, value)
     }
 
+    /// For a node of the init op that would have changed these variables, but could not be lowered.
+    pub(in crate::legalize) fn forget_initial_values(&mut self, items: &[Item]) {
+        if !self.cx.state.is_initializing {
+            return;
+        }
+        for item in items {
+            if let Item::Variable(index) = item {
+                self.cx.state.variables.all[*index].initial = Initial::Computed;
+            }
+        }
+    }
+
     /// Assigns the runtime's variables their initial values.
     pub(super) fn initialize_variables(&mut self) -> Result<()> {
         for index in 0..self.cx.state.variables.all.len() {

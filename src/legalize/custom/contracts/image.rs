@@ -2,14 +2,18 @@
 
 use super::Call;
 use crate::ir::{Dim, Type, Value};
+use crate::legalize::custom::trial::Sampler;
 use crate::legalize::custom::{emit, float_dims};
 use crate::ops::Builder;
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use anyhow::{Result, bail, ensure};
 
 /// The values of `TfLitePadding` in the runtime's C interface, which are not the schema's.
 const PADDING_SAME: i32 = 1;
 const PADDING_VALID: i32 = 2;
+
+/// The argument of MaxUnpooling2D that holds the indices.
+const INDICES: usize = 1;
 
 /// The pooling that MaxUnpooling2D undoes. Each pair is a height and a width.
 struct Pooling {
@@ -45,6 +49,18 @@ impl Pooling {
         pooled
             .times(Dim::known(stride.into()))
             .plus(Dim::known(overhang.into()))
+    }
+
+    /// Whether two windows can have the same maximum, so that its index is repeated.
+    fn overlaps(&self) -> bool {
+        (0..2).any(|axis| self.size[axis] > self.strides[axis])
+    }
+
+    /// A random place along `axis` that is under window number `window`, and under no later one.
+    fn draw_place(&self, sampler: &mut Sampler, axis: usize, window: usize) -> i64 {
+        let stride = self.strides[axis];
+        let offset = sampler.below(self.size[axis].min(stride) as usize);
+        window as i64 * i64::from(stride) + offset as i64
     }
 
     /// The kernel reads these bytes as its C struct.
@@ -98,6 +114,56 @@ pub fn max_unpooling(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
     )
 }
 
+pub fn unpooling_caveats(call: &Call) -> Vec<&'static str> {
+    let Ok(pooling) = Pooling::read(call) else {
+        return Vec::new();
+    };
+    let mut caveats = Vec::new();
+    if pooling.overlaps() && call.are_fed[INDICES] {
+        caveats.push(
+            "the kernel keeps the last value at an index that the app repeats; if the body adds them, pass --no-composites",
+        );
+    }
+    if pooling.padding == PADDING_VALID && pooling.size == pooling.strides {
+        caveats.push(
+            "XNNPACK takes this op for MediaPipe's and fails on it; annotate it with the padding SAME, which computes the \
+             same, or run the model without XNNPACK",
+        );
+    }
+    caveats
+}
+
+/// Indices as the annotated pooling gives them: each counts within its own image.
+pub fn draw_unpooling(sampler: &mut Sampler) -> Result<Vec<Tensor>> {
+    let pooling = Pooling::read(sampler.call)?;
+    let shape @ [_, height, width, channels] = sampler.shape(sampler.call.inputs);
+    let values = sampler.uniform(&shape, [-2.0, 2.0])?;
+    let unpooled_width = pooling.unpooled(1, width.into()).value().unwrap_or(0);
+
+    let mut indices = Vec::new();
+    for at in 0..values.len() {
+        let pixel = at / channels;
+        let y = pooling.draw_place(sampler, 0, pixel / width % height);
+        let x = pooling.draw_place(sampler, 1, pixel % width);
+        let place = y.saturating_mul(unpooled_width).saturating_add(x);
+        indices.push(
+            place
+                .saturating_mul(channels as i64)
+                .saturating_add((at % channels) as i64),
+        );
+    }
+
+    // A pooling in the model repeats an index sooner or later. What an app supplies gets a caveat instead.
+    if pooling.overlaps()
+        && !sampler.call.are_fed[INDICES]
+        && height * width > 1
+        && !values.is_empty()
+    {
+        indices.copy_within(..channels, channels);
+    }
+    Ok(vec![values, Tensor::from_vec(&shape, indices)])
+}
+
 /// Resamples an image, with an offset for each pixel.
 pub fn dense_image_warp(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
     let [image, flow] = call.arguments()?;
@@ -111,4 +177,15 @@ pub fn dense_image_warp(b: &mut Builder, call: &Call) -> Result<Vec<Value>> {
 
     let types = vec![Type::new(DType::F32, dims)];
     emit(b, "DenseImageWarp", &[image, flow], Vec::new(), types)
+}
+
+/// The flow is long enough to leave the image.
+pub fn draw_warp(sampler: &mut Sampler) -> Result<Vec<Tensor>> {
+    let [image, _] = sampler.call.arguments()?;
+    let [batch, height, width] = sampler.shape(sampler.call.inputs);
+    let [_, _, _, channels] = sampler.shape(&[image]);
+    Ok(vec![
+        sampler.uniform(&[batch, height, width, channels], [-2.0, 2.0])?,
+        sampler.uniform(&[batch, height, width, 2], [-3.0, 3.0])?,
+    ])
 }
