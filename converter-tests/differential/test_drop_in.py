@@ -338,3 +338,27 @@ def test_a_thousand_conversions_leak_nothing():
 
 def test_completions_know_the_flags():
     assert "--calibration" in harness.tf2lite("completions", "bash").stdout
+
+
+def input_widths(content):
+    from ai_edge_litert.interpreter import Interpreter
+
+    return [detail["shape"][-1] for detail in Interpreter(model_content=content).get_input_details()]
+
+
+@pytest.mark.parametrize("names", [("query", "context"), (None, None), ("Z", "A")])
+def test_a_concrete_function_keeps_the_order_of_its_arguments(names):
+    scale = tf.Variable(2.0)
+    function = tf.function(lambda query, context: scale * tf.concat([query, context], 1))
+    concrete = function.get_concrete_function(*map(tf.TensorSpec, [[1, 3], [1, 5]], ["float32"] * 2, names))
+    assert input_widths(tf2lite.TFLiteConverter.from_concrete_functions([concrete]).convert()) == [3, 5]
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_a_keras_model_keeps_the_order_of_its_inputs_and_so_do_its_samples(k):
+    wide, narrow = k.Input((6,), name="wide"), k.Input((4,), name="narrow")
+    model = k.Model([wide, narrow], k.layers.Dense(3)(wide) + k.layers.Dense(3)(narrow))
+    converter = tf2lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations = [tf2lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([normal(1, 6), normal(1, 4)] for _ in range(8))
+    assert input_widths(converter.convert()) == [6, 4]

@@ -63,11 +63,12 @@ class TFLiteConverter:
         raise AttributeError(f"'TFLiteConverter' object has no attribute '{name}'")
 
     @classmethod
-    def _exported(cls, export: Callable[[Path], None], **options: Any) -> "TFLiteConverter":
+    def _exported(cls, export: Callable[[Path], list[str]], **options: Any) -> "TFLiteConverter":
         scratch = tempfile.mkdtemp(prefix="tf2lite-")
         converter = cls(Path(scratch) / "model", **options)
         weakref.finalize(converter, shutil.rmtree, scratch, ignore_errors=True)
-        export(Path(scratch) / "model")
+        inputs = export(Path(scratch) / "model")
+        converter._options["inputs"] = options.get("inputs") or inputs
         return converter
 
     @classmethod
