@@ -3,6 +3,7 @@
 use super::source::Form;
 use super::{Model, Report, Source};
 use crate::check::{self, OpCost};
+use crate::conform;
 use crate::error::{Error, error};
 use crate::ir::Module;
 use crate::kernels::{Blocked, Obstacle, Platform};
@@ -118,7 +119,8 @@ impl Source {
         platform: &Platform,
         options: &Options,
     ) -> Vec<Obstacle> {
-        let mut obstacles = platform.obstacles(module, |_| true);
+        let stored = conform::at_stored_sizes(module, platform);
+        let mut obstacles = platform.obstacles(stored.as_ref().unwrap_or(module), |_| true);
         if obstacles.is_empty() {
             return obstacles;
         }

@@ -25,7 +25,7 @@ pub use emptiness::guard_empty_operands;
 pub use finish::finish;
 pub use narrowing::{Narrowing, narrow, settle_narrowing};
 pub use restrict::{Floats, restrict, restrict_ideal_ops};
-pub use sizes::{device_sizes, fix_sizes};
+pub use sizes::{at_stored_sizes, device_sizes, fix_sizes};
 pub use squaring::separate_factors;
 pub use unroll::unroll;
 

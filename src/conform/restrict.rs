@@ -42,6 +42,7 @@ const REMEDIES: &[Remedy] = &[
     general::in_float32,
     movement::spell_out,
     indexing::spell_out,
+    indexing::gather_by_product,
     layers::spell_out,
     reduce::by_halving,
     general::lower_to_rank_four,
@@ -226,8 +227,12 @@ impl Restrictor<'_> {
     }
 
     fn remedies_for_quantized_ops(&self) -> Vec<Remedy> {
-        let mut remedies: Vec<Remedy> =
-            vec![quantized::move_as_stored, quantized::rescale_afterwards];
+        let mut remedies: Vec<Remedy> = vec![
+            quantized::move_as_stored,
+            quantized::rescale_afterwards,
+            quantized::rescale_first,
+            quantized::softmax_through_int16,
+        ];
         if self.floats == Floats::Forbidden {
             return remedies;
         }

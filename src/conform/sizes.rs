@@ -94,6 +94,33 @@ pub fn fix_sizes(
     Ok(())
 }
 
+/// A file with an open batch as a device sees it that reads only the stored sizes, where an open one is 1. `None` unless
+/// a batch of 1 really makes each open size 1.
+pub fn at_stored_sizes(module: &Module, platform: &Platform) -> Option<Module> {
+    platform.device.filter(|device| device.reads_stored_sizes)?;
+    let mut inferred = module.clone();
+    ops::adopt(&mut inferred);
+    fix_sizes(&mut inferred, &[], platform, &mut Vec::new()).ok()?;
+
+    let mut stored = module.clone();
+    for (graph, inferred) in stored.graphs.iter_mut().zip(&inferred.graphs) {
+        let mut values = graph.inputs.clone();
+        values.extend(graph.ops().flat_map(|op| op.outputs.clone()));
+        for value in values {
+            let Some(dims) = &mut graph.fact_mut(value).ty.dims else {
+                continue;
+            };
+            for dim in dims.iter_mut().filter(|dim| dim.value().is_none()) {
+                *dim = Dim::ONE;
+            }
+            if graph.ty(value).shape() != inferred.ty(value).shape() {
+                return None;
+            }
+        }
+    }
+    Some(stored)
+}
+
 /// The input that a shape is given for. An empty name means the only one.
 fn input_name(module: &Module, given: &str) -> Result<String> {
     let names = || {

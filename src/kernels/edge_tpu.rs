@@ -18,12 +18,14 @@ pub static DEVICE: Device = Device {
     kernels: Table(KERNELS),
     // It runs on the CPU, after all that the accelerator does.
     custom_ops: &[DETECTION, "edgetpu-custom-op"],
+    custom_limit: |_| None,
     limit,
     has_floats: false,
     has_int16: false,
     has_compressed_weights: false,
     has_loops: false,
     has_signatures: false,
+    reads_stored_sizes: false,
 };
 
 const MOST_CLASSES: i64 = 16_000;

@@ -21,15 +21,18 @@ pub static DEVICE: Device = Device {
         // It runs on the CPU, after all that the delegate does.
         DETECTION,
     ],
+    custom_limit,
     limit,
     has_floats: true,
     has_int16: false,
     has_compressed_weights: true,
     has_loops: false,
     has_signatures: true,
+    reads_stored_sizes: false,
 };
 
 const MOST_AXES: usize = 4;
+const NO_CONSTANT_INPUT: &str = "takes no constant input";
 
 const fn kernel(codes: &'static [Code]) -> Entry {
     Entry::new(codes, &[F32, F16], &[I8, U8])
@@ -40,15 +43,17 @@ const KERNELS: &[Entry] = &[
         .hybrid()
         .constants(&[2])
         .max_version(6)
-        .limit(grouped),
+        .limit(|u| computed_data(u).or(grouped(u))),
     kernel(&[DepthwiseConv2d])
         .hybrid()
         .constants(&[2])
-        .max_version(6),
+        .max_version(6)
+        .limit(computed_data),
     kernel(&[TransposeConv])
         .hybrid()
         .constants(&[0, 3])
-        .max_version(3),
+        .max_version(3)
+        .limit(|u| when(!u.is_computed(2), NO_CONSTANT_INPUT)),
     kernel(&[FullyConnected])
         .hybrid()
         .max_version(9)
@@ -138,7 +143,7 @@ const KERNELS: &[Entry] = &[
     kernel(&[Gather])
         .int32_operands(&[1])
         .max_version(1)
-        .limit(|u| when(u.sizes(1).len() != 1, "needs a vector of indices")),
+        .limit(gather),
     kernel(&[SpaceToDepth, DepthToSpace])
         .limit(|u| when(u.attr(BLOCK_SIZE) < 2, "needs blocks of 2 or more")),
     kernel(&[ResizeBilinear, ResizeNearestNeighbor])
@@ -171,6 +176,14 @@ fn limit(u: &Usage) -> Option<Limit> {
     )
 }
 
+/// The delegate takes these only on floats. MediaPipe's MaxUnpooling2D has its indices in floats too, so the one with
+/// int32 indices is another op, which only the app has.
+fn custom_limit(u: &Usage) -> Option<Limit> {
+    let is_real = |value| matches!(u.graph.dtype(value), F32 | F16) || u.is_quantized(value);
+    let is_taken = u.op.name() == DETECTION || u.activations().all(is_real);
+    (!is_taken).then_some(Limit::Unregistered)
+}
+
 fn grouped(u: &Usage) -> Option<Limit> {
     when(
         u.is_computed(1) && u.sizes(0).last() != u.sizes(1).last(),
@@ -179,7 +192,11 @@ fn grouped(u: &Usage) -> Option<Limit> {
 }
 
 fn computed_data(u: &Usage) -> Option<Limit> {
-    when(!u.is_computed(0), "takes no constant input")
+    when(!u.is_computed(0), NO_CONSTANT_INPUT)
+}
+
+fn gather(u: &Usage) -> Option<Limit> {
+    when(u.sizes(1).len() != 1, "needs a vector of indices").or(computed_data(u))
 }
 
 /// The delegate does not read the options that transpose.
@@ -232,6 +249,7 @@ fn select(u: &Usage) -> Option<Limit> {
     (is_matrix(1) || is_matrix(2))
         .then_some(Limit::LeastRank(3))
         .or(when(!fits(1) || !fits(2), "does not broadcast its choices"))
+        .or(when(!u.is_computed(0), "takes no constant condition"))
 }
 
 fn cast(u: &Usage) -> Option<Limit> {

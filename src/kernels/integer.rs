@@ -75,7 +75,7 @@ fn entry(code: Code) -> Option<Entry> {
 
         Add | Abs | Mean | Relu | Relu6 | Rsqrt | BatchMatmul => both(Free, 2, 3),
         Sub => both(Free, 2, 5),
-        Mul => both(Free, 3, 4),
+        Mul => both(Free, 2, 4),
         Exp | Log | Sqrt | Sum | ReduceProd => both(Free, 2, 2),
         LeakyRelu => both(Free, 1, 2),
         Gelu | SquaredDifference => int8_only(Free, 2),

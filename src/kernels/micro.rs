@@ -1,6 +1,8 @@
 //! The reference kernels of TensorFlow Lite for Microcontrollers. They ignore op versions, trust the shapes in the
 //! file, and check little: most of these limits fail without a message.
 
+mod detection;
+
 use super::table::{Entry, Table, fine_sum, when};
 use super::{Device, Usage};
 use crate::ir::DETECTION;
@@ -16,17 +18,29 @@ pub static DEVICE: Device = Device {
     title: "TFLite Micro",
     kernels: Table(KERNELS),
     custom_ops: &[DETECTION, "CIRCULAR_BUFFER", "ethos-u"],
+    custom_limit: detection::limit,
     limit,
     has_floats: true,
     has_int16: true,
     has_compressed_weights: false,
     has_loops: true,
     has_signatures: false,
+    reads_stored_sizes: true,
 };
 
 /// A shape has room for no more.
 const MOST_AXES: usize = 6;
 const MOST_JOINED: usize = 10;
+/// The float MEAN copies its axes into an array of this length.
+const MOST_MEAN_AXES: usize = 4;
+/// The int8 SOFTMAX aborts where a row's exponentials, which may each be 1, add up to this.
+const LEAST_ABORTING_ROW: i64 = 512;
+/// Their sum has 12 bits before the point, so it overflows at this.
+const LEAST_OVERFLOWING_ROW: i64 = 1 << 12;
+/// The int8 kernels that compute exponentials in fixed point abort, or shift by a negative count, at finer scales.
+const LEAST_EXPONENT_SCALE: f32 = 1.0 / (1 << 24) as f32;
+/// From this scale on, the int8 LOGISTIC and TANH take a single step for saturation, and from twice this, zero too.
+const LEAST_SATURATING_SCALE: f32 = 4.0;
 
 const FLOAT: &[DType] = &[F32];
 const NUMBERS: &[DType] = &[F32, I32];
@@ -35,7 +49,8 @@ const Q8_16: &[DType] = &[I8, I16];
 const COPIED: &[DType] = &[F32, I8, I16, I32, I64, U8, U32, Bool];
 
 const KERNELS: &[Entry] = &[
-    Entry::new(&[Conv2d, DepthwiseConv2d], FLOAT, Q8_16).limit(layer),
+    Entry::new(&[Conv2d], FLOAT, Q8_16).limit(layer),
+    Entry::new(&[DepthwiseConv2d], FLOAT, Q8_16).limit(|u| layer(u).or_else(|| depthwise(u))),
     Entry::new(&[FullyConnected], FLOAT, Q8_16).limit(|u| layer(u).or_else(|| dense(u))),
     Entry::new(&[TransposeConv], FLOAT, Q8_16).limit(layer),
     Entry::new(&[BatchMatmul], FLOAT, Q8_16)
@@ -52,14 +67,14 @@ const KERNELS: &[Entry] = &[
     Entry::new(&[Maximum, Minimum], &[F32, I8, I16, I32, I64], Q8_16).broadcast_rank(5),
     Entry::new(&[FloorDiv, FloorMod], FLOAT, &[]).broadcast_rank(4),
     Entry::new(&[Prelu], FLOAT, Q8).ranks(0, 4),
-    Entry::new(&[AddN, Elu, LogSoftmax], FLOAT, Q8),
+    Entry::new(&[Elu], FLOAT, Q8),
+    Entry::new(&[AddN], FLOAT, Q8).limit(one_scale_for_operands),
+    Entry::new(&[Softmax], FLOAT, Q8_16).limit(softmax),
+    Entry::new(&[LogSoftmax], FLOAT, Q8).limit(softmax),
+    Entry::new(&[Logistic, Tanh], FLOAT, Q8_16).limit(sigmoid),
     Entry::new(&[HardSwish], FLOAT, Q8).limit(hard_swish),
-    Entry::new(
-        &[Abs, Rsqrt, Relu, LeakyRelu, Logistic, Tanh, Softmax],
-        FLOAT,
-        Q8_16,
-    ),
-    Entry::new(&[Relu6], FLOAT, Q8_16).limit(keeps_scale),
+    Entry::new(&[Abs, Rsqrt, Relu, LeakyRelu], FLOAT, Q8_16),
+    Entry::new(&[Relu6], FLOAT, Q8_16).limit(|u| steps_to_six(u).or(keeps_scale(u))),
     Entry::new(
         &[
             Ceil, Floor, Round, Sin, Cos, Exp, Log, Sqrt, Square, Neg, L2Pool2d,
@@ -89,7 +104,8 @@ const KERNELS: &[Entry] = &[
     Entry::new(&[Quantize], FLOAT, &[I8, I16, U8]).limit(quantize),
     Entry::new(&[Dequantize], &[], &[I8, I16, U8])
         .limit(|u| u.quantization(0)?.is_per_channel().then_some(Limit::Hybrid)),
-    Entry::new(&[Mean, Sum], FLOAT, Q8_16).settings(&[1]),
+    Entry::new(&[Mean], FLOAT, Q8_16).settings(&[1]).limit(mean),
+    Entry::new(&[Sum], FLOAT, Q8_16).settings(&[1]),
     Entry::new(&[ReduceMax, ReduceMin], FLOAT, Q8)
         .settings(&[1])
         .limit(keeps_scale),
@@ -176,6 +192,15 @@ fn layer(u: &Usage) -> Option<Limit> {
     ))
 }
 
+/// The kernel trusts the option, where LiteRT works it out from the shapes.
+fn depthwise(u: &Usage) -> Option<Limit> {
+    let channels = u.sizes(0).last()?.checked_mul(u.attr(DEPTH_MULTIPLIER))?;
+    when(
+        channels != *u.sizes(1).last()?,
+        "needs the depth multiplier that the shapes imply",
+    )
+}
+
 fn dense(u: &Usage) -> Option<Limit> {
     when(
         u.dtype(1)? == I4 && u.quantization(1)?.is_per_channel(),
@@ -224,6 +249,64 @@ fn keeps_scale(u: &Usage) -> Option<Limit> {
         .quantization(u.result()?)
         .map(|parameters| &**parameters);
     (u.has_quantized_data() && u.quantization(0) != result).then_some(Limit::Rescaling)
+}
+
+/// RELU6 counts them in 32 bits.
+fn steps_to_six(u: &Usage) -> Option<Limit> {
+    let scale = *u.graph.quantization(u.result()?)?.scales.first()?;
+    when(
+        6.0 / scale >= (1 << 30) as f32,
+        "cannot take so fine a scale",
+    )
+}
+
+fn int8_scale(u: &Usage) -> Option<f32> {
+    let quantization = u.quantization(0).filter(|_| u.dtype(0) == Some(I8))?;
+    quantization.scales.first().copied()
+}
+
+fn softmax(u: &Usage) -> Option<Limit> {
+    let beta = if u.op.code == Softmax {
+        u.attr(BETA)
+    } else {
+        1.0
+    };
+    let is_too_fine = int8_scale(u)? * beta < LEAST_EXPONENT_SCALE;
+    let row = *u.sizes(0).last()?;
+    let may_abort = u.op.code == Softmax && u.result_dtype()? == I8;
+
+    when(is_too_fine, "cannot take so fine a scale")
+        .or(when(
+            row >= LEAST_OVERFLOWING_ROW,
+            "overflows on int8 rows of 4,096 or more",
+        ))
+        .or(when(
+            may_abort && row >= LEAST_ABORTING_ROW,
+            "may abort on int8 rows of 512 or more",
+        ))
+}
+
+fn sigmoid(u: &Usage) -> Option<Limit> {
+    let scales = LEAST_EXPONENT_SCALE..LEAST_SATURATING_SCALE;
+    when(
+        !scales.contains(&int8_scale(u)?),
+        "is wrong for so fine or so coarse a scale",
+    )
+}
+
+fn mean(u: &Usage) -> Option<Limit> {
+    when(
+        u.dtype(0)? == F32 && u.ints(1).len() > MOST_MEAN_AXES,
+        "averages floats over at most 4 axes",
+    )
+}
+
+fn one_scale_for_operands(u: &Usage) -> Option<Limit> {
+    let differs = |operand| u.quantization(operand) != u.quantization(0);
+    when(
+        (1..u.op.inputs.len()).any(differs),
+        "needs one scale and zero point for its operands",
+    )
 }
 
 fn hard_swish(u: &Usage) -> Option<Limit> {

@@ -70,7 +70,9 @@ pub struct Device {
     kernels: Table,
     /// The custom ops that need no registering.
     custom_ops: &'static [&'static str],
-    /// A limit that holds for every op.
+    /// A limit of their kernels.
+    custom_limit: fn(&Usage) -> Option<Limit>,
+    /// A limit that holds for every builtin.
     limit: fn(&Usage) -> Option<Limit>,
     pub has_floats: bool,
     pub has_int16: bool,
@@ -78,6 +80,8 @@ pub struct Device {
     pub has_compressed_weights: bool,
     pub has_loops: bool,
     pub has_signatures: bool,
+    /// Whether it runs a file with open sizes, at the sizes that are stored for them.
+    pub reads_stored_sizes: bool,
 }
 
 /// Where a model must run. By default that is the newest runtime on a CPU.
@@ -166,7 +170,7 @@ impl Platform {
     fn device_limit(&self, usage: &Usage) -> Option<Limit> {
         let device = self.device?;
         if usage.op.code == Code::Custom {
-            return self.custom_op_limit(device, &usage.op.name());
+            return self.custom_op_limit(device, usage);
         }
         if !usage.is_static() {
             return Some(Limit::OpenShape);
@@ -177,12 +181,18 @@ impl Platform {
             .or_else(|| (device.limit)(usage))
     }
 
-    fn custom_op_limit(&self, device: &Device, name: &str) -> Option<Limit> {
+    fn custom_op_limit(&self, device: &Device, usage: &Usage) -> Option<Limit> {
+        let name = usage.op.name();
         if name.starts_with("Flex") {
             return Some(Limit::Absent);
         }
-        let is_registered = self.has_custom_ops || device.custom_ops.contains(&name);
-        (!is_registered).then_some(Limit::Unregistered)
+        let limit = if device.custom_ops.contains(&name.as_str()) {
+            (device.custom_limit)(usage)?
+        } else {
+            Limit::Unregistered
+        };
+        let is_left_to_app = limit == Limit::Unregistered && self.has_custom_ops;
+        (!is_left_to_app).then_some(limit)
     }
 }
 

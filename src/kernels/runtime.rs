@@ -7,6 +7,8 @@ use crate::schema::Code;
 use crate::tensor::DType;
 
 const XNNPACK_MAX_RANK: usize = 6;
+/// The version from which the int8 MUL takes a multiplier of 1 or more.
+const MUL_THAT_SCALES_UP: u32 = 3;
 
 /// Why the newest runtime cannot run an op. A file's word is taken for an op whose version it states.
 pub fn runtime_limit(graph: &Graph, op: &Op) -> Option<Limit> {
@@ -100,6 +102,9 @@ fn integer_version(row: &Row, usage: &Usage) -> Result<u32, Limit> {
             .find(|&value| usage.graph.ty(value).is_quantized())
     });
     let dtype = data.map_or(DType::F32, |data| usage.graph.dtype(data));
+    if usage.op.code == Code::Mul && dtype == DType::I8 && product_scale(usage) >= Some(1.0) {
+        return Ok(MUL_THAT_SCALES_UP);
+    }
     if let Some(version) = integer::version(usage.op.code, dtype) {
         return Ok(version);
     }
@@ -110,4 +115,10 @@ fn integer_version(row: &Row, usage: &Usage) -> Result<u32, Limit> {
         return Ok(row.needed_version(&site));
     }
     Err(Limit::Quantized(dtype))
+}
+
+/// What a MUL multiplies the product of its stored operands by.
+fn product_scale(usage: &Usage) -> Option<f32> {
+    let scale = |value| usage.graph.quantization(value)?.scales.first().copied();
+    Some(scale(usage.operand(0)?)? * scale(usage.operand(1)?)? / scale(usage.result()?)?)
 }

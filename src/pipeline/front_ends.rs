@@ -177,9 +177,9 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
     let Contents {
         mut module,
         warnings,
-        unknown_options,
+        unread,
     } = contents;
-    if let Some(first) = unknown_options.into_iter().next() {
+    if let Some(first) = unread.into_iter().next() {
         let problem = Diagnostic {
             message: format!("{first}, and converting would lose it"),
             ..first

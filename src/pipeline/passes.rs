@@ -4,7 +4,7 @@ use super::platform::{floats_after_quantizing, floats_before_quantizing};
 use super::{Job, Stage};
 use crate::conform::{self, Floats};
 use crate::diagnostic::diagnostic;
-use crate::error::{error, listed};
+use crate::error::{ErrorKind, error, kind_of, listed};
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::progress::Phase;
@@ -224,8 +224,17 @@ fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
         samples: job.samples.as_ref(),
         monitor: &job.monitor,
     };
-    job.accuracy = quantize::quantize(module, &context, &mut job.diagnostics)?;
+    let outcome = quantize::quantize(module, &context, &mut job.diagnostics);
+    job.accuracy = outcome.map_err(|cause| blame_samples(cause, job))?;
     Ok(())
+}
+
+/// An error without a kind counts as an invalid model. But the model has passed every check by now, and the samples have not.
+fn blame_samples(cause: anyhow::Error, job: &Job) -> anyhow::Error {
+    if job.samples.is_none() || kind_of(&cause) != ErrorKind::InvalidModel {
+        return cause;
+    }
+    error!(InvalidOptions, "{cause:#}")
 }
 
 /// It follows the quantizer, which would round its constants.

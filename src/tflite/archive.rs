@@ -1,10 +1,17 @@
 //! The zip archive of labels and other files that task metadata appends to a model.
 //!
 //! A zip archive is its members, then a central directory with an entry for each, then an end record. The offsets in the
-//! last two count from the start of the whole file, so moving the archive means rewriting them.
+//! last two count from the start of the whole file, so moving the archive means rewriting them. An archive in the
+//! zip64 format keeps its offsets elsewhere, and is packed again in the plain one.
 
+use anyhow::{Context, Result};
 use byteorder::{ByteOrder, LittleEndian};
 use bytes::Bytes;
+use std::io::Cursor;
+use zip::{ZipArchive, ZipWriter};
+
+/// In place of an offset that a zip64 record holds.
+const SEE_ZIP64: u32 = u32::MAX;
 
 /// The layout of the end record, which only a comment may follow.
 mod end_record {
@@ -25,17 +32,42 @@ mod entry {
     pub const BYTES: usize = 46;
 }
 
-/// The archive at the end of `file`, with offsets that count from its own start.
-pub fn find(file: &[u8]) -> Option<Bytes> {
+/// The archive at the end of `file`, with offsets that count from its own start. One that cannot be read is an error.
+pub fn find(file: &[u8]) -> Result<Option<Bytes>> {
+    if find_end_record(file).is_none() {
+        return Ok(None);
+    }
+    if let Some(plain) = find_plain(file) {
+        return Ok(Some(plain));
+    }
+
+    let mut archive = ZipArchive::new(Cursor::new(file))?;
+    if archive.is_empty() {
+        return Ok(None);
+    }
+    let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
+    for index in 0..archive.len() {
+        writer.raw_copy_file(archive.by_index_raw(index)?)?;
+    }
+    let packed = writer.finish()?.into_inner();
+    let plain = find_plain(&packed).context("it is too large for the plain zip format")?;
+    Ok(Some(plain))
+}
+
+fn find_plain(file: &[u8]) -> Option<Bytes> {
     let directory = Directory::find(file)?;
     let member_offsets = directory
         .member_offset_fields
         .iter()
         .map(|&at| read_u32(file, at));
+    let own_offset = read_u32(file, directory.own_offset_field);
+    if own_offset == SEE_ZIP64 || member_offsets.clone().any(|offset| offset == SEE_ZIP64) {
+        return None;
+    }
     let first_member = member_offsets.min()?;
 
     // The stated offsets need not be positions in this file, so only their difference is trusted.
-    let members_len = read_u32(file, directory.own_offset_field).checked_sub(first_member)?;
+    let members_len = own_offset.checked_sub(first_member)?;
     let start = directory.start.checked_sub(members_len as usize)?;
     moved(&file[start..], -i64::from(first_member)).map(Bytes::from)
 }

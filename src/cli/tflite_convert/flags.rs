@@ -109,8 +109,12 @@ impl Flags {
         name: &'static str,
         separator: char,
     ) -> Result<Vec<(&str, &str)>, String> {
-        let inputs = self.list("input_arrays", ',');
+        let mut inputs = self.list("input_arrays", ',');
         let items = self.list(name, separator);
+        if inputs.is_empty() && items.len() == 1 {
+            // An empty name means the only input.
+            inputs.push("");
+        }
         if !items.is_empty() && items.len() != inputs.len() {
             return Err(format!(
                 "--{name} needs one item for each of --input_arrays"

@@ -160,9 +160,7 @@ fn input_ranges(flags: &Flags, input_type: Option<&str>) -> Result<Vec<String>, 
     let means = flags.per_input("mean_values", ',')?;
     let deviations = flags.per_input("std_dev_values", ',')?;
     if means.len() != deviations.len() || (means.is_empty() && input_type.is_some()) {
-        return Err(
-            "an integer input needs --input_arrays, --mean_values and --std_dev_values".into(),
-        );
+        return Err("an integer input needs --mean_values and --std_dev_values".into());
     }
     let number = |text: &str| {
         text.parse::<f64>()

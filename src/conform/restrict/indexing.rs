@@ -6,11 +6,11 @@
 use super::axes::{around_axis, numbers_along, volume};
 use super::{MOST_PAIRS, joined, one, part, reshaped, shaped_as, sizes};
 use crate::conform::{Replacement, expand};
-use crate::ir::{Op, Value};
+use crate::ir::{Op, Value, attrs};
 use crate::ops::{Builder, Limit, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, BATCH_DIMS};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use anyhow::{Result, ensure};
 
 /// More slices than this are no fair price for one gather.
@@ -50,6 +50,37 @@ pub fn spell_out(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     let places = b.known_ints(op.inputs[1], "the indices")?;
 
     let picked = pick(b, x, axis, &places)?;
+    one(shaped_as(b, picked, op.output())?)
+}
+
+/// A gather from a constant table, as the product of one-hot rows with it. Zero times an infinity would be NaN.
+pub fn gather_by_product(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
+    if op.code != Code::Gather || op.attrs.get(BATCH_DIMS) != 0 {
+        return Ok(None);
+    }
+    let table = op.inputs[0];
+    let is_finite = |tensor: &Tensor| tensor.values::<f32>().iter().all(|value| value.is_finite());
+    if b.dtype(table) != DType::F32 || !b.as_constant(table).is_some_and(is_finite) {
+        return Ok(None);
+    }
+    let shape = sizes(b, table)?;
+    let [outer, len, inner] = around_axis(&shape, axis_index(op.attrs.get(AXIS), shape.len())?);
+    let count = volume(&sizes(b, op.inputs[1])?);
+    if outer != 1 || count.saturating_mul(len) > MOST_PAIRS {
+        return Ok(None);
+    }
+
+    let ids = reshaped(b, op.inputs[1], &[count])?;
+    let operands = [
+        ids,
+        b.int(len),
+        b.scalar(DType::F32, 1.0),
+        b.scalar(DType::F32, 0.0),
+    ];
+    let one_hot = b.emit(Code::OneHot, &operands, attrs![AXIS = -1])?;
+    let table = reshaped(b, table, &[len, inner])?;
+    let weights = b.transpose(table, &[1, 0])?;
+    let picked = b.apply(Code::FullyConnected, &[one_hot, weights, Value::ABSENT])?;
     one(shaped_as(b, picked, op.output())?)
 }
 

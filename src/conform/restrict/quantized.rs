@@ -71,10 +71,7 @@ fn without_file_marks(op: &Op) -> Attrs {
 
 /// For the ops whose results lie on their operand's grid anyway.
 pub fn rescale_afterwards(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
-    let picks = matches!(
-        op.code,
-        Code::Relu6 | Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d
-    );
+    let picks = matches!(op.code, Code::ReduceMax | Code::ReduceMin | Code::MaxPool2d);
     if !picks || limit != Limit::Rescaling {
         return Ok(None);
     }
@@ -86,6 +83,31 @@ pub fn rescale_afterwards(b: &mut Builder, op: &Op, limit: Limit) -> Replacement
         .quantized(b.dtype(op.output()), parameters);
     let picked = b.emit_declared(op.code, &op.inputs, op.attrs.clone(), vec![ty])?[0];
     one(stored_like(b, picked, op.output())?)
+}
+
+/// For RELU6, whose 6 may lie far from its operand's grid. What the rescaling cuts off, the op would have cut too.
+pub fn rescale_first(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    if op.code != Code::Relu6 || limit != Limit::Rescaling {
+        return Ok(None);
+    }
+    let rescaled = stored_like(b, op.inputs[0], op.output())?;
+    let ty = b.ty(op.output()).clone();
+    one(b.emit_declared(op.code, &[rescaled], op.attrs.clone(), vec![ty])?[0])
+}
+
+/// An int8 SOFTMAX takes longer rows if its result is int16. That has 256 steps for each of int8's, and is rounded after.
+pub fn softmax_through_int16(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
+    const STEPS: f32 = 65536.0;
+    if op.code != Code::Softmax
+        || !matches!(limit, Limit::Other(_))
+        || b.dtype(op.output()) != DType::I8
+    {
+        return Ok(None);
+    }
+    let parameters = Quantization::per_tensor(1.0 / STEPS, i16::MIN.into());
+    let ty = b.ty(op.output()).quantized(DType::I16, parameters.into());
+    let fine = b.emit_declared(op.code, &op.inputs, without_file_marks(op), vec![ty])?[0];
+    one(stored_like(b, fine, op.output())?)
 }
 
 /// When the weights of an op that goes back to float get their real values.

@@ -9,7 +9,7 @@ mod tensors;
 
 use super::archive;
 use super::table::{File, Table};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::unsupported;
 use crate::ir::{Attrs, CUSTOM_CODE, Module, STATED_VERSION};
 use crate::schema::{Code, slot};
@@ -35,13 +35,13 @@ pub struct Contents {
     pub module: Module,
     /// What the module holds in another form than the file.
     pub warnings: Vec<Diagnostic>,
-    /// What the module lacks, because it is newer than tf2lite. A file with any can be looked at, but not converted.
-    pub unknown_options: Vec<Diagnostic>,
+    /// What the module lacks, because tf2lite cannot read it. A file with any can be looked at, but not converted.
+    pub unread: Vec<Diagnostic>,
 }
 
 impl Contents {
     pub fn all_warnings(&self) -> Vec<Diagnostic> {
-        [&self.warnings[..], &self.unknown_options].concat()
+        [&self.warnings[..], &self.unread].concat()
     }
 }
 
@@ -72,7 +72,13 @@ pub fn read(bytes: Bytes) -> Result<Contents> {
         let content = shared.buffer(item.scalar(slot::metadata::BUFFER, 0)?)?;
         module.metadata.push((name, content));
     }
-    module.archive = archive::find(&file.bytes);
+    match archive::find(&file.bytes) {
+        Ok(archive) => module.archive = archive,
+        Err(error) => contents.unread.push(diagnostic!(
+            NotKept,
+            "the zip archive behind the model cannot be read ({error})"
+        )),
+    }
     Ok(contents)
 }
 

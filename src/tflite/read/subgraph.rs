@@ -166,7 +166,7 @@ impl<'a> Reader<'a> {
                 NotKept,
                 "{code} '{name}' has an option that is newer than tf2lite"
             );
-            self.contents.unknown_options.push(problem.about(name));
+            self.contents.unread.push(problem.about(name));
         }
 
         let id = self

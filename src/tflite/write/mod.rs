@@ -10,9 +10,10 @@ mod options;
 mod tensors;
 
 use super::image::Image;
-use super::opcodes::{OpVersions, Opcode, min_runtime, op_versions};
+use super::opcodes::{Opcode, op_versions};
 use super::{options_slot, union_kind};
 use crate::ir::{CUSTOM_OPTIONS, Entry, Graph, INTERMEDIATES, Module, Op, Value};
+use crate::kernels::Release;
 use crate::schema::{Code, slot};
 use crate::tensor::Tensor;
 use anyhow::Result;
@@ -52,7 +53,7 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
         writer.subgraph_and_signatures(module, index, &mut lists)?;
     }
     let is_large = writer.buffers.bytes_at_most() > most_inline_bytes;
-    lists.metadata = writer.all_metadata(module, &versions, is_large);
+    lists.metadata = writer.all_metadata(module, is_large);
     lists.opcodes = versions
         .iter()
         .map(|(opcode, &version)| writer.opcode(opcode, version))
@@ -249,13 +250,9 @@ impl Writer {
         self.out.create_vector(&ports)
     }
 
-    fn all_metadata(
-        &mut self,
-        module: &Module,
-        versions: &OpVersions,
-        is_large: bool,
-    ) -> Vec<Table> {
-        let runtime = format!("{:\0<16}", min_runtime(versions).unwrap_or_default());
+    fn all_metadata(&mut self, module: &Module, is_large: bool) -> Vec<Table> {
+        let oldest = Release::oldest_for(module).map(Release::in_full);
+        let runtime = format!("{:\0<16}", oldest.unwrap_or_default());
         let mut tables = vec![self.metadata("min_runtime_version", runtime.as_bytes())];
         if is_large {
             tables.push(self.metadata("buffer_location", b"outside flatbuffers"));
