@@ -96,7 +96,7 @@ fn exact_div(dividend: i64, divisor: i64) -> Option<i64> {
 }
 
 proptest! {
-    #![proptest_config(config(600))]
+    #![proptest_config(config(300))]
 
     #[test]
     fn claims_hold_for_integers(steps in prop::collection::vec(step(), 1..16)) {

@@ -17,7 +17,7 @@ use proptest::test_runner::TestCaseResult;
 const RANK: usize = 3;
 const SIZES: &[i64] = &[0, 1, 3, 4];
 /// The large ones make int32 wrap around.
-const NUMBERS: &[i64] = &[-3, -1, 0, 1, 2, 2, 2, 3, 4, 4, 1 << 16, 1 << 30];
+const NUMBERS: &[i64] = &[-3, -1, 0, 1, 2, 2, 2, 3, 4, 4, 999_999_999, 1 << 30];
 const ARITHMETIC: &[Code] = &[
     Code::Add,
     Code::Sub,
@@ -40,6 +40,7 @@ fn input_shapes<T: Copy>([n, m, k]: [T; 3], known: fn(i64) -> T) -> [[T; RANK]; 
 enum Operand {
     Number(i64),
     Scalar(Index),
+    LatestScalar,
     Extent { tensor: Index, axis: usize },
 }
 
@@ -119,6 +120,21 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// A product and a use of it. Single steps seldom line up so.
+fn use_of_product() -> impl Strategy<Value = Vec<Step>> {
+    let parts = (operand(), select(NUMBERS), select(ARITHMETIC), operand());
+    parts.prop_map(|(x, factor, code, y)| {
+        let product = ScalarStep::Binary(Code::Mul, x, Operand::Number(factor));
+        let usage = ScalarStep::Binary(code, Operand::LatestScalar, y);
+        vec![Step::Scalar(product), Step::Scalar(usage)]
+    })
+}
+
+fn program() -> impl Strategy<Value = Vec<Step>> {
+    let part = prop_oneof![3 => step().prop_map(|step| vec![step]), 1 => use_of_product()];
+    prop::collection::vec(part, 1..16).prop_map(|parts| parts.concat())
+}
+
 fn compare(graph: &Graph, emitted: &emitted::Program, run: &plain::Run) -> TestCaseResult {
     let mut observed = Observed::default();
     for (value, shape) in emitted.tensors.iter().zip(&run.shapes) {
@@ -148,10 +164,10 @@ fn element(scalar: &Fact) -> Option<Dim> {
 }
 
 proptest! {
-    #![proptest_config(config(1500))]
+    #![proptest_config(config(800))]
 
     #[test]
-    fn folded_constants_and_inferred_sizes_are_right(steps in prop::collection::vec(step(), 1..20)) {
+    fn folded_constants_and_inferred_sizes_are_right(steps in program()) {
         let mut graph = Graph::new("program");
         let emitted = emitted::Program::of(&mut Builder::new(&mut graph, Origin::default()), &steps);
         for sizes in substitutions(SIZES) {

@@ -38,6 +38,7 @@ impl Program {
         match operand {
             Operand::Number(number) => Some(b.int(number)),
             Operand::Scalar(index) => *index.get(&self.scalars),
+            Operand::LatestScalar => *self.scalars.last()?,
             Operand::Extent { tensor, axis } => {
                 b.dim((*tensor.get(&self.tensors))?, axis as i64).ok()
             }

@@ -12,7 +12,7 @@ type Shape = [i64; RANK];
 pub struct Scalar {
     pub value: i64,
     is_int64: bool,
-    /// Whether it, or a number that it follows from, did not fit its dtype.
+    /// Whether it is a sum or a product that, at some step, did not fit its dtype.
     pub has_wrapped: bool,
 }
 
@@ -71,6 +71,7 @@ impl Run {
         match operand {
             Operand::Number(number) => Some(Scalar::int32(number)),
             Operand::Scalar(index) => *index.get(&self.scalars),
+            Operand::LatestScalar => *self.scalars.last()?,
             Operand::Extent { tensor, axis } => {
                 Some(Scalar::int32((*tensor.get(&self.shapes))?[axis]))
             }
@@ -97,6 +98,7 @@ impl Run {
                 let mut x = self.operand(x)?;
                 let y = self.operand(y)?.cast(x.is_int64);
                 x.has_wrapped |= y.has_wrapped;
+                x.has_wrapped &= matches!(code, Code::Add | Code::Sub | Code::Mul);
                 Some(x.holding(binary(code, x.value.into(), y.value.into())?))
             }
             ScalarStep::Cast(x) => self.operand(x).map(|x| x.cast(!x.is_int64)),
