@@ -17,7 +17,7 @@ import tensorflow as tf
 import tf2lite
 import tf_keras
 from ai_edge_litert.interpreter import Interpreter
-from harness import ROOT, normal, scratch_path, write_graph
+from harness import ROOT, normal, save, scratch_path, write_graph
 
 DIGITS = str(ROOT / "models/digits")
 IMAGES = np.load(ROOT / "models/digits-calibration.npz")["image"]
@@ -253,6 +253,13 @@ def test_the_functions_take_the_commands_flags_as_python_values():
     assert [tf2lite.verify(DIGITS, content, min_snr=least)["passed"] for least in (15, 90)] == [True, False]
     with pytest.raises(ValueError, match="per_tensor needs quantize"):
         tf2lite.convert(DIGITS, per_tensor=True)
+
+
+def test_an_output_feeds_an_input():
+    source = save(lambda x, state: {"next": 0.5 * state + x}, normal(1, 4), normal(1, 4))
+    samples = {"x0": normal(20, 4)}
+    content, report = tf2lite.convert(source, quantize="int8", calibration=samples, feedback={"next": "x1"})
+    assert report["measured_samples"] == 20 and tf2lite.verify(source, content, feedback="next=x1")["passed"]
 
 
 def test_a_float_model_takes_pixels():

@@ -1,12 +1,14 @@
 """The figures of convert, verify and diff as gates: they fail a wrong file and pass a right one."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
-from harness import convert, normal, refusal, save, save_data, scratch_path, tf2lite
+from harness import BINARY, convert, normal, refusal, save, save_data, scratch_path, tf2lite
 from quantizing import both_ways, fixed, flags_for, snr
 
 KEY = "serving_default"
@@ -151,6 +153,20 @@ def test_a_detection_needs_its_class_and_its_score(output, change):
     assert status("diff", right, wrong, "--min-snr", 30) == 1
 
 
+@pytest.mark.parametrize("name", ["gathered", "rows"])
+def test_detections_match_in_the_official_file(name):
+    def backwards(x):
+        return {key: tf.reverse(y, [0]) for key, y in DETECTORS[name](x).items()}
+
+    paths = []
+    for function in (DETECTORS[name], backwards):
+        paths.append(scratch_path(".tflite"))
+        paths[-1].write_bytes(
+            tf.lite.TFLiteConverter.from_saved_model(str(save(function, normal(1, 36, 16)))).convert()
+        )
+    assert status("diff", *paths, "--min-snr", 90) == 0
+
+
 def test_an_int8_detector_keeps_whole_classes_and_reports_what_it_finds():
     x = normal(16, 36, 16)
     source = save(combined, x[:1])
@@ -244,6 +260,26 @@ def test_state_that_another_signature_reads():
         assert status("diff", right, wrong, "--min-snr", 60, *flags) == 1
 
 
+def test_a_model_with_variables_runs_data_of_changing_sizes():
+    def with_total(factor):
+        total = tf.Variable(0.0)
+
+        def add(x):
+            return {"y": total.assign_add(factor * tf.reduce_sum(x)) + x}
+
+        return save(add, normal(2), shapes=[[None]], holds=total)
+
+    folder, total = scratch_path(), 0
+    folder.mkdir()
+    for number, length in enumerate([3, 5, 3]):
+        x = normal(length)
+        total += x.sum()
+        save_data(x0=x, y=total + x).rename(folder / f"{number}.npz")
+    source = with_total(1.0)
+    paths = [convert(model).path for model in (source, with_total(1.1))]
+    assert [status("verify", source, path, "--data", folder) for path in paths] == [0, 1]
+
+
 def test_a_signature_that_the_data_skips_still_runs():
     source, other = (with_signatures(a=lambda x: {"y": -x}, b=lambda x, k=k: {"y": k * x}) for k in (2.0, 3.0))
     data = save_data(**{"a/x": normal(4)})
@@ -274,6 +310,20 @@ def test_results_that_are_all_nan_show_nothing():
     path = convert(source).path
     assert status("diff", path, path, "--min-snr", 0) == 1
     convert(save(lambda x: tf.reduce_sum(tf.math.log(x)), x), "--verify")
+
+
+def test_verify_does_not_hold_every_inner_tensor():
+    def rotations(x):
+        for step in range(100):
+            x = tf.concat([x[1000 + step :], x[: 1000 + step]], 0)
+        return x
+
+    source = save(rotations, normal(1 << 20))
+    command = [BINARY, "verify", source, convert(source).path]
+    # A child's peak starts from its parent's, so a small process stands between.
+    report = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    done = subprocess.run([sys.executable, "-S", "-c", report, *command], capture_output=True, text=True, check=True)
+    assert "agrees with" in done.stdout and int(done.stdout.split()[-1]) < 300_000  # the tensors take 1,600 MB
 
 
 # Streaming models.

@@ -48,6 +48,7 @@ class TFLiteConverter:
         self.allow_custom_ops = False
         self.allow_narrowing = False
         self.min_snr: float | None = None
+        self.feedback: dict[str, str] | None = None
         self._experimental_disable_per_channel = False
         self._experimental_disable_per_channel_quantization_for_dense_layers = False
         self.inference_type: Any = None
@@ -143,6 +144,7 @@ class TFLiteConverter:
         options["allow_custom_ops"] = bool(self.allow_custom_ops)
         options["allow_narrowing"] = bool(self.allow_narrowing)
         options["min_snr"] = self.min_snr
+        options["feedback"] = self.feedback
         return convert(self._model, **options).content or b""
 
     def _without_effect(self) -> list[str]:

@@ -3,7 +3,7 @@
 use super::destinations::Destinations;
 use super::source::Form;
 use super::{CheckOptions, Model, Source};
-use crate::check::Agreement;
+use crate::check::{Agreement, Comparison};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind};
 use crate::firmware::CArray;
@@ -42,13 +42,15 @@ pub struct Written {
     pub verified: Vec<Agreement>,
     /// How long it took to write the files.
     pub writing_time: Duration,
+    verification_warnings: Vec<Diagnostic>,
 }
 
 impl Written {
-    /// The model's warnings, then the array's.
+    /// The model's warnings, then the array's, then those of verification.
     pub fn warnings(&self) -> impl Iterator<Item = &Diagnostic> {
         let of_array = self.c_array.iter().flat_map(|array| &array.warnings);
-        self.model.report().warnings.iter().chain(of_array)
+        let of_model = self.model.report().warnings.iter();
+        of_model.chain(of_array).chain(&self.verification_warnings)
     }
 }
 
@@ -77,7 +79,7 @@ impl Source {
                 .report(phase, 0, None)
                 .map_err(Error::from_internal)
         };
-        let mut verified = Vec::new();
+        let mut verified = Comparison::default();
         if outputs.verify {
             begin(Phase::Verifying)?;
             verified = self.verify_model(&model, options, outputs)?;
@@ -94,7 +96,8 @@ impl Source {
         Ok(Written {
             model,
             c_array,
-            verified,
+            verified: verified.outputs,
+            verification_warnings: verified.warnings,
             writing_time: start.elapsed(),
         })
     }
@@ -172,7 +175,7 @@ impl Source {
         model: &Model,
         options: &Options,
         outputs: &Outputs,
-    ) -> Result<Vec<Agreement>, Error> {
+    ) -> Result<Comparison, Error> {
         let source = Options {
             progress: None,
             ..options.clone()
@@ -184,7 +187,7 @@ impl Source {
         };
         let comparison = super::verify(self, &Source::from_bytes(model.to_bytes())?, &check)?;
         let Some(failure) = comparison.failures.first() else {
-            return Ok(comparison.outputs);
+            return Ok(comparison);
         };
 
         let mut problem = diagnostic!(FailsVerification, "the model fails --verify: {failure}");

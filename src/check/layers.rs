@@ -61,10 +61,10 @@ impl<'a> Trace<'a> {
     }
 }
 
-/// The tensor itself, or runs from all over it.
+/// A copy of the tensor, or of runs from all over it. Even a small one is copied, since it may be a view of a large one.
 fn excerpt(tensor: &Tensor, most_elements: usize) -> Tensor {
     if tensor.len() <= most_elements {
-        return tensor.clone();
+        return tensor.take(tensor.shape(), tensor.len(), [0]);
     }
     let runs = most_elements / EXCERPT_RUN;
     let last_start = tensor.len() - EXCERPT_RUN;

@@ -212,6 +212,8 @@ impl GraphDiff<'_> {
         if let Some(detail) = self.weight_change(own, other) {
             self.note(ChangeKind::Weights, subject, format!("{place}: {detail}"));
         }
+        let constants = [self.first.as_constant(own), self.second.as_constant(other)];
+        constants.into_iter().flatten().for_each(Tensor::release);
     }
 
     fn weight_change(&self, own: Value, other: Value) -> Option<String> {

@@ -39,6 +39,8 @@ pub struct Pair<'a> {
     pub second_inputs: Vec<usize>,
     pub second_outputs: Vec<Option<usize>>,
 
+    pub has_detections: bool,
+
     outputs: Outputs,
     /// The second model's outputs against those in the data.
     pub expected: Outputs,
@@ -80,6 +82,7 @@ impl<'a> Pair<'a> {
             input_types,
             second_inputs,
             second_outputs,
+            has_detections: are_detections.contains(&true),
             outputs: Outputs::new(&are_detections),
             expected: Outputs::new(&are_detections),
             layers: Layers::default(),

@@ -15,6 +15,8 @@ const MOST_INPUT_ELEMENTS: usize = 1 << 22;
 const STEPS_WITH_STATE: usize = 4;
 /// How many a model without state gets, if it has no open sizes to vary.
 const STEPS_AT_ONE_SIZE: usize = 2;
+/// A detector gets this many times more, so that one box on the edge of being kept does not decide its figure.
+const DETECTOR_FACTOR: usize = 4;
 
 const ADVICE: &str = "on seeded inputs; --data gives real ones, and --shape other sizes";
 
@@ -61,11 +63,7 @@ fn run_at_several_sizes(bench: &mut Bench, pair: usize, inventor: &mut Inventor)
         len <= MOST_INPUT_ELEMENTS
     };
     large.retain(|shapes| !usual.contains(shapes) && shapes.iter().all(is_small));
-    let steps = match (bench.has_state(), usual.len()) {
-        (true, _) => STEPS_WITH_STATE,
-        (false, 1) => STEPS_AT_ONE_SIZE,
-        (false, _) => 1,
-    };
+    let steps = steps_at_each_size(bench, pair, usual.len());
 
     let elements_before = bench.elements;
     let mut trial = Trial::default();
@@ -93,6 +91,19 @@ fn run_at_several_sizes(bench: &mut Bench, pair: usize, inventor: &mut Inventor)
         bench.run(&calls, &mut drop).context(ADVICE)?;
     }
     Ok(trial)
+}
+
+fn steps_at_each_size(bench: &Bench, pair: usize, size_count: usize) -> usize {
+    let steps = match (bench.has_state(), size_count) {
+        (true, _) => STEPS_WITH_STATE,
+        (false, 1) => STEPS_AT_ONE_SIZE,
+        (false, _) => 1,
+    };
+    if bench.pairs[pair].has_detections {
+        steps * DETECTOR_FACTOR
+    } else {
+        steps
+    }
 }
 
 /// The shapes of a signature's inputs at each of `sizes`, without repeats.
