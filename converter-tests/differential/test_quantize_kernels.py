@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import convert, freeze, integers, normal, rng, save_data
+from harness import convert, freeze, integers, normal, refusal, rng, save_data
 from quantizing import (
     MASK,
     STORED,
@@ -165,7 +165,12 @@ WITHOUT_KERNEL = {
 def test_an_op_without_a_kernel_becomes_others(name, mode):
     (x, y), function = images(), WITHOUT_KERNEL[name]
     source = freeze(function, x, y, shapes=[[1, None, 6, 4]] * 2)
-    converted = convert(*source, *flags_for(mode, save_data(x0=x, x1=y)), "--integer-only")
+    flags = [*flags_for(mode, save_data(x0=x, x1=y)), "--integer-only"]
+    if (name, mode) == ("DIV", "int8"):
+        # One scale cannot hold a third of x beside a hundred times x.
+        assert "columns 0, 2" in refusal(*source, *flags)
+        flags += ["--min-snr", "-inf"]
+    converted = convert(*source, *flags)
     assert not converted.ops[name] and worst_snr(converted.path, function, [[x, y]]) > 28
 
 
