@@ -185,7 +185,7 @@ def test_the_frozen_ssd_recipe_in_python_and_as_flags(frozen_ssd):
         ("--target micro", "use `tf2lite convert`"),
         ("--input_arrays", "needs a value"),
         ("--help", "Usage:"),
-        ("--input_shapes=1,16,16,1", "one item for each"),
+        ("--input_shapes=1,16,16,1:1,8", "one item for each"),
     ],
 )
 def test_old_flags(flags, outcome):
