@@ -89,6 +89,24 @@ def test_lookup_table_drops_axes():
     assert result(unguarded, x, xnnpack=True).shape == (4, 8)
 
 
+def test_long_row_sums_overflow():
+    def drop_last_axis(model):
+        graph = model.subgraphs[0]
+        [expand], [mean] = ops_named(model, "EXPAND_DIMS"), ops_named(model, "MEAN")
+        [squeeze] = ops_named(model, "SQUEEZE")
+        mean.inputs, mean.outputs = [expand.inputs[0], mean.inputs[1]], squeeze.outputs
+        graph.operators = [op for op in graph.operators if op not in (expand, squeeze)]
+
+    x = normal(2, 20_000) / 100 - 1
+    source = freeze(lambda x: tf.reduce_mean(x, 1), x)
+    guarded = convert(*source, "--quantize", "int8", "--calibration", save_data(x0=x[None])).path
+    unguarded = edited(guarded, drop_last_axis)
+    assert snr(result(guarded, x, xnnpack=True), x.mean(1)) > 40
+    assert snr(result(unguarded, x, xnnpack=False), x.mean(1)) > 40
+    if snr(result(unguarded, x, xnnpack=True), x.mean(1)) > 20:
+        pytest.skip("XNNPACK has the fault with AVX2, and picks another kernel on this processor")
+
+
 def test_resize_breaks_xnnpack():
     def model(x):
         return tf.tanh(tf.cast(tf.cast(x, tf.float16), tf.float32) @ fixed(3, 4))

@@ -40,15 +40,23 @@ pub fn guard_corners(module: &mut Module, findings: &mut Findings) -> Result<()>
 struct Survey {
     contents: Vec<GraphContents>,
     attention: Vec<Vec<Attention>>,
+    /// Whether the module rounds any activation to integers.
+    is_rounded: bool,
 }
 
 impl Survey {
     fn of(module: &Module) -> Survey {
         let contents = contents::analyze(module);
         let attention = attention::analyze(module, &contents);
+        let rounds = |graph: &Graph| {
+            graph
+                .ops()
+                .any(|op| op.code == Code::Dequantize && graph.as_constant(op.inputs[0]).is_none())
+        };
         Survey {
             contents,
             attention,
+            is_rounded: module.graphs.iter().any(rounds),
         }
     }
 }
@@ -60,6 +68,7 @@ struct Candidate<'a> {
     contents: &'a GraphContents,
     /// By value.
     attention: &'a [Attention],
+    is_rounded: bool,
 }
 
 impl Candidate<'_> {
@@ -100,6 +109,7 @@ fn repair<Repair>(
                     op,
                     contents: &survey.contents[index],
                     attention: &survey.attention[index],
+                    is_rounded: survey.is_rounded,
                 };
                 Some((id, choose(&candidate)?))
             })

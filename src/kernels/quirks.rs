@@ -20,6 +20,8 @@ pub enum Quirk {
     /// space a wrong shape. Of the built-in kernels, a softmax of no elements crashes, and an integer SUM of none
     /// leaves its result as it was.
     FailsOnEmptyOperands,
+    /// XNNPACK overflows as it sums int8 along the last axes, if they have many elements.
+    LongRowSumsOverflow,
     /// Resizing an input takes XNNPACK's changes back, wrongly around loops, branches and float16 tensors.
     ResizeBreaksXnnpack,
 }
@@ -33,6 +35,7 @@ impl Platform {
             | Quirk::BlocksSkipActivation
             | Quirk::SquaresTransposeWrongly
             | Quirk::FailsOnEmptyOperands
+            | Quirk::LongRowSumsOverflow
             | Quirk::LookupTableDropsAxes => true,
             Quirk::ResizeBreaksXnnpack => self.release.is_some_and(Release::is_old),
         }

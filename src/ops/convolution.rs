@@ -1,9 +1,10 @@
 //! Convolutions and pools: ops that slide a window over an image with its channels last.
 
 mod eval;
-mod grid;
+mod taps;
 mod window;
 
+pub use taps::Taps;
 pub use window::Window;
 
 use super::Site;

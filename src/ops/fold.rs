@@ -101,6 +101,27 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
 
 /// Runs one op. `None` is an absent operand.
 pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+    with_site(code, attrs, operands, |row, site| {
+        let empty: Option<Vec<_>> = site.outputs.iter().map(|ty| empty_tensor(ty)).collect();
+        match empty {
+            Some(empty) if !empty.is_empty() => Ok(empty),
+            _ => compute(row, site),
+        }
+    })
+}
+
+/// The shape that [`evaluate`] would give the first result. It fails on the same invalid operands.
+pub fn result_shape(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<usize>> {
+    with_site(code, attrs, operands, |_, site| site.output_shape())
+}
+
+/// Calls `f` with the op's row and a site whose result types are inferred.
+fn with_site<T>(
+    code: Code,
+    attrs: &Attrs,
+    operands: &[Option<Tensor>],
+    f: impl FnOnce(&Row, &Site) -> Result<T>,
+) -> Result<T> {
     let row = super::row(code)?;
     let facts: Vec<_> = operands
         .iter()
@@ -117,10 +138,7 @@ pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Resul
     }
 
     site.outputs = types.iter().collect();
-    match types.iter().map(empty_tensor).collect::<Option<Vec<_>>>() {
-        Some(empty) if !empty.is_empty() => Ok(empty),
-        _ => compute(row, &site),
-    }
+    f(row, &site)
 }
 
 fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {

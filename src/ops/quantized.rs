@@ -1,6 +1,6 @@
 //! The ops that convert between real numbers and their stored forms.
 //!
-//! The evaluator rounds every quantized result and restores every quantized operand, so to it two of them do nothing.
+//! A row sees only real numbers, so to it QUANTIZE and DEQUANTIZE do nothing.
 
 use super::row::Row;
 use super::{Builder, Site};

@@ -47,5 +47,5 @@ fn eval_lstm(s: &Site) -> Result<Tensor> {
     let operands: Vec<_> = (0..s.arity())
         .map(|operand| s.has(operand).then(|| s.tensor(operand).clone()))
         .collect();
-    Ok(lstm::run(s.attrs, &operands, None)?.sequence)
+    Ok(lstm::run(s.attrs, &operands)?.sequence)
 }

@@ -19,6 +19,7 @@ mod repair;
 mod scales;
 mod settings;
 mod sites;
+mod sums;
 mod whole_numbers;
 
 pub use measure::Accuracy;

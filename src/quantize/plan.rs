@@ -65,10 +65,18 @@ pub enum Operand {
     Plain,
     /// The tensor in this form, which all ops that want the same share.
     Stored(Storage),
+    /// The same, and then clamped to a bound beyond which the op's kernel fails the run.
+    Bounded(Storage, Bound),
     /// A constant in a form that is made for this op alone: its weights or its bias.
     Own(Storage),
     /// A constant that is stored in this form, and restored to float32 as the model runs.
     Restored(Storage),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bound {
+    AtLeast(f32),
+    AtMost(f32),
 }
 
 /// Which ops take the float op's place.
@@ -155,7 +163,9 @@ impl Operand {
     /// The form in which the op's kernel gets the operand, unless that is the plain one.
     pub fn storage(&self) -> Option<&Storage> {
         match self {
-            Operand::Stored(storage) | Operand::Own(storage) => Some(storage),
+            Operand::Stored(storage) | Operand::Bounded(storage, _) | Operand::Own(storage) => {
+                Some(storage)
+            }
             Operand::Plain | Operand::Restored(_) => None,
         }
     }
@@ -178,6 +188,9 @@ impl fmt::Display for OpPlan {
                 Operand::Plain => {}
                 Operand::Stored(storage) | Operand::Own(storage) => {
                     write!(f, "; operand {position} is {storage}")?
+                }
+                Operand::Bounded(storage, bound) => {
+                    write!(f, "; operand {position} is {storage}, {bound:?}")?
                 }
                 Operand::Restored(storage) => {
                     write!(f, "; operand {position} is restored from {storage}")?

@@ -72,6 +72,17 @@ impl Tensor {
         Cow::Owned(values)
     }
 
+    /// The elements in memory of their own, which is aligned, so that [`values`](Self::values) can lend them.
+    pub fn copied(&self) -> Tensor {
+        let mut words = vec![0u64; self.byte_len().div_ceil(size_of::<u64>())];
+        self.read(
+            0,
+            &mut bytemuck::cast_slice_mut(&mut words)[..self.byte_len()],
+        );
+        let bytes = Bytes::from_owner(Owned(words)).slice(..self.byte_len());
+        Tensor::new(self.dtype, &self.shape, Data::Stored(bytes))
+    }
+
     /// The value that every element of a non-empty real tensor has.
     pub fn uniform_value(&self) -> Option<f64> {
         /// Weights differ within their first few elements, so they are never read whole.
@@ -117,7 +128,7 @@ pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) {
             _ => convert_each(from, source, to, out),
         } };
     }
-    specialized!(F32 F16, F16 F32, F32 F64, F64 F32, I8 F32, I16 F32, I32 I64)
+    specialized!(F32 F16, F16 F32, F32 F64, F64 F32, I4 F32, I4 I8, I8 F32, U8 F32, I16 F32, I32 I64)
 }
 
 #[inline(always)]

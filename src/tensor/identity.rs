@@ -29,7 +29,7 @@ fn same_data(a: &Data, b: &Data) -> bool {
         (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
         (Data::Scaled(a), Data::Scaled(b)) => a == b,
         (Data::Cast(a), Data::Cast(b)) => a == b,
-        (Data::Rounded(a), Data::Rounded(b)) => a == b,
+        (Data::Rounded(a), Data::Rounded(b)) | (Data::Restored(a), Data::Restored(b)) => a == b,
         _ => false,
     }
 }
@@ -53,7 +53,7 @@ impl Hash for Data {
             }
             Data::Stored(bytes) | Data::Splat(bytes) => bytes.hash(state),
             Data::Strings(strings) => strings.hash(state),
-            Data::Rounded(rounding) => rounding.base.hash(state),
+            Data::Rounded(conversion) | Data::Restored(conversion) => conversion.base.hash(state),
             Data::Strided(view) => (&view.layout, &view.base).hash(state),
             Data::Scaled(scaled) => scaled.base.hash(state),
             Data::Cast(base) => base.hash(state),

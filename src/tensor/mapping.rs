@@ -59,7 +59,7 @@ impl Tensor {
         match &self.content.data {
             Data::Stored(bytes) => release(bytes),
             Data::Strided(view) => view.base.release(),
-            Data::Rounded(rounding) => rounding.base.release(),
+            Data::Rounded(conversion) | Data::Restored(conversion) => conversion.base.release(),
             Data::Scaled(scaled) => scaled.base.release(),
             Data::Cast(base) => base.release(),
             Data::Strings(_) | Data::Splat(_) => {}

@@ -1,6 +1,6 @@
 //! Constant tensors. A large one is a view of a mapped file, or a recipe over one, and is not read until it is written.
 //!
-//! A recipe is an operation that has not run yet: strides, a scale per channel, a cast or a rounding, on a base that may be
+//! A recipe is an operation that has not run yet: strides, a scale per channel, a cast, rounding or restoring, on a base that may be
 //! a recipe itself. [`Tensor::read`] computes any range of its elements, so the writer can run it in chunks on all cores.
 
 mod dtype;
@@ -62,7 +62,8 @@ enum Data {
     Strided(Strided),
     Scaled(scaled::Scaled),
     Cast(Tensor),
-    Rounded(quantized::Rounding),
+    Rounded(quantized::Conversion),
+    Restored(quantized::Conversion),
 }
 
 pub fn check_rank(rank: usize) -> Result<()> {
@@ -202,7 +203,8 @@ impl Tensor {
                 .chunks_exact_mut(size)
                 .for_each(|slot| slot.copy_from_slice(element)),
             Data::Strided(view) => view.read(start, out),
-            Data::Rounded(rounding) => rounding.read(self.dtype, start, out),
+            Data::Rounded(rounding) => rounding.read_rounded(self.dtype, start, out),
+            Data::Restored(restoring) => restoring.read_restored(start, out),
             Data::Scaled(scaled) => scaled.read(start, out),
             Data::Cast(base) => {
                 let mut source = vec![0; out.len() / size * base.dtype.size()];

@@ -98,9 +98,9 @@ impl Hash for Quantization {
     }
 }
 
-/// The recipe that rounds a float32 tensor.
+/// The recipe that rounds a float32 tensor, or restores one.
 #[derive(Debug, PartialEq)]
-pub(super) struct Rounding {
+pub(super) struct Conversion {
     pub base: Tensor,
     quantization: Quantization,
     run: usize,
@@ -126,45 +126,43 @@ impl DType {
 impl Tensor {
     /// Rounds half away from zero and saturates, as the runtime does. `quantization` must fit the shape.
     pub fn quantized(&self, quantization: &Quantization, dtype: DType) -> Tensor {
-        let rounding = Rounding {
-            base: self.cast(DType::F32),
-            quantization: quantization.clone(),
-            run: quantization.run(&self.shape),
-        };
+        let rounding = Conversion::new(self.cast(DType::F32), quantization);
         Tensor::recipe(dtype, &self.shape, Data::Rounded(rounding))
-    }
-
-    /// The real numbers that remain after storing the tensor as `dtype`.
-    pub fn rounded(&self, quantization: &Quantization, dtype: DType) -> Tensor {
-        if quantization.is_per_channel() || dtype.size() > 2 {
-            return self
-                .quantized(quantization, dtype)
-                .dequantized(quantization);
-        }
-
-        let (scale, zero_point) = quantization.of_run(0);
-        let grid = Grid::new(scale, zero_point, dtype);
-        let reals = self.values::<f32>();
-        let rounded = reals
-            .iter()
-            .map(|&real| (grid.shifted_steps(real) - SHIFT) * scale);
-        Tensor::from_vec(&self.shape, rounded.collect())
     }
 
     /// As float32. `quantization` must fit the shape.
     pub fn dequantized(&self, quantization: &Quantization) -> Tensor {
-        let mut values = self.values::<f32>().into_owned();
-        for (number, run) in values.chunks_mut(quantization.run(&self.shape)).enumerate() {
-            let (scale, zero_point) = quantization.of_run(number);
-            run.iter_mut()
-                .for_each(|value| *value = (*value - zero_point as f32) * scale);
-        }
-        Tensor::from_vec(&self.shape, values)
+        let restoring = Conversion::new(self.clone(), quantization);
+        Tensor::recipe(DType::F32, &self.shape, Data::Restored(restoring))
     }
 }
 
-impl Rounding {
-    pub fn read(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
+impl Conversion {
+    fn new(base: Tensor, quantization: &Quantization) -> Conversion {
+        Conversion {
+            run: quantization.run(base.shape()),
+            quantization: quantization.clone(),
+            base,
+        }
+    }
+
+    pub fn read_restored(&self, mut index: usize, out: &mut [u8]) {
+        self.base.cast(DType::F32).read(index, out);
+        let (mut values, _) = out.as_chunks_mut();
+        while !values.is_empty() {
+            let len = (self.run - index % self.run).min(values.len());
+            let (scale, zero_point) = self.quantization.of_run(index / self.run);
+            let (part, rest) = values.split_at_mut(len);
+            for value in part {
+                *value = ((f32::from_le_bytes(*value) - zero_point as f32) * scale).to_le_bytes();
+            }
+
+            index += len;
+            values = rest;
+        }
+    }
+
+    pub fn read_rounded(&self, dtype: DType, mut index: usize, mut out: &mut [u8]) {
         let reals = self.reals(index, out.len() / dtype.size());
         let mut reals = &reals[..];
         while !reals.is_empty() {

@@ -34,7 +34,9 @@ pub fn choose(candidate: &Candidate) -> Option<Replacement> {
     match candidate.op.code {
         Code::FloorDiv => {
             let may_fail = candidate.operand(1).zero != Cause::Never;
-            (may_fail && attention.fate != Fate::Shown).then_some(Replacement::DivideAndFloor)
+            // Rounding makes zeros of divisors that TensorFlow divides by.
+            let could_be_finite = attention.fate != Fate::Shown || candidate.is_rounded;
+            (may_fail && could_be_finite).then_some(Replacement::DivideAndFloor)
         }
         Code::Rsqrt => {
             let zero = candidate.operand(0).zero;

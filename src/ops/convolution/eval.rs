@@ -4,7 +4,7 @@
 //! are multiplied by the filter (im2col). A transposed one does the reverse: its product gives patches, which are added
 //! into the image (col2im). Depthwise convolutions and pools do not mix channels, so they walk the taps directly.
 
-use super::grid::Grid;
+use super::taps::Taps;
 use super::{BIAS, FILTER, INPUT, TRANSPOSED_BIAS, TRANSPOSED_INPUT};
 use crate::ops::Site;
 use crate::ops::elementwise::bounds;
@@ -87,16 +87,16 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
     let x = floats(s.tensor(INPUT))?;
     let input_shape = s.tensor(INPUT).shape();
     let output_shape = s.output_shape()?;
-    let grid = Grid::new(s.attrs, input_shape, &output_shape, size);
+    let taps = Taps::new(s.attrs, input_shape, &output_shape, size);
 
     let inputs = channels(input_shape);
     let outputs = channels(&output_shape);
     let depth = inputs / groups.len();
-    let patch_len = grid.taps() * depth;
+    let patch_len = taps.count() * depth;
 
     by_blocks(s, &bias(s, outputs), |first, out| {
         let pixels = out.len() / outputs;
-        if grid.is_pointwise() && groups.len() == 1 {
+        if taps.is_pointwise() && groups.len() == 1 {
             // Each pixel is its own patch.
             let patches = Matrix::new(&x[first * inputs..], pixels, inputs);
             multiply(patches, groups[0], out, outputs);
@@ -107,7 +107,7 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
         let mut patches = vec![0.0; pixels * patch_len];
         for (group, &weights) in groups.iter().enumerate() {
             for (pixel, patch) in (first..).zip(patches.chunks_mut(patch_len.max(1))) {
-                grid.for_taps(pixel, |tap, source| {
+                taps.for_taps(pixel, |tap, source| {
                     let values = &x[source * inputs + group * depth..][..depth];
                     patch[tap * depth..][..depth].copy_from_slice(values);
                 });
@@ -124,7 +124,7 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
     let output_shape = s.output_shape()?;
     let filter = floats(s.tensor(FILTER))?;
     let size = &s.tensor(FILTER).shape()[1..3];
-    let grid = Grid::new(s.attrs, input.shape(), &output_shape, size);
+    let taps = Taps::new(s.attrs, input.shape(), &output_shape, size);
     let outputs = channels(&output_shape);
 
     // With each channel repeated once per output, the inner loop pairs up three plain rows.
@@ -139,7 +139,7 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
             #[inline(always)]
             || {
                 for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
-                    add_depthwise_window(sums, &grid, pixel, &x, &filter);
+                    add_depthwise_window(sums, &taps, pixel, &x, &filter);
                 }
             },
         )
@@ -148,9 +148,9 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
 
 /// Adds the window of an output pixel to its `sums`. `x` and `filter` have as many channels as that pixel.
 #[inline(always)]
-fn add_depthwise_window(sums: &mut [f32], grid: &Grid, pixel: usize, x: &[f32], filter: &[f32]) {
+fn add_depthwise_window(sums: &mut [f32], taps: &Taps, pixel: usize, x: &[f32], filter: &[f32]) {
     let channels = sums.len();
-    grid.for_taps(
+    taps.for_taps(
         pixel,
         #[inline(always)]
         |tap, source| {
@@ -181,10 +181,10 @@ fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
 
     // The window slides over the output, and each of its positions is an input pixel.
     let size = &filter.shape()[..filter.rank() - 2];
-    let grid = Grid::new(s.attrs, &output_shape, input_shape, size);
+    let taps = Taps::new(s.attrs, &output_shape, input_shape, size);
     let inputs = channels(input_shape);
     let outputs = channels(&output_shape);
-    let patch_len = grid.taps() * outputs;
+    let patch_len = taps.count() * outputs;
 
     let mut out = repeated_bias(s, TRANSPOSED_BIAS)?;
     for (index, block) in x.chunks(TRANSPOSED_BLOCK * inputs.max(1)).enumerate() {
@@ -196,7 +196,7 @@ fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
 
         let first = index * TRANSPOSED_BLOCK;
         for (pixel, patch) in (first..).zip(patches.chunks(patch_len.max(1))) {
-            grid.for_taps(pixel, |tap, target| {
+            taps.for_taps(pixel, |tap, target| {
                 let sums = &mut out[target * outputs..][..outputs];
                 for (sum, value) in sums.iter_mut().zip(&patch[tap * outputs..]) {
                     *sum += value;
@@ -234,13 +234,13 @@ fn pool(
     let x = floats(s.tensor(INPUT))?;
     let output_shape = s.output_shape()?;
     let size = [FILTER_HEIGHT, FILTER_WIDTH].map(|key| s.attr(key) as usize);
-    let grid = Grid::new(s.attrs, s.tensor(INPUT).shape(), &output_shape, &size);
+    let taps = Taps::new(s.attrs, s.tensor(INPUT).shape(), &output_shape, &size);
     let channels = channels(&output_shape);
 
     by_blocks(s, &vec![start; channels], |first, out| {
         for (pixel, results) in (first..).zip(out.chunks_mut(channels)) {
             let mut count = 0;
-            grid.for_taps(pixel, |_, source| {
+            taps.for_taps(pixel, |_, source| {
                 for (result, &value) in results.iter_mut().zip(&x[source * channels..]) {
                     *result = combine(*result, value);
                 }

@@ -1,4 +1,4 @@
-//! The operands of UNIDIRECTIONAL_SEQUENCE_LSTM, and what its float and integer kernels compute.
+//! The operands of UNIDIRECTIONAL_SEQUENCE_LSTM, and what its float kernel computes.
 //!
 //! At each step, four gates each take a weighted sum of the input and of the last output. From those,
 //!
@@ -6,8 +6,6 @@
 //! cell   = sigmoid(forget gate) * cell + sigmoid(input gate) * tanh(cell gate)
 //! output = sigmoid(output gate) * tanh(cell)
 //! ```
-//!
-//! The integer kernel is modelled by the same float32 arithmetic, rounded wherever that kernel stores an integer.
 
 use crate::error::unsupported;
 use crate::ir::Attrs;
@@ -28,20 +26,63 @@ pub const STATES: Range<usize> = 18..20;
 pub const OPERANDS: usize = 24;
 
 // The places of the gates within each range.
-const INPUT_GATE: usize = 0;
-const FORGET_GATE: usize = 1;
-const CELL_GATE: usize = 2;
-const OUTPUT_GATE: usize = 3;
+pub const INPUT_GATE: usize = 0;
+pub const FORGET_GATE: usize = 1;
+pub const CELL_GATE: usize = 2;
+pub const OUTPUT_GATE: usize = 3;
 
 /// The integer kernel sums a gate in int16 with this scale, so it saturates at 8.
 pub const GATE_SCALE: f32 = 1.0 / 4096.0;
 
-/// How the integer kernel stores its states between steps.
-#[derive(Clone, Copy)]
-pub struct StoredStates {
-    pub output_scale: f32,
-    pub output_zero_point: i64,
-    pub cell_scale: f32,
+/// The extents of the input.
+pub struct Sequence {
+    pub batch: usize,
+    steps: usize,
+    pub depth: usize,
+    is_time_major: bool,
+}
+
+impl Sequence {
+    pub fn of(attrs: &Attrs, input: &Tensor) -> Result<Sequence> {
+        let [first, second, depth] = input
+            .shape()
+            .try_into()
+            .ok()
+            .context("its input must have rank 3")?;
+        let is_time_major = attrs.get(TIME_MAJOR);
+        let [steps, batch] = if is_time_major {
+            [first, second]
+        } else {
+            [second, first]
+        };
+        Ok(Sequence {
+            batch,
+            steps,
+            depth,
+            is_time_major,
+        })
+    }
+
+    pub fn result_shape(&self, units: usize) -> Result<[usize; 3]> {
+        let shape = if self.is_time_major {
+            [self.steps, self.batch, units]
+        } else {
+            [self.batch, self.steps, units]
+        };
+        checked_len(&shape)?;
+        Ok(shape)
+    }
+
+    /// The rows of the input, and of the result, that an item of the batch has, step by step.
+    pub fn rows_of(&self, item: usize) -> impl Iterator<Item = usize> {
+        (0..self.steps).map(move |step| {
+            if self.is_time_major {
+                step * self.batch + item
+            } else {
+                item * self.steps + step
+            }
+        })
+    }
 }
 
 pub struct Run {
@@ -61,48 +102,36 @@ pub fn is_plain(attrs: &Attrs, has: impl Fn(usize) -> bool) -> bool {
         && (0..OPERANDS).all(|operand| has(operand) == is_needed(operand))
 }
 
-/// All tensors are real ones. With `stored`, they are rounded wherever the integer kernel loses precision.
-pub fn run(
-    attrs: &Attrs,
-    operands: &[Option<Tensor>],
-    stored: Option<StoredStates>,
-) -> Result<Run> {
+pub fn check_plain(attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<()> {
     if !is_plain(attrs, |index| operand(operands, index).is_some()) {
         unsupported!(
             "only an LSTM with tanh, and without peepholes, projection or normalization, can be evaluated"
         );
     }
+    Ok(())
+}
 
+pub fn run(attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Run> {
+    check_plain(attrs, operands)?;
     let input = operand(operands, INPUT).context("it has no input")?;
-    let [first, second, depth] = input
-        .shape()
-        .try_into()
-        .ok()
-        .context("its input must have rank 3")?;
-    let time_major = attrs.get(TIME_MAJOR);
-    let steps = if time_major { first } else { second };
-    let batch = if time_major { second } else { first };
+    let sequence = Sequence::of(attrs, input)?;
+    let Sequence { batch, depth, .. } = sequence;
 
-    let layer = Layer::new(attrs, operands, depth, stored)?;
+    let layer = Layer::new(attrs, operands, depth)?;
     let units = layer.units;
     let initial_states = values_of(operands, STATES, batch * units)?;
     let mut outputs = initial_states[0].to_vec();
     let mut cells = initial_states[1].to_vec();
 
     let x = input.values::<f32>();
-    let sequence_shape = [first, second, units];
-    let mut sequence = vec![0.0; checked_len(&sequence_shape)?];
+    let shape = sequence.result_shape(units)?;
+    let mut results = vec![0.0; shape.iter().product()];
     let mut cell_peak = 0f32;
     for item in 0..batch {
         let output = &mut outputs[item * units..][..units];
         let cell = &mut cells[item * units..][..units];
-        for step in 0..steps {
-            let row = if time_major {
-                step * batch + item
-            } else {
-                item * steps + step
-            };
-            let next_output = &mut sequence[row * units..][..units];
+        for row in sequence.rows_of(item) {
+            let next_output = &mut results[row * units..][..units];
             layer.step(&x[row * depth..][..depth], output, cell, next_output);
             output.copy_from_slice(next_output);
             cell_peak = cell.iter().fold(cell_peak, |peak, x| peak.max(x.abs()));
@@ -110,7 +139,7 @@ pub fn run(
     }
 
     Ok(Run {
-        sequence: Tensor::from_vec(&sequence_shape, sequence),
+        sequence: Tensor::from_vec(&shape, results),
         states: [outputs, cells].map(|state| Tensor::from_vec(&[batch, units], state)),
         cell_peak,
     })
@@ -143,16 +172,10 @@ struct Layer<'a> {
     recurrent_weights: Vec<Cow<'a, [f32]>>,
     biases: Vec<Cow<'a, [f32]>>,
     cell_clip: f32,
-    stored: Option<StoredStates>,
 }
 
 impl<'a> Layer<'a> {
-    fn new(
-        attrs: &Attrs,
-        operands: &'a [Option<Tensor>],
-        depth: usize,
-        stored: Option<StoredStates>,
-    ) -> Result<Self> {
+    fn new(attrs: &Attrs, operands: &'a [Option<Tensor>], depth: usize) -> Result<Self> {
         let units = operand(operands, BIASES.start).map_or(0, Tensor::len);
         let clip = attrs.get(CELL_CLIP);
         Ok(Layer {
@@ -161,7 +184,6 @@ impl<'a> Layer<'a> {
             recurrent_weights: values_of(operands, RECURRENT_WEIGHTS, units * units)?,
             biases: values_of(operands, BIASES, units)?,
             cell_clip: if clip > 0.0 { clip } else { f32::INFINITY },
-            stored,
         })
     }
 
@@ -172,10 +194,8 @@ impl<'a> Layer<'a> {
 
             let kept = sigmoid(sum(FORGET_GATE)) * cell[unit];
             let added = sigmoid(sum(INPUT_GATE)) * sum(CELL_GATE).tanh();
-            cell[unit] = self
-                .round_cell(kept + added)
-                .clamp(-self.cell_clip, self.cell_clip);
-            output[unit] = self.round_output(sigmoid(sum(OUTPUT_GATE)) * cell[unit].tanh());
+            cell[unit] = (kept + added).clamp(-self.cell_clip, self.cell_clip);
+            output[unit] = sigmoid(sum(OUTPUT_GATE)) * cell[unit].tanh();
         }
     }
 
@@ -184,47 +204,13 @@ impl<'a> Layer<'a> {
         let input_weights = &self.input_weights[gate][unit * x.len()..][..x.len()];
         let recurrent_weights = &self.recurrent_weights[gate][unit * self.units..][..self.units];
 
-        let from_input = self.round_gate(dot(input_weights, x) + self.biases[gate][unit]);
-        self.round_gate(from_input + dot(recurrent_weights, last_output))
-    }
-
-    fn round_gate(&self, real: f32) -> f32 {
-        match self.stored {
-            Some(_) => round_to_int16(real, GATE_SCALE),
-            None => real,
-        }
-    }
-
-    fn round_cell(&self, real: f32) -> f32 {
-        match self.stored {
-            Some(stored) => round_to_int16(real, stored.cell_scale),
-            None => real,
-        }
-    }
-
-    fn round_output(&self, real: f32) -> f32 {
-        match self.stored {
-            Some(stored) => round_to_int8(real, stored.output_scale, stored.output_zero_point),
-            None => real,
-        }
+        let from_input = dot(input_weights, x) + self.biases[gate][unit];
+        from_input + dot(recurrent_weights, last_output)
     }
 }
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
-}
-
-fn round_to_int8(real: f32, scale: f32, zero_point: i64) -> f32 {
-    let lowest = f32::from(i8::MIN) - zero_point as f32;
-    let highest = f32::from(i8::MAX) - zero_point as f32;
-    (real / scale).round().clamp(lowest, highest) * scale
-}
-
-fn round_to_int16(real: f32, scale: f32) -> f32 {
-    (real / scale)
-        .round()
-        .clamp(i16::MIN.into(), i16::MAX.into())
-        * scale
 }
 
 /// Of slices of one length. Separate sums let the loop vectorize.

@@ -1,8 +1,10 @@
 //! The forms that one tensor of the float graph has in the new one, and the conversions between them.
 
 use super::Rebuilder;
-use crate::ir::Value;
-use crate::quantize::plan::{Operand, Storage};
+use crate::ir::{Attrs, Value};
+use crate::quantize::plan::{Bound, Operand, Storage};
+use crate::schema::Code;
+use crate::tensor::Tensor;
 use anyhow::{Context, Result};
 
 /// The new values that stand for one old one.
@@ -44,6 +46,10 @@ impl Rebuilder<'_> {
         match planned {
             Operand::Plain => self.plain(old),
             Operand::Stored(storage) => self.stored(old, storage),
+            Operand::Bounded(storage, bound) => {
+                let stored = self.stored(old, storage)?;
+                self.bounded(stored, storage, *bound)
+            }
             Operand::Own(storage) => self.converted(old, storage),
             Operand::Restored(storage) => self.restored(old, storage),
         }
@@ -90,6 +96,25 @@ impl Rebuilder<'_> {
             .or(forms.first_stored())
             .context("a tensor is read that nothing computes")?;
         self.quantize(source, storage)
+    }
+
+    pub(super) fn bounded(
+        &mut self,
+        stored: Value,
+        storage: &Storage,
+        bound: Bound,
+    ) -> Result<Value> {
+        let (code, limit) = match bound {
+            Bound::AtLeast(limit) => (Code::Maximum, limit),
+            Bound::AtMost(limit) => (Code::Minimum, limit),
+        };
+        let limit = self
+            .b
+            .add_value(storage.fact_of(&Tensor::scalar(limit).into()));
+        let ty = self.b.ty(stored).clone();
+        Ok(self
+            .b
+            .emit_declared(code, &[stored, limit], Attrs::default(), vec![ty])?[0])
     }
 
     fn restored(&mut self, old: Value, storage: &Storage) -> Result<Value> {

@@ -7,7 +7,7 @@ mod forms;
 mod lookup;
 mod lstm;
 
-use super::plan::{Form, GraphPlan, OpPlan, Operand, Plan, Port, Precision, Storage};
+use super::plan::{Bound, Form, GraphPlan, OpPlan, Operand, Plan, Port, Precision, Storage};
 use super::sites::is_trained_range;
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
@@ -15,7 +15,7 @@ use crate::schema::keys::{
     ASYMMETRIC_QUANTIZE_INPUTS, FUSED_ACTIVATION_FUNCTION, NARROW_RANGE, POT_SCALE_INT16,
 };
 use crate::schema::{Activation, Code};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::DType;
 use anyhow::{Context, Result};
 use forms::Forms;
 use rustc_hash::FxHashMap;
@@ -235,16 +235,7 @@ impl Rebuilder<'_> {
             .context("a trained range has no parameters")?;
         if op.attrs.get(NARROW_RANGE) {
             let [lowest, _] = Grid::of(&Site::of(self.old, op))?.bounds();
-            let lowest = self
-                .b
-                .add_value(storage.fact_of(&Tensor::scalar(lowest).into()));
-            let ty = self.b.ty(stored).clone();
-            stored = self.b.emit_declared(
-                Code::Maximum,
-                &[stored, lowest],
-                Attrs::default(),
-                vec![ty],
-            )?[0];
+            stored = self.bounded(stored, storage, Bound::AtLeast(lowest))?;
         }
         self.bind_stored(op.output(), stored, storage);
         Ok(())

@@ -5,9 +5,11 @@
 //! converted. The forward pass then follows each op's rule, and remembers the first form that each tensor has, which later
 //! readers take as it is.
 
-use super::Chooser;
 use super::calls::Ports;
-use super::parameters::{Parameters, least_dividend_scale, least_output_scale};
+use super::parameters::{
+    Parameters, least_clamped_scale, least_dividend_scale, least_output_scale,
+};
+use super::{Chooser, bounds};
 use crate::error::error;
 use crate::ir::{Graph, Value};
 use crate::kernels::IntegerRule;
@@ -190,7 +192,9 @@ impl<'a> Activations<'a> {
             IntegerRule::Layer => self.plan_layer(site),
             IntegerRule::Recurrent => self.plan_lstm(site),
             IntegerRule::Same => {
-                let shared = self.shared_parameters(site)?;
+                let shared = self
+                    .shared_parameters(site)?
+                    .with_least_scale(least_clamped_scale(site.op));
                 Ok(self.plan_shared(site, shared))
             }
             IntegerRule::Comparison => {
@@ -273,7 +277,15 @@ impl<'a> Activations<'a> {
             }
             let parameters = self.operand_parameters(site, position)?;
             scales.push(parameters.scale);
-            operands.push(self.read(input, parameters));
+            operands.push(
+                match (
+                    self.read(input, parameters),
+                    bounds::needed(site, position, parameters, self.chooser),
+                ) {
+                    (Operand::Stored(storage), Some(bound)) => Operand::Bounded(storage, bound),
+                    (operand, _) => operand,
+                },
+            );
         }
 
         let result = match rule {
@@ -303,7 +315,9 @@ impl<'a> Activations<'a> {
     }
 
     fn free_result(&self, site: OpSite, operand_scales: &[f32]) -> Result<Parameters> {
-        let least = least_output_scale(site.op.code, operand_scales);
+        
+        let least =
+            least_output_scale(site.op.code, operand_scales).max(least_clamped_scale(site.op));
         let own = self
             .own_parameters(site.op.output())?
             .with_least_scale(least);

@@ -1,13 +1,13 @@
 //! Which ops can run on integers. Past the limits here, some kernels are far off, some fail at run time and some abort.
 
-use super::Chooser;
 use super::parameters::Parameters;
-use crate::ir::{Dim, Graph, Op, Value};
+use super::{Chooser, resizing};
+use crate::ir::{Graph, Op, Value};
 use crate::kernels::{IntegerRule, has_integer_kernel};
 use crate::ops::{self, Class, Roles, Site};
 use crate::quantize::observe::Range;
-use crate::quantize::scales;
 use crate::quantize::sites::OpSite;
+use crate::quantize::{scales, sums};
 use crate::schema::Code;
 use crate::tensor::DType;
 
@@ -44,6 +44,7 @@ impl Chooser<'_> {
                 !site.float_operands().is_empty()
                     && self.have_ranges(site, site.op.tensors())
                     && self.is_within_domain(site)
+                    && sums::sums_fit(site.graph, site.op, self.dtype)
             }
         }
     }
@@ -104,6 +105,7 @@ impl Chooser<'_> {
         site.is_float(weights)
             && is_finite_constant(weights)
             && bias.is_none_or(is_finite_constant)
+            && (self.dtype == DType::I16 || sums::layer_sums_fit(site.graph, site.op))
             && self.have_ranges(site, [site.op.inputs[roles.input], site.op.output()])
     }
 
@@ -124,6 +126,7 @@ impl Chooser<'_> {
             Code::ReduceProd => {
                 operand_range().is_some_and(|range| product_keeps_precision(graph, op, range))
             }
+            Code::ResizeBilinear => resizing::keeps_its_place(graph, op),
             Code::Prelu => graph.as_constant(op.inputs[1]).is_some(),
             _ => !broadcasts_too_many_axes(graph, op),
         }
@@ -144,7 +147,8 @@ impl Chooser<'_> {
     fn feeds_float_divisor(&self, site: OpSite) -> bool {
         let readers = |value: Value| site.graph.users(value).map(|id| site.graph.op(id));
         let is_unsafe_divisor = |value: Value| {
-            readers(value).any(|reader| reader.code == Code::Div && reader.inputs[1] == value)
+            let divides = |code| matches!(code, Code::Div | Code::FloorDiv | Code::FloorMod);
+            readers(value).any(|reader| divides(reader.code) && reader.inputs[1] == value)
                 && !self.is_safe_divisor(site.index, value)
         };
         let is_square_of_one = |value: Value| {
@@ -166,14 +170,8 @@ fn fits_table(code: Code, range: Range) -> bool {
 /// A lone factor is never rescaled.
 fn product_keeps_precision(graph: &Graph, op: &Op, range: Range) -> bool {
     let are_alike = range.high <= 2.0 * range.low;
-    factor_count(graph, op)
+    sums::terms(graph, op)
         .is_some_and(|count| count > 1 && (count <= MOST_UNLIKE_FACTORS || are_alike))
-}
-
-/// How many elements a reduction takes for each result.
-fn factor_count(graph: &Graph, op: &Op) -> Option<i64> {
-    let count = |value| graph.ty(value).dims.as_deref().map(Dim::product);
-    count(op.inputs[0])?.exact_div(count(op.output())?).value()
 }
 
 fn broadcasts_too_many_axes(graph: &Graph, op: &Op) -> bool {

@@ -1,7 +1,7 @@
 //! The weights and the bias of an integer layer.
 
 use super::activations::Activations;
-use super::parameters::{Parameters, least_product_scale};
+use super::parameters::{Parameters, least_clamped_scale, least_product_scale};
 use crate::ops::Roles;
 use crate::quantize::plan::{Form, OpPlan, Operand, Storage};
 use crate::quantize::scales;
@@ -38,7 +38,8 @@ impl Activations<'_> {
         let largest_scale = weights.scales.iter().copied().fold(0.0, f32::max);
         let result = self
             .own_parameters(op.output())?
-            .with_least_scale(least_product_scale(input.scale * largest_scale));
+            .with_least_scale(least_product_scale(input.scale * largest_scale))
+            .with_least_scale(least_clamped_scale(op));
         operands[roles.weights] = Operand::Own(Storage::new(DType::I8, weights));
         Ok(self.finish(site, Form::Same, operands, &[Some(result)]))
     }

@@ -5,11 +5,13 @@
 //! the integer ops their parameters, and `weights` shrinks the constants of the others.
 
 mod activations;
+mod bounds;
 mod calls;
 mod domain;
 mod layers;
 mod parameters;
 mod recurrent;
+mod resizing;
 mod shortfalls;
 mod steering;
 mod tables;

@@ -1,9 +1,11 @@
 //! The scale and zero point of an activation, and the least scales that kernels can compute with.
 
+use crate::ir::Op;
 use crate::ops::Grid;
 use crate::quantize::observe::Range;
 use crate::quantize::plan::Storage;
-use crate::schema::Code;
+use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
+use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Quantization};
 
 /// Keeps the scale of a tensor that is always zero a usable number.
@@ -99,7 +101,23 @@ pub fn least_output_scale(code: Code, scales: &[f32]) -> f32 {
     }
 }
 
-/// The same for a kernel that multiplies, from the product of its operands' scales.
+/// A kernel works out the bounds of an activation in steps, as an int32. It fails if they do not fit.
+pub fn least_clamped_scale(op: &Op) -> f32 {
+    const LARGEST_BOUND: f32 = 6.0;
+    const MOST_STEPS: f32 = (1 << 30) as f32;
+    let is_clamp = matches!(op.code, Code::Relu6 | Code::ReluN1To1 | Code::Relu0To1);
+    let has_clamp = matches!(
+        op.attrs.get(FUSED_ACTIVATION_FUNCTION),
+        Activation::Relu6 | Activation::ReluN1To1
+    );
+    if is_clamp || has_clamp {
+        LARGEST_BOUND / MOST_STEPS
+    } else {
+        0.0
+    }
+}
+
+/// The finest output scale of a kernel that multiplies, from the product of its operands' scales.
 pub fn least_product_scale(product: f32) -> f32 {
     product / 127.0
 }

@@ -10,7 +10,7 @@ use crate::ops::Roles;
 use crate::quantize::plan::{Form, OpPlan, Operand, Plan, Precision, Storage};
 use crate::quantize::scales::{self, ZeroPoint};
 use crate::quantize::sites::{OpSite, Place, float_constant, sites};
-use crate::quantize::{Quantize, Settings, whole_numbers};
+use crate::quantize::{Quantize, Settings, sums, whole_numbers};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Quantization, Tensor};
@@ -100,6 +100,9 @@ impl<'a> Weights<'a> {
     }
 
     fn hybrid(&self, site: OpSite) -> Option<OpPlan> {
+        if !sums::layer_sums_fit(site.graph, site.op) {
+            return None;
+        }
         let is_lstm = site.op.code == Code::UnidirectionalSequenceLstm;
         match self.settings.mode? {
             Quantize::Int4 => self.four_bits(site).or_else(|| self.eight_bits(site)),

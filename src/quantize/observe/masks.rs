@@ -140,9 +140,36 @@ impl Narrower<'_> {
             (Code::Sub, &[scores, mask]) => self.apply_mask(op, scores, mask, gap),
             (Code::Add | Code::Select | Code::SelectV2, &[a, b]) => self
                 .apply_mask(op, a, b, gap)
-                .or_else(|| self.apply_mask(op, b, a, gap)),
-            _ => None,
+                .or_else(|| self.apply_mask(op, b, a, gap))
+                .or_else(|| self.pass_gap_through_arithmetic(op, gap)),
+            _ => self.pass_gap_through_arithmetic(op, gap),
         }
+    }
+
+    /// For scores that are masked first, and then get a bias, an epsilon or a temperature.
+    fn pass_gap_through_arithmetic(&mut self, op: &Op, gap: f32) -> Option<()> {
+        let (scores, other) = self.scores_and_other(op)?;
+        let needed = match op.code {
+            Code::Add => gap + other.high - other.low,
+            Code::Mul if other.low == other.high && other.low > 0.0 => gap / other.low,
+            _ => return None,
+        };
+        self.ask(scores, Need::Gap(needed));
+        Some(())
+    }
+
+    /// Of two operands, the one that reaches lower, as masked scores do, and the range of the other.
+    fn scores_and_other(&self, op: &Op) -> Option<(Value, Range)> {
+        let &[a, b] = &floats(self.graph, &op.inputs)[..] else {
+            return None;
+        };
+        let range_of_a = self.range(a)?;
+        let range_of_b = self.range(b)?;
+        Some(if range_of_a.low <= range_of_b.low {
+            (a, range_of_b)
+        } else {
+            (b, range_of_a)
+        })
     }
 
     /// Of an op that gives a mask, the operands that hold its huge number.
@@ -194,21 +221,48 @@ impl Narrower<'_> {
         }
 
         self.ask(mask, Need::Magnitude(enough));
-        // The ops between here and the softmax only move the scores.
-        let mut moved = Some(op.output());
-        while let Some(value) = moved {
-            self.ranges.set(
-                (self.index, value),
-                Range {
-                    low: floor,
-                    high: own.high,
-                },
-            );
-            let reader = self.graph.users(value).next().map(|id| self.graph.op(id));
-            moved = reader
-                .filter(|reader| reader.code != Code::Softmax)
-                .map(|reader| reader.output());
-        }
+        self.narrow_up_to_softmax(
+            op.output(),
+            Range {
+                low: floor,
+                high: own.high,
+            },
+        );
         Some(())
+    }
+
+    /// Gives masked scores their range, and what each op on the way to the softmax makes of it.
+    fn narrow_up_to_softmax(&mut self, scores: Value, range: Range) {
+        let graph = self.graph;
+        let mut pending = vec![(scores, range)];
+        while let Some((value, range)) = pending.pop() {
+            let readers = graph.users(value).map(|id| graph.op(id));
+            for reader in readers.filter(|reader| reader.code != Code::Softmax) {
+                pending.extend(
+                    self.range_after(reader, value, range)
+                        .map(|after| (reader.output(), after)),
+                );
+            }
+            self.ranges.set((self.index, value), range);
+        }
+    }
+
+    /// The range of the result of `op`, if its operand `scores` has `range`.
+    fn range_after(&self, op: &Op, scores: Value, range: Range) -> Option<Range> {
+        if matches!(op.code, Code::Reshape | Code::Transpose) {
+            return Some(range);
+        }
+        let (_, other) = self
+            .scores_and_other(op)
+            .filter(|&(own, _)| own == scores)?;
+        let low = match op.code {
+            Code::Add => range.low + other.low,
+            Code::Mul => range.low * other.low,
+            _ => return None,
+        };
+        Some(Range {
+            low,
+            ..self.range(op.output())?
+        })
     }
 }

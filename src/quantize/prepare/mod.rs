@@ -1,6 +1,7 @@
 //! Float rewrites that change no result, and let more of a model be quantized, or more accurately.
 
 mod balance;
+mod long_rows;
 mod substitute;
 
 use super::sites::{is_float, sites};

@@ -1,9 +1,11 @@
-//! Replaces ops that have no integer kernel by equal ones that have.
+//! Replaces ops that have no integer kernel, or no safe one, by equal ones that have.
 
+use super::long_rows;
 use crate::ir::{Graph, Op, OpId, Value, attrs};
 use crate::kernels::{Platform, Quirk, runtime_limit};
 use crate::ops::{self, Builder, Class};
 use crate::quantize::sites::is_float;
+use crate::quantize::sums;
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
@@ -26,13 +28,18 @@ pub fn substitute(
             match_ranks(&mut Builder::before(graph, id), id)?;
         }
         let op = graph.op(id).clone();
-        Builder::try_replace(graph, id, |b| runnable_form(b, &op, dtype))?;
+        Builder::try_replace(graph, id, |b| runnable_form(b, &op, dtype, platform))?;
     }
     Ok(())
 }
 
-fn runnable_form(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Vec<Value>>> {
-    let Some(result) = equal_form(b, op, dtype)? else {
+fn runnable_form(
+    b: &mut Builder,
+    op: &Op,
+    dtype: DType,
+    platform: &Platform,
+) -> Result<Option<Vec<Value>>> {
+    let Some(result) = equal_form(b, op, dtype, platform)? else {
         return Ok(None);
     };
     let all_run = b
@@ -75,7 +82,12 @@ fn match_ranks(b: &mut Builder, id: OpId) -> Result<()> {
     Ok(())
 }
 
-fn equal_form(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
+fn equal_form(
+    b: &mut Builder,
+    op: &Op,
+    dtype: DType,
+    platform: &Platform,
+) -> Result<Option<Value>> {
     let is_int16 = dtype == DType::I16;
     let form = match (op.code, &op.inputs[..]) {
         (Code::Square, &[x]) => b.mul(x, x)?,
@@ -102,6 +114,15 @@ fn equal_form(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
                 attrs![FUSED_ACTIVATION_FUNCTION = op.attrs.get(FUSED_ACTIVATION_FUNCTION)],
             )?
         }
+        // The kernel sums in 64 bits only if it has a bias, which is then of that type.
+        (Code::FullyConnected, &[x, weights] | &[x, weights, Value::ABSENT])
+            if is_int16
+                && let Some(&[units, depth]) = b.ty(weights).shape().as_deref()
+                && sums::needs_wide_sums(depth) =>
+        {
+            let bias = b.constant(Tensor::zeros(DType::F32, &[units]));
+            b.emit(op.code, &[x, weights, bias], op.attrs.clone())?
+        }
         (Code::SquaredDifference, &[x, y]) if is_int16 => {
             let difference = b.sub(x, y)?;
             b.mul(difference, difference)?
@@ -115,6 +136,11 @@ fn equal_form(b: &mut Builder, op: &Op, dtype: DType) -> Result<Option<Value>> {
             )?;
             let gated = b.mul(x, gate)?;
             b.mul(gated, 1.0 / 6.0)?
+        }
+        (Code::Sum | Code::Mean, _)
+            if !is_int16 && platform.has_quirk(Quirk::LongRowSumsOverflow) =>
+        {
+            return long_rows::with_last_axis(b, op);
         }
         (Code::ReluN1To1, &[x]) if is_int16 => b.clamp(x, -1.0, 1.0)?,
         (Code::Relu0To1, &[x]) if is_int16 => b.clamp(x, 0.0, 1.0)?,

@@ -47,11 +47,11 @@ impl Axis {
 }
 
 /// Depth, height and width; a flat image has a depth of one. Pixels and taps are numbered in row-major order.
-pub struct Grid([Axis; 3]);
+pub struct Taps([Axis; 3]);
 
-impl Grid {
+impl Taps {
     /// `input` and `output` are whole shapes, and `size` has the spatial axes only.
-    pub fn new(attrs: &Attrs, input: &[usize], output: &[usize], size: &[usize]) -> Grid {
+    pub fn new(attrs: &Attrs, input: &[usize], output: &[usize], size: &[usize]) -> Taps {
         let mut axes = [Axis::UNIT; 3];
         let unused = axes.len() - size.len();
 
@@ -73,10 +73,10 @@ impl Grid {
                 margin,
             };
         }
-        Grid(axes)
+        Taps(axes)
     }
 
-    pub fn taps(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.0.iter().map(|axis| axis.size).product()
     }
 

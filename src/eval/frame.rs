@@ -1,0 +1,123 @@
+//! The tensors of one run of a graph. Each is dropped with its last read.
+
+use super::{Evaluator, Observer};
+use crate::ir::{Graph, Op, Value};
+use crate::schema::Code;
+use crate::tensor::{DType, Quantization, Tensor};
+use anyhow::{Context, Result};
+
+#[derive(Clone)]
+struct Live {
+    tensor: Tensor,
+    reads_to_come: usize,
+}
+
+pub struct Frame<'a> {
+    evaluator: &'a Evaluator<'a>,
+    index: usize,
+    graph: &'a Graph,
+    /// By value.
+    slots: Vec<Option<Live>>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(evaluator: &'a Evaluator<'a>, index: usize) -> Self {
+        let graph = &evaluator.module.graphs[index];
+        Frame {
+            evaluator,
+            index,
+            graph,
+            slots: vec![None; graph.value_capacity()],
+        }
+    }
+
+    pub fn store(&mut self, values: &[Value], tensors: Vec<Tensor>, observer: Observer) {
+        for (&value, tensor) in values.iter().zip(tensors) {
+            let tensor = tensor.materialized();
+            observer(self.index, value, &as_real(self.graph, value, &tensor));
+
+            let reads_to_come = self.graph.users(value).len();
+            if reads_to_come > 0 {
+                self.slots[value.index()] = Some(Live {
+                    tensor,
+                    reads_to_come,
+                });
+            }
+        }
+    }
+
+    pub fn operands(&mut self, op: &Op) -> Result<Vec<Option<Tensor>>> {
+        // A lookup reads only a few rows of its table.
+        let is_lookup = matches!(op.code, Code::Gather | Code::EmbeddingLookup);
+        let mut operands = Vec::new();
+        for &value in &op.inputs {
+            operands.push(match self.graph.as_constant(value) {
+                _ if value == Value::ABSENT => None,
+                Some(table) if is_lookup => Some(table.clone()),
+                _ => Some(self.read(value)?),
+            });
+        }
+        Ok(operands)
+    }
+
+    pub fn read(&mut self, value: Value) -> Result<Tensor> {
+        let slot = &mut self.slots[value.index()];
+        if let Some(Live {
+            tensor,
+            reads_to_come,
+        }) = slot.take()
+        {
+            if reads_to_come > 1 {
+                *slot = Some(Live {
+                    tensor: tensor.clone(),
+                    reads_to_come: reads_to_come - 1,
+                });
+            }
+            return Ok(tensor);
+        }
+        match self.graph.as_constant(value) {
+            Some(constant) => Ok(self.evaluator.constants.ready(self.index, value, constant)),
+            None => self
+                .fresh_state(value)
+                .context("a tensor is read that nothing computes"),
+        }
+    }
+
+    /// A recurrent state that nothing sets is as it is after a reset.
+    fn fresh_state(&self, value: Value) -> Option<Tensor> {
+        let shape = self
+            .graph
+            .ty(value)
+            .shape()
+            .filter(|_| self.graph.is_state(value))?;
+        Some(as_stored(
+            self.graph,
+            value,
+            &Tensor::zeros(DType::F32, &shape),
+        ))
+    }
+}
+
+/// The parameters of `value`, if they can be applied to `tensor`.
+fn quantization<'a>(graph: &'a Graph, value: Value, tensor: &Tensor) -> Option<&'a Quantization> {
+    let quantization = graph.quantization(value)?;
+    let applies = graph.dtype(value).is_integer()
+        && tensor.dtype().size() > 0
+        && quantization.fits(tensor.shape());
+    applies.then_some(&**quantization)
+}
+
+/// The real numbers that `value` stands for when it holds `stored`. They are worked out only if they are read.
+pub fn as_real(graph: &Graph, value: Value, stored: &Tensor) -> Tensor {
+    match quantization(graph, value, stored) {
+        Some(quantization) => stored.dequantized(quantization),
+        None => stored.clone(),
+    }
+}
+
+pub fn as_stored(graph: &Graph, value: Value, real: &Tensor) -> Tensor {
+    match quantization(graph, value, real) {
+        Some(quantization) => real.quantized(quantization, graph.dtype(value)),
+        None => real.clone(),
+    }
+}

@@ -1,0 +1,278 @@
+//! Runs a module's graphs op by op, and keeps what lasts from one run to the next.
+
+use super::frame::{Frame, as_real, as_stored};
+use super::resources::Resources;
+use super::{Evaluator, Observer, Random, custom, hybrid, integer, lasts};
+use crate::error::unsupported;
+use crate::ir::{Graph, Op, Value};
+use crate::ops::{self, lstm};
+use crate::schema::Code;
+use crate::schema::keys::*;
+use crate::tensor::Tensor;
+use anyhow::{Context, Result, bail, ensure};
+use rustc_hash::FxHashMap;
+
+/// Stops a loop that would never end on invented inputs.
+const MAX_ITERATIONS: usize = 1_000_000;
+const MAX_DEPTH: usize = 200;
+
+pub struct Session<'e> {
+    evaluator: &'e Evaluator<'e>,
+    resources: Resources,
+    random: Random,
+    depth: usize,
+    /// By graph and value: the recurrent states that the last run has left.
+    states: FxHashMap<(usize, Value), Tensor>,
+    /// By graph and value: the largest magnitude that each float LSTM's cell state has held, which no result shows.
+    pub cell_peaks: FxHashMap<(usize, Value), f32>,
+}
+
+impl<'e> Session<'e> {
+    pub(super) fn new(evaluator: &'e Evaluator<'e>) -> Self {
+        Session {
+            evaluator,
+            resources: Resources::default(),
+            random: Random::new(0),
+            depth: 0,
+            states: FxHashMap::default(),
+            cell_peaks: FxHashMap::default(),
+        }
+    }
+
+    /// Takes and gives real numbers, also for quantized inputs and outputs.
+    pub fn run(
+        &mut self,
+        index: usize,
+        inputs: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        let graph = self.graph(index);
+        check_arity(graph, &inputs)?;
+        let inputs = graph
+            .inputs
+            .iter()
+            .zip(&inputs)
+            .map(|(&value, real)| as_stored(graph, value, real));
+        let results = self.run_stored(index, inputs.collect(), observer)?;
+
+        let outputs = graph.outputs().iter().zip(&results);
+        Ok(outputs
+            .map(|(&value, stored)| as_real(graph, value, stored).materialized())
+            .collect())
+    }
+
+    fn graph(&self, index: usize) -> &'e Graph {
+        &self.evaluator.module.graphs[index]
+    }
+
+    fn run_stored(
+        &mut self,
+        index: usize,
+        inputs: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        let graph = self.graph(index);
+        check_arity(graph, &inputs)?;
+        let mut frame = Frame::new(self.evaluator, index);
+        frame.store(&graph.inputs, inputs, observer);
+
+        for op in graph.ops() {
+            let operands = frame.operands(op)?;
+            let results = self
+                .op(index, op, operands, observer)
+                .with_context(|| op.origin.to_string())?;
+            frame.store(&op.outputs, results, observer);
+        }
+        graph
+            .outputs()
+            .iter()
+            .map(|&output| frame.read(output))
+            .collect()
+    }
+
+    fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+        ensure!(
+            self.depth < MAX_DEPTH,
+            "subgraphs nest past the limit of {MAX_DEPTH} levels"
+        );
+        self.depth += 1;
+        let results = self.run_stored(index as usize, inputs, observer);
+        self.depth -= 1;
+        results
+    }
+
+    fn op(
+        &mut self,
+        index: usize,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        match op.code {
+            Code::If => self.branch(op, present(operands)?, observer),
+            Code::While => self.repeat(op, present(operands)?, observer),
+            Code::CallOnce => self.initialize(op, observer),
+            Code::UnidirectionalSequenceLstm => Ok(vec![self.lstm(index, op, operands)?]),
+            code if Resources::handles(code) => self.resources.evaluate(op, &present(operands)?),
+            _ => self.compute(self.graph(index), op, operands),
+        }
+    }
+
+    fn branch(
+        &mut self,
+        op: &Op,
+        operands: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        let branch = if holds(&operands)? {
+            THEN_SUBGRAPH_INDEX
+        } else {
+            ELSE_SUBGRAPH_INDEX
+        };
+        self.call(op.attrs.get(branch), operands[1..].to_vec(), observer)
+    }
+
+    fn repeat(
+        &mut self,
+        op: &Op,
+        mut variables: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        for _ in 0..MAX_ITERATIONS {
+            let verdict = self.call(
+                op.attrs.get(COND_SUBGRAPH_INDEX),
+                variables.clone(),
+                observer,
+            )?;
+            if !holds(&verdict)? {
+                return Ok(variables);
+            }
+            variables = self.call(op.attrs.get(BODY_SUBGRAPH_INDEX), variables, observer)?;
+        }
+        unsupported!("the loop runs past the limit of {MAX_ITERATIONS} iterations")
+    }
+
+    fn initialize(&mut self, op: &Op, observer: Observer) -> Result<Vec<Tensor>> {
+        let initializer = op.attrs.get(INIT_SUBGRAPH_INDEX);
+        if !self.resources.is_first_call(initializer) {
+            return Ok(Vec::new());
+        }
+        self.call(initializer, Vec::new(), observer)
+    }
+
+    fn lstm(&mut self, index: usize, op: &Op, mut operands: Vec<Option<Tensor>>) -> Result<Tensor> {
+        let graph = self.graph(index);
+        let Some(&[output, cell]) = op.inputs.get(lstm::STATES) else {
+            bail!("it needs both of its states")
+        };
+        for operand in lstm::STATES {
+            if let Some(state) = self.states.get(&(index, op.inputs[operand])) {
+                operands[operand] = Some(state.clone());
+            }
+        }
+
+        let run = match integer::lstm(&self.integer_call(graph, op, &operands))? {
+            Some(run) => run,
+            None => lstm::run(&op.attrs, &real_operands(graph, op, &operands))?,
+        };
+        for (value, state) in [output, cell].into_iter().zip(run.states) {
+            if lasts(graph, value) {
+                self.states.insert((index, value), state);
+            }
+        }
+        let peak = self.cell_peaks.entry((index, cell)).or_default();
+        *peak = peak.max(run.cell_peak);
+        Ok(run.sequence)
+    }
+
+    fn integer_call<'a>(
+        &self,
+        graph: &'a Graph,
+        op: &'a Op,
+        operands: &'a [Option<Tensor>],
+    ) -> integer::Call<'a> {
+        integer::Call {
+            runtime: self.evaluator.runtime,
+            graph,
+            op,
+            operands,
+        }
+    }
+
+    /// A quantized op that has no integer kernel runs on the real numbers that its operands stand for.
+    fn compute(
+        &mut self,
+        graph: &Graph,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        if !graph.is_quantized(op) {
+            return self.compute_real(graph, op, operands);
+        }
+        if let Some(results) = integer::evaluate(&self.integer_call(graph, op, &operands))? {
+            return Ok(results);
+        }
+
+        let results = self.compute_real(graph, op, real_operands(graph, op, &operands))?;
+        let outputs = op.outputs.iter().zip(&results);
+        Ok(outputs
+            .map(|(&value, real)| as_stored(graph, value, real))
+            .collect())
+    }
+
+    fn compute_real(
+        &mut self,
+        graph: &Graph,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        match op.code {
+            Code::Custom => custom::evaluate(op, &present(operands)?),
+            Code::RandomUniform | Code::RandomStandardNormal | Code::Multinomial => {
+                Ok(vec![self.random.evaluate(
+                    graph,
+                    op,
+                    &present(operands)?,
+                )?])
+            }
+            code => ops::evaluate(code, &op.attrs, &operands),
+        }
+    }
+}
+
+fn check_arity(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
+    ensure!(
+        inputs.len() == graph.inputs.len(),
+        "graph '{}' takes {} inputs, not {}",
+        graph.name,
+        graph.inputs.len(),
+        inputs.len()
+    );
+    Ok(())
+}
+
+/// With the rounding that a hybrid kernel gives its input.
+fn real_operands(graph: &Graph, op: &Op, stored: &[Option<Tensor>]) -> Vec<Option<Tensor>> {
+    let real = |(&value, operand): (&Value, &Option<Tensor>)| {
+        Some(as_real(graph, value, operand.as_ref()?))
+    };
+    let mut operands: Vec<_> = op.inputs.iter().zip(stored).map(real).collect();
+    hybrid::round_input(graph, op, &mut operands);
+    operands
+}
+
+fn present(operands: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
+    operands
+        .into_iter()
+        .collect::<Option<_>>()
+        .context("an operand is absent")
+}
+
+/// Reads the first tensor as a predicate.
+fn holds(tensors: &[Tensor]) -> Result<bool> {
+    let predicate = tensors.first().filter(|predicate| predicate.len() == 1);
+    let value = predicate
+        .and_then(Tensor::uniform_value)
+        .context("the predicate is not one boolean")?;
+    Ok(value != 0.0)
+}
