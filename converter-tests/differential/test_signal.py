@@ -133,3 +133,11 @@ def test_uniform_integers_cover_their_range(low, high):
 def test_truncated_normal():
     [[values], _] = samples(tf.random.truncated_normal, np.int32([20000]))
     assert 1.95 < np.abs(values).max() < 2.00001 and abs(values.mean()) < 0.04 and abs(values.std() - 0.8796) < 0.03
+
+
+@pytest.mark.parametrize("shape", [[None], None], ids=["vector", "unranked"])
+def test_a_single_signal_of_open_length(shape):
+    def model(x):
+        return tf.math.real(tf.signal.fft(tf.complex(x, x * x)))
+
+    check(model, normal(5), shapes=[shape], also=[[normal(8)], [normal(1)]], tolerance=1e-3)

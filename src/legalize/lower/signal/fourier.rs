@@ -363,20 +363,29 @@ fn crop(b: &mut Builder, x: Value, len: Value) -> Result<Value> {
         return Ok(x);
     }
 
-    if let Some(rank @ 1..) = b.ty(x).rank()
-        && let Some(len) = b.fact(len).int()
-    {
+    let Some(rank @ 1..) = b.ty(x).rank() else {
+        return truncate_unranked(b, x, len);
+    };
+    if let Some(len) = b.fact(len).int() {
         return b.narrow(x, rank - 1, 0, len);
     }
 
+    // A size of -1 takes a whole axis.
+    let mut sizes = vec![b.int(-1); rank - 1];
+    sizes.push(len);
+    let begin = b.ints(&vec![0; rank]);
+    let sizes = b.vector(&sizes)?;
+    b.apply(Code::Slice, &[x, begin, sizes])
+}
+
+/// `x[..., :len]`. The kernel gives an ellipsis at least one axis, so it is lent one.
+fn truncate_unranked(b: &mut Builder, x: Value, len: Value) -> Result<Value> {
+    let lent = b.expand_dims(x, 0)?;
     // The first entry of each bound belongs to the ellipsis.
     let zero = b.int(0);
     let begin = b.ints(&[0, 0]);
     let end = b.vector(&[zero, len])?;
     let strides = b.ints(&[1, 1]);
-    b.emit(
-        Code::StridedSlice,
-        &[x, begin, end, strides],
-        attrs![ELLIPSIS_MASK = 1],
-    )
+    let cut = b.emit(Code::StridedSlice, &[lent, begin, end, strides], attrs![ELLIPSIS_MASK = 1])?;
+    b.squeeze(cut, &[0])
 }
