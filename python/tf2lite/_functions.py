@@ -1,4 +1,4 @@
-"""The plain functions. Their keyword options are the command's flags, with underscores for dashes."""
+"""`convert`, `diff`, `inspect` and `verify`. Keyword options are the command's flags, with underscores for dashes."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _native
-from ._options import plain
+from ._options import native_options
 
 Path = str | os.PathLike[str]
 Model = Path | bytes
@@ -23,7 +23,10 @@ class Converted(NamedTuple):
 
 
 def _arrays_by_name(sample: Any) -> dict[str, Any]:
-    """A sample is a list in the inputs' order, a dict by name, a signature's key and such a dict, or one bare array."""
+    """Names a sample's arrays as a calibration file does. As in `numpy.savez`, unnamed ones are arr_0 and so on.
+
+    A sample is `[image, mask]`, `{"image": image}`, `("encode", {"image": image})` for one signature, or a bare array.
+    """
     if isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[0], str):
         key, arrays = sample
         return {f"{key}/{name}": array for name, array in _arrays_by_name(arrays).items()}
@@ -43,7 +46,9 @@ def _native_input(name: str, value: Any) -> NativeInput:
 
 
 def _samples(samples: Iterable[Any]) -> Iterator[list[NativeInput]]:
-    for sample in [samples] if isinstance(samples, Mapping) else samples:
+    if isinstance(samples, Mapping):
+        samples = [samples]
+    for sample in samples:
         yield [_native_input(name, value) for name, value in _arrays_by_name(sample).items()]
 
 
@@ -65,7 +70,7 @@ def convert(
         options["calibration"] = os.fspath(calibration)
     elif calibration is not None:
         samples = _samples(calibration() if callable(calibration) else calibration)
-    content, report = _native.convert(model, out, plain(options), samples)
+    content, report = _native.convert(model, out, native_options(options), samples)
     converted = Converted(content, json.loads(report))
     for warning in converted.report["warnings"]:
         warnings.warn(warning, stacklevel=2)
@@ -77,13 +82,13 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def diff(first: Model, second: Model, **options: Any) -> dict[str, Any]:
-    """What `tf2lite diff --json` prints. `passed` tells whether the models are the same, or within the gates."""
-    return _parsed(_native.diff(first, second, plain(options)))
+    """What `tf2lite diff --json` prints. `passed` tells whether the models are equal, or within the limits given."""
+    return _parsed(_native.diff(first, second, native_options(options)))
 
 
 def inspect(model: Model, **options: Any) -> dict[str, Any]:
     """What `tf2lite inspect --json` prints."""
-    return _parsed(_native.inspect(model, plain(options)))
+    return _parsed(_native.inspect(model, native_options(options)))
 
 
 def verify(source: Model, model: Model, *, real_runtimes: bool = False, **options: Any) -> dict[str, Any]:
@@ -96,4 +101,4 @@ def verify(source: Model, model: Model, *, real_runtimes: bool = False, **option
         from . import _runtimes
 
         return _runtimes.verify(source, model, **options)
-    return _parsed(_native.verify(source, model, plain(options)))
+    return _parsed(_native.verify(source, model, native_options(options)))

@@ -1,4 +1,4 @@
-"""Makes keyword options plain for the native half. A value may be Python's own, or the text that the command takes."""
+"""Prepares keyword options for the native module. A value may be Python's own, or the text that the command takes."""
 
 import json
 import os
@@ -88,7 +88,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+def native_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, each in the one type that the native half takes."""
     result = {}
     for name, value in options.items():

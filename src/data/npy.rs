@@ -12,7 +12,8 @@ use std::io::{self, Cursor, Read};
 use zip::read::ZipFile;
 use zip::{CompressionMethod, ZipArchive};
 
-const MOST_DECOMPRESSED_BYTES: u64 = 8 << 30;
+/// For each array that is read whole. A small archive could otherwise fill the memory.
+const MOST_DECOMPRESSED_GIB: u64 = 8;
 
 /// The arrays in a file, with their names; the only one of an `.npy` has none.
 pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
@@ -29,7 +30,7 @@ pub fn arrays(file: Bytes) -> Result<Vec<(String, Tensor)>> {
         let mut member = archive.by_index(index)?;
         let name = array_name(member.name());
         let content = content_of(&mut member, &name, &file)?;
-        // Python objects, such as a list of file names, may lie beside the numbers.
+        // Python objects, such as a list of file names, may lie beside the numbers. Alone, they get an error.
         if count > 1 && header::holds_objects(&content) {
             continue;
         }
@@ -58,8 +59,8 @@ fn content_of(member: &mut ZipFile<impl Read>, name: &str, file: &Bytes) -> Resu
     }
 
     ensure!(
-        size <= MOST_DECOMPRESSED_BYTES,
-        "'{}' is past the limit of {MOST_DECOMPRESSED_BYTES} decompressed bytes",
+        size <= MOST_DECOMPRESSED_GIB << 30,
+        "'{}' is past the limit of {MOST_DECOMPRESSED_GIB} GiB once decompressed",
         printable(name)
     );
     let mut content = Vec::new();
@@ -71,6 +72,7 @@ fn content_of(member: &mut ZipFile<impl Read>, name: &str, file: &Bytes) -> Resu
 }
 
 fn array(mut file: Bytes) -> Result<Tensor> {
+    // Reading takes the header off `file`, which then starts with the elements.
     let header = Header::read(&mut (&mut file).reader())?;
     if !header.is_fortran {
         return header.elements(&header.shape, file);

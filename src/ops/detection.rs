@@ -1,8 +1,8 @@
 //! Non-maximum suppression. The results are always padded with zeros to the requested number.
 //!
 //! Boxes wait in a queue, best score first. The box in front is compared with those that were chosen since its last
-//! turn. One that overlaps it too much drops it. Under Soft-NMS (Bodla et al., 2017) a smaller overlap lowers its score,
-//! and it goes back into the queue. A box whose score has not changed is chosen.
+//! turn, and is dropped if any overlaps it too much. Under Soft-NMS (Bodla et al., 2017) a smaller overlap lowers the box's
+//! score, and sends it back into the queue. A box whose score has not changed is chosen.
 
 use super::Site;
 use super::operands::{check_scalars, single_extent};
@@ -25,8 +25,8 @@ const SOFT_NMS_SIGMA: usize = 5;
 
 pub fn rows() -> Vec<Row> {
     vec![
-        suppression(Code::NonMaxSuppressionV4, 5),
-        suppression(Code::NonMaxSuppressionV5, 6),
+        suppression(Code::NonMaxSuppressionV4, SCORE_THRESHOLD + 1),
+        suppression(Code::NonMaxSuppressionV5, SOFT_NMS_SIGMA + 1),
     ]
 }
 
@@ -90,7 +90,7 @@ struct Choice {
 /// A box in the queue. The order of the fields is that of priority: the best score, then the lowest index.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate {
-    /// An integer that sorts as the score does.
+    /// An integer that sorts as the score does. Unlike `total_cmp`, it takes -0 for 0.
     sort_key: i64,
     index: Reverse<usize>,
     /// How many of the chosen boxes it has already been compared with.
@@ -132,6 +132,7 @@ fn select(s: &Site, limit: usize) -> Vec<Choice> {
         && let Some(candidate) = queue.pop()
     {
         let Reverse(index) = candidate.index;
+        // The latest first, as in the kernel, since the order of the factors shows in a soft score.
         let rivals = chosen[candidate.compared..].iter().rev();
         let overlaps =
             rivals.map(|rival| intersection_over_union(boxes[index], boxes[rival.index]));
@@ -141,6 +142,7 @@ fn select(s: &Site, limit: usize) -> Vec<Choice> {
 
         if score == scores[index] {
             // As in the kernel, a chosen box stays a candidate until it is compared with itself.
+            // So one that does not overlap itself, for lack of an area, is chosen again.
             queue.push(Candidate::new(index, score, chosen.len()));
             chosen.push(Choice { index, score });
         } else if score > score_threshold {

@@ -5,6 +5,11 @@
 //! it enters a loop or a branch. A list that nothing has written is only a length, since often the first write is what
 //! tells the shape of its elements.
 //!
+//! A loop passes a list on as plain tensors, its *carriers*: the buffer, and for each *uneven* axis, along which the elements
+//! differ in size, a vector of their extents. Say that a loop appends ever longer rows to an empty list. Before the loop the
+//! list has only a length; after one turn it has a buffer and one such vector. Both ends of a loop need the same carriers, so
+//! the list that goes in is given the [`Layout`] of the one that comes out, with [`List::covering`].
+//!
 //! Lists are values, as in TensorFlow: a write returns a new list.
 
 mod dense;
@@ -179,21 +184,21 @@ impl List {
 
     /// A buffer for a list without content. An extent that nothing here tells is 1, and a write widens it.
     fn blank(&self, b: &mut Builder, layout: &Layout) -> Result<Dense> {
-        // An extent may have one symbol in the layout and another in the declaration. This graph may know either.
-        let declared = self.element.merge(&layout.element);
-        let declared = declared.unwrap_or_else(|| layout.element.clone());
-        let stored = layout.element.merge(&declared).and_then(|ty| ty.dims);
-        let (Some(stored), Some(declared)) = (stored, declared.dims) else {
+        // An extent may have one symbol in the layout and another in the declaration, and this graph may know either.
+        // A merge keeps the symbols of its first type, so there is one for each.
+        let as_declared = self.element.merge(&layout.element);
+        let as_declared = as_declared.unwrap_or_else(|| layout.element.clone());
+        let as_laid_out = layout.element.merge(&as_declared).and_then(|ty| ty.dims);
+        let (Some(first_choices), Some(second_choices)) = (as_laid_out, as_declared.dims) else {
             unsupported!(
                 "the shape of the list's elements is unknown\ngive the list an element_shape, or the inputs a shape with --shape"
             );
         };
 
         let mut extents = vec![self.len(b)?];
-        for (stored, declared) in stored.into_iter().zip(declared) {
-            let stored = b.find_extent(stored)?;
-            let declared = b.find_extent(declared)?;
-            extents.push(stored.or(declared).unwrap_or_else(|| b.int(1)));
+        for (first, second) in first_choices.into_iter().zip(second_choices) {
+            let found = b.find_extent(first)?.or(b.find_extent(second)?);
+            extents.push(found.unwrap_or_else(|| b.int(1)));
         }
         Dense::blank(b, &extents, self.dtype(), &layout.uneven)
     }
@@ -254,10 +259,13 @@ impl List {
 
     /// All elements along a new first axis. TensorFlow too needs them to have one shape for this.
     pub fn stack(&self, b: &mut Builder) -> Result<Value> {
+        if let Some(values) = self.all_separate_values() {
+            return b.pack(&values, 0);
+        }
         if let Content::Separate(values) = &self.content
             && let Some(&written) = values.iter().flatten().next()
         {
-            let zeros = b.fill_like(written, 0.0).unwrap_or(written);
+            let zeros = b.fill_like(written, 0.0)?;
             let rows: Vec<_> = values.iter().map(|value| value.unwrap_or(zeros)).collect();
             return b.pack(&rows, 0);
         }
@@ -321,7 +329,7 @@ impl List {
 
         let mut dense = self.dense_for(b, b.ty(value).clone())?;
         if grows {
-            let needed = b.add(index, 1.0)?;
+            let needed = b.add(index, 1)?;
             dense = dense.lengthen(b, needed)?;
         }
         let dense = dense.set(b, index, value, &self.element)?;
@@ -341,7 +349,7 @@ impl List {
     /// The list without its last element, and that element.
     pub fn pop(&self, b: &mut Builder) -> Result<(List, Value)> {
         let len = self.len(b)?;
-        let last = b.sub(len, 1.0)?;
+        let last = b.sub(len, 1)?;
         let value = self.get(b, last)?;
         let rest = match &self.content {
             Content::Dense(dense) => self.with_dense(dense.truncate(b, last)?),
@@ -409,5 +417,6 @@ fn counts_up_to(b: &Builder, indices: Value, len: Value) -> bool {
 
 /// The number or the symbol that an integer scalar is known to hold.
 fn as_extent(b: &Builder, scalar: Value) -> Option<Dim> {
-    *b.fact(scalar).elements()?.first()?
+    let elements = b.fact(scalar).elements()?;
+    elements.first().copied().flatten()
 }

@@ -41,7 +41,8 @@ fn reversed_axes(s: &Site) -> Result<Option<Vec<usize>>> {
 
     let mut axes = axis_indices(&axes, rank)?;
     axes.sort_unstable();
-    ensure!(axes.is_sorted_by(|a, b| a < b), "the axes {axes:?} repeat");
+    let are_distinct = axes.is_sorted_by(|a, b| a < b);
+    ensure!(are_distinct, "the axes {axes:?} repeat");
     Ok(Some(axes))
 }
 
@@ -54,14 +55,10 @@ fn reverse_limit(s: &Site) -> Option<Limit> {
     if s.ty(AXES).count() == Some(1) {
         return None;
     }
-    if let Ok(Some(axes)) = reversed_axes(s)
-        && !axes.is_empty()
-        && axes.is_sorted_by(|a, b| a + 1 == *b)
-    {
-        return None;
-    }
-    Some(Limit::Other(
-        "reverses only neighbouring axes, and it is unknown how many there are",
+    let axes = reversed_axes(s).ok().flatten().unwrap_or_default();
+    let are_consecutive = !axes.is_empty() && axes.is_sorted_by(|a, b| a + 1 == *b);
+    (!are_consecutive).then_some(Limit::Other(
+        "reverses only one axis, or several that are known to be neighbours",
     ))
 }
 
@@ -120,6 +117,7 @@ fn eval_reverse_sequence(s: &Site) -> Result<Tensor> {
         let mirrored = if step < len { len - 1 - step } else { step };
         place - step * strides[sequence_axis] + mirrored * strides[sequence_axis]
     };
+    let run_len = 1;
     Ok(x.materialized()
-        .take(x.shape(), 1, (0..x.len()).map(source)))
+        .take(x.shape(), run_len, (0..x.len()).map(source)))
 }

@@ -32,13 +32,13 @@ fn version(s: &Site) -> u32 {
 
 fn limit(s: &Site) -> Option<Limit> {
     if let Ok(Some(steps)) = slice_steps(s) {
-    if steps.len() > MAX_SLICE_RANK {
-        return Some(Limit::Rank(MAX_SLICE_RANK));
+        if steps.len() > MAX_SLICE_RANK {
+            return Some(Limit::Rank(MAX_SLICE_RANK));
+        }
+        if s.attr(ELLIPSIS_MASK) != 0 && s.ty(BEGIN).count() > Some(steps.len()) {
+            return Some(Limit::Other("gives an ellipsis at least one axis"));
+        }
     }
-    if s.attr(ELLIPSIS_MASK) != 0 && s.ty(BEGIN).count() > Some(steps.len()) {
-        return Some(Limit::Other("gives an ellipsis at least one axis"));
-    }
-}
 
     let ends = s.input(END).ints()?;
     let strides = s.input(STRIDES).ints()?;

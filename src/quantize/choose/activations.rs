@@ -315,7 +315,6 @@ impl<'a> Activations<'a> {
     }
 
     fn free_result(&self, site: OpSite, operand_scales: &[f32]) -> Result<Parameters> {
-        
         let least =
             least_output_scale(site.op.code, operand_scales).max(least_clamped_scale(site.op));
         let own = self

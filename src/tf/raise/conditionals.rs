@@ -4,7 +4,7 @@
 //! gives two results: that value, and the position of the input that it came from.
 
 use super::extract::{Edge, Piece};
-use super::{Raised, Raiser, scope_of};
+use super::{Raised, Raiser, Replaced, scope_of};
 use crate::tf::proto::attr_value::Value;
 use crate::tf::proto::{AttrEntry, DataType, Tensor};
 use crate::tf::{Function, Node, Port};
@@ -15,13 +15,17 @@ use std::collections::BTreeSet;
 const FALSE_SIDE: usize = 0;
 const TRUE_SIDE: usize = 1;
 
+/// A Switch passes this input on; its other one is the predicate.
+const SWITCHED: usize = 0;
+
+/// `merges` are the indices of the Merge nodes that end the conditional.
 pub(super) fn raise(raiser: &Raiser, predicate: Port, merges: &[usize]) -> Result<Raised> {
     let nodes = &raiser.function.nodes;
     let classify = |port: Port| {
         if raiser.regions.is_outside(port) {
             Edge::Argument(port)
         } else if raiser.regions.opens_branch(port.node) {
-            Edge::Argument(nodes[port.node].inputs[0])
+            Edge::Argument(nodes[port.node].inputs[SWITCHED])
         } else {
             Edge::Inside
         }
@@ -37,6 +41,7 @@ pub(super) fn raise(raiser: &Raiser, predicate: Port, merges: &[usize]) -> Resul
     ]
     .concat();
     controls.extend(merges.iter().flat_map(|&merge| &nodes[merge].controls));
+    // A node inside a branch has moved into its function, where it runs before the If ends.
     controls.retain(|&node| raiser.regions.is_outside(Port::first(node)));
 
     let else_branch = raiser.define("else_branch", if_false.into_function(&parameters))?;
@@ -49,14 +54,17 @@ pub(super) fn raise(raiser: &Raiser, predicate: Port, merges: &[usize]) -> Resul
         attrs: vec![else_branch, then_branch],
         defect: None,
     };
-    let readers = merges
-        .iter()
-        .enumerate()
-        .map(|(index, &merge)| (merge, vec![index, merges.len() + index]));
-    Ok(Raised {
-        node,
-        readers: readers.collect(),
-    })
+
+    // The If gives every Merge's value, and then every Merge's position.
+    let mut replaced = Vec::new();
+    for (value, &merge) in merges.iter().enumerate() {
+        let position = merges.len() + value;
+        replaced.push(Replaced {
+            node: merge,
+            results: vec![value, position],
+        });
+    }
+    Ok(Raised { node, replaced })
 }
 
 struct Branch<'a> {
@@ -76,7 +84,12 @@ impl<'a> Branch<'a> {
         let mut results = Vec::new();
         for &merge in merges {
             let inputs = &raiser.function.nodes[merge].inputs;
-            let position = usize::from(raiser.regions.side(inputs[1]) == side);
+            // `regions` has taken only Merges with one input from each side.
+            let position = if raiser.regions.side(inputs[1]) == side {
+                1
+            } else {
+                0
+            };
             positions.push(position);
             results.push(inputs[position]);
         }

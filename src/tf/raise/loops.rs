@@ -5,7 +5,7 @@
 
 use super::extract::{Edge, Piece};
 use super::regions::Role;
-use super::{Raised, Raiser, scope_of};
+use super::{Raised, Raiser, Replaced, scope_of};
 use crate::tf::{Node, Port};
 use anyhow::{Context, Result};
 
@@ -62,15 +62,18 @@ pub(super) fn raise(raiser: &Raiser, members: &[usize]) -> Result<Raised> {
         defect: None,
     };
 
-    let mut readers = Vec::new();
+    let mut replaced = Vec::new();
     for exit in with_role(nodes, members, Role::Exit) {
         let variable = found.variable_at(nodes[exit].inputs[0].node);
         let variable = variable.with_context(|| {
             format!("node '{}' does not leave a loop variable", nodes[exit].name)
         })?;
-        readers.push((exit, vec![variable]));
+        replaced.push(Replaced {
+            node: exit,
+            results: vec![variable],
+        });
     }
-    Ok(Raised { node, readers })
+    Ok(Raised { node, replaced })
 }
 
 fn with_role(nodes: &[Node], members: &[usize], role: Role) -> impl Iterator<Item = usize> {

@@ -77,15 +77,24 @@ fn raise_at(
 
 struct Raised {
     node: Node,
-    /// The nodes that it replaces, and which of its results each one gives.
-    readers: Vec<(usize, Vec<usize>)>,
+    replaced: Vec<Replaced>,
+}
+
+/// A node that from now on only passes on some results of the raised one.
+struct Replaced {
+    node: usize,
+    results: Vec<usize>,
 }
 
 impl Raised {
     fn put_into(self, function: &mut Function) {
         let index = function.nodes.len();
         function.nodes.push(self.node);
-        for (reader, outputs) in self.readers {
+        for Replaced {
+            node: reader,
+            results: outputs,
+        } in self.replaced
+        {
             let name = function.nodes[reader].name.clone();
             let inputs = outputs
                 .into_iter()

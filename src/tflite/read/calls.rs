@@ -1,7 +1,9 @@
-//! Every later stage follows calls, so they must lead to graphs of the right form, and never in a circle.
+//! Checks that each subgraph that an op runs exists, has the inputs and outputs that the op needs, and does not run itself.
+//! Every later stage follows calls, and relies on this.
 
 use crate::ir::{Graph, Module, Op};
 use crate::schema::Code;
+use crate::schema::keys::COND_SUBGRAPH_INDEX;
 use anyhow::{Context, Result, ensure};
 
 pub fn check(module: &Module) -> Result<()> {
@@ -21,8 +23,8 @@ pub fn check(module: &Module) -> Result<()> {
         }
     }
     ensure!(
-        !has_circle(module, call_counts),
-        "its subgraphs run each other in a circle"
+        !has_cycle(module, call_counts),
+        "its subgraphs run each other in a cycle"
     );
     Ok(())
 }
@@ -36,19 +38,20 @@ fn fits(op: &Op, option: &str, callee: &Graph) -> bool {
         Code::If => op.inputs.len() == inputs + 1 && op.outputs.len() == outputs,
         Code::While => {
             let carried = op.inputs.len();
-            let needed_outputs = if option.starts_with("cond") {
+            let needed_outputs = if option == COND_SUBGRAPH_INDEX.name {
                 1
             } else {
                 carried
             };
             op.outputs.len() == carried && inputs == carried && outputs == needed_outputs
         }
+        // CALL_ONCE passes nothing, and no stage looks into the calls of any other op.
         _ => true,
     }
 }
 
-/// Takes away, one by one, the graphs that nothing calls. Those of a circle remain.
-fn has_circle(module: &Module, mut call_counts: Vec<usize>) -> bool {
+/// Takes away, one by one, the graphs that nothing calls. Those of a cycle remain.
+fn has_cycle(module: &Module, mut call_counts: Vec<usize>) -> bool {
     let mut uncalled: Vec<_> = (0..call_counts.len())
         .filter(|&graph| call_counts[graph] == 0)
         .collect();

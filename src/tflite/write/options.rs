@@ -25,6 +25,7 @@ pub fn write(out: &mut FlatBufferBuilder, table: &Table, attrs: &Attrs) -> Offse
     out.end_table(start).as_union_value()
 }
 
+/// A value that equals its default is left out. No float option has another default than zero.
 fn push_scalar(out: &mut FlatBufferBuilder, field: &Field, attr: &Attr) {
     match (attr, field.scalar) {
         (&Attr::Float(value), _) => out.push_slot(field.slot, value, 0.0),
@@ -32,8 +33,10 @@ fn push_scalar(out: &mut FlatBufferBuilder, field: &Field, attr: &Attr) {
         (&Attr::Int(value), Scalar::Int | Scalar::Uint) => {
             out.push_slot(field.slot, value as i32, field.default as i32)
         }
+        // A flag or an enum, which takes one byte.
         (&Attr::Int(value), _) => out.push_slot(field.slot, value as i8, field.default as i8),
-        _ => {}
+        // These are vectors, which the caller has written.
+        (Attr::Bytes(_) | Attr::Ints(_) | Attr::Floats(_), _) => {}
     }
 }
 
@@ -47,6 +50,7 @@ fn write_vector(out: &mut FlatBufferBuilder, field: &Field, attr: &Attr) -> Opti
         (Attr::Ints(values), Scalar::Int | Scalar::Uint) => out
             .create_vector_from_iter(values.iter().map(|&x| x as i32))
             .as_union_value(),
+        // Flags or enums.
         (Attr::Ints(values), _) => out
             .create_vector_from_iter(values.iter().map(|&x| x as u8))
             .as_union_value(),

@@ -1,4 +1,7 @@
-//! The ops of TensorFlow Text. A ragged tensor travels as its values, followed by row splits for each ragged axis.
+//! The custom ops of TensorFlow Text. A model marks a function as one of them with its `_implements` attribute, the
+//! annotation, which also holds the options. Each function here checks the arguments, and emits a custom op of that name.
+//!
+//! A ragged tensor travels as its values, followed by row splits for each ragged axis.
 
 use super::Call;
 use crate::flexbuffer::Flex;
@@ -15,8 +18,9 @@ pub fn whitespace_tokenizer(b: &mut Builder, call: &Call) -> Result<Vec<Value>> 
         .ty(text)
         .rank()
         .filter(|&rank| rank <= 2)
-        .context("the text must have at most two axes")?;
+        .context("the kernel takes text with a known rank of at most two")?;
 
+    // The words, then a vector of row splits for each axis of the text.
     let mut types = vec![Type::of_rank(DType::String, Some(1))];
     for _ in 0..rank {
         types.push(Type::of_rank(DType::I64, Some(1)));

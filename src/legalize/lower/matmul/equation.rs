@@ -34,14 +34,14 @@ impl Equation {
             inputs.push(operand_labels(b, term, operand)?);
         }
 
-        let unnamed_counts = inputs.iter().map(|labels| count_unnamed(labels));
-        let unnamed = unnamed_counts.max().unwrap_or(0);
+        let ellipsis_ranks = inputs.iter().map(|labels| count_unnamed(labels));
+        let ellipsis_rank = ellipsis_ranks.max().unwrap_or(0);
         ensure!(
-            unnamed == 0 || output_term.contains(ELLIPSIS),
+            ellipsis_rank == 0 || output_term.contains(ELLIPSIS),
             "the output of '{text}' needs an ellipsis"
         );
 
-        let output = labels(output_term, unnamed);
+        let output = labels_of(output_term, ellipsis_rank);
         let is_defined = |label| inputs.iter().any(|input| input.contains(label));
         ensure!(
             output.iter().all(is_defined),
@@ -70,13 +70,13 @@ fn count_unnamed(labels: &[Label]) -> usize {
 }
 
 fn operand_labels(b: &Builder, term: &str, x: Value) -> Result<Vec<Label>> {
-    let unnamed = if term.contains(ELLIPSIS) {
-        let named = labels(term, 0).len();
-        b.rank(x)?.saturating_sub(named)
+    let ellipsis_rank = if term.contains(ELLIPSIS) {
+        let letters = term.chars().count() - ELLIPSIS.len();
+        b.rank(x)?.saturating_sub(letters)
     } else {
         0
     };
-    let labels = labels(term, unnamed);
+    let labels = labels_of(term, ellipsis_rank);
 
     let matches_rank = b.ty(x).rank().is_none_or(|rank| rank == labels.len());
     let has_stray_dot = labels.contains(&Label::Named('.'));
@@ -88,11 +88,11 @@ fn operand_labels(b: &Builder, term: &str, x: Value) -> Result<Vec<Label>> {
     Ok(labels)
 }
 
-/// The labels of a term whose ellipsis stands for `unnamed` axes.
-fn labels(term: &str, unnamed: usize) -> Vec<Label> {
+/// The labels of a term whose ellipsis stands for this many axes.
+fn labels_of(term: &str, ellipsis_rank: usize) -> Vec<Label> {
     let (before, after) = term.split_once(ELLIPSIS).unwrap_or((term, ""));
     let mut labels: Vec<_> = before.chars().map(Label::Named).collect();
-    labels.extend((0..unnamed).rev().map(Label::Unnamed));
+    labels.extend((0..ellipsis_rank).rev().map(Label::Unnamed));
     labels.extend(after.chars().map(Label::Named));
     labels
 }

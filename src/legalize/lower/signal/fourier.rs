@@ -386,6 +386,10 @@ fn truncate_unranked(b: &mut Builder, x: Value, len: Value) -> Result<Value> {
     let begin = b.ints(&[0, 0]);
     let end = b.vector(&[zero, len])?;
     let strides = b.ints(&[1, 1]);
-    let cut = b.emit(Code::StridedSlice, &[lent, begin, end, strides], attrs![ELLIPSIS_MASK = 1])?;
+    let cut = b.emit(
+        Code::StridedSlice,
+        &[lent, begin, end, strides],
+        attrs![ELLIPSIS_MASK = 1],
+    )?;
     b.squeeze(cut, &[0])
 }
