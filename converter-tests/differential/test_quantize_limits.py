@@ -140,6 +140,13 @@ def test_a_running_product_over_an_open_axis():
     assert honest(lambda x: tf.math.cumprod(x, 1), runs, "int16x8", shapes=[[1, None]])[1] > 16
 
 
+def test_a_hard_swish_that_is_nearly_always_zero():
+    def model(x):
+        return x * tf.nn.relu6(x + 3) * (1 / 6) + 1
+
+    assert honest(model, [[uniform(-200, -2, 500)]], "int8", "--integer-only")[1] > 25
+
+
 AFTER_THE_MASK = {
     "epsilon": lambda scores: scores + 1e-9,
     "temperature": lambda scores: scores * 0.5,

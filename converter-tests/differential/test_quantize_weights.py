@@ -135,3 +135,25 @@ def test_float16_leaves_what_it_cannot_hold(gain):
 def test_float16_keeps_an_epsilon_and_a_mask():
     floor, mask = np.full((6, 6, 4), 1e-12, np.float32) * (1 + fixed(6, 6, 4) ** 2), np.where(MASK, 0, np.float32(-1e9))
     quantized(lambda x: [tf.math.log(tf.nn.relu(x) + floor), x + mask], image, "float16", least=60)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int4"])
+def test_a_tied_embedding_is_stored_once(mode):
+    table = fixed(200, 256)
+
+    def model(ids):
+        return tf.matmul(tf.tanh(tf.gather(table, ids)), table, transpose_b=True)
+
+    converted = quantized(model, lambda: integers(0, 200, 7), mode, least=33 if mode == "dynamic" else 13)
+    assert converted.report["bytes"] < table.size * (1.2 if mode == "dynamic" else 0.7)
+
+
+@pytest.mark.parametrize("narrow", [True, False])
+@pytest.mark.parametrize("flags", [[], ["--block-size", 32]], ids=str)
+def test_int4_keeps_the_grid_that_weights_were_trained_on(flags, narrow):
+    def model(x):
+        low = -3.5 if narrow else -4
+        return x @ tf.quantization.fake_quant_with_min_max_args(1.5 * fixed(64, 40), low, 3.5, 4, narrow)
+
+    converted = quantized(model, lambda: normal(4, 64), "int4", *flags, least=38)
+    assert operand_types(converted.path, "FULLY_CONNECTED")[0][1] == "int4"

@@ -125,15 +125,20 @@ pub fn symmetric(tensor: &Tensor, axis: Option<usize>, dtype: DType) -> Option<Q
     Some(Quantization::symmetric(scales, axis.unwrap_or(0)))
 }
 
-/// int8 scales for a kernel's weights: the grid that training has left them on, if `is_trained` and there is one.
-pub fn for_kernel(tensor: &Tensor, axis: Option<usize>, is_trained: bool) -> Option<Quantization> {
+/// Scales for a kernel's weights: the grid that training has left them on, if `is_trained` and there is one.
+pub fn for_kernel(
+    tensor: &Tensor,
+    axis: Option<usize>,
+    dtype: DType,
+    is_trained: bool,
+) -> Option<Quantization> {
     let trained = if is_trained {
-        trained_grid(tensor, axis, ZeroPoint::Zero)
+        trained_grid(tensor, axis, dtype, ZeroPoint::Zero)
     } else {
         None
     };
     let Some(grid) = trained else {
-        return symmetric(tensor, axis, DType::I8);
+        return symmetric(tensor, axis, dtype);
     };
     // A kernel for channels wants a scale for each, even if they are all the same.
     match axis {
@@ -150,20 +155,21 @@ pub enum ZeroPoint {
     Any,
 }
 
-/// The parameters that store trained weights in int8 without any change: one grid for all, or one per index of `axis`.
+/// The parameters that store trained weights in `dtype` without any change: one grid for all, or one per index of `axis`.
 /// Finding the grid from the values keeps it through whatever transposing and scaling the optimizer has done.
 pub fn trained_grid(
     tensor: &Tensor,
     axis: Option<usize>,
+    dtype: DType,
     zero_point: ZeroPoint,
 ) -> Option<Quantization> {
-    if let Some(grid) = grid(&tensor.values(), zero_point) {
+    if let Some(grid) = grid(&tensor.values(), dtype, zero_point) {
         return Some(grid);
     }
     let axis = axis?;
     let channel_scale = |index| {
         let channel = tensor.narrowed(axis, Span::run(index, 1));
-        Some(grid(&channel.values(), ZeroPoint::Zero)?.scales[0])
+        Some(grid(&channel.values(), dtype, ZeroPoint::Zero)?.scales[0])
     };
     let scales = (0..tensor.shape()[axis])
         .into_par_iter()
@@ -172,25 +178,34 @@ pub fn trained_grid(
     Some(Quantization::symmetric(scales, axis))
 }
 
-/// The value of the largest magnitude is a whole number of steps from zero, so there are at most 255 counts to try.
-fn grid(values: &[f32], zero_point: ZeroPoint) -> Option<Quantization> {
+/// The value of the largest magnitude is a whole number of steps from zero, so there are few counts to try.
+fn grid(values: &[f32], dtype: DType, zero_point: ZeroPoint) -> Option<Quantization> {
     /// How far from a whole number of steps float32 leaves a value.
     const TOLERANCE: f32 = 2e-3;
+    let (lowest, highest) = dtype.limits();
     let low = values.iter().copied().fold(0.0, f32::min);
     let high = values.iter().copied().fold(0.0, f32::max);
 
-    let with_steps = |count: i32| {
+    let with_steps = |count: i64| {
         let scale = (high.max(-low) / count as f32).max(LEAST_SCALE);
-        let zero_point = if count <= 127 {
+        let zero_point = if count <= highest {
             0
         } else {
-            -128 - (low / scale).round() as i64
+            lowest - (low / scale).round() as i64
         };
         let is_on_grid = |value: &f32| (value / scale - (value / scale).round()).abs() < TOLERANCE;
         let fits =
-            (high / scale).round() as i64 + zero_point <= 127 && values.iter().all(is_on_grid);
+            (high / scale).round() as i64 + zero_point <= highest && values.iter().all(is_on_grid);
         fits.then(|| Quantization::per_tensor(scale, zero_point))
     };
-    let shifted_counts = (128..=255).filter(|_| zero_point == ZeroPoint::Any);
-    (1..=127).rev().chain(shifted_counts).find_map(with_steps)
+    // The int8 kernels do not take the lowest value, but the int4 ones do.
+    let most_steps = match zero_point {
+        ZeroPoint::Any => highest - lowest,
+        ZeroPoint::Zero if dtype == DType::I4 && -low > high => -lowest,
+        ZeroPoint::Zero => highest,
+    };
+    (1..=highest)
+        .rev()
+        .chain(highest + 1..=most_steps)
+        .find_map(with_steps)
 }

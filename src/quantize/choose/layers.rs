@@ -25,8 +25,8 @@ impl Activations<'_> {
             .context("the weights are not constant")?;
         let axis = Some(roles.axes.channel).filter(|_| !self.chooser.settings.is_per_tensor(op));
         let is_trained = self.chooser.module.is_quantization_aware;
-        let mut weights =
-            scales::for_kernel(real, axis, is_trained).context("the weights are not finite")?;
+        let mut weights = scales::for_kernel(real, axis, DType::I8, is_trained)
+            .context("the weights are not finite")?;
         if let Some(bias) = op
             .inputs
             .get(roles.bias)

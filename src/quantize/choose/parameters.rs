@@ -96,6 +96,7 @@ pub fn least_output_scale(code: Code, scales: &[f32]) -> f32 {
     match code {
         Code::Add | Code::Sub => largest / 8192.0,
         Code::SquaredDifference => largest * largest / 2048.0,
+        Code::HardSwish => largest / 127.0,
         Code::BatchMatmul | Code::Mul => least_product_scale(scales.iter().product()),
         _ => 0.0,
     }

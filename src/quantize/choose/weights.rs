@@ -4,7 +4,7 @@
 //! constant may still be stored small and restored by a DEQUANTIZE as the model runs.
 
 use super::{Chooser, proposal, tables};
-use crate::ir::{Attrs, Fact, OpId, Type, Value};
+use crate::ir::{Attrs, Fact, Op, OpId, Type, Value};
 use crate::kernels::{Platform, Proposal, Quirk};
 use crate::ops::Roles;
 use crate::quantize::plan::{Form, OpPlan, Operand, Plan, Precision, Storage};
@@ -89,9 +89,29 @@ impl<'a> Weights<'a> {
             Some(Quantize::Dynamic | Quantize::Int4 | Quantize::Int8)
         );
         if shrinks_tables && tables::one_scale_erases_rows(site.graph, site.op) {
-            return self.uneven_table(site);
+            return self.table_by_rows(site);
         }
-        self.hybrid(site).or_else(|| self.restored_constants(site))
+        self.tied_table(site)
+            .or_else(|| self.hybrid(site))
+            .or_else(|| self.restored_constants(site))
+    }
+
+    /// A table that is also a dense layer's weights gets the same scales as those, so that the file holds it once.
+    fn tied_table(&self, site: OpSite) -> Option<OpPlan> {
+        if site.op.code != Code::Gather || self.settings.mode != Some(Quantize::Dynamic) {
+            return None;
+        }
+        let table = site.op.inputs[0];
+        let has_scale_per_row = |reader: &Op| {
+            reader.code == Code::FullyConnected
+                && Roles::of(reader).weights_of(reader) == Some(table)
+                && !self.settings.is_per_tensor(reader)
+        };
+        let mut readers = site.graph.users(table).map(|id| site.graph.op(id));
+        if !readers.any(|reader| has_scale_per_row(reader)) {
+            return None;
+        }
+        self.table_by_rows(site)
     }
 
     fn carries_whole_numbers(&self, site: OpSite) -> bool {
@@ -116,7 +136,7 @@ impl<'a> Weights<'a> {
     }
 
     /// A scale for each row, or else none at all.
-    fn uneven_table(&self, site: OpSite) -> Option<OpPlan> {
+    fn table_by_rows(&self, site: OpSite) -> Option<OpPlan> {
         if self.settings.per_tensor || !tables::is_lookup(site.graph, site.op) {
             return None;
         }
@@ -149,16 +169,19 @@ impl<'a> Weights<'a> {
             };
             self.if_taken(site, form, DType::I4, vec![blocks])
         };
+        let axis = Some(0).filter(|_| !self.settings.is_per_tensor(site.op));
+        let is_trained = self.chooser.module.is_quantization_aware
+            && scales::trained_grid(real, axis, DType::I4, ZeroPoint::Zero).is_some();
         let by_rows = || {
-            let axis = Some(0).filter(|_| !self.settings.is_per_tensor(site.op));
-            self.if_taken(
-                site,
-                form,
-                DType::I4,
-                vec![scales::symmetric(real, axis, DType::I4)?],
-            )
+            let rows = scales::for_kernel(real, axis, DType::I4, is_trained)?;
+            self.if_taken(site, form, DType::I4, vec![rows])
         };
-        in_blocks().or_else(by_rows)
+        // Blocks would round trained weights anew.
+        if is_trained {
+            by_rows()
+        } else {
+            in_blocks().or_else(by_rows)
+        }
     }
 
     fn blocks_skip_activation(&self, site: OpSite) -> bool {
@@ -175,7 +198,12 @@ impl<'a> Weights<'a> {
         let scales_of = |&value: &Value| {
             let real = float_constant(site.graph, value)
                 .filter(|real| real.len() >= LEAST_INTEGER_ELEMENTS)?;
-            scales::for_kernel(real, axis, self.chooser.module.is_quantization_aware)
+            scales::for_kernel(
+                real,
+                axis,
+                DType::I8,
+                self.chooser.module.is_quantization_aware,
+            )
         };
         let weights = site
             .op
@@ -251,7 +279,7 @@ impl<'a> Weights<'a> {
 
         if self.chooser.module.is_quantization_aware
             && axis.is_some()
-            && let Some(grid) = scales::trained_grid(real, axis, ZeroPoint::Any)
+            && let Some(grid) = scales::trained_grid(real, axis, DType::I8, ZeroPoint::Any)
         {
             return if_restored(Storage::new(DType::I8, grid));
         }
