@@ -8,8 +8,9 @@ use crate::conform::{self, Findings};
 use crate::data::{self, Batch};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind, error, kind_of, printable};
+use crate::eval::Runtime;
 use crate::ir::Module;
-use crate::pipeline::{self, Options, Stage, Threads, Until};
+use crate::pipeline::{self, Options, Stage, Threads, Until, platform_of};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
@@ -161,6 +162,7 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
                 uses_expected_outputs: false,
                 shapes,
                 feedback: &options.source.feedback,
+                runtime: Runtime::of(&platform_of(&options.source)?),
             };
             check::compare_results(&Reference::fixed(modules[0]), modules[1], &data, comparison)?;
         } else if !shapes.is_empty() || !options.source.feedback.is_empty() {
@@ -224,6 +226,7 @@ fn compare_with_source(
         uses_expected_outputs: true,
         shapes: &[],
         feedback: &options.source.feedback,
+        runtime: Runtime::of(&platform_of(&options.source)?),
     };
     let conform = |module: &mut Module| conform::conform(module, &mut Findings::default());
 

@@ -15,6 +15,7 @@ use super::{Agreement, Comparison};
 use crate::data::{Batch, Feedback};
 use crate::diagnostic::diagnostic;
 use crate::eval::Noise;
+use crate::eval::Runtime;
 use crate::ir::{Entry, Module};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
@@ -32,6 +33,7 @@ pub struct Data<'a> {
     /// These two are as in `Options`. The shapes only fill in sizes that the models leave open.
     pub shapes: &'a [(String, Vec<i64>)],
     pub feedback: &'a [(String, String)],
+    pub runtime: Runtime,
 }
 
 /// Fills in the numeric part of `comparison`.
@@ -54,7 +56,7 @@ pub fn compare_results(
     pair::fill_in_shapes(&mut pairs, data.shapes)?;
 
     let feedback = Feedback::new(first, data.feedback)?;
-    let mut bench = Bench::new(reference, second, pairs, &feedback);
+    let mut bench = Bench::new(reference, second, pairs, &feedback, data.runtime);
     let examples = given::run(&mut bench, data)?;
     for (pair, examples) in bench.pairs.iter().zip(&examples) {
         if examples.is_empty() && !data.batches.is_empty() {

@@ -18,6 +18,7 @@ pub use random::Random;
 pub use session::Session;
 
 use crate::ir::{Graph, Module, Value};
+use crate::kernels::{Platform, Target};
 use crate::schema::Code;
 use crate::tensor::Tensor;
 use constants::Constants;
@@ -33,6 +34,16 @@ pub enum Runtime {
     Micro,
 }
 
+impl Runtime {
+    pub fn of(platform: &Platform) -> Runtime {
+        if platform.is_for(Target::Micro) {
+            Runtime::Micro
+        } else {
+            Runtime::LiteRt
+        }
+    }
+}
+
 /// What all runs of one module share, on any number of threads.
 pub struct Evaluator<'m> {
     module: &'m Module,
@@ -42,14 +53,7 @@ pub struct Evaluator<'m> {
 
 impl<'m> Evaluator<'m> {
     pub fn new(module: &'m Module) -> Self {
-        Evaluator::following(
-            module,
-            if std::env::args().any(|a| a == "micro") {
-                Runtime::Micro
-            } else {
-                Runtime::default()
-            },
-        )
+        Evaluator::following(module, Runtime::default())
     }
 
     pub fn following(module: &'m Module, runtime: Runtime) -> Self {

@@ -33,6 +33,7 @@ struct Entry {
     int16: Option<u32>,
 }
 
+/// `int8` and `int16` are op versions.
 const fn both(rule: IntegerRule, int8: u32, int16: u32) -> Entry {
     Entry {
         rule,

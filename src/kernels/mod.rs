@@ -123,6 +123,11 @@ impl Platform {
         self.device.is_some() || self.release.is_some()
     }
 
+    pub fn is_for(&self, target: Target) -> bool {
+        self.device
+            .is_some_and(|device| device.flag == target.name())
+    }
+
     pub fn has_floats(&self) -> bool {
         self.device.is_none_or(|device| device.has_floats)
     }

@@ -4,7 +4,7 @@ use super::apply::{Quantized, apply};
 use super::observe::{AllSamples, Player, Sample, Samples, TestSamples};
 use super::plan::Plan;
 use super::sites::label;
-use crate::eval::{Evaluator, Figure, Noise, OutputPair, Outputs, detection_outputs};
+use crate::eval::{Evaluator, Figure, Noise, OutputPair, Outputs, Runtime, detection_outputs};
 use crate::ir::{Entry, Graph, Module, Value};
 use crate::schema::Code;
 use crate::tensor::Tensor;
@@ -62,6 +62,7 @@ type Readings = Vec<Option<Tensor>>;
 
 pub struct Meter<'a> {
     float: Subject<'a>,
+    runtime: Runtime,
     /// By entry.
     probes: Vec<Vec<Probe>>,
     samples: TestSamples<'a>,
@@ -77,9 +78,9 @@ struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    fn of(quantized: &'a Quantized) -> Self {
+    fn of(quantized: &'a Quantized, runtime: Runtime) -> Self {
         Subject {
-            evaluator: Evaluator::new(&quantized.module),
+            evaluator: Evaluator::following(&quantized.module, runtime),
             quantized: Some(quantized),
         }
     }
@@ -94,13 +95,14 @@ impl<'a> Subject<'a> {
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(float: &'a Module, samples: TestSamples<'a>) -> Self {
+    pub fn new(float: &'a Module, samples: TestSamples<'a>, runtime: Runtime) -> Self {
         let entries = float.entries.iter();
         Meter {
             float: Subject {
                 evaluator: Evaluator::new(float),
                 quantized: None,
             },
+            runtime,
             probes: entries.map(|entry| probes(float, entry)).collect(),
             samples,
             few_references: OnceCell::new(),
@@ -116,7 +118,7 @@ impl<'a> Meter<'a> {
     pub fn worst_db(&self, plan: &Plan, extent: Extent) -> Result<f64> {
         let quantized = apply(self.float.evaluator.module(), plan)?;
         let accuracy = Accuracy {
-            outputs: self.compare(&Subject::of(&quantized), extent)?,
+            outputs: self.compare(&Subject::of(&quantized, self.runtime), extent)?,
             ..Accuracy::default()
         };
         Ok(accuracy.worst_db())
@@ -124,7 +126,7 @@ impl<'a> Meter<'a> {
 
     pub fn measure(&self, plan: &Plan) -> Result<Accuracy> {
         let quantized = apply(self.float.evaluator.module(), plan)?;
-        let subject = Subject::of(&quantized);
+        let subject = Subject::of(&quantized, self.runtime);
         Ok(Accuracy {
             outputs: self.compare(&subject, Extent::All)?,
             layers: self.compare_layers(&subject)?,

@@ -7,7 +7,7 @@
 //! 4. `apply` builds the module that a plan describes, and decides nothing.
 //!
 //! An op gets an integer form by a line in `kernels/integer.rs`. If its kernel fails on some ranges, `choose/domain.rs`
-//! says which.
+//! says which. `CONTRIBUTING.md` lists the other places for a kernel's habits.
 
 mod apply;
 mod choose;
@@ -27,6 +27,7 @@ pub use settings::{Quantize, Settings};
 
 use crate::data::{Feedback, SampleSource};
 use crate::diagnostic::Diagnostic;
+use crate::eval::Runtime;
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::progress::Monitor;
@@ -42,28 +43,30 @@ pub struct Context<'a> {
     pub monitor: &'a Monitor,
 }
 
-/// Returns the accuracy of a module that was calibrated.
+/// Replaces `module` by its quantized form. If there are samples, it returns the accuracy on them, and fails if no plan
+/// reaches the floor.
 pub fn quantize(
     module: &mut Module,
     cx: &Context,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Option<Accuracy>> {
-    cx.settings.check(cx.samples.is_some())?;
+    let has_samples = cx.samples.is_some();
+    cx.settings.check_consistent(has_samples)?;
     // A misspelt name is an error even where nothing is calibrated.
     Feedback::new(module, &cx.settings.feedback)?;
-    diagnostics.extend(cx.settings.idle_patterns(module));
-    if !cx.settings.changes(module) {
+    diagnostics.extend(cx.settings.unmatched_patterns(module));
+    if !cx.settings.would_change(module) {
         return Ok(None);
     }
 
     prepare::prepare(module, cx.settings, cx.platform, diagnostics)?;
     let statistics = observe::observe(module, cx, diagnostics)?;
     let chooser = Chooser::new(module, &statistics.ranges, cx)?;
-    let mut plan = chooser.plan(&chooser.integer_ops)?;
+    let mut plan = chooser.first_plan()?;
 
     let mut accuracy = None;
     if let Some(samples) = statistics.samples {
-        let meter = Meter::new(module, samples);
+        let meter = Meter::new(module, samples, Runtime::of(cx.platform));
         accuracy = Some(repair::reach_goal(
             &mut plan,
             &chooser,
@@ -73,7 +76,7 @@ pub fn quantize(
         )?);
     }
 
-    diagnostics.extend(chooser.shortfalls(&plan));
+    diagnostics.extend(chooser.fallback_warnings(&plan));
     *module = apply::apply(module, &plan)?.module;
     Ok(accuracy)
 }
@@ -83,5 +86,5 @@ pub fn quantize(
 pub fn plan_text(module: &Module, cx: &Context) -> Result<String> {
     let statistics = observe::observe(module, cx, &mut Vec::new())?;
     let chooser = Chooser::new(module, &statistics.ranges, cx)?;
-    Ok(chooser.plan(&chooser.integer_ops)?.text(module))
+    Ok(chooser.first_plan()?.text(module))
 }

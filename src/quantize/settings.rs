@@ -82,7 +82,7 @@ impl Settings {
     }
 
     /// Trained ranges are part of what a model computes, so they hold even with no mode.
-    pub(super) fn changes(&self, module: &Module) -> bool {
+    pub(super) fn would_change(&self, module: &Module) -> bool {
         let is_trained =
             || module.is_quantization_aware || sites(module).any(|site| is_trained_range(site.op));
         self.mode.is_some() || self.has_stated_input() || is_trained()
@@ -97,7 +97,7 @@ impl Settings {
     }
 
     /// A warning for each pattern of ops to keep in float that matches none.
-    pub(super) fn idle_patterns(&self, module: &Module) -> Vec<Diagnostic> {
+    pub(super) fn unmatched_patterns(&self, module: &Module) -> Vec<Diagnostic> {
         let is_idle = |pattern: &&String| !sites(module).any(|site| matches(pattern, site.op));
         let warning = |pattern: &String| {
             let idle =
@@ -115,7 +115,7 @@ impl Settings {
             .collect()
     }
 
-    pub(super) fn check(&self, has_samples: bool) -> Result<()> {
+    pub(super) fn check_consistent(&self, has_samples: bool) -> Result<()> {
         self.check_port_type("--input-type", self.input_type)?;
         self.check_port_type("--output-type", self.output_type)?;
         self.check_block_size()?;

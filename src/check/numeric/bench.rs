@@ -9,7 +9,7 @@ use crate::check::layers::Trace;
 use crate::data::{Carried, Feedback};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{ErrorKind, kind_of};
-use crate::eval::{Evaluator, Session};
+use crate::eval::{Evaluator, Runtime, Session};
 use crate::ir::{Module, Value};
 use crate::tensor::Tensor;
 use anyhow::{Error, Result};
@@ -66,6 +66,7 @@ pub type Listener<'a> = &'a mut dyn FnMut(Vec<Option<Tensor>>);
 
 pub struct Bench<'a> {
     reference: &'a Reference<'a>,
+    runtime: Runtime,
     evaluators: [Evaluator<'a>; 2],
     pub pairs: Vec<Pair<'a>>,
     pub feedback: &'a Feedback,
@@ -92,11 +93,14 @@ impl<'a> Bench<'a> {
         second: &'a Module,
         pairs: Vec<Pair<'a>>,
         feedback: &'a Feedback,
+        runtime: Runtime,
     ) -> Self {
-        let evaluators = [Evaluator::new(reference.module), Evaluator::new(second)];
+        let evaluators =
+            [reference.module, second].map(|module| Evaluator::following(module, runtime));
         Bench {
             reference,
             has_variables: evaluators.iter().any(Evaluator::has_state),
+            runtime,
             evaluators,
             pairs,
             feedback,
@@ -126,7 +130,9 @@ impl<'a> Bench<'a> {
                 Err(cause) => return Ok(Ending::Rejected(cause)),
             };
 
-            let evaluator = edition.as_ref().map(Evaluator::new);
+            let evaluator = edition
+                .as_ref()
+                .map(|module| Evaluator::following(module, self.runtime));
             let first = evaluator.as_ref().unwrap_or(&self.evaluators[0]);
             let mut loaded = Loaded {
                 first: first.module(),

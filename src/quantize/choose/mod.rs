@@ -8,11 +8,11 @@ mod activations;
 mod bounds;
 mod calls;
 mod domain;
+mod fallbacks;
 mod layers;
 mod parameters;
 mod recurrent;
 mod resizing;
-mod shortfalls;
 mod steering;
 mod tables;
 mod variables;
@@ -86,6 +86,11 @@ impl<'a> Chooser<'a> {
         chooser.check_integer_only()?;
         chooser.ask_platform()?;
         Ok(chooser)
+    }
+
+    /// The plan in which every op that can runs on integers.
+    pub fn first_plan(&self) -> Result<Plan> {
+        self.plan(&self.integer_ops)
     }
 
     /// The plan in which just `integer_ops` run on integers.
@@ -201,7 +206,7 @@ impl<'a> Chooser<'a> {
             && !self.settings.integer_only
             && !self.integer_ops.is_empty()
         {
-            let plan = self.plan(&self.integer_ops)?;
+            let plan = self.first_plan()?;
             let is_refused = |site: &OpSite| {
                 plan.op(site.place())
                     .is_some_and(|own| self.is_refused(*site, own))

@@ -31,7 +31,7 @@ impl Chooser<'_> {
             .into())
     }
 
-    pub fn shortfalls(&self, plan: &Plan) -> Vec<Diagnostic> {
+    pub fn fallback_warnings(&self, plan: &Plan) -> Vec<Diagnostic> {
         let all = [
             self.float_ops(),
             self.ops_the_platform_lacks(),
