@@ -15,45 +15,72 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 /// Pixels per task: few enough for their patches to stay in the cache.
-const BLOCK: usize = 128;
+const BLOCK: usize = 256;
+/// So many floats are summed side by side, in registers.
+const LANES: usize = 16;
 /// Input pixels per product of a transposed convolution, where only the product runs in parallel.
-const TRANSPOSED_BLOCK: usize = 16 * BLOCK;
+const TRANSPOSED_BLOCK: usize = 8 * BLOCK;
 
 fn channels(shape: &[usize]) -> usize {
     shape[shape.len() - 1]
 }
 
-/// Computes the result in parallel, a block of pixels at a time. Each pixel starts as `start`. Then `fill` gets the
-/// number of the block's first pixel and the block's values, and last the fused activation is applied.
-fn by_blocks(s: &Site, start: &[f32], fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+/// Computes the result in parallel, a block of pixels at a time. `fill` gets the number of a block's first pixel, and its
+/// values, which are zero. While they are still in the cache, they get the bias and the fused activation.
+fn by_blocks(s: &Site, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
     let shape = s.output_shape()?;
-    let bounds = bounds(s.attr(FUSED_ACTIVATION_FUNCTION));
+    let finish = Finish::of(s, channels(&shape));
     let mut out = vec![0.0; shape.iter().product()];
 
-    let blocks = out.par_chunks_mut(BLOCK * channels(&shape).max(1));
+    // Blocks of equal size, since a small last one would cost as much in laying the filter out.
+    let pixels = out.len() / channels(&shape).max(1);
+    let block_pixels = pixels.div_ceil(pixels.div_ceil(BLOCK).max(1)).max(1);
+    let blocks = out.par_chunks_mut(block_pixels * channels(&shape).max(1));
     blocks.enumerate().for_each(|(index, block)| {
-        for pixel in block.chunks_mut(start.len()) {
-            pixel.copy_from_slice(start);
-        }
-        fill(index * BLOCK, block);
-        if let Some((low, high)) = bounds {
-            clamp(block, low as f32, high as f32);
-        }
+        fill(index * block_pixels, block);
+        finish.apply(block);
     });
     Ok(Tensor::from_vec(&shape, out))
 }
 
-fn clamp(values: &mut [f32], low: f32, high: f32) {
-    for value in values {
-        *value = value.clamp(low, high);
-    }
+/// What follows the sums of a layer.
+struct Finish {
+    bias: Vec<f32>,
+    low: f32,
+    high: f32,
 }
 
-fn bias(s: &Site, outputs: usize) -> Vec<f32> {
-    if s.has(BIAS) {
-        s.tensor(BIAS).values().into_owned()
-    } else {
-        vec![0.0; outputs]
+impl Finish {
+    fn of(s: &Site, channels: usize) -> Finish {
+        let unbounded = (f64::NEG_INFINITY, f64::INFINITY);
+        let (low, high) = bounds(s.attr(FUSED_ACTIVATION_FUNCTION)).unwrap_or(unbounded);
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let bias = if s.has(BIAS) {
+            s.tensor(BIAS).values().into_owned()
+        } else {
+            vec![-0.0; channels]
+        };
+        // Several pixels at a time keep the vectors full where there are few channels.
+        let bias = bias.repeat(LANES * LANES / channels.max(1) + 1);
+        Finish {
+            bias,
+            low: low as f32,
+            high: high as f32,
+        }
+    }
+
+    fn apply(&self, pixels: &mut [f32]) {
+        let Finish { low, high, .. } = *self;
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for values in pixels.chunks_mut(self.bias.len()) {
+                    for (value, bias) in values.iter_mut().zip(&self.bias) {
+                        *value = (*value + bias).clamp(low, high);
+                    }
+                }
+            },
+        )
     }
 }
 
@@ -94,7 +121,7 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
     let depth = inputs / groups.len();
     let patch_len = taps.count() * depth;
 
-    by_blocks(s, &bias(s, outputs), |first, out| {
+    by_blocks(s, |first, out| {
         let pixels = out.len() / outputs;
         if taps.is_pointwise() && groups.len() == 1 {
             // Each pixel is its own patch.
@@ -107,9 +134,19 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
         let mut patches = vec![0.0; pixels * patch_len];
         for (group, &weights) in groups.iter().enumerate() {
             for (pixel, patch) in (first..).zip(patches.chunks_mut(patch_len.max(1))) {
-                taps.for_taps(pixel, |tap, source| {
-                    let values = &x[source * inputs + group * depth..][..depth];
-                    patch[tap * depth..][..depth].copy_from_slice(values);
+                taps.for_runs(pixel, |tap, source, run| {
+                    // Neighbouring pixels are one copy, unless other groups' channels lie between them.
+                    let together = if groups.len() == 1 && taps.spacing() == 1 {
+                        run
+                    } else {
+                        1
+                    };
+                    for step in (0..run).step_by(together) {
+                        let values = &x
+                            [(source + step * taps.spacing()) * inputs + group * depth..]
+                            [..together * depth];
+                        patch[(tap + step) * depth..][..values.len()].copy_from_slice(values);
+                    }
                 });
             }
             let patches = Matrix::new(&patches, pixels, patch_len);
@@ -133,34 +170,60 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
     let repeated = column.broadcast(&[input.len(), multiplier]);
     let x = floats(&repeated)?;
 
-    by_blocks(s, &bias(s, outputs), |first, out| {
+    by_blocks(s, |first, out| {
         // Only what is inlined here is compiled for the processor's widest vectors.
         pulp::Arch::new().dispatch(
             #[inline(always)]
             || {
+                let mut window = Vec::with_capacity(taps.count());
                 for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
-                    add_depthwise_window(sums, &taps, pixel, &x, &filter);
+                    window.clear();
+                    taps.for_taps(
+                        pixel,
+                        #[inline(always)]
+                        |tap, source| {
+                            window.push([
+                                &x[source * outputs..][..outputs],
+                                &filter[tap * outputs..][..outputs],
+                            ]);
+                        },
+                    );
+                    sum_window(sums, &window);
                 }
             },
         )
     })
 }
 
-/// Adds the window of an output pixel to its `sums`. `x` and `filter` have as many channels as that pixel.
+/// `window` has an input pixel and its weights for each tap, both with as many channels as `sums`.
 #[inline(always)]
-fn add_depthwise_window(sums: &mut [f32], taps: &Taps, pixel: usize, x: &[f32], filter: &[f32]) {
-    let channels = sums.len();
-    taps.for_taps(
-        pixel,
-        #[inline(always)]
-        |tap, source| {
-            let values = &x[source * channels..][..channels];
-            let weights = &filter[tap * channels..][..channels];
-            for ((sum, value), weight) in sums.iter_mut().zip(values).zip(weights) {
-                *sum += value * weight;
+fn sum_window(sums: &mut [f32], window: &[[&[f32]; 2]]) {
+    let mut first = 0;
+    first = sum_channels::<{ 3 * LANES }>(sums, window, first);
+    first = sum_channels::<LANES>(sums, window, first);
+    sum_channels::<1>(sums, window, first);
+}
+
+/// Sums the channels from `first` on, `N` at a time, and returns the first of those that are left.
+#[inline(always)]
+fn sum_channels<const N: usize>(
+    sums: &mut [f32],
+    window: &[[&[f32]; 2]],
+    mut first: usize,
+) -> usize {
+    while let Some(results) = sums[first..].first_chunk_mut::<N>() {
+        let mut totals = [0.0; N];
+        for [values, weights] in window {
+            let values = &values[first..first + N];
+            let weights = &weights[first..first + N];
+            for lane in 0..N {
+                totals[lane] += values[lane] * weights[lane];
             }
-        },
-    );
+        }
+        *results = totals;
+        first += N;
+    }
+    first
 }
 
 pub fn transposed_2d(s: &Site) -> Result<Tensor> {
@@ -237,7 +300,8 @@ fn pool(
     let taps = Taps::new(s.attrs, s.tensor(INPUT).shape(), &output_shape, &size);
     let channels = channels(&output_shape);
 
-    by_blocks(s, &vec![start; channels], |first, out| {
+    by_blocks(s, |first, out| {
+        out.fill(start);
         for (pixel, results) in (first..).zip(out.chunks_mut(channels)) {
             let mut count = 0;
             taps.for_taps(pixel, |_, source| {

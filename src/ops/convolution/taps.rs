@@ -30,14 +30,17 @@ impl Axis {
     };
 
     /// The taps that fall within the input.
+    #[inline(always)]
     fn taps(&self, position: usize) -> Range<usize> {
-        let first_tap_from = |edge: usize| {
-            edge.saturating_sub(position * self.stride)
-                .div_ceil(self.dilation)
-        };
-        let start = first_tap_from(self.margin);
-        let end = first_tap_from(self.margin + self.input).min(self.size);
-        start..end
+        let start = position * self.stride;
+        let last = start + (self.size - 1) * self.dilation;
+        if start >= self.margin && last < self.margin + self.input {
+            // Most windows are whole, and need no division.
+            return 0..self.size;
+        }
+
+        let first_tap_from = |edge: usize| edge.saturating_sub(start).div_ceil(self.dilation);
+        first_tap_from(self.margin)..first_tap_from(self.margin + self.input).min(self.size)
     }
 
     /// The input position under a tap.
@@ -85,9 +88,28 @@ impl Taps {
         self.0.iter().all(|axis| axis.size == 1 && axis.stride == 1)
     }
 
+    /// How many input pixels lie from one tap to the next in its row.
+    pub fn spacing(&self) -> usize {
+        self.0[2].dilation
+    }
+
     /// Calls `visit` with each tap of the window of an output pixel, and the input pixel under it. Padding is skipped.
     #[inline(always)] // into each instruction set's copy of the caller
     pub fn for_taps(&self, pixel: usize, mut visit: impl FnMut(usize, usize)) {
+        self.for_runs(
+            pixel,
+            #[inline(always)]
+            |tap, source, run| {
+                for step in 0..run {
+                    visit(tap + step, source + step * self.spacing());
+                }
+            },
+        );
+    }
+
+    /// The same for each row of the window: its first tap, the pixel under that, and the number of its taps.
+    #[inline(always)]
+    pub fn for_runs(&self, pixel: usize, mut visit: impl FnMut(usize, usize, usize)) {
         let [depth, height, width] = &self.0;
 
         let x = pixel % width.output;
@@ -99,16 +121,16 @@ impl Taps {
 
         let taps_y = height.taps(y);
         let taps_x = width.taps(x);
+        if taps_x.is_empty() {
+            return;
+        }
         for tap_z in depth.taps(z) {
             let source_plane = image * depth.input + depth.source(z, tap_z);
             for tap_y in taps_y.clone() {
                 let tap_row = tap_z * height.size + tap_y;
                 let source_row = source_plane * height.input + height.source(y, tap_y);
-                for tap_x in taps_x.clone() {
-                    let tap = tap_row * width.size + tap_x;
-                    let source = source_row * width.input + width.source(x, tap_x);
-                    visit(tap, source);
-                }
+                let source = source_row * width.input + width.source(x, taps_x.start);
+                visit(tap_row * width.size + taps_x.start, source, taps_x.len());
             }
         }
     }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use std::borrow::Cow;
 
 /// Rows per task. It does not depend on the number of cores, so neither does the rounding.
-const BAND: usize = 192;
+const BAND: usize = 256;
 
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {

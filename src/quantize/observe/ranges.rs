@@ -25,18 +25,20 @@ impl Range {
     /// `None` for an empty tensor. A NaN counts as an infinity above zero: no integer stands for either.
     pub fn of(tensor: &Tensor) -> Option<Range> {
         // Separate lanes and plain comparisons let the loop vectorize.
-        const LANES: usize = 16;
+        const LANES: usize = 32;
         let mut lows = [f32::INFINITY; LANES];
         let mut highs = [f32::NEG_INFINITY; LANES];
         let values = tensor.values::<f32>();
-        let (chunks, rest) = values.as_chunks::<LANES>();
-        for chunk in chunks.iter().map(|chunk| chunk.as_slice()).chain([rest]) {
-            for ((low, high), &value) in lows.iter_mut().zip(&mut highs).zip(chunk) {
-                let value = if value.is_nan() { f32::INFINITY } else { value };
-                *low = if value < *low { value } else { *low };
-                *high = if value > *high { value } else { *high };
-            }
-        }
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                let (chunks, rest) = values.as_chunks::<LANES>();
+                for chunk in chunks {
+                    widen_lanes(&mut lows, &mut highs, chunk);
+                }
+                widen_lanes(&mut lows, &mut highs, rest);
+            },
+        );
 
         let lanes = lows
             .into_iter()
@@ -240,6 +242,19 @@ impl Ranges {
             }
             _ => None,
         }
+    }
+}
+
+#[inline(always)] // into each instruction set's copy of the caller
+fn widen_lanes(lows: &mut [f32], highs: &mut [f32], values: &[f32]) {
+    for ((low, high), &value) in lows.iter_mut().zip(highs).zip(values) {
+        let value = if value < f32::INFINITY {
+            value
+        } else {
+            f32::INFINITY
+        };
+        *low = if value < *low { value } else { *low };
+        *high = if value > *high { value } else { *high };
     }
 }
 
