@@ -58,10 +58,12 @@ codes! {
     GuessedRange "guessed_range",
     /// Ops stay in float, or in more bits than the mode asks for, for lack of a kernel.
     NoQuantizedKernel "no_quantized_kernel",
-    /// Ops stay in float to restore accuracy.
+    /// Ops stay in float, or get more bits, to restore accuracy.
     KeptFloat "kept_float",
     /// The quantized model is less accurate than it must be.
     AccuracyTooLow "accuracy_too_low",
+    /// No file of the model fits the size that it must have.
+    TooLarge "too_large",
 
     /// The target or the oldest runtime cannot run the model.
     CannotRunThere "cannot_run_there",

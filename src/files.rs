@@ -4,7 +4,7 @@ use crate::error::{Error, error};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 /// Maps a regular file, and reads anything else, such as a pipe.
@@ -28,6 +28,15 @@ fn map_or_read(path: &Path) -> io::Result<Bytes> {
     let mut bytes = Vec::new();
     file.take(MOST_READ_BYTES).read_to_end(&mut bytes)?;
     Ok(bytes.into())
+}
+
+/// As [`save`], for a text.
+pub fn save_text(path: &Path, text: &str) -> Result<(), Error> {
+    save(
+        path,
+        |mut file| file.write_all(text.as_bytes()),
+        |pipe| pipe.write_all(text.as_bytes()),
+    )
 }
 
 /// A failure to write `path`, with what to do about it.

@@ -108,9 +108,9 @@ pub use firmware::CArray;
 pub use kernels::{Obstacle, Target};
 pub use legalize::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use metadata::{Metadata, StoredMetadata};
-pub use pipeline::{Array, Calibration, Options, Stage};
+pub use pipeline::{Array, Calibration, Normalization, Options, Recipe, Stage};
 pub use progress::{Cancellation, Phase, Progress};
-pub use quantize::Quantize;
+pub use quantize::{Effort, Quantize};
 pub use tensor::DType;
 
 /// The command, for the binary and for the Python package's.

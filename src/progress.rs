@@ -14,7 +14,9 @@ pub enum Phase {
     Converting,
     /// Running the float model to learn its ranges. It counts samples.
     Calibrating,
-    /// Searching for the ops that must stay in float. It counts trials, whose number is not known ahead.
+    /// Fitting ranges and rounding to the samples. It counts layers, and starts again for each plan that is tried.
+    Fitting,
+    /// Searching for the ops that need more bits. It counts trials.
     Repairing,
     /// Running the converted model against its source. It has no count.
     Verifying,

@@ -1,6 +1,7 @@
 """What the tests of quantization share: inputs, and running on LiteRT with and without XNNPACK."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
-from harness import ROOT, Array, Converted, convert, freeze, integers, normal, save_data
+from harness import ROOT, Array, Converted, convert, freeze, integers, normal, save, save_data
 
 DIGITS, CALIBRATION = ROOT / "models/digits", ROOT / "models/digits-calibration.npz"
 STORED = {"int8": "int8", "int16x8": "int16"}
+CALIBRATED = (*STORED, "int8x4")
+SCORED_SAMPLES = 8
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 integer_modes = pytest.mark.parametrize("mode", STORED)
 
@@ -39,20 +42,60 @@ def stacked(runs: Sequence[Sequence[Array]]) -> Path:
 
 
 def quantized(
-    function: Callable[..., Any], draw: Callable[[], Any], mode: str, *flags: object, least: float, samples: int = 4
+    function: Callable[..., Any], draw: Callable[[], Any], mode: str, *flags: object, least: float, samples: int = 48
 ) -> Converted:
-    """Converts `function`, and holds it to `least` dB on the inputs from `draw` that it was calibrated on."""
-    runs = [tf.nest.flatten(draw()) for _ in range(samples)]
-    data = stacked(runs)
-    calibration = ["--calibration", data] if mode in STORED else []
+    """Converts `function`, calibrated on `samples` inputs from `draw`, and holds it to `least` dB on further ones."""
+    runs = [tf.nest.flatten(draw()) for _ in range(SCORED_SAMPLES + samples)]
+    scored, data = runs[:SCORED_SAMPLES], stacked(runs[SCORED_SAMPLES:])
+    calibration = ["--calibration", data] if mode in CALIBRATED else []
     converted = convert(*freeze(function, *runs[0]), "--quantize", mode, *calibration, *flags)
-    assert worst_snr(converted.path, function, runs) >= least
+    ratio = worst_snr(converted.path, function, scored)
+    assert ratio >= least, f"{ratio:.1f} dB"
     return converted
+
+
+@dataclass
+class Trial:
+    """A model with one input, samples to calibrate it on, and others to score it on."""
+
+    function: Callable[[Any], Any]
+    draw: Callable[[int], Array]
+    samples: int = 128
+    scored: int = 64
+
+    def __post_init__(self) -> None:
+        self.test = self.draw(self.scored)
+        self.wanted = np.concatenate([self.function(tf.constant(x[None])) for x in self.test])
+        self.source = save(lambda x: {"y": self.function(x)}, self.test[:1])
+        self.data = save_data(x0=self.draw(self.samples))
+
+    def flags(self, mode: str) -> list[object]:
+        return ["--quantize", *mode.split(), "--calibration", self.data]
+
+    def convert(self, mode: str, *flags: object) -> Converted:
+        return convert(self.source, *self.flags(mode), *flags)
+
+    def results(self, converted: Converted) -> list[Array]:
+        """With XNNPACK, and without."""
+        calls: list[runtime.Call] = [("serving_default", {"x0": x[None]}) for x in self.test]
+        return [np.concatenate([run["y"] for run in runs]) for runs in both_ways(converted.path, calls)]
+
+    def snr(self, converted: Converted) -> float:
+        return min(snr(got, self.wanted) for got in self.results(converted))
+
+    def agreement(self, converted: Converted) -> float:
+        return min(float(np.mean(got.argmax(-1) == self.wanted.argmax(-1))) for got in self.results(converted))
+
+
+def correlated(width: int, rank: int = 8) -> Callable[[int], Array]:
+    """Draws rows that vary mostly along a few directions, as real features do."""
+    directions = fixed(rank, width) / np.float32(rank**0.5)
+    return lambda count: normal(count, rank) @ directions + np.float32(0.1) * normal(count, width)
 
 
 def flags_for(mode: str, data: Path = CALIBRATION) -> list[object]:
     name, *rest = mode.split()
-    return ["--quantize", name, *rest, *(["--calibration", data] if name in STORED else [])]
+    return ["--quantize", name, *rest, *(["--calibration", data] if name in CALIBRATED else [])]
 
 
 def image() -> Array:

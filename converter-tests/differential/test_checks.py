@@ -105,7 +105,7 @@ def test_a_scale():
     [port] = changes(path, doubled(lambda model: model.subgraphs[0].inputs[0]))
     [channel] = changes(path, doubled(lambda model: ops_named(model, "CONV_2D")[0].inputs[1]))
     assert inner[0] == "tensors" and "scale" in inner[2] and port[:2] == ("interface", "input 'image'")
-    assert channel[::2] == ("tensors", "operand 1: 1 of 24 scales or zero points differ")
+    assert channel[::2] == ("tensors", "weights: 1 of 24 scales or zero points differ")
 
 
 def add_tanh(model):

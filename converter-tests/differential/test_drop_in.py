@@ -222,7 +222,7 @@ def test_an_attribute_without_effect_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert converter.convert() == tf2lite.convert(DIGITS).content
-    assert [str(w.message).split()[0] for w in caught] == ["unfold_batchmatmul", "made_up", "EXPERIMENTAL_SPARSITY"]
+    assert [str(w.message).split()[0] for w in caught] == ["unfold_batchmatmul", "made_up", "--sparse:"]
 
 
 def test_every_form_of_sample_gives_the_same_model():

@@ -74,7 +74,9 @@ def test_scores_beside_pixels_survive(order):
     assert snr(got[..., 4:], pixels_and_scores(x)[..., 4:]) > 20
 
     flags = [*flags_for("int8", save_data(x0=x)), "--integer-only"]
-    assert "s 4, 5, 6)" in refusal(source, *flags)
+    wide = convert(source, *flags)
+    assert "s 4, 5, 6)" in wide.warnings and "are int16x8: CONCATENATION" in wide.warnings
+    assert snr(on_litert(wide.path, x)["y"].transpose(order)[..., 4:], pixels_and_scores(x)[..., 4:]) > 20
     lossy = convert(source, *flags, "--min-snr", "-inf").path
     assert status("verify", source, lossy, "--data", save_data(x0=x)) == 1
 

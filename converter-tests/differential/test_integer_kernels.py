@@ -27,8 +27,12 @@ def pair(*shape):
 
 # Enough elements to meet the rare roundings, and sums that float32 cannot hold.
 LARGE = {
-    "CONV_2D deep": (lambda x: tf.nn.relu6(tf.nn.conv2d(x, fixed(3, 3, 300, 8) / 9, 2, "SAME") + 1), wide(1, 4, 4, 300)),
+    "CONV_2D deep": (
+        lambda x: tf.nn.relu6(tf.nn.conv2d(x, fixed(3, 3, 300, 8) / 9, 2, "SAME") + 1),
+        wide(1, 4, 4, 300),
+    ),
     "FULLY_CONNECTED deep": (lambda x: x @ np.abs(fixed(5000, 8)) + fixed(8), lambda: np.abs(normal(2, 5000))),
+    "FULLY_CONNECTED many": (lambda x: x @ fixed(64, 256), wide(200, 64)),
     "BATCH_MATMUL deep": (lambda x, y: tf.matmul(x, y, transpose_a=True), pair(2, 700, 6)),
     "ADD many": (lambda x, y: tf.nn.relu(x + y), pair(2000)),
     "SUB many": (tf.subtract, pair(2000)),
@@ -37,6 +41,8 @@ LARGE = {
     "SOFTMAX long": (tf.nn.softmax, wide(20, 100)),
     "LOG_SOFTMAX long": (tf.nn.log_softmax, wide(20, 100)),
     "L2_NORMALIZATION long": (lambda x: tf.nn.l2_normalize(x, -1), wide(40, 50)),
+    "RELU many": (tf.nn.relu, lambda: normal(4000) - 1),
+    "RELU6 many": (tf.nn.relu6, lambda: 5 * normal(4000)),
     "LOGISTIC many": (tf.sigmoid, wide(2000)),
     "TANH many": (tf.tanh, wide(2000)),
     "HARD_SWISH many": (lambda x: x * tf.nn.relu6(x + 3) * (1 / 6), wide(2000)),

@@ -38,13 +38,13 @@ def peaked_and_flat(classes):
     ],
 )
 def test_micro_gets_no_integer_op_that_it_aborts_on_or_gets_wrong(function, draw, mode):
-    runs = [[draw()]]
-    check_on(on_micro, [*MICRO, *calibrated(mode, runs)], function, runs, least_db=15)
+    samples = [[draw()] for _ in range(7)]
+    check_on(on_micro, [*MICRO, *calibrated(mode, samples)], function, [[draw()]], least_db=15)
 
 
 def test_a_long_softmax_stays_in_integers_where_it_must():
     runs = [[peaked_and_flat(1000)]]
-    flags = [*MICRO, *calibrated("int8", runs), "--integer-only"]
+    flags = [*MICRO, *calibrated("int8", [[peaked_and_flat(1000)] for _ in range(7)]), "--integer-only"]
     for run in (on_micro, on_litert):
         check_on(run, flags, tf.nn.softmax, runs, least_db=15)
 

@@ -100,7 +100,7 @@ def test_memory_does_not_grow_with_the_samples(suffix, write):
     def peak(count):
         return peak_kilobytes(command_for(saved(suffix, lambda path: write(path, np.ones((count, 1 << 14))))))
 
-    assert peak(320) < peak(64) + 12_000  # the extra samples take 32 MB
+    assert peak(576) < peak(320) + 12_000  # the extra samples take 32 MB
 
 
 def test_memory_does_not_grow_with_the_files_either():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import convert, freeze, integers, normal, refusal, rng, save_data
+from harness import convert, freeze, integers, normal, rng, save_data
 from quantizing import (
     MASK,
     STORED,
@@ -39,7 +39,7 @@ KERNELS = {
     "SUB": (tf.subtract, images),
     "MUL": (tf.multiply, images),
     **{
-        f"{name} broadcast": (f, lambda: [normal(2, 1, 3, 1, 4), normal(3, 1, 2, 4)])
+        f"{name} broadcast": (f, lambda: [np.sin(normal(2, 1, 3, 1, 4)), np.sin(normal(3, 1, 2, 4))])
         for name, f in {"ADD": tf.add, "SUB": tf.subtract, "MUL": tf.multiply, "MAXIMUM": tf.maximum}.items()
     },
     "DIV": (tf.divide, lambda: [image(), positive()]),
@@ -166,11 +166,9 @@ def test_an_op_without_a_kernel_becomes_others(name, mode):
     (x, y), function = images(), WITHOUT_KERNEL[name]
     source = freeze(function, x, y, shapes=[[1, None, 6, 4]] * 2)
     flags = [*flags_for(mode, save_data(x0=x, x1=y)), "--integer-only"]
-    if (name, mode) == ("DIV", "int8"):
-        # One scale cannot hold a third of x beside a hundred times x.
-        assert "columns 0, 2" in refusal(*source, *flags)
-        flags += ["--min-snr", "-inf"]
     converted = convert(*source, *flags)
+    # In int8, one scale cannot hold a third of x beside a hundred times x.
+    assert ("columns 0, 2" in converted.warnings) == ((name, mode) == ("DIV", "int8"))
     assert not converted.ops[name] and worst_snr(converted.path, function, [[x, y]]) > 28
 
 

@@ -1,4 +1,4 @@
-"""Integer kernels have limits that they do not check. A file stays within them, and the printed figure is the real one."""
+"""Integer kernels have limits that they do not check. A file stays within them, and prints a true figure."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,12 @@ def test_an_int8_sum_along_long_rows(reduce, shape, keepdims):
 
 @pytest.mark.parametrize(
     ("function", "mode", "sign"),
-    [(lambda x: 3 / x, "int8", 1), (lambda x: 3 / x, "int8", -1), (tf.sqrt, "int16x8", 1), (tf.math.rsqrt, "int16x8", 1)],
+    [
+        (lambda x: 3 / x, "int8", 1),
+        (lambda x: 3 / x, "int8", -1),
+        (tf.sqrt, "int16x8", 1),
+        (tf.math.rsqrt, "int16x8", 1),
+    ],
 )
 def test_an_operand_outside_the_samples_does_not_fail_the_run(function, mode, sign):
     x = sign * uniform(1, 4, 64)

@@ -1,6 +1,7 @@
 """Loops, branches, variables and fused LSTMs on integers."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -55,7 +56,8 @@ def nested(x):
 @integer_modes
 @pytest.mark.parametrize("model", [recurrence, scan, growing, swapping, nested])
 def test_a_loop_runs_on_integers_alone(model, mode):
-    converted = quantized(model, lambda: normal(4, 32), mode, "--integer-only", least=26)
+    # Bounded, so that the range does not grow with the number of samples.
+    converted = quantized(model, lambda: 2 * np.sin(normal(4, 32)), mode, "--integer-only", least=26)
     assert converted.ops["WHILE"] and not converted.warnings
     assert all(STORED[mode] in types and "float32" not in types for types in operand_types(converted.path, "WHILE"))
 
@@ -99,7 +101,7 @@ def test_branches_run_on_integers_alone(mode):
     def model(x, is_first):
         return tf.cond(is_first, lambda: [tf.tanh(x), x], lambda: [3 * x, tf.ones_like(x)])
 
-    turns = iter([True, False] * 2)
+    turns = itertools.cycle([True, False])
     converted = quantized(model, lambda: [image(), np.array(next(turns))], mode, "--integer-only", least=30)
     assert operand_types(converted.path, "IF") == [["bool", STORED[mode]]]
 

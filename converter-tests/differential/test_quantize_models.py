@@ -40,7 +40,7 @@ def test_the_sample_keeps_its_accuracy_from_either_source(mode, float_digits):
     (share, weights), test = MODES[mode], np.load(ROOT / "models/digits-test.npz")
     for source in (DIGITS, float_digits):
         converted = convert(source, *flags_for(mode))
-        assert "int4 convolutions" in converted.warnings if weights == "int4" else not converted.warnings
+        assert "so they are int8: CONV_2D" in converted.warnings if mode.startswith("int4") else not converted.warnings
         assert converted.report["bytes"] <= share * float_digits.stat().st_size
         assert operand_types(converted.path, "FULLY_CONNECTED")[0][1] == weights
         for [got] in both_ways(converted.path, [("serving_default", {"image": test["image"]})]):
@@ -108,7 +108,7 @@ def test_a_quantized_detector_finds_the_same_objects(mode):
         (["--quantize", "dynamic", "--block-size", "32"], "needs --quantize int4"),
         (["--quantize", "int4", "--block-size", "0"], "multiple of 32"),
         (["--quantize", "int4", "--block-size", "32", "--per-tensor"], "per tensor"),
-        (["--quantize", "dynamic", "--calibration", CALIBRATION], "--calibration applies only"),
+        (["--calibration", CALIBRATION], "--calibration needs --quantize"),
         (["--quantize", "dynamic", "--input-type", "int8"], "needs --quantize int8"),
         ([*flags_for("int8"), "--output-type", "int16"], "needs --quantize int16x8"),
         ([*flags_for("int8"), "--min-snr", "nan"], "--min-snr"),

@@ -36,7 +36,7 @@ LAYERS = {
 @pytest.mark.parametrize("mode", ["float16", "dynamic", "dynamic --per-tensor", "int4", "int4 --per-tensor"])
 @pytest.mark.parametrize("case", LAYERS)
 def test_weights_alone_shrink(case, mode):
-    is_int4 = mode.startswith("int4") and case.split()[0] in ("FULLY_CONNECTED", "CONV_2D", "GATHER")
+    is_int4 = mode.startswith("int4") and case.split()[0] in ("FULLY_CONNECTED", "GATHER")
     least = 60 if mode == "float16" else 13 if is_int4 else 33
     converted = quantized(LAYERS[case], lambda: normal(2, 6, 6, 32), *mode.split(), least=least, samples=8)
     stored = [t for t in load(converted.path).subgraphs[0].tensors if np.prod(t.shape) >= 1024 and t.buffer]

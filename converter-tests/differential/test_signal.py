@@ -140,4 +140,5 @@ def test_a_single_signal_of_open_length(shape):
     def model(x):
         return tf.math.real(tf.signal.fft(tf.complex(x, x * x)))
 
-    check(model, normal(5), shapes=[shape], also=[[normal(8)], [normal(1)]], tolerance=1e-3)
+    for length in (5, 8, 1):
+        check(model, normal(length), shapes=[shape], tolerance=1e-3)

@@ -64,6 +64,11 @@ def calibrated(mode, runs):
     return flags_for(mode, save_data(**{f"arr_{i}": np.stack(x) for i, x in enumerate(zip(*runs, strict=True))}))
 
 
+def calibrated_apart(mode, runs):
+    """On other normal samples, of the shapes that `runs` have."""
+    return calibrated(mode, [[normal(*x.shape) for x in runs[0]] for _ in range(48)])
+
+
 def verdict(model, *flags):
     done = command("inspect", model, "--json", *flags)
     assert done.returncode == 0, done.stderr
@@ -134,9 +139,9 @@ def test_op_families_in_the_forms_of_the_first_releases(family):
 @pytest.mark.parametrize(("mode", "least_db"), [("int8", 25), ("int16x8", 35)])
 def test_quantized_ops_that_a_platform_lacks_or_gets_wrong(mode, least_db):
     runs = [[normal(2, 4, 4, 8)] for _ in range(3)]
-    converted = check_on(on_micro, [*MICRO, *calibrated(mode, runs)], quantized_ops, runs, least_db=least_db)
+    converted = check_on(on_micro, [*MICRO, *calibrated_apart(mode, runs)], quantized_ops, runs, least_db=least_db)
     assert "in float: " in converted.warnings and "EXP (1)" in converted.warnings
-    check_on(old_runtime.run, [*OLD, *calibrated(mode, runs)], quantized_ops, runs, least_db=least_db)
+    check_on(old_runtime.run, [*OLD, *calibrated_apart(mode, runs)], quantized_ops, runs, least_db=least_db)
 
 
 def test_integer_only_names_what_would_go_back_to_float():
@@ -169,7 +174,7 @@ MODES = [(None, None), ("float16", 50), ("dynamic", 28), ("int8", 18), ("int16x8
 @pytest.mark.parametrize(("mode", "least_db"), MODES)
 def test_an_old_runtime_runs_every_mode(function, mode, least_db):
     runs = [[normal(2, 6, 32)] for _ in range(3)]
-    flags = [*OLD, *(calibrated(mode, runs) if mode else [])]
+    flags = [*OLD, *(calibrated_apart(mode, runs) if mode else [])]
     converted = check_on(old_runtime.run, flags, function, runs, [(None, 6, 32)], least_db)
     assert verdict(converted.path, *OLD)["runs_on_target"]
 
@@ -305,13 +310,15 @@ def test_the_gpu_takes_quantized_models(mode, least_db):
         return block(tf.nn.conv1d(x, fixed(3, 32, 32) / 10, 1, "SAME") + fixed(32))
 
     runs = [[normal(1, 6, 32)] for _ in range(3)]
-    converted = check_on(on_litert, [*GPU, *calibrated(mode, runs)], model, runs, least_db=least_db)
+    converted = check_on(on_litert, [*GPU, *calibrated_apart(mode, runs)], model, runs, least_db=least_db)
     assert verdict(converted.path, *GPU)["runs_on_target"]
 
 
 def test_the_edge_tpu_gets_depth_to_space_on_three_axes():
     runs = [[normal(1, 3, 5, 18)]]
-    check_on(on_litert, [*EDGE, *calibrated("int8", runs)], lambda x: tf.nn.depth_to_space(x, 3), runs, least_db=35)
+    check_on(
+        on_litert, [*EDGE, *calibrated_apart("int8", runs)], lambda x: tf.nn.depth_to_space(x, 3), runs, least_db=35
+    )
 
 
 def test_an_old_runtime_gets_no_transposed_operand_that_broadcasts():

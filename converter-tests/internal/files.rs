@@ -11,7 +11,7 @@
 //! The line with the options may be left out. `UPDATE_SNAPSHOTS=1 cargo test` writes the results in.
 
 use crate::ir::{Entry, Module};
-use crate::pipeline::{Job, run_named};
+use crate::pipeline::{Job, Rest, run_named};
 use crate::{Options, Quantize, Target, ops, quantize, text};
 use anyhow::Result;
 use std::fs;
@@ -62,6 +62,11 @@ fn quantization_plans() {
             platform: &job.platform,
             samples: None,
             monitor: &job.monitor,
+            sequel: &Rest {
+                platform: &job.platform,
+                settings: &job.quantization,
+                is_sparse: false,
+            },
         };
         quantize::plan_text(&module, &context)
     });

@@ -3,21 +3,24 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use tf2lite::{
-    Calibration, ChangeKind, CheckOptions, DType, Metadata, Options, Outputs, Quantize, Target,
+    Calibration, ChangeKind, CheckOptions, DType, Effort, Metadata, Normalization, Options,
+    Outputs, Quantize, Recipe, Target,
 };
 
 const PORT_TYPES: &[DType] = &[DType::F32, DType::I8, DType::U8, DType::I16];
-/// Options that mean nothing without another.
-const NEEDS: [(&str, &str); 6] = [
-    ("per_tensor", "quantize"),
-    ("per_tensor_dense", "quantize"),
-    ("block_size", "quantize"),
-    ("keep_float", "quantize"),
-    ("html", "quantize"),
-    ("data", "verify"),
+/// Options that mean nothing without one of some others.
+const NEEDS: [(&str, &[&str]); 7] = [
+    ("per_tensor", MODE),
+    ("per_tensor_dense", MODE),
+    ("block_size", MODE),
+    ("keep_float", MODE),
+    ("html", MODE),
+    ("save_recipe", MODE),
+    ("data", &["verify"]),
 ];
+const MODE: &[&str] = &["quantize", "recipe"];
 const CONFLICTS: [(&str, &str); 2] = [
     ("no_optimize", "max_rewrites"),
     ("integer_only", "keep_float"),
@@ -43,6 +46,7 @@ impl<'py> Keywords<'py> {
         outputs.model = out;
         outputs.c_array = self.take("c_array")?;
         outputs.html = self.take("html")?;
+        outputs.recipe = self.take("save_recipe")?;
         outputs.verify = self.take("verify")?;
         outputs.data = self.take("data")?;
         self.finish((options, outputs))
@@ -82,6 +86,8 @@ impl<'py> Keywords<'py> {
         options.no_composites = self.take("no_composites")?;
         options.target = self.take_choice("target", Target::ALL, Target::name)?;
         options.min_runtime = self.take("min_runtime")?;
+        let normalization = self.take::<Option<(Vec<f32>, Vec<f32>)>>("normalize")?;
+        options.normalization = normalization.map(|(mean, std)| Normalization { mean, std });
         options.threads = self.take("threads")?;
         Ok(options)
     }
@@ -99,6 +105,13 @@ impl<'py> Keywords<'py> {
         options.input_ranges = self.take("input_range")?;
         options.default_range = self.take("default_range")?;
         options.min_snr_db = self.take("min_snr")?;
+        options.min_agreement = self.take("min_agreement")?;
+        options.max_size = self.take("max_size")?;
+        options.effort = self
+            .take_choice("effort", Effort::ALL, Effort::name)?
+            .unwrap_or_default();
+        options.recipe = self.take::<Option<PathBuf>>("recipe")?.map(recipe);
+        options.sparse = self.take("sparse")?;
         options.keep_float = self.take("keep_float")?;
         options.integer_only = self.take("integer_only")?;
         Ok(())
@@ -109,14 +122,18 @@ impl<'py> Keywords<'py> {
         options.source = self.source()?;
         options.data = self.take("data")?;
         options.min_snr_db = self.take("min_snr")?;
+        options.min_agreement = self.take("min_agreement")?;
+        options.max_divergence = self.take("max_divergence")?;
+        options.max_accuracy_drop = self.take("max_accuracy_drop")?;
         options.html = self.take("html")?;
         Ok(options)
     }
 
     fn check_combinations(&self) -> PyResult<()> {
         for (name, needed) in NEEDS {
-            if self.0.contains(name)? && !self.0.contains(needed)? {
-                return Err(PyValueError::new_err(format!("{name} needs {needed}")));
+            let has = |name: &&str| self.0.contains(name).unwrap_or(false);
+            if has(&name) && !needed.iter().any(has) {
+                return Err(PyValueError::new_err(format!("{name} needs {}", needed[0])));
             }
         }
         for (name, other) in CONFLICTS {
@@ -178,12 +195,16 @@ fn choice<T: Copy>(
     })
 }
 
-/// `given` is a file, or the JSON itself.
+/// `given` as text, if it is the JSON itself and not a file's name.
+fn inline_json(given: &Path) -> Option<&str> {
+    let text = given.to_str()?;
+    (text.trim_start().starts_with('{') && !given.exists()).then_some(text)
+}
+
 fn metadata(given: PathBuf) -> Metadata {
-    match given.to_str() {
-        Some(json) if json.trim_start().starts_with('{') && !given.exists() => {
-            Metadata::from_json(json)
-        }
-        _ => Metadata::from_file(given),
-    }
+    inline_json(&given).map_or_else(|| Metadata::from_file(&given), Metadata::from_json)
+}
+
+fn recipe(given: PathBuf) -> Recipe {
+    inline_json(&given).map_or_else(|| Recipe::from_file(&given), Recipe::from_json)
 }

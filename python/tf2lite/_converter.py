@@ -144,6 +144,7 @@ class TFLiteConverter:
         options["allow_custom_ops"] = bool(self.allow_custom_ops)
         options["allow_narrowing"] = bool(self.allow_narrowing)
         options["min_snr"] = self.min_snr
+        options["sparse"] = "EXPERIMENTAL_SPARSITY" in names_of(self.optimizations)
         options["feedback"] = self.feedback
         return convert(self._model, **options).content or b""
 
@@ -154,7 +155,7 @@ class TFLiteConverter:
         names += [f"target_spec.{name}" for name, value in extras if value and not name.startswith("supported_")]
         chosen = names_of(self.optimizations) | names_of(self.target_spec.supported_ops)
         chosen |= names_of(self.target_spec.supported_types)
-        return names + sorted(chosen & {"EXPERIMENTAL_SPARSITY", "EXPERIMENTAL_STABLEHLO_OPS", "bfloat16"})
+        return names + sorted(chosen & {"EXPERIMENTAL_STABLEHLO_OPS", "bfloat16"})
 
     def _quantization(self, ops: set[str]) -> dict[str, Any]:
         options = self._mode(ops)

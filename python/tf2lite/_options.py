@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ._settings import name_of
 
 
@@ -61,6 +63,12 @@ def _metadata(value: Any) -> Any:
     return json.dumps(value, default=os.fspath) if isinstance(value, Mapping) else value
 
 
+def _normalization(value: Any) -> tuple[list[float], list[float]]:
+    """A mean and a std, each a number or one for each channel; or `MEAN/STD`."""
+    mean, std = [part.split(",") for part in value.split("/")] if isinstance(value, str) else value
+    return np.asarray(mean, float).ravel().tolist(), np.asarray(std, float).ravel().tolist()
+
+
 def _count(value: Any) -> int:
     return int(str(value))
 
@@ -82,6 +90,12 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "metadata": _metadata,
     "min_runtime": str,
     "min_snr": float,
+    "min_agreement": float,
+    "max_divergence": float,
+    "max_accuracy_drop": float,
+    "max_size": _count,
+    "normalize": _normalization,
+    "recipe": lambda recipe: json.dumps(recipe) if isinstance(recipe, Mapping) else recipe,
     "max_growth": float,
     "block_size": _count,
     "max_rewrites": _count,

@@ -1,17 +1,17 @@
-//! Comparing models, and the gates that a comparison must pass.
+//! Comparing models.
 
 use super::Source;
 use super::destinations::Destinations;
 use super::source::Form;
 use crate::check::{self, ChangeKind, Comparison, Data, InputSizes, Reference};
 use crate::conform::{self, Findings};
-use crate::data::{self, Batch};
+use crate::data::{Batch, DataFiles};
 use crate::diagnostic::{Diagnostic, diagnostic};
-use crate::error::{Error, ErrorKind, error, kind_of, printable};
+use crate::error::{Error, ErrorKind, kind_of, printable};
 use crate::eval::Runtime;
 use crate::ir::Module;
 use crate::pipeline::{self, Options, Stage, Threads, Until, platform_of};
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use std::path::PathBuf;
 
 /// How to compare two models. Start from [`CheckOptions::default`] and set fields.
@@ -22,12 +22,18 @@ use std::path::PathBuf;
 pub struct CheckOptions {
     /// Makes [`diff`] run both models too. [`verify`] always does.
     pub numeric: bool,
-    /// An `.npz` or `.npy` file, or a folder of them, with the inputs to run on. By default they are seeded.
+    /// An `.npz` or `.npy` file with the inputs to run on, or a folder of them or of images or sound. By default they are seeded.
     pub data: Option<PathBuf>,
     /// How a TensorFlow model is to be read, and which outputs feed which inputs.
     pub source: Options,
     /// A gate: the signal-to-noise ratio that every output must reach. For [`verify`], the default suits the model's types.
     pub min_snr_db: Option<f64>,
+    /// A gate from 0 to 1: the share of top classes that must agree, or the cosine that embeddings must have.
+    pub min_agreement: Option<f64>,
+    /// A gate: the most Kullback-Leibler divergence that a classifier may have, in nats.
+    pub max_divergence: Option<f64>,
+    /// A gate: by how many percentage points the second model may be less accurate on the data's labels.
+    pub max_accuracy_drop: Option<f64>,
     /// A gate for [`diff`]: the kinds of change that must not occur.
     pub only: Vec<ChangeKind>,
     /// A gate for [`diff`]: by how many percent the second file may be larger.
@@ -37,12 +43,13 @@ pub struct CheckOptions {
 }
 
 impl CheckOptions {
-    fn batches(&self) -> Result<Vec<Batch>> {
+    /// `module` is the first model, whose input media files are made for.
+    fn batches(&self, module: &Module, comparison: &mut Comparison) -> Result<Vec<Batch>> {
         let Some(path) = &self.data else {
             return Ok(Vec::new());
         };
-        let read = |file: &PathBuf| Batch::read(file).with_context(|| file.display().to_string());
-        data::files_at(path)?.iter().map(read).collect()
+        let preprocessing = pipeline::preprocessing(&self.source, module)?;
+        DataFiles::at(path, module, &preprocessing, &mut comparison.warnings)?.read_all()
     }
 
     /// Runs `compare` on an empty comparison of the two sources, with all that comes before and after any check.
@@ -59,20 +66,7 @@ impl CheckOptions {
 
         let threads = Threads::new(self.source.threads)?;
         threads.run(|| {
-            // A gate at NaN would let everything pass.
-            let are_finite = self
-                .min_snr_db
-                .iter()
-                .chain(&self.max_growth)
-                .all(|gate| gate.is_finite());
-            ensure!(
-                are_finite,
-                error!(
-                    InvalidOptions,
-                    "--min-snr and --max-growth must be finite numbers"
-                )
-            );
-
+            self.check_gates()?;
             let models = sources.map(|source| printable(&source.name.to_string_lossy()));
             let mut comparison = Comparison {
                 models,
@@ -84,49 +78,6 @@ impl CheckOptions {
             }
             Ok(comparison)
         })
-    }
-
-    /// How the comparison falls below `least_db`, if it does.
-    fn snr_failure(&self, comparison: &Comparison, least_db: f64) -> Option<String> {
-        let worst_db = comparison.worst_snr_db();
-        let worst = comparison
-            .outputs
-            .iter()
-            .find(|output| output.snr_db == worst_db && worst_db < least_db)?;
-        let hint = if self.data.is_none() && worst.max_error.is_finite() {
-            " on seeded inputs; --data gives real ones"
-        } else {
-            ""
-        };
-        Some(format!(
-            "output {} is below {least_db} dB: {}{hint}",
-            worst.name,
-            worst.summary()
-        ))
-    }
-
-    fn diff_failures(&self, comparison: &Comparison) -> Vec<String> {
-        let mut failures = Vec::new();
-        let has_gates =
-            !self.only.is_empty() || self.min_snr_db.is_some() || self.max_growth.is_some();
-        let counted = comparison
-            .changes
-            .iter()
-            .filter(|change| !has_gates || self.only.contains(&change.kind));
-        match counted.count() {
-            0 => {}
-            1 => failures.push("1 change".into()),
-            count => failures.push(format!("{count} changes")),
-        }
-        if let Some(least_db) = self.min_snr_db {
-            failures.extend(self.snr_failure(comparison, least_db));
-        }
-        if let Some(most) = self.max_growth
-            && comparison.growth().is_some_and(|growth| growth > most)
-        {
-            failures.push(format!("the file grew by more than {most}%"));
-        }
-        failures
     }
 }
 
@@ -156,10 +107,11 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
             (Form::Tflite(_), Form::Tflite(_)) => &options.source.shapes[..],
             _ => &[],
         };
-        if options.numeric || options.data.is_some() || options.min_snr_db.is_some() {
+        if options.numeric || options.data.is_some() || options.gates_results() {
             let data = Data {
-                batches: &options.batches()?,
+                batches: &options.batches(modules[0], comparison)?,
                 uses_expected_outputs: false,
+                ranks_layers: options.html.is_some(),
                 shapes,
                 feedback: &options.source.feedback,
                 runtime: Runtime::of(&platform_of(&options.source)?),
@@ -172,7 +124,7 @@ pub fn diff(first: &Source, second: &Source, options: &CheckOptions) -> Result<C
             );
             comparison.warnings.push(idle.remedy("add --numeric"));
         }
-        comparison.failures = options.diff_failures(comparison);
+        comparison.failures = options.diff_failures(comparison)?;
         Ok(())
     })
 }
@@ -204,10 +156,7 @@ pub fn verify(
         let file = model.as_file(&options.source, threads)?;
         compare_with_source(source, &file.contents.module, options, comparison)?;
 
-        let least_db = options.min_snr_db.unwrap_or(comparison.expected_snr_db);
-        comparison
-            .failures
-            .extend(options.snr_failure(comparison, least_db));
+        comparison.failures = options.verify_failures(comparison)?;
         Ok(())
     })
 }
@@ -222,8 +171,9 @@ fn compare_with_source(
         .run(&options.source, Until::EndOf(Stage::Legalize))?
         .module;
     let data = Data {
-        batches: &options.batches()?,
+        batches: &options.batches(&legalized, comparison)?,
         uses_expected_outputs: true,
+        ranks_layers: options.html.is_some(),
         shapes: &[],
         feedback: &options.source.feedback,
         runtime: Runtime::of(&platform_of(&options.source)?),

@@ -1,7 +1,7 @@
 //! Results as JSON. `docs/converting.md` and `docs/checks.md` describe the shapes. Later versions only add fields.
 
 use super::{CustomOpUse, Inspection, Report, Signature, Written};
-use crate::check::{OpCost, finite_db};
+use crate::check::{AgreementJson, OpCost, finite_db};
 use crate::diagnostic::Diagnostic;
 use crate::error::Error;
 use crate::firmware::CArray;
@@ -21,6 +21,7 @@ struct ReportJson<'a> {
     custom_ops: &'a [CustomOpUse],
     min_runtime: Option<&'a str>,
     snr_db: Option<Map<String, Value>>,
+    accuracy: Vec<AgreementJson<'a>>,
     calibration_samples: usize,
     measured_samples: usize,
     kept_float: &'a [String],
@@ -37,6 +38,10 @@ impl<'a> ReportJson<'a> {
                 .map(|output| (output.name.clone(), finite_db(output.snr_db).into()))
                 .collect()
         });
+        let outputs = report
+            .accuracy
+            .iter()
+            .flat_map(|accuracy| &accuracy.outputs);
         ReportJson {
             bytes: report.bytes,
             signatures: &report.signatures,
@@ -44,6 +49,7 @@ impl<'a> ReportJson<'a> {
             custom_ops: &report.custom_ops,
             min_runtime: report.min_runtime.as_deref(),
             snr_db: ratios,
+            accuracy: outputs.map(AgreementJson::of).collect(),
             calibration_samples: report.calibration_samples,
             measured_samples: report.measured_samples,
             kept_float: &report.kept_float,

@@ -2,6 +2,7 @@
 
 mod checks;
 mod destinations;
+mod gates;
 mod inspection;
 mod interface;
 mod json;

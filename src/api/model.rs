@@ -15,6 +15,8 @@ use std::path::Path;
 pub struct Model {
     image: Image,
     report: Report,
+    /// As JSON, if it was asked for.
+    pub(super) recipe: Option<String>,
     /// Those that converted it, which also compute its weights.
     threads: Threads,
 }
@@ -32,7 +34,7 @@ impl Model {
         let Outcome {
             module,
             diagnostics,
-            accuracy,
+            quantized,
             mut timings,
         } = outcome;
         let (image, mut report) = rayon::join(
@@ -41,7 +43,7 @@ impl Model {
         );
         let image = image?;
         report.bytes = image.len();
-        if let Some(accuracy) = accuracy {
+        if let Some(accuracy) = quantized.accuracy {
             report.add_accuracy(accuracy);
         }
         // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
@@ -52,6 +54,7 @@ impl Model {
         Ok(Model {
             image,
             report,
+            recipe: quantized.recipe.map(|recipe| recipe.to_json()),
             threads,
         })
     }

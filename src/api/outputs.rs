@@ -8,9 +8,9 @@ use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind};
 use crate::firmware::CArray;
 use crate::metadata::Metadata;
-use crate::pipeline::{Calibration, Options};
+use crate::pipeline::{Calibration, Extras, Options, Recipe};
 use crate::progress::Phase;
-use crate::tflite;
+use crate::{files, tflite};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -22,8 +22,10 @@ pub struct Outputs {
     pub model: Option<PathBuf>,
     /// The model as C++, such as `model.cc`, with a header beside it.
     pub c_array: Option<PathBuf>,
-    /// A page that ranks the layers by their quantization error. It needs calibration.
+    /// A page that ranks the layers by the effect of their error on the outputs. It needs calibration.
     pub html: Option<PathBuf>,
+    /// The precisions that the ops have got, as a [`Recipe`](crate::Recipe).
+    pub recipe: Option<PathBuf>,
     /// Runs the model against its unoptimized source first, and writes it only if they agree.
     pub verify: bool,
     /// The inputs, and perhaps the expected outputs, to verify on. By default they are seeded.
@@ -59,7 +61,20 @@ impl Source {
     /// that can fail for another reason is done.
     pub fn convert_to(&self, options: &Options, outputs: &Outputs) -> Result<Written, Error> {
         self.check_destinations(options, outputs)?;
-        let model = self.convert(options)?;
+        let extras = Extras {
+            recipe: outputs.recipe.is_some(),
+            layer_effects: outputs.html.is_some(),
+        };
+        let model = self.convert(&Options {
+            extras,
+            ..options.clone()
+        })?;
+        if outputs.recipe.is_some() && model.recipe.is_none() {
+            return Err(Error::new(
+                ErrorKind::InvalidOptions,
+                "--save-recipe needs --quantize",
+            ));
+        }
         let c_array = outputs
             .c_array
             .as_ref()
@@ -92,6 +107,9 @@ impl Source {
         }
         if let Some(array) = &c_array {
             array.save()?;
+        }
+        if let (Some(path), Some(recipe)) = (&outputs.recipe, &model.recipe) {
+            files::save_text(path, recipe)?;
         }
         Ok(Written {
             model,
@@ -161,6 +179,8 @@ impl Source {
             "--metadata",
             options.metadata.as_ref().and_then(Metadata::path),
         );
+        destinations.reads("--recipe", options.recipe.as_ref().and_then(Recipe::path));
+        destinations.writes("--save-recipe", outputs.recipe.as_deref());
         destinations.writes("-o", outputs.model.as_deref());
         destinations.writes("--html", outputs.html.as_deref());
         destinations.writes("--c-array", outputs.c_array.as_deref());

@@ -7,7 +7,7 @@ use crate::eval::Figure;
 use crate::ir::{DETECTION, Entry, Graph, Module, Value};
 use crate::kernels::Release;
 use crate::metadata::StoredMetadata;
-use crate::quantize::Accuracy;
+use crate::quantize::{Accuracy, Layer};
 use crate::schema::Code;
 use crate::tensor::DType;
 use rustc_hash::FxHashSet;
@@ -175,23 +175,30 @@ impl Report {
     }
 
     pub(super) fn add_accuracy(&mut self, accuracy: Accuracy) {
-        let agreements = |all: &[(String, Figure)]| {
-            all.iter()
-                .map(|(name, figure)| Agreement::new(name, figure.clone()))
-                .collect()
+        let output = |(name, figure): &(String, Figure)| Agreement::new(name, figure.clone());
+        let layer = |layer: &Layer| Agreement {
+            effect_db: layer.effect_db,
+            ..Agreement::new(&layer.name, layer.noise)
         };
-        let stays_in_float = |op: &String| Change::new(ChangeKind::Ops, op, "stays in float");
+        let change = |(op, precision): &(String, &str)| match *precision {
+            "float" => Change::new(ChangeKind::Ops, op, "stays in float"),
+            precision => Change::new(ChangeKind::Ops, op, format!("is {precision}")),
+        };
         self.accuracy = Some(Comparison {
             models: ["the float model".into(), "the quantized model".into()],
-            changes: accuracy.kept_float.iter().map(stays_in_float).collect(),
-            outputs: agreements(&accuracy.outputs),
-            layers: agreements(&accuracy.layers),
+            changes: accuracy.raised.iter().map(change).collect(),
+            outputs: accuracy.outputs.iter().map(output).collect(),
+            layers: accuracy.layers.iter().map(layer).collect(),
             expected_snr_db: QUANTIZED_SNR_DB,
             ..Comparison::default()
         });
         self.calibration_samples = accuracy.samples;
         self.measured_samples = accuracy.measured_samples;
-        self.kept_float = accuracy.kept_float.iter().map(|op| printable(op)).collect();
+        let kept_float = accuracy
+            .raised
+            .iter()
+            .filter(|(_, precision)| *precision == "float");
+        self.kept_float = kept_float.map(|(op, _)| printable(op)).collect();
     }
 }
 

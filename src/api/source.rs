@@ -1,7 +1,8 @@
 //! A model that has been opened.
 
 use super::{Model, interface};
-use crate::error::Error;
+use crate::diagnostic::diagnostic;
+use crate::error::{Error, ErrorKind, kind_of};
 use crate::ir::Module;
 use crate::metadata::{self, Request};
 use crate::pipeline::{self, Input, Options, Outcome, Stage, Threads, Until};
@@ -12,6 +13,8 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::fmt;
 use std::path::{Path, PathBuf};
+
+const SIZE_RETRIES: usize = 3;
 
 /// A model to convert or check: a SavedModel or a frozen graph, binary or text, or a `.tflite` file.
 pub struct Source {
@@ -111,6 +114,34 @@ impl Source {
     }
 
     pub(super) fn model(&self, options: &Options, threads: &Threads) -> Result<Model> {
+        let mut model = self.model_of_any_size(options, threads)?;
+        let Some(most_bytes) = options.max_size else {
+            return Ok(model);
+        };
+
+        // The quantizer does not foresee metadata and the last few ops, so it may have to leave room for them.
+        let mut aim = most_bytes;
+        for _ in 0..SIZE_RETRIES {
+            let excess = model.report().bytes.saturating_sub(most_bytes);
+            if excess == 0 || options.calibration.is_none() {
+                break;
+            }
+            aim = aim.saturating_sub(2 * excess);
+            let tighter = Options {
+                max_size: Some(aim),
+                ..options.clone()
+            };
+            match self.model_of_any_size(&tighter, threads) {
+                Ok(smaller) => model = smaller,
+                Err(cause) if kind_of(&cause) == ErrorKind::Unsupported => break,
+                Err(cause) => return Err(cause),
+            }
+        }
+        check_size(model.report().bytes, most_bytes, options)?;
+        Ok(model)
+    }
+
+    fn model_of_any_size(&self, options: &Options, threads: &Threads) -> Result<Model> {
         // A typing mistake must not wait for calibration to end.
         let request = options.metadata.as_ref().map(Request::read).transpose()?;
         let mut outcome = self.run(options, Until::END)?;
@@ -161,4 +192,19 @@ impl Source {
             bytes: bytes.len() as u64,
         })
     }
+}
+
+fn check_size(bytes: u64, most_bytes: u64, options: &Options) -> Result<()> {
+    if bytes <= most_bytes {
+        return Ok(());
+    }
+    let problem = diagnostic!(
+        TooLarge,
+        "the model does not fit --max-size {most_bytes}: its file has {bytes} bytes"
+    );
+    let remedy = match options.calibration {
+        Some(_) => "raise --max-size",
+        None => "with --quantize and --calibration, tf2lite chooses precisions that fit",
+    };
+    Err(problem.remedy(remedy).error(ErrorKind::Unsupported).into())
 }

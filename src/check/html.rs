@@ -2,8 +2,9 @@
 
 use super::{Agreement, Change, Comparison, plot};
 use crate::error::Error;
+use crate::eval::ratio_text;
 use crate::files;
-use std::io::Write;
+
 use std::path::Path;
 
 /// Longer tables are cut, so that the page stays usable for any model.
@@ -16,6 +17,8 @@ table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884 }
 h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
 th { white-space: nowrap } td:first-child { min-width: 6rem }
+.verdict { font-weight: bold; padding: .5rem .8rem; border-left: .4rem solid #2f9e44; background: #8882 }
+.verdict.failed { border-color: #d9480f }
 svg { width: 100% } svg text { fill: currentColor; font-size: 12px } svg line { stroke: #8884 }
 polyline { fill: none; stroke: #3b7dd8 } circle { fill: #3b7dd8 } circle.low { fill: #d9480f }
 svg line.low { stroke: #d9480f; stroke-dasharray: 4 }";
@@ -30,45 +33,70 @@ pub fn escape(text: &str) -> String {
 impl Comparison {
     /// Writes [`to_html`](Self::to_html) to a file, which appears only when complete.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let page = self.to_html();
-        files::save(
-            path.as_ref(),
-            |mut file| file.write_all(page.as_bytes()),
-            |pipe| pipe.write_all(page.as_bytes()),
-        )
+        files::save_text(path.as_ref(), &self.to_html())
     }
 
-    /// A self-contained page with the summary, the changes and a plot of the error by layer.
+    /// A self-contained page with the verdict, the outputs, the layers and the changes.
     pub fn to_html(&self) -> String {
         let title = escape(&format!(
             "Comparing {} with {}",
             self.models[1], self.models[0]
         ));
-        let mut ranked: Vec<_> = self.layers.iter().collect();
-        ranked.sort_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
-
-        let mut body = summary(self);
+        let mut body = verdict(self) + &summary(self);
         body += &table(
             "Outputs",
-            ["Output", "Signal to noise", "Largest error"],
+            ["Output", "Agreement", "Largest error"],
             self.outputs.iter().map(agreement_row),
         );
+        body += &ranking(self);
         body += &plot::by_layer(&self.layers, self.expected_snr_db);
         body += &table(
             "Changes",
             ["Kind", "Where", "What"],
-            self.changes.iter().map(change_row),
-        );
-        body += &table(
-            "Layers, worst first",
-            ["Layer", "Signal to noise", "Largest error"],
-            ranked.into_iter().map(agreement_row),
+            self.summed_changes().iter().map(change_row),
         );
         format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
              <title>{title}</title>\n<style>\n{STYLE}\n</style>\n<h1>{title}</h1>\n{body}</html>\n"
         )
     }
+}
+
+fn verdict(comparison: &Comparison) -> String {
+    let (class, text) = if comparison.passed() {
+        ("passed", "Passed.".into())
+    } else {
+        (
+            "failed",
+            format!("Failed: {}.", comparison.failures.join("; ")),
+        )
+    };
+    format!("<p class=\"verdict {class}\">{}</p>\n", escape(&text))
+}
+
+/// By their effect on the outputs where that is known, and else by their own error.
+fn ranking(comparison: &Comparison) -> String {
+    let by_effect = comparison.layers_by_effect();
+    if !by_effect.is_empty() {
+        let row = |layer: &Agreement| {
+            let effect = layer.effect_db.map(ratio_text).unwrap_or_default();
+            [layer.name.clone(), effect, layer.ratio()]
+        };
+        let headings = ["Layer", "Outputs with its error alone", "Its result"];
+        return table(
+            "Layers, worst first",
+            headings,
+            by_effect.into_iter().map(row),
+        );
+    }
+    let mut ranked: Vec<_> = comparison.layers.iter().collect();
+    ranked.sort_by(|a, b| a.snr_db.total_cmp(&b.snr_db));
+    let headings = ["Layer", "Signal to noise", "Largest error"];
+    table(
+        "Layers, worst first",
+        headings,
+        ranked.into_iter().map(agreement_row),
+    )
 }
 
 fn summary(comparison: &Comparison) -> String {
@@ -87,7 +115,7 @@ fn summary(comparison: &Comparison) -> String {
         facts.push(format!(
             "The worst output is {}: {}.",
             worst.name,
-            worst.ratio()
+            worst.summary()
         ));
     }
     if let Some(layer) = &comparison.first_divergence {
@@ -129,7 +157,7 @@ fn table_row(tag: &str, cells: [impl AsRef<str>; 3]) -> String {
 fn agreement_row(agreement: &Agreement) -> [String; 3] {
     [
         agreement.name.clone(),
-        agreement.ratio(),
+        agreement.summary(),
         format!("{:.3e}", agreement.max_error),
     ]
 }

@@ -3,9 +3,10 @@
 use super::{Change, ChangeKind};
 use crate::error::listed;
 use crate::ir::{Entry, Graph, Module, Type, Value};
+use crate::kernels::Release;
 use crate::schema::Code;
 use crate::tensor::Quantization;
-use crate::tflite::{min_runtime, op_versions};
+use crate::tflite::op_versions;
 
 /// Entries pair by key. Two models with one entry each pair whatever their keys.
 pub fn entry_pairs<'a>(first: &'a Module, second: &'a Module) -> Vec<(&'a Entry, &'a Entry)> {
@@ -193,13 +194,11 @@ pub fn runtime_changes(first: &Module, second: &Module) -> Vec<Change> {
     let before = op_versions(first);
     let after = op_versions(second);
     let mut changes = Vec::new();
-    if min_runtime(&before) != min_runtime(&after) {
-        let oldest = |versions| min_runtime(versions).unwrap_or("any".into());
-        changes.push(Change::new(
-            ChangeKind::Runtime,
-            "oldest runtime",
-            format!("{} -> {}", oldest(&before), oldest(&after)),
-        ));
+    let [old, new] = [first, second].map(Release::oldest_for);
+    if old != new {
+        let text = |release: Option<Release>| release.map_or("any".into(), Release::in_full);
+        let detail = format!("{} -> {}", text(old), text(new));
+        changes.push(Change::new(ChangeKind::Runtime, "oldest runtime", detail));
     }
     for (opcode, version) in &after {
         let detail = match before.get(opcode) {

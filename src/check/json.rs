@@ -24,20 +24,30 @@ struct ComparisonJson<'a> {
 }
 
 #[derive(Serialize)]
-struct AgreementJson<'a> {
+pub struct AgreementJson<'a> {
     name: &'a str,
     snr_db: f64,
     max_error: f64,
     detail: Option<&'a str>,
+    top1_agreement: Option<f64>,
+    kl_divergence: Option<f64>,
+    cosine: Option<f64>,
+    accuracy: Option<[f64; 2]>,
+    effect_db: Option<f64>,
 }
 
 impl<'a> AgreementJson<'a> {
-    fn of(agreement: &'a Agreement) -> Self {
+    pub fn of(agreement: &'a Agreement) -> Self {
         AgreementJson {
             name: &agreement.name,
             snr_db: finite_db(agreement.snr_db),
             max_error: agreement.max_error.min(f64::MAX),
             detail: agreement.detail.as_deref(),
+            top1_agreement: agreement.top1_agreement,
+            kl_divergence: agreement.kl_divergence.map(|own| own.min(f64::MAX)),
+            cosine: agreement.cosine,
+            accuracy: agreement.accuracy,
+            effect_db: agreement.effect_db.map(finite_db),
         }
     }
 }

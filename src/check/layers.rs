@@ -5,9 +5,10 @@
 
 use super::matching::Matching;
 use super::{Agreement, label};
-use crate::eval::Noise;
-use crate::ir::{Graph, Op, Value};
+use crate::eval::{Effect, Noise, Session};
+use crate::ir::{Graph, Op, RESCALED, Value};
 use crate::tensor::Tensor;
+use anyhow::Result;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -45,7 +46,11 @@ impl<'a> Trace<'a> {
     }
 
     pub fn add(&mut self, value: Value, tensor: &Tensor) {
-        if tensor.dtype().size() > 0 {
+        let is_rescaled = self
+            .graph
+            .value_name(value)
+            .is_some_and(|name| name.contains(RESCALED));
+        if tensor.dtype().size() > 0 && !is_rescaled {
             self.tensors.push(Traced {
                 value,
                 shape: tensor.shape().into(),
@@ -80,6 +85,8 @@ pub struct Layers {
     edition: usize,
     /// Over the runs so far.
     noises: FxHashMap<Value, Noise>,
+    /// In decibels, once they have been measured.
+    effects: Option<FxHashMap<Value, f64>>,
 }
 
 impl Layers {
@@ -115,11 +122,50 @@ impl Layers {
         }
     }
 
+    pub fn has_effects(&self) -> bool {
+        self.effects.is_some()
+    }
+
+    /// Runs the second graph, and gives its tensors by their counterparts. Of several for one, the last counts.
+    pub fn stand_ins(
+        &self,
+        session: &mut Session,
+        index: usize,
+        inputs: Vec<Tensor>,
+    ) -> Result<FxHashMap<Value, Tensor>> {
+        let mut stand_ins = FxHashMap::default();
+        session.run(index, inputs, &mut |graph, value, tensor| {
+            if let Some(&counterpart) = self.counterparts.get(&value)
+                && graph == index
+                && self.noises.contains_key(&value)
+            {
+                stand_ins.insert(counterpart, tensor.clone());
+            }
+        })?;
+        Ok(stand_ins)
+    }
+
+    /// `effects` are by the tensors of the first graph. Each goes to the first of its counterparts.
+    pub fn set_effects(&mut self, effects: Vec<Effect>) {
+        let mut by_first: FxHashMap<_, _> =
+            effects.iter().map(|own| (own.value, own.snr_db)).collect();
+        let mut pairs: Vec<_> = self.counterparts.iter().collect();
+        pairs.sort();
+        let effect = |(&second, first): (&Value, &Value)| Some((second, by_first.remove(first)?));
+        self.effects = Some(pairs.into_iter().filter_map(effect).collect());
+    }
+
     /// In the order of the second graph's ops.
     pub fn agreements(&self, second: &Graph) -> Vec<Agreement> {
         let agreement = |op: &Op| {
-            let noise = self.noises.get(op.outputs.first()?)?;
-            Some(Agreement::new(&label(second, op), *noise))
+            let result = op.outputs.first()?;
+            Some(Agreement {
+                effect_db: self
+                    .effects
+                    .as_ref()
+                    .and_then(|own| own.get(result).copied()),
+                ..Agreement::new(&label(second, op), *self.noises.get(result)?)
+            })
         };
         second.ops().filter_map(|op| agreement(op)).collect()
     }

@@ -10,16 +10,17 @@ mod metadata;
 mod numeric;
 mod options;
 mod plot;
+mod repeats;
 mod structure;
 
 pub use census::{OpCost, op_costs};
-pub use json::finite_db;
+pub use json::{AgreementJson, finite_db};
 pub use numeric::{Data, InputSizes, QUANTIZED_SNR_DB, Reference, compare_results};
 pub use structure::changes;
 
 use crate::diagnostic::Diagnostic;
 use crate::error::printable;
-use crate::eval::Figure;
+use crate::eval::{Figure, Standard, ratio_text};
 use crate::ir::{Graph, Op};
 use serde::Serialize;
 
@@ -45,12 +46,37 @@ pub struct Comparison {
     pub warnings: Vec<Diagnostic>,
     /// A sentence for each gate that the comparison fails.
     pub failures: Vec<String>,
+    pub(crate) has_four_bits: bool,
 }
 
 impl Comparison {
     /// Whether the models are the same, or within the gates of the [`CheckOptions`](crate::CheckOptions).
     pub fn passed(&self) -> bool {
         self.failures.is_empty()
+    }
+
+    /// Whether one of the `outputs` is as close as the models' types let it be. A quantized classifier is judged by its
+    /// divergence, and any other output by [`expected_snr_db`](Self::expected_snr_db).
+    pub fn agrees(&self, output: &Agreement) -> bool {
+        if self.expected_snr_db > QUANTIZED_SNR_DB {
+            return output.snr_db >= self.expected_snr_db;
+        }
+        output
+            .figure
+            .excess(Standard::usable(self.expected_snr_db, self.has_four_bits))
+            <= 1.0
+    }
+
+    /// The layers whose effect on the outputs is known, the most harmful first.
+    pub fn layers_by_effect(&self) -> Vec<&Agreement> {
+        let mut layers: Vec<_> = self
+            .layers
+            .iter()
+            .filter(|layer| layer.effect_db.is_some())
+            .collect();
+        let effect = |layer: &Agreement| layer.effect_db.unwrap_or(f64::INFINITY);
+        layers.sort_by(|a, b| effect(a).total_cmp(&effect(b)));
+        layers
     }
 
     /// By how many percent the second file is larger than the first.
@@ -145,34 +171,45 @@ pub struct Agreement {
     pub max_error: f64,
     /// For people: what the ratio is of, such as `column 4`, if not simply of all elements.
     pub detail: Option<String>,
+    /// For an output that reads as classes: the share of its rows whose top class is the reference's.
+    pub top1_agreement: Option<f64>,
+    /// For the same: the mean Kullback-Leibler divergence of a row from the reference's, in nats.
+    pub kl_divergence: Option<f64>,
+    /// For the same, if the data has labels: the share of them that the reference gets right, and then the model.
+    pub accuracy: Option<[f64; 2]>,
+    /// For an output that reads as embeddings: the mean cosine between a row and the reference's.
+    pub cosine: Option<f64>,
+    /// For a layer, if a page was asked for: the ratio in decibels that the outputs would have with its own error alone.
+    pub effect_db: Option<f64>,
+    pub(crate) figure: Figure,
 }
 
 impl Agreement {
     pub(crate) fn new(name: &str, figure: impl Into<Figure>) -> Agreement {
-        let figure = figure.into();
+        let mut figure: Figure = figure.into();
+        figure.detail = figure.detail.as_deref().map(printable);
         Agreement {
             name: printable(name),
             snr_db: figure.snr_db,
             max_error: figure.max_error,
-            detail: figure.detail.as_deref().map(printable),
+            detail: figure.detail.clone(),
+            top1_agreement: figure.classes.map(|classes| classes.agreement),
+            kl_divergence: figure.classes.map(|classes| classes.divergence),
+            accuracy: figure.classes.and_then(|classes| classes.accuracy),
+            cosine: figure.cosine,
+            effect_db: None,
+            figure,
         }
     }
 
-    /// The ratio and its detail, such as `3.0 dB (column 4)`.
+    /// The ratio, its detail and the figures for the output's task, such as `3.0 dB (column 4)` or `31.0 dB, cosine 0.9996`.
     pub fn summary(&self) -> String {
-        match &self.detail {
-            Some(detail) => format!("{} ({detail})", self.ratio()),
-            None => self.ratio(),
-        }
+        self.figure.summary()
     }
 
     /// The ratio for people to read, such as `41.2 dB` or `equal`.
     pub fn ratio(&self) -> String {
-        match self.snr_db {
-            f64::INFINITY => "equal".into(),
-            f64::NEG_INFINITY => "unrelated".into(),
-            ratio => format!("{ratio:.1} dB"),
-        }
+        ratio_text(self.snr_db)
     }
 }
 

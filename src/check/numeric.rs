@@ -16,7 +16,7 @@ use crate::data::{Batch, Feedback};
 use crate::diagnostic::diagnostic;
 use crate::eval::Noise;
 use crate::eval::Runtime;
-use crate::ir::{Entry, Module};
+use crate::ir::{Entry, Graph, Module};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 use bench::Bench;
@@ -34,6 +34,8 @@ pub struct Data<'a> {
     pub shapes: &'a [(String, Vec<i64>)],
     pub feedback: &'a [(String, String)],
     pub runtime: Runtime,
+    /// Whether to measure each layer's effect on the outputs, on the first call of each signature.
+    pub ranks_layers: bool,
 }
 
 /// Fills in the numeric part of `comparison`.
@@ -57,6 +59,7 @@ pub fn compare_results(
 
     let feedback = Feedback::new(first, data.feedback)?;
     let mut bench = Bench::new(reference, second, pairs, &feedback, data.runtime);
+    bench.ranks_layers = data.ranks_layers;
     let examples = given::run(&mut bench, data)?;
     for (pair, examples) in bench.pairs.iter().zip(&examples) {
         if examples.is_empty() && !data.batches.is_empty() {
@@ -87,6 +90,7 @@ pub fn compare_results(
         }
     }
     comparison.expected_snr_db = expected_snr_db(first).min(expected_snr_db(second));
+    comparison.has_four_bits = has_four_bits(first) || has_four_bits(second);
     comparison.first_divergence = first_divergence(comparison);
     Ok(())
 }
@@ -132,4 +136,12 @@ fn expected_snr_db(module: &Module) -> f64 {
         }
     }
     least_db
+}
+
+fn has_four_bits(module: &Module) -> bool {
+    let has_any = |graph: &Graph| {
+        let mut operands = graph.ops().flat_map(|op| &op.inputs);
+        operands.any(|&operand| graph.dtype(operand).is_packed())
+    };
+    module.graphs.iter().any(has_any)
 }

@@ -10,6 +10,7 @@ use super::options::option_changes;
 use super::{Change, ChangeKind, label};
 use crate::eval::Noise;
 use crate::ir::{Entry, Graph, Module, Op, Value};
+use crate::ops::Roles;
 use crate::tensor::Tensor;
 use rustc_hash::FxHashSet;
 
@@ -159,7 +160,7 @@ impl GraphDiff<'_> {
             let operand = |op: &Op| op.inputs.get(index).copied().unwrap_or(Value::ABSENT);
             self.compare_operands(
                 &subject,
-                &format!("operand {index}"),
+                &operand_name(after, index),
                 operand(before),
                 operand(after),
             );
@@ -238,6 +239,24 @@ impl GraphDiff<'_> {
             noise.max_error,
             noise.snr_db()
         ))
+    }
+}
+
+/// Its role, where the op's row knows one.
+fn operand_name(op: &Op, position: usize) -> String {
+    let roles = Roles::of(op);
+    let numbered = |role: &str, positions: &std::ops::Range<usize>| match positions.len() {
+        1 => role.into(),
+        _ => format!("{role} {}", position - positions.start),
+    };
+    match position {
+        _ if roles.input == Some(position) => "input".into(),
+        _ if roles.indices == Some(position) => "indices".into(),
+        _ if roles.weights.contains(&position) && roles.indices.is_some() => "table".into(),
+        _ if roles.weights.contains(&position) => numbered("weights", &roles.weights),
+        _ if roles.biases.contains(&position) => numbered("bias", &roles.biases),
+        _ if roles.states.contains(&position) => numbered("state", &roles.states),
+        _ => format!("operand {position}"),
     }
 }
 

@@ -1,13 +1,15 @@
 //! `tf2lite diff` and `tf2lite verify`
 
 use super::flags::SourceFlags;
+use super::flags::values::{parse_normalization, parse_share};
 use super::terminal::{say, warn};
-use crate::{Change, ChangeKind, CheckOptions, Comparison, Error, Source};
+use crate::{Change, ChangeKind, CheckOptions, Comparison, Error, Normalization, Options, Source};
 use anstyle::{AnsiColor, Style};
 use std::path::PathBuf;
 
 /// Changes of one kind beyond these are counted, not listed.
 const SHOWN_PER_KIND: usize = 20;
+const SHOWN_EFFECTS: usize = 3;
 const HEADING: Style = Style::new().bold();
 const SUBJECT: Style = AnsiColor::Yellow.on_default();
 
@@ -18,13 +20,25 @@ macro_rules! show {
 
 #[derive(clap::Args)]
 struct CommonFlags {
-    /// Inputs to run on: an .npz or .npy file, or a folder of them [default: seeded inputs]
+    /// Inputs to run on: an .npz or .npy file, or a folder of them or of JPEG, PNG or WAV files [default: seeded inputs]
     #[arg(long, value_name = "FILE.npz")]
     data: Option<PathBuf>,
+    /// For image and sound files: the model gets (value - MEAN) / STD. Either may be a list, with a number per channel
+    #[arg(long, value_name = "MEAN/STD", value_parser = parse_normalization, allow_hyphen_values = true)]
+    normalize: Option<Normalization>,
     /// Fail if an output's signal-to-noise ratio is below this
     #[arg(long, value_name = "DB", allow_negative_numbers = true)]
     min_snr: Option<f64>,
-    /// Also write the result as a page
+    /// Fail if fewer top classes agree, or embeddings have a lower cosine: 0.99 or 99%
+    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    min_agreement: Option<f64>,
+    /// Fail if a classifier's KL divergence is above this
+    #[arg(long, value_name = "NATS")]
+    max_divergence: Option<f64>,
+    /// Fail if the second model is this many percentage points less accurate on the labels in --data
+    #[arg(long, value_name = "POINTS", allow_negative_numbers = true)]
+    max_accuracy_drop: Option<f64>,
+    /// Also write the result as a page, which ranks the layers by their effect on the outputs
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
@@ -74,7 +88,13 @@ impl CommonFlags {
     fn options(&self, threads: Option<usize>) -> CheckOptions {
         CheckOptions {
             data: self.data.clone(),
-            source: self.source.options(threads),
+            source: Options {
+                normalization: self.normalize.clone(),
+                ..self.source.options(threads)
+            },
+            min_agreement: self.min_agreement,
+            max_divergence: self.max_divergence,
+            max_accuracy_drop: self.max_accuracy_drop,
             min_snr_db: self.min_snr,
             html: self.html.clone(),
             ..CheckOptions::default()
@@ -122,13 +142,6 @@ fn announce(comparison: &Comparison, as_json: bool, success: &str) {
     if as_json {
         return show!("{}", comparison.to_json());
     }
-    comparison
-        .changes
-        .chunk_by(|a, b| a.kind == b.kind)
-        .for_each(print_changes);
-    print_size(comparison);
-    print_results(comparison);
-
     let (colour, verdict) = if comparison.passed() {
         (AnsiColor::Green, success.into())
     } else {
@@ -136,6 +149,13 @@ fn announce(comparison: &Comparison, as_json: bool, success: &str) {
     };
     let style = colour.on_default().bold();
     show!("{style}{verdict}{style:#}");
+
+    print_results(comparison);
+    print_size(comparison);
+    let changes = comparison.summed_changes();
+    changes
+        .chunk_by(|a, b| a.kind == b.kind)
+        .for_each(print_changes);
 }
 
 /// The changes are of one kind.
@@ -171,7 +191,7 @@ fn print_results(comparison: &Comparison) {
     }
     for output in &comparison.outputs {
         let name = &output.name;
-        let verdict = if output.snr_db >= comparison.expected_snr_db {
+        let verdict = if comparison.agrees(output) {
             "agrees"
         } else {
             "differs"
@@ -183,12 +203,24 @@ fn print_results(comparison: &Comparison) {
         );
     }
     if let Some(layer) = &comparison.first_divergence {
-        let differs = comparison.worst_snr_db() < comparison.expected_snr_db;
+        let differs = comparison
+            .outputs
+            .iter()
+            .any(|output| !comparison.agrees(output));
         let event = if differs {
             "the models part"
         } else {
             "rounding first shows"
         };
         show!("  {event} at {layer}");
+    }
+    for layer in comparison
+        .layers_by_effect()
+        .into_iter()
+        .take(SHOWN_EFFECTS)
+    {
+        if let Some(effect_db) = layer.effect_db.filter(|effect| effect.is_finite()) {
+            show!("  {} alone leaves {effect_db:.1} dB", layer.name);
+        }
     }
 }

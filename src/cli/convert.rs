@@ -103,6 +103,7 @@ impl Arguments {
             model: Some(out.into()),
             c_array: self.c_array.clone(),
             html: self.conversion.quantization.html.clone(),
+            recipe: self.conversion.quantization.save_recipe.clone(),
             verify: self.verify,
             data: self.data.clone(),
         }

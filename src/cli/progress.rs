@@ -37,7 +37,9 @@ fn update(bar: &ProgressBar, phase: Phase, done: usize, total: Option<usize>) {
         (Phase::Converting, _) => "converting: {elapsed}",
         (Phase::Calibrating, Some(_)) => "calibrating: {elapsed} [{bar:16}] {pos}/{len} samples",
         (Phase::Calibrating, None) => "calibrating: {elapsed}, {pos} samples",
-        (Phase::Repairing, _) => "restoring accuracy: {elapsed}, {pos} trials",
+        (Phase::Fitting, Some(_)) => "fitting: {elapsed} [{bar:16}] {pos}/{len} layers",
+        (Phase::Fitting, None) => "fitting: {elapsed}",
+        (Phase::Repairing, _) => "searching: {elapsed} [{bar:16}] {pos}/{len} trials",
         (Phase::Verifying, _) => "verifying: {elapsed}",
         (Phase::Writing, _) => "writing: {elapsed}",
     };

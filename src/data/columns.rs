@@ -1,7 +1,7 @@
 //! Turns named arrays into the inputs of a model's runs, and reads each only when it is asked for.
 
 use super::cut::{Cut, check_castable, fits};
-use super::names::input_array;
+use super::names::{input_array, is_labels};
 use super::stream::{self, Stream};
 use super::{Batch, fed_type};
 use crate::error::printable;
@@ -26,6 +26,9 @@ pub struct Runs {
     left: usize,
     inputs: Vec<Samples>,
 }
+
+/// The true classes of each run, or nothing.
+pub type Labels = std::vec::IntoIter<Tensor>;
 
 /// The values of one input, run by run.
 type Samples = Box<dyn Iterator<Item = Result<Tensor>>>;
@@ -75,6 +78,11 @@ impl Column {
         }
     }
 
+    fn whole(&self) -> Result<Tensor> {
+        let whole = self.samples(Cut::whole(self.shape())).next();
+        whole.context("an array is missing")?
+    }
+
     /// Its samples as an input takes them. An input with one sample, such as a threshold, has it in every run.
     fn samples_for_input(&self, cut: Cut, dtype: DType, label: String) -> Result<Samples> {
         let is_single = cut.count == 1;
@@ -120,10 +128,23 @@ impl Columns {
     pub fn into_batch(self) -> Result<Batch> {
         let mut arrays = Vec::new();
         for (name, column) in self.0 {
-            let whole = column.samples(Cut::whole(column.shape())).next();
-            arrays.push((name, whole.context("an array is missing")??));
+            arrays.push((name, column.whole()?));
         }
         Ok(Batch(arrays))
+    }
+
+    /// An equal part of the array of labels for each of `runs`, if there is such an array and it divides so.
+    pub fn labels(&self, entry: &Entry, runs: usize) -> Result<Labels> {
+        let Some((_, column)) = self.0.iter().find(|(name, _)| is_labels(name, entry)) else {
+            return Ok(Labels::default());
+        };
+        let whole = column.whole()?;
+        if whole.is_empty() || whole.dtype().size() == 0 || !whole.len().is_multiple_of(runs) {
+            return Ok(Labels::default());
+        }
+        let len = whole.len() / runs;
+        let part = |run: usize| whole.take(&[len], len, [run * len]);
+        Ok((0..runs).map(part).collect::<Vec<_>>().into_iter())
     }
 
     pub fn has_empty_array(&self) -> bool {

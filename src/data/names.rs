@@ -42,6 +42,12 @@ pub fn result_arrays<T>(arrays: &[(String, T)], entry: &Entry, name: &str) -> Ve
     called(arrays, names).collect()
 }
 
+/// Whether an array holds the true classes. An input or an output of that name comes first.
+pub fn is_labels(array: &str, entry: &Entry) -> bool {
+    let mut ports = entry.inputs.iter().chain(&entry.outputs);
+    matches!(array, "label" | "labels") && !ports.any(|port| port.trim_end_matches(":0") == array)
+}
+
 pub fn is_marked_as_result(array: &str) -> bool {
     array.starts_with(RESULT_PREFIX) || array.contains(&format!("/{RESULT_PREFIX}"))
 }

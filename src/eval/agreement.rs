@@ -1,11 +1,16 @@
 //! How closely one tensor follows another, and one model's outputs another's.
 
+mod classes;
 mod columns;
 mod detections;
+mod embeddings;
+mod figure;
+mod kinds;
 mod outputs;
 
-pub use detections::detection_outputs;
-pub use outputs::{Figure, OutputPair, Outputs};
+pub use figure::{COLLAPSE_DB, Figure, Standard, ratio_text};
+pub use kinds::{OutputKind, output_kinds};
+pub use outputs::{OutputPair, Outputs};
 
 use crate::tensor::{DType, Tensor};
 

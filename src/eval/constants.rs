@@ -1,30 +1,30 @@
 //! A module's constants during evaluation.
 //!
-//! Most are recipes over a mapped file. Up to a budget, each runs once and its result is kept. The others run for each use,
-//! and their pages are then handed back, so that a large model needs little more memory than its largest layer.
+//! Most are recipes over a mapped file. If all fit a budget, each runs once and its result is kept. Otherwise the large ones
+//! run for each use, and their pages are then handed back, so that a model needs little more memory than its largest layer.
 
-use crate::ir::{Module, Value};
+use crate::ir::{Graph, Module, Value};
 use crate::tensor::Tensor;
+use rustc_hash::FxHashSet;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-const MOST_KEPT_BYTES: usize = 96 << 20;
+const MOST_KEPT_BYTES: usize = 112 << 20;
+/// A constant up to this size is always kept.
+const SMALL_BYTES: usize = 16 << 10;
 
 pub struct Constants {
-    /// By graph and value. It holds `None` for a constant that there was no room for.
-    kept: Vec<Vec<OnceLock<Option<Tensor>>>>,
-    room: AtomicUsize,
+    /// By graph and value.
+    kept: Vec<Vec<OnceLock<Tensor>>>,
+    pub are_streamed: bool,
 }
 
 impl Constants {
     pub fn new(module: &Module) -> Constants {
-        let slots = module
-            .graphs
-            .iter()
-            .map(|graph| vec![OnceLock::new(); graph.value_capacity()]);
+        let graphs = module.graphs.iter();
+        let slots = |graph: &Graph| vec![OnceLock::new(); graph.value_capacity()];
         Constants {
-            kept: slots.collect(),
-            room: AtomicUsize::new(MOST_KEPT_BYTES),
+            kept: graphs.clone().map(slots).collect(),
+            are_streamed: graphs.map(constant_bytes).sum::<usize>() > MOST_KEPT_BYTES,
         }
     }
 
@@ -33,17 +33,18 @@ impl Constants {
         if constant.splat_element().is_some() || constant.dtype().size() == 0 {
             return constant.clone();
         }
-        let kept = self.kept[index][value.index()]
-            .get_or_init(|| self.reserve(constant).then(|| copy(constant)));
-        kept.clone().unwrap_or_else(|| copy(constant))
+        if self.are_streamed && constant.byte_len() > SMALL_BYTES {
+            return copy(constant);
+        }
+        let kept = &self.kept[index][value.index()];
+        kept.get_or_init(|| copy(constant)).clone()
     }
+}
 
-    fn reserve(&self, constant: &Tensor) -> bool {
-        let take = |room: usize| room.checked_sub(constant.byte_len());
-        self.room
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, take)
-            .is_ok()
-    }
+fn constant_bytes(graph: &Graph) -> usize {
+    let operands: FxHashSet<_> = graph.ops().flat_map(|op| &op.inputs).collect();
+    let constants = operands.iter().filter_map(|&&own| graph.as_constant(own));
+    constants.map(Tensor::byte_len).sum()
 }
 
 fn copy(constant: &Tensor) -> Tensor {

@@ -2,7 +2,7 @@
 
 use super::{Evaluator, Observer};
 use crate::ir::{Graph, Op, Value};
-use crate::schema::Code;
+
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Context, Result};
 
@@ -12,6 +12,7 @@ struct Live {
     reads_to_come: usize,
 }
 
+#[derive(Clone)]
 pub struct Frame<'a> {
     evaluator: &'a Evaluator<'a>,
     index: usize,
@@ -46,21 +47,31 @@ impl<'a> Frame<'a> {
         }
     }
 
-    pub fn operands(&mut self, op: &Op) -> Result<Vec<Option<Tensor>>> {
-        // A lookup reads only a few rows of its table.
-        let is_lookup = matches!(op.code, Code::Gather | Code::EmbeddingLookup);
-        let mut operands = Vec::new();
-        for &value in &op.inputs {
-            operands.push(match self.graph.as_constant(value) {
-                _ if value == Value::ABSENT => None,
-                Some(table) if is_lookup => Some(table.clone()),
-                _ => Some(self.read(value)?),
-            });
+    /// Fills in the operands that are not among the op's `constants`.
+    pub fn operands(
+        &mut self,
+        op: &Op,
+        mut constants: Vec<Option<Tensor>>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        for (operand, &value) in constants.iter_mut().zip(&op.inputs) {
+            if operand.is_none() && value != Value::ABSENT {
+                *operand = Some(self.read(value)?);
+            }
         }
-        Ok(operands)
+        Ok(constants)
     }
 
-    pub fn read(&mut self, value: Value) -> Result<Tensor> {
+    pub fn outputs(&mut self) -> Result<Vec<Tensor>> {
+        let outputs = self.graph.outputs().iter();
+        outputs.map(|&output| self.read(output)).collect()
+    }
+
+    /// A tensor that is still to be read. Looking at it counts as no read.
+    pub fn peek(&self, value: Value) -> Option<&Tensor> {
+        Some(&self.slots[value.index()].as_ref()?.tensor)
+    }
+
+    fn read(&mut self, value: Value) -> Result<Tensor> {
         let slot = &mut self.slots[value.index()];
         if let Some(Live {
             tensor,

@@ -6,18 +6,25 @@
 mod agreement;
 mod constants;
 mod custom;
+mod effects;
 mod frame;
 mod hybrid;
 mod integer;
 mod random;
 mod resources;
+mod run;
 mod session;
 
-pub use agreement::{Figure, Noise, OutputPair, Outputs, detection_outputs};
+pub use agreement::{
+    COLLAPSE_DB, Figure, Noise, OutputKind, OutputPair, Outputs, Standard, output_kinds, ratio_text,
+};
+pub use effects::{Effect, effects};
+pub use hybrid::InputRounding;
 pub use random::Random;
-pub use session::Session;
+pub use run::{Operands, Run};
+pub use session::{Memory, Session};
 
-use crate::ir::{Graph, Module, Value};
+use crate::ir::{Graph, Module, Op, Value};
 use crate::kernels::{Platform, Target};
 use crate::schema::Code;
 use crate::tensor::Tensor;
@@ -25,6 +32,9 @@ use constants::Constants;
 
 /// Sees each input and each result: the graph's index, the value and its real numbers.
 pub type Observer<'a> = &'a mut dyn FnMut(usize, Value, &Tensor);
+
+/// The observer that looks at nothing.
+pub fn ignore(_: usize, _: Value, _: &Tensor) {}
 
 /// Whose integer kernels to follow. A few of them round differently.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -71,6 +81,26 @@ impl<'m> Evaluator<'m> {
     /// Whether a run can depend on the runs before it.
     pub fn has_state(&self) -> bool {
         self.module.graphs.iter().any(has_state)
+    }
+
+    /// Whether the weights are too many to keep, so that runs had better go in step and share them.
+    pub fn streams_weights(&self) -> bool {
+        self.constants.are_streamed
+    }
+
+    /// The operands that are constants, ready to compute with.
+    pub fn constants_of(&self, index: usize, op: &Op) -> Operands {
+        // A lookup reads only a few rows of its table.
+        let is_lookup = matches!(op.code, Code::Gather | Code::EmbeddingLookup);
+        let ready = |&value: &Value| {
+            let constant = self.module.graphs[index].as_constant(value)?;
+            Some(if is_lookup {
+                constant.clone()
+            } else {
+                self.constants.ready(index, value, constant)
+            })
+        };
+        op.inputs.iter().map(ready).collect()
     }
 
     /// A model freshly loaded. Its variables last from one run to the next.

@@ -11,6 +11,7 @@ use std::f32::consts::TAU;
 const MULTIPLIER: u64 = 6364136223846793005;
 const INCREMENT: u64 = 1442695040888963407;
 
+#[derive(Clone)]
 pub struct Random {
     state: u64,
 }

@@ -7,13 +7,14 @@ use crate::tensor::Tensor;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::sync::Arc;
 
 /// What a module keeps from one run to the next.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Resources {
     /// By handle, as are the tables.
-    variables: FxHashMap<Tensor, Tensor>,
-    tables: FxHashMap<Tensor, Table>,
+    pub variables: FxHashMap<Tensor, Tensor>,
+    tables: FxHashMap<Tensor, Arc<Table>>,
     /// The graphs that a CALL_ONCE has run.
     initialized: FxHashSet<i64>,
 }
@@ -76,6 +77,7 @@ impl Resources {
     fn table(&self, handle: &Tensor) -> Result<&Table> {
         self.tables
             .get(handle)
+            .map(Arc::as_ref)
             .context("the table is read before it is filled")
     }
 
@@ -87,7 +89,7 @@ impl Resources {
         );
         self.tables
             .entry(handle.clone())
-            .or_insert_with(|| Table::new(keys, values));
+            .or_insert_with(|| Table::new(keys, values).into());
         Ok(())
     }
 }

@@ -16,13 +16,30 @@ use rustc_hash::FxHashMap;
 const MAX_ITERATIONS: usize = 1_000_000;
 const MAX_DEPTH: usize = 200;
 
-pub struct Session<'e> {
-    evaluator: &'e Evaluator<'e>,
+/// What a model keeps from one run to the next. By default it is freshly loaded.
+#[derive(Clone, Default)]
+pub struct Memory {
     resources: Resources,
-    random: Random,
-    depth: usize,
     /// By graph and value: the recurrent states that the last run has left.
     states: FxHashMap<(usize, Value), Tensor>,
+}
+
+impl Memory {
+    /// Those that change from run to run.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.resources
+            .variables
+            .values()
+            .chain(self.states.values())
+    }
+}
+
+#[derive(Clone)]
+pub struct Session<'e> {
+    pub(super) evaluator: &'e Evaluator<'e>,
+    pub memory: Memory,
+    random: Random,
+    depth: usize,
     /// By graph and value: the largest magnitude that each float LSTM's cell state has held, which no result shows.
     pub cell_peaks: FxHashMap<(usize, Value), f32>,
 }
@@ -31,10 +48,9 @@ impl<'e> Session<'e> {
     pub(super) fn new(evaluator: &'e Evaluator<'e>) -> Self {
         Session {
             evaluator,
-            resources: Resources::default(),
+            memory: Memory::default(),
             random: Random::new(0),
             depth: 0,
-            states: FxHashMap::default(),
             cell_peaks: FxHashMap::default(),
         }
     }
@@ -47,18 +63,8 @@ impl<'e> Session<'e> {
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
         let graph = self.graph(index);
-        check_arity(graph, &inputs)?;
-        let inputs = graph
-            .inputs
-            .iter()
-            .zip(&inputs)
-            .map(|(&value, real)| as_stored(graph, value, real));
-        let results = self.run_stored(index, inputs.collect(), observer)?;
-
-        let outputs = graph.outputs().iter().zip(&results);
-        Ok(outputs
-            .map(|(&value, stored)| as_real(graph, value, stored).materialized())
-            .collect())
+        let results = self.run_stored(index, stored_inputs(graph, &inputs)?, observer)?;
+        Ok(real_outputs(graph, &results))
     }
 
     fn graph(&self, index: usize) -> &'e Graph {
@@ -77,17 +83,23 @@ impl<'e> Session<'e> {
         frame.store(&graph.inputs, inputs, observer);
 
         for op in graph.ops() {
-            let operands = frame.operands(op)?;
-            let results = self
-                .op(index, op, operands, observer)
-                .with_context(|| op.origin.to_string())?;
+            let operands = frame.operands(op, self.evaluator.constants_of(index, op))?;
+            let results = self.evaluate(index, op, operands, observer)?;
             frame.store(&op.outputs, results, observer);
         }
-        graph
-            .outputs()
-            .iter()
-            .map(|&output| frame.read(output))
-            .collect()
+        frame.outputs()
+    }
+
+    /// Runs one op of the graph `index`.
+    pub(super) fn evaluate(
+        &mut self,
+        index: usize,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        self.op(index, op, operands, observer)
+            .with_context(|| op.origin.to_string())
     }
 
     fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
@@ -113,7 +125,9 @@ impl<'e> Session<'e> {
             Code::While => self.repeat(op, present(operands)?, observer),
             Code::CallOnce => self.initialize(op, observer),
             Code::UnidirectionalSequenceLstm => Ok(vec![self.lstm(index, op, operands)?]),
-            code if Resources::handles(code) => self.resources.evaluate(op, &present(operands)?),
+            code if Resources::handles(code) => {
+                self.memory.resources.evaluate(op, &present(operands)?)
+            }
             _ => self.compute(self.graph(index), op, operands),
         }
     }
@@ -154,7 +168,7 @@ impl<'e> Session<'e> {
 
     fn initialize(&mut self, op: &Op, observer: Observer) -> Result<Vec<Tensor>> {
         let initializer = op.attrs.get(INIT_SUBGRAPH_INDEX);
-        if !self.resources.is_first_call(initializer) {
+        if !self.memory.resources.is_first_call(initializer) {
             return Ok(Vec::new());
         }
         self.call(initializer, Vec::new(), observer)
@@ -166,7 +180,7 @@ impl<'e> Session<'e> {
             bail!("it needs both of its states")
         };
         for operand in lstm::STATES {
-            if let Some(state) = self.states.get(&(index, op.inputs[operand])) {
+            if let Some(state) = self.memory.states.get(&(index, op.inputs[operand])) {
                 operands[operand] = Some(state.clone());
             }
         }
@@ -177,7 +191,7 @@ impl<'e> Session<'e> {
         };
         for (value, state) in [output, cell].into_iter().zip(run.states) {
             if lasts(graph, value) {
-                self.states.insert((index, value), state);
+                self.memory.states.insert((index, value), state);
             }
         }
         let peak = self.cell_peaks.entry((index, cell)).or_default();
@@ -238,6 +252,21 @@ impl<'e> Session<'e> {
             code => ops::evaluate(code, &op.attrs, &operands),
         }
     }
+}
+
+pub(super) fn stored_inputs(graph: &Graph, real: &[Tensor]) -> Result<Vec<Tensor>> {
+    check_arity(graph, real)?;
+    let inputs = graph.inputs.iter().zip(real);
+    Ok(inputs
+        .map(|(&value, real)| as_stored(graph, value, real))
+        .collect())
+}
+
+pub(super) fn real_outputs(graph: &Graph, stored: &[Tensor]) -> Vec<Tensor> {
+    let outputs = graph.outputs().iter().zip(stored);
+    outputs
+        .map(|(&value, stored)| as_real(graph, value, stored).materialized())
+        .collect()
 }
 
 fn check_arity(graph: &Graph, inputs: &[Tensor]) -> Result<()> {

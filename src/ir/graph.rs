@@ -8,6 +8,7 @@ use super::{Attrs, Fact, Origin, Type};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization, Tensor};
 use smallvec::SmallVec;
+use std::num::NonZeroU8;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,6 +38,9 @@ impl OpId {
 
 /// The custom op that ends an SSD detector.
 pub const DETECTION: &str = "TFLite_Detection_PostProcess";
+
+/// A part of the name of a tensor whose channels the quantizer has scaled or shifted, so that no other model has its like.
+pub const RESCALED: &str = "/rescaled:";
 
 /// Stored in place, since following a pointer costs a large graph a cache miss per op and pass.
 pub type Values = SmallVec<[Value; 4]>;
@@ -83,6 +87,7 @@ struct ValueEntry {
     uses: SmallVec<[Use; 2]>,
     name: Option<Arc<str>>,
     is_state: bool,
+    sparse_block_len: Option<NonZeroU8>,
 }
 
 #[derive(Clone)]
@@ -141,6 +146,7 @@ impl Graph {
             uses: SmallVec::new(),
             name: None,
             is_state: false,
+            sparse_block_len: None,
         });
         Value(self.values.len() as u32 - 1)
     }
@@ -347,6 +353,15 @@ impl Graph {
 
     pub fn mark_state(&mut self, value: Value) {
         self.values[value.index()].is_state = true;
+    }
+
+    /// For a constant that is written without its zeros: how many elements in a row are kept or left out together.
+    pub fn sparse_block_len(&self, value: Value) -> Option<usize> {
+        Some(self.values[value.index()].sparse_block_len?.get().into())
+    }
+
+    pub fn mark_sparse(&mut self, value: Value, block_len: usize) {
+        self.values[value.index()].sparse_block_len = NonZeroU8::new(block_len as u8);
     }
 
     pub fn quantization(&self, value: Value) -> Option<&Arc<Quantization>> {

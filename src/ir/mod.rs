@@ -12,7 +12,7 @@ pub use attrs::{
     Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, KEPT, OPAQUE, STATED_VERSION,
 };
 pub use dim::Dim;
-pub use graph::{DETECTION, Graph, Op, OpId, Value};
+pub use graph::{DETECTION, Graph, Op, OpId, RESCALED, Value};
 pub use module::{Entry, Module};
 pub use origin::Origin;
 pub use types::{Fact, MAX_TRACKED_ELEMENTS, Type, dims_of};

@@ -40,6 +40,13 @@ impl Origin {
         parts.reverse();
         parts.join("/")
     }
+
+    /// The node and the layer around it.
+    pub fn short_path(&self) -> String {
+        let path = self.path();
+        let second_last_slash = path.rmatch_indices('/').nth(1);
+        path[second_last_slash.map_or(0, |(slash, _)| slash + 1)..].into()
+    }
 }
 
 impl fmt::Display for Origin {

@@ -1,6 +1,7 @@
 //! Which ops have kernels for int8 and int16 activations, and how each relates the scale of its result to those of its
 //! operands. An op gets an integer form by a line in [`entry`].
 
+use super::Usage;
 use crate::schema::Code::{self, *};
 use crate::tensor::DType;
 
@@ -126,6 +127,16 @@ pub(super) fn version(code: Code, dtype: DType) -> Option<u32> {
         DType::I16 => entry.int16,
         // Such an op never looks at the elements.
         _ if matches!(code, Shape | Rank | While | If) => Some(1),
+        _ => None,
+    }
+}
+
+/// For a layer with int4 weights. Two of them share a byte, and the fast kernels want each row to start at one.
+pub(super) fn version_with_int4(usage: &Usage, activations: DType) -> Option<u32> {
+    let has_whole_bytes = usage.sizes(1).last()? % 2 == 0;
+    match (usage.op.code, activations) {
+        (Conv2d | DepthwiseConv2d, DType::I8) => Some(7),
+        (FullyConnected, DType::I8) if has_whole_bytes => Some(10),
         _ => None,
     }
 }

@@ -105,6 +105,9 @@ fn integer_version(row: &Row, usage: &Usage) -> Result<u32, Limit> {
     if usage.op.code == Code::Mul && dtype == DType::I8 && product_scale(usage) >= Some(1.0) {
         return Ok(MUL_THAT_SCALES_UP);
     }
+    if row.roles.as_layer().is_some() && usage.dtype(row.roles.weights.start) == Some(DType::I4) {
+        return integer::version_with_int4(usage, dtype).ok_or(Limit::Quantized(DType::I4));
+    }
     if let Some(version) = integer::version(usage.op.code, dtype) {
         return Ok(version);
     }

@@ -15,6 +15,7 @@ mod stored;
 mod wire;
 
 pub use compose::{attach, check_carried};
+pub use json::read_text;
 pub use request::Request;
 pub use stored::{Field, StoredMetadata};
 

@@ -2,6 +2,7 @@
 
 use super::json::{Node, read_text};
 use super::{Metadata, Origin};
+use crate::data::Preprocessing;
 use crate::error::{error, printable};
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
@@ -105,6 +106,22 @@ pub struct Output {
 }
 
 impl Request {
+    /// What it says of the model's one input that takes images or sound.
+    pub fn preprocessing(&self) -> Preprocessing {
+        let named = self.inputs.iter().map(|given| &given.value.1);
+        let mut inputs = named.chain([&self.any_input]);
+        let mean_and_std =
+            |input: &Input| Some([input.mean.clone()?.value, input.std.clone()?.value]);
+        Preprocessing {
+            mean_and_std: inputs.clone().find_map(mean_and_std),
+            channels: inputs
+                .clone()
+                .find_map(|input| Some(input.channels.as_ref()?.value)),
+            sample_rate: inputs.find_map(|input| Some(input.sample_rate.as_ref()?.value)),
+            ..Preprocessing::default()
+        }
+    }
+
     pub fn read(Metadata(origin): &Metadata) -> Result<Request> {
         let working_folder = Path::new("");
         match origin {

@@ -2,7 +2,7 @@
 
 mod product;
 
-pub(super) use product::{Matrix, floats, multiply, repeated_bias};
+pub use product::{Matrix, add_product, floats, multiply, repeated_bias};
 
 use super::roles::{Roles, WeightAxes};
 use super::row::{Row, version_if};

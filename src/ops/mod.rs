@@ -43,6 +43,7 @@ pub use convolution::{Taps, Window};
 pub use fold::{evaluate, result_shape};
 pub use join::concat;
 pub use limit::Limit;
+pub use matmul::{Matrix, add_product, multiply};
 pub use quantized::Grid;
 pub use real::RealOp;
 pub use recurrent::lstm;

@@ -1,29 +1,52 @@
-//! Samples of real input, from which integer quantization learns the range of every tensor.
+//! Samples of real input, from which the quantizer learns the range of every tensor and what its rounding costs.
 
-use crate::data::{self, Batches, Columns, Opener, SampleSource};
+use super::Options;
+use crate::data::{Columns, DataFiles, Feedback, Opener, Preprocessing, SampleSource};
+use crate::diagnostic::Diagnostic;
 use crate::error::Error;
+use crate::ir::Module;
+use crate::metadata::Request;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// Where calibration samples come from. They are read as they are needed, and only a few megabytes of them are kept in memory.
+/// Where calibration samples come from. They are read as they are needed, and only a bounded number is kept in memory.
 #[derive(Clone)]
-pub struct Calibration {
-    /// `None` for an iterator.
-    path: Option<PathBuf>,
-    open: Opener,
+pub struct Calibration(Origin);
+
+#[derive(Clone)]
+enum Origin {
+    Path(PathBuf),
+    Iterator(Opener),
+}
+
+/// A model gets `(value - mean) / std` for each value in a file: a pixel from 0 to 255, or a sound sample from -1 to 1.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Normalization {
+    /// One number, or one for each channel.
+    pub mean: Vec<f32>,
+    /// Likewise.
+    pub std: Vec<f32>,
+}
+
+/// What the options say of how media files become the inputs of `module`.
+pub fn preprocessing(options: &Options, module: &Module) -> Result<Preprocessing> {
+    let request = options.metadata.as_ref().map(Request::read).transpose()?;
+    let mut preprocessing = request.map(|own| own.preprocessing()).unwrap_or_default();
+    if let Some(Normalization { mean, std }) = &options.normalization {
+        preprocessing.mean_and_std = Some([mean.clone(), std.clone()]);
+    }
+    preprocessing.feedback = Feedback::new(module, &options.feedback)?;
+    Ok(preprocessing)
 }
 
 impl Calibration {
-    /// An `.npz` with an array per input, an `.npy`, or a folder of either. An array holds one sample or many.
+    /// An `.npz` with an array per input, an `.npy`, or a folder of either. An array holds one sample or many. For a model
+    /// with one input, the folder may hold JPEG, PNG or WAV files instead.
     pub fn from_path(path: impl Into<PathBuf>) -> Calibration {
-        let path = path.into();
-        Calibration {
-            path: Some(path.clone()),
-            open: Arc::new(move || batches_at(&path)),
-        }
+        Calibration(Origin::Path(path.into()))
     }
 
     /// `samples` starts the data afresh for each conversion. An item has an array for each input, by the input's name or
@@ -33,14 +56,15 @@ impl Calibration {
     where
         I: Iterator<Item = Result<Vec<(String, Array)>, String>> + 'static,
     {
-        Calibration {
-            path: None,
-            open: Arc::new(move || Box::new(samples().map(columns_of))),
-        }
+        let open = move || Box::new(samples().map(columns_of)) as _;
+        Calibration(Origin::Iterator(Arc::new(open)))
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
-        self.path.as_deref()
+        match &self.0 {
+            Origin::Path(path) => Some(path),
+            Origin::Iterator(_) => None,
+        }
     }
 
     fn name(&self) -> String {
@@ -48,21 +72,26 @@ impl Calibration {
             .map_or("from the caller".into(), |path| path.display().to_string())
     }
 
-    pub(super) fn source(&self) -> SampleSource {
-        let can_reopen = self
-            .path()
-            .is_some_and(|path| path.is_file() || path.is_dir());
-        SampleSource::new(self.name(), self.open.clone(), can_reopen)
-    }
-}
-
-fn batches_at(path: &Path) -> Batches<'static> {
-    let open_in_folder =
-        |file: PathBuf| Columns::open(&file).with_context(|| file.display().to_string());
-    match data::files_at(path) {
-        Ok(files) if path.is_dir() => Box::new(files.into_iter().map(open_in_folder)),
-        Ok(files) => Box::new(files.into_iter().map(|file| Columns::open(&file))),
-        Err(error) => Box::new(std::iter::once(Err(error))),
+    pub(super) fn source(
+        &self,
+        module: &Module,
+        options: &Options,
+        diagnostics: &mut Vec<Diagnostic>,
+    ) -> Result<SampleSource> {
+        let path = match &self.0 {
+            Origin::Path(path) => path,
+            Origin::Iterator(open) => {
+                return Ok(SampleSource::new(self.name(), open.clone(), false));
+            }
+        };
+        let files = DataFiles::at(path, module, &preprocessing(options, module)?, diagnostics);
+        let files = files.with_context(|| format!("calibration data {}", self.name()))?;
+        let can_reopen = path.is_file() || path.is_dir();
+        Ok(SampleSource::new(
+            self.name(),
+            Arc::new(move || files.batches()),
+            can_reopen,
+        ))
     }
 }
 

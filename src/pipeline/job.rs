@@ -2,13 +2,13 @@
 
 use super::{Options, platform};
 use crate::conform::Findings;
-use crate::data::SampleSource;
+
 use crate::diagnostic::Diagnostic;
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::optimize::{Optimizer, Steps};
 use crate::progress::Monitor;
-use crate::quantize::{self, Accuracy};
+use crate::quantize::{self};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
@@ -19,12 +19,12 @@ pub struct Job<'a> {
     pub quantization: quantize::Settings,
     /// It holds the budget of rewrites.
     pub optimizer: Optimizer,
-    pub samples: Option<SampleSource>,
+
     pub monitor: Monitor,
 
     pub diagnostics: Vec<Diagnostic>,
     pub findings: Findings,
-    pub accuracy: Option<Accuracy>,
+    pub quantized: quantize::Findings,
     pub timings: Timings,
 }
 
@@ -32,7 +32,7 @@ pub struct Job<'a> {
 pub struct Outcome {
     pub module: Module,
     pub diagnostics: Vec<Diagnostic>,
-    pub accuracy: Option<Accuracy>,
+    pub quantized: quantize::Findings,
     pub timings: Timings,
 }
 
@@ -52,14 +52,10 @@ impl<'a> Job<'a> {
                 rounding: platform::rounding(&quantization),
             },
             quantization,
-            samples: options
-                .calibration
-                .as_ref()
-                .map(|calibration| calibration.source()),
             monitor: options.monitor(),
             diagnostics: Vec::new(),
             findings: Findings::default(),
-            accuracy: None,
+            quantized: Default::default(),
             timings,
         })
     }
@@ -68,7 +64,7 @@ impl<'a> Job<'a> {
         Outcome {
             module,
             diagnostics: self.diagnostics,
-            accuracy: self.accuracy,
+            quantized: self.quantized,
             timings: self.timings,
         }
     }

@@ -6,15 +6,20 @@ mod job;
 mod options;
 mod passes;
 mod platform;
+mod recipe;
+mod sequel;
 mod threads;
 
-pub use calibration::{Array, Calibration};
+pub use calibration::{Array, Calibration, Normalization, preprocessing};
 pub use front_ends::{Input, legalize_at, run};
 pub use job::{Job, Outcome};
 pub use options::{Options, Stage};
 pub use passes::{Until, pass_names};
 pub use platform::platform_of;
+pub use recipe::Recipe;
 pub use threads::Threads;
 
+pub(crate) use options::Extras;
+
 #[cfg(test)]
-pub use passes::run_named;
+pub use {passes::run_named, sequel::Rest};

@@ -39,8 +39,10 @@ pub struct Options {
     pub max_rewrites: Option<usize>,
     /// Stores numbers in fewer bits.
     pub quantize: Option<crate::Quantize>,
-    /// The samples that the integer modes need.
+    /// Samples of real input. The integer modes need them, and every mode is fitted to them and measured on them.
     pub calibration: Option<crate::Calibration>,
+    /// How the values in image and sound files become a model's inputs. By default, as the metadata says.
+    pub normalization: Option<crate::Normalization>,
     /// For a streaming model: an output's name, and that of the input which it feeds in the next call. Calibration and the
     /// checks then run their samples as one sequence. A state starts from its array in the data, or else from zeros.
     pub feedback: Vec<(String, String)>,
@@ -59,9 +61,19 @@ pub struct Options {
     pub input_ranges: Vec<(String, [f32; 2])>,
     /// The range of every tensor that neither calibration nor training gives one.
     pub default_range: Option<[f32; 2]>,
-    /// The signal-to-noise ratio that every output must reach. The fewest ops that it takes stay in float, and the
-    /// conversion fails if that does not help. By default, a model below 16 dB is brought back to 28.
+    /// A floor: the signal-to-noise ratio that every output must reach. The smallest file that does is made, with more bits
+    /// for some ops, and the conversion fails if there is none. With no floor, a collapse is repaired or refused.
     pub min_snr_db: Option<f64>,
+    /// A floor from 0 to 1: the share of top classes that must agree with the float model's, or the cosine of embeddings.
+    pub min_agreement: Option<f64>,
+    /// The most bytes that the file may have. With calibration data, the most accurate file within them is made.
+    pub max_size: Option<u64>,
+    /// How much time the quantizer spends on accuracy.
+    pub effort: crate::Effort,
+    /// The precisions of single ops, and a mode for the model if [`quantize`](Self::quantize) gives none.
+    pub recipe: Option<crate::Recipe>,
+    /// Stores pruned weights without their zeros.
+    pub sparse: bool,
     /// Ops that stay in float: by op name, or by part of a node's name, in which `*` stands for anything.
     pub keep_float: Vec<String>,
     /// Fails where an op has no integer kernel, and never falls back to float.
@@ -72,6 +84,14 @@ pub struct Options {
     pub cancellation: crate::Cancellation,
     /// How many threads to use. By default, one for each core.
     pub threads: Option<usize>,
+    pub(crate) extras: Extras,
+}
+
+/// What the quantizer works out only for a caller who will store it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extras {
+    pub recipe: bool,
+    pub layer_effects: bool,
 }
 
 impl Options {

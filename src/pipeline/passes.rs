@@ -1,14 +1,16 @@
 //! The passes between a front end and the writer, in order.
 
 use super::platform::{floats_after_quantizing, floats_before_quantizing};
+use super::sequel::Rest;
 use super::{Job, Stage};
 use crate::conform::{self, Floats};
 use crate::diagnostic::diagnostic;
-use crate::error::{ErrorKind, error, kind_of, listed};
+use crate::error::{error, listed};
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::progress::Phase;
-use crate::{ops, quantize};
+use crate::tensor::DType;
+use crate::{ops, quantize, tflite};
 use anyhow::{Context, Result};
 
 struct Pass {
@@ -40,8 +42,7 @@ const PASSES: &[Pass] = passes![
         guard_corners,
         restrict_quantized,
         check_limits,
-        guard_quirks,
-    ],
+        guard_quirks, store_sparse, ],
 ];
 
 /// Where a conversion stops.
@@ -178,10 +179,7 @@ fn expand(module: &mut Module, job: &mut Job) -> Result<()> {
 
 /// It follows `expand`, which makes more of the ops that need a guard.
 fn guard_empty(module: &mut Module, job: &mut Job) -> Result<()> {
-    let will_be_integers = matches!(
-        job.quantization.mode,
-        Some(quantize::Quantize::Int8 | quantize::Quantize::Int16x8)
-    );
+    let will_be_integers = job.quantization.activations().is_some();
     if conform::guard_empty_operands(module, &job.platform, will_be_integers)? {
         conform::conform(module, &mut job.findings)?;
     }
@@ -218,23 +216,22 @@ fn check_floats(module: &mut Module, job: &mut Job) -> Result<()> {
 }
 
 fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
+    let samples = job.options.calibration.as_ref();
+    let samples = samples.map(|own| own.source(module, job.options, &mut job.diagnostics));
+    let samples = samples.transpose()?;
     let context = quantize::Context {
         settings: &job.quantization,
         platform: &job.platform,
-        samples: job.samples.as_ref(),
+        samples: samples.as_ref(),
         monitor: &job.monitor,
+        sequel: &Rest {
+            platform: &job.platform,
+            settings: &job.quantization,
+            is_sparse: job.options.sparse,
+        },
     };
-    let outcome = quantize::quantize(module, &context, &mut job.diagnostics);
-    job.accuracy = outcome.map_err(|cause| blame_samples(cause, job))?;
+    job.quantized = quantize::quantize(module, &context, &mut job.diagnostics)?;
     Ok(())
-}
-
-/// An error without a kind counts as an invalid model. But the model has passed every check by now, and the samples have not.
-fn blame_samples(cause: anyhow::Error, job: &Job) -> anyhow::Error {
-    if job.samples.is_none() || kind_of(&cause) != ErrorKind::InvalidModel {
-        return cause;
-    }
-    error!(InvalidOptions, "{cause:#}")
 }
 
 /// It follows the quantizer, which would round its constants.
@@ -265,4 +262,27 @@ fn guard_quirks(module: &mut Module, job: &mut Job) -> Result<()> {
     conform::separate_factors(module, &job.platform)?;
     conform::defer_preparation(module, &job.platform)?;
     conform::guard_shared_memory(module, &job.platform)
+}
+
+/// No other pass knows sparse constants.
+fn store_sparse(module: &mut Module, job: &mut Job) -> Result<()> {
+    if !job.options.sparse {
+        return Ok(());
+    }
+    let dtypes = tflite::mark_sparse(module);
+    if dtypes.is_empty() {
+        let idle = diagnostic!(
+            NoEffect,
+            "--sparse: no weights have enough zeros to take less room"
+        );
+        job.diagnostics.push(idle);
+    }
+    if dtypes.contains(&DType::I8) {
+        let slow = diagnostic!(
+            SlowKernel,
+            "XNNPACK leaves layers with sparse int8 weights to the slower built-in kernels"
+        );
+        job.diagnostics.push(slow);
+    }
+    Ok(())
 }

@@ -1,9 +1,9 @@
 //! What a target and an oldest runtime mean for the other options.
 
-use super::Options;
+use super::{Options, Recipe};
 use crate::conform::Floats;
 use crate::error::{error, listed};
-use crate::kernels::{Device, Platform, Release, Target};
+use crate::kernels::{Platform, Release, Target};
 use crate::optimize::Rounding;
 use crate::quantize::{Quantize, Settings};
 use crate::schema::Code;
@@ -27,25 +27,35 @@ pub fn platform_of(options: &Options) -> Result<Platform> {
 
 /// The settings with which the quantizer gives what the platform runs.
 pub fn quantization_for(options: &Options, platform: &Platform) -> Result<Settings> {
-    if let Some(device) = platform.device
-        && let Some(mode) = options.quantize
-    {
-        let taken = Quantize::ALL
-            .iter()
-            .filter(|&&own| takes(device, own))
-            .map(|own| own.name());
+    let recipe = options.recipe.as_ref().map(Recipe::read).transpose()?;
+    let mode = options
+        .quantize
+        .or(recipe.as_ref().and_then(|own| own.quantize?.0));
+    let recipe_blocks = recipe.as_ref().and_then(|own| own.block_size);
+    let block_size = options
+        .block_size
+        .or(recipe_blocks.filter(|_| mode == Some(Quantize::Int4)));
+    if let Some(mode) = mode {
+        let taken = Quantize::ALL.iter().filter(|own| own.runs_on(platform));
         ensure!(
-            takes(device, mode),
+            mode.runs_on(platform),
             error!(
                 InvalidOptions,
                 "{platform} has no kernels for this --quantize mode\nit takes {}",
-                listed(taken)
+                listed(taken.map(|own| own.name()))
             )
         );
     }
+    ensure!(
+        !options.sparse || platform.device.is_none() && platform.has_version(Code::Densify, 1),
+        error!(
+            InvalidOptions,
+            "{platform} does not read sparse weights\ndrop --sparse"
+        )
+    );
     let asks_for_one_scale = options.per_tensor || options.per_tensor_dense;
     ensure!(
-        options.block_size.is_none() || !asks_for_one_scale,
+        block_size.is_none() || !asks_for_one_scale,
         error!(
             InvalidOptions,
             "--block-size cannot go with one scale per tensor"
@@ -53,30 +63,25 @@ pub fn quantization_for(options: &Options, platform: &Platform) -> Result<Settin
     );
 
     Ok(Settings {
-        mode: options.quantize,
+        mode,
         per_tensor: options.per_tensor,
-        per_tensor_dense: options.per_tensor_dense
-            || !has_per_channel_dense(platform, options.quantize),
-        block_size: options.block_size,
+        per_tensor_dense: options.per_tensor_dense || !has_per_channel_dense(platform, mode),
+        block_size,
         input_ranges: options.input_ranges.clone(),
         default_range: options.default_range,
         input_type: options.input_type,
         output_type: options.output_type,
         min_snr_db: options.min_snr_db,
+        min_agreement: options.min_agreement,
+        max_size: options.max_size,
+        effort: options.effort,
+        rules: recipe.map(|own| own.rules).unwrap_or_default(),
+        keeps_recipe: options.extras.recipe,
+        ranks_layers: options.extras.layer_effects,
         keep_float: options.keep_float.clone(),
         feedback: options.feedback.clone(),
-        integer_only: options.integer_only
-            || (options.quantize.is_some() && !platform.has_floats()),
+        integer_only: options.integer_only || (mode.is_some() && !platform.has_floats()),
     })
-}
-
-fn takes(device: &Device, mode: Quantize) -> bool {
-    match mode {
-        Quantize::Float16 | Quantize::Dynamic => device.has_compressed_weights,
-        Quantize::Int4 => false,
-        Quantize::Int8 => true,
-        Quantize::Int16x8 => device.has_int16,
-    }
 }
 
 fn has_per_channel_dense(platform: &Platform, mode: Option<Quantize>) -> bool {
@@ -93,7 +98,7 @@ pub fn rounding(settings: &Settings) -> Rounding {
     match settings.mode {
         None => Rounding::None,
         // With int8 results, a small channel loses as much in the result as in weights that share a scale.
-        Some(Quantize::Float16 | Quantize::Int8) => Rounding::PerChannel,
+        Some(Quantize::Float16 | Quantize::Int8 | Quantize::Int8x4) => Rounding::PerChannel,
         Some(_) if settings.per_tensor => Rounding::PerTensor,
         Some(_) if settings.per_tensor_dense => Rounding::PerTensorDense,
         Some(_) => Rounding::PerChannel,
@@ -103,7 +108,7 @@ pub fn rounding(settings: &Settings) -> Rounding {
 pub fn floats_before_quantizing(settings: &Settings) -> Floats {
     match settings.mode {
         _ if settings.integer_only => Floats::MustBeQuantized,
-        Some(Quantize::Int8 | Quantize::Int16x8) => Floats::MayBeQuantized,
+        Some(mode) if mode.activations().is_some() => Floats::MayBeQuantized,
         _ => Floats::Stay,
     }
 }

@@ -1,39 +1,54 @@
-//! Stores weights, and perhaps activations, in fewer bits. It works on the graph that will really run, in four steps:
+//! Stores weights, and perhaps activations, in fewer bits. It works on the graph that will really run.
 //!
-//! 1. `prepare` makes float rewrites that help.
-//! 2. `observe` learns each tensor's range from samples, from training and from the user.
-//! 3. `choose` turns that into a [`Plan`]: a precision for each op, among those that `kernels` allows, and a scale for each
-//!    tensor. A plan is a plain value, so `repair` can try many.
-//! 4. `apply` builds the module that a plan describes, and decides nothing.
+//! `prepare` makes float rewrites that help, and `observe` learns each tensor's range from samples, from training and from
+//! the user. Then the [`Workshop`] makes a model for given [`Precisions`]:
+//!
+//! 1. `tune` balances the channels of a copy of the float module, and adjusts its ranges.
+//! 2. `choose` turns that into a [`Plan`](plan::Plan): a form for each op, among those that `kernels` allows, and a scale
+//!    for each tensor.
+//! 3. `fit` rounds the plan's weights so that their errors cancel on the samples.
+//! 4. `apply` builds the module that the plan describes, and decides nothing.
+//!
+//! `measure` compares the result with the float module. If it misses the goal, `search` tries other precisions.
 //!
 //! An op gets an integer form by a line in `kernels/integer.rs`. If its kernel fails on some ranges, `choose/domain.rs`
 //! says which. `CONTRIBUTING.md` lists the other places for a kernel's habits.
 
 mod apply;
 mod choose;
+mod draft;
+mod fit;
+mod goal;
 mod measure;
+mod mode;
 mod observe;
 mod plan;
+mod precisions;
 mod prepare;
-mod repair;
+mod recipe;
 mod scales;
+mod search;
 mod settings;
 mod sites;
 mod sums;
+mod tune;
 mod whole_numbers;
+mod workshop;
 
-pub use measure::Accuracy;
-pub use settings::{Quantize, Settings};
+pub use measure::{Accuracy, Layer};
+pub use mode::{Effort, Quantize};
+pub use recipe::RecipeFile;
+pub use settings::Settings;
 
 use crate::data::{Feedback, SampleSource};
 use crate::diagnostic::Diagnostic;
-use crate::eval::Runtime;
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::progress::Monitor;
 use anyhow::Result;
-use choose::Chooser;
 use measure::Meter;
+use precisions::Precisions;
+use workshop::Workshop;
 
 /// All that the quantizer needs besides the module.
 pub struct Context<'a> {
@@ -41,50 +56,82 @@ pub struct Context<'a> {
     pub platform: &'a Platform,
     pub samples: Option<&'a SampleSource>,
     pub monitor: &'a Monitor,
+    pub sequel: &'a (dyn Sequel + Sync),
 }
 
-/// Replaces `module` by its quantized form. If there are samples, it returns the accuracy on them, and fails if no plan
-/// reaches the floor.
+/// What the rest of the conversion does with a quantized module.
+pub trait Sequel {
+    /// Rewrites the ops that the platform lacks.
+    fn restrict(&self, module: &mut Module);
+
+    fn file_size(&self, module: &Module) -> Result<u64>;
+}
+
+/// What the quantizer has to tell about the module that it has made.
+#[derive(Default)]
+pub struct Findings {
+    /// `None` without samples.
+    pub accuracy: Option<Accuracy>,
+    /// If the settings ask for it.
+    pub recipe: Option<RecipeFile>,
+}
+
+/// Replaces `module` by its quantized form. With samples, it fails if no plan meets the goal.
 pub fn quantize(
     module: &mut Module,
     cx: &Context,
     diagnostics: &mut Vec<Diagnostic>,
-) -> Result<Option<Accuracy>> {
-    let has_samples = cx.samples.is_some();
-    cx.settings.check_consistent(has_samples)?;
+) -> Result<Findings> {
+    let settings = cx.settings;
+    settings.check_consistent(cx.samples.is_some(), cx.platform)?;
     // A misspelt name is an error even where nothing is calibrated.
-    Feedback::new(module, &cx.settings.feedback)?;
-    diagnostics.extend(cx.settings.unmatched_patterns(module));
-    if !cx.settings.would_change(module) {
-        return Ok(None);
+    Feedback::new(module, &settings.feedback)?;
+    diagnostics.extend(settings.unmatched_patterns(module));
+    if !settings.would_change(module) {
+        return Ok(Findings::default());
     }
 
-    prepare::prepare(module, cx.settings, cx.platform, diagnostics)?;
+    prepare::prepare(module, settings, cx.platform, diagnostics)?;
     let statistics = observe::observe(module, cx, diagnostics)?;
-    let chooser = Chooser::new(module, &statistics.ranges, cx)?;
-    let mut plan = chooser.first_plan()?;
+    let precisions = Precisions::asked(module, cx, diagnostics);
+    let workshop = Workshop {
+        module,
+        notes: &statistics.notes,
+        cx,
+        has_headroom: false,
+    };
 
-    let mut accuracy = None;
-    if let Some(samples) = statistics.samples {
-        let meter = Meter::new(module, samples, Runtime::of(cx.platform));
-        accuracy = Some(repair::reach_goal(
-            &mut plan,
-            &chooser,
-            &meter,
-            cx,
-            diagnostics,
-        )?);
+    let mut findings = Findings::default();
+    let product = match &statistics.samples {
+        Some(samples) => {
+            let meter = Meter::new(module, samples, cx);
+            let (attempt, raised) = search::reach_goal(&workshop, &meter, precisions, diagnostics)?;
+            findings.accuracy = Some(meter.accuracy(&attempt.product, attempt.outputs, raised)?);
+            attempt.product
+        }
+        None => workshop.make_plain(&precisions, None)?,
+    };
+
+    if settings.keeps_recipe {
+        let precisions = &product.draft.precisions;
+        findings.recipe = Some(RecipeFile::of(
+            module,
+            precisions,
+            settings.mode,
+            settings.block_size,
+        ));
     }
-
-    diagnostics.extend(chooser.fallback_warnings(&plan));
-    *module = apply::apply(module, &plan)?.module;
-    Ok(accuracy)
+    diagnostics.extend(product.warnings);
+    *module = product.quantized.module;
+    Ok(findings)
 }
 
 /// The plan for a module that needs no samples, as text.
 #[cfg(test)]
 pub fn plan_text(module: &Module, cx: &Context) -> Result<String> {
     let statistics = observe::observe(module, cx, &mut Vec::new())?;
-    let chooser = Chooser::new(module, &statistics.ranges, cx)?;
-    Ok(chooser.first_plan()?.text(module))
+    let precisions = Precisions::asked(module, cx, &mut Vec::new());
+    let draft = draft::Draft::new(module, &statistics.notes.ranges, &precisions);
+    let chooser = choose::Chooser::new(&draft, cx.settings, cx.platform)?;
+    Ok(chooser.plan()?.text(module))
 }

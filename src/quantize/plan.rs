@@ -2,7 +2,7 @@
 
 use super::sites::Place;
 use crate::ir::{Fact, OpId, Type};
-use crate::tensor::{DType, Quantization};
+use crate::tensor::{DType, Quantization, Tensor};
 use rustc_hash::FxHashMap;
 use std::fmt;
 use std::sync::Arc;
@@ -56,6 +56,8 @@ pub struct OpPlan {
     pub operands: Vec<Operand>,
     /// One for each result; `None` where it stays as it is.
     pub results: Vec<Option<Storage>>,
+    /// By operand: real numbers that have been fitted to samples, and are stored in place of that constant's own.
+    pub fitted: Vec<(usize, Tensor)>,
 }
 
 /// What an op reads in place of one operand.
@@ -152,10 +154,44 @@ impl Storage {
         }
     }
 
+    /// The real numbers that a constant stands for, once it is stored so.
+    pub fn rounded(&self, real: &Tensor) -> Tensor {
+        match &self.quantization {
+            Some(scales) => real.quantized(scales, self.dtype).dequantized(scales),
+            None => real.cast(self.dtype).cast(DType::F32),
+        }
+    }
+
     pub fn is_in_blocks(&self) -> bool {
         self.quantization
             .as_ref()
             .is_some_and(|own| own.block_size.is_some())
+    }
+}
+
+impl OpPlan {
+    /// The start of an integer op's plan, with no operands or results yet.
+    pub fn integer(dtype: DType, form: Form) -> OpPlan {
+        OpPlan {
+            precision: Precision::Integer(dtype),
+            form,
+            operands: Vec::new(),
+            results: Vec::new(),
+            fitted: Vec::new(),
+        }
+    }
+
+    /// The form in which the file holds the operand at `position`, unless that is the plain one.
+    pub fn stored_as(&self, position: usize) -> Option<&Storage> {
+        match self.operands.get(position)? {
+            Operand::Restored(storage) => Some(storage),
+            operand => operand.storage(),
+        }
+    }
+
+    pub fn fitted_for(&self, position: usize) -> Option<&Tensor> {
+        let (_, fitted) = self.fitted.iter().find(|(own, _)| *own == position)?;
+        Some(fitted)
     }
 }
 

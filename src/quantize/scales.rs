@@ -1,13 +1,14 @@
 //! Chooses scales for weights. They are read here once, in chunks, and again when they are written.
 
+pub mod four_bits;
+
 use crate::tensor::{DType, Quantization, Span, Tensor, release};
-use half::f16;
+
 use rayon::prelude::*;
 
 const CHUNK_ELEMENTS: usize = 128 << 10;
 /// The scale of a channel that is all zeros: small, but a normal number after any multiplication by an input's scale.
-const LEAST_SCALE: f32 = 1e-9;
-const MOST_INT4: f32 = 7.0;
+pub const LEAST_SCALE: f32 = 1e-9;
 
 /// The largest magnitude at each index of `axis`, or in all. `None` if the tensor has a NaN or an infinity.
 pub fn magnitudes(tensor: &Tensor, axis: Option<usize>) -> Option<Vec<f32>> {
@@ -85,38 +86,6 @@ impl Groups {
     }
 }
 
-/// int4 scales for blocks along the last axis. `None` if they do not divide it, or if float16 cannot hold the scales.
-pub fn in_blocks(tensor: &Tensor, size: usize) -> Option<Quantization> {
-    if !tensor.shape().last()?.is_multiple_of(size) {
-        return None;
-    }
-    let blocks = Groups {
-        count: tensor.len() / size,
-        run: size,
-    };
-    let scales: Vec<_> = blocks
-        .magnitudes(tensor)?
-        .into_iter()
-        .map(block_scale)
-        .collect();
-
-    let largest = scales.iter().copied().fold(0.0, f32::max);
-    let half_normals = f16::MIN_POSITIVE.to_f32()..=f16::MAX.to_f32();
-    half_normals
-        .contains(&largest)
-        .then(|| Quantization::in_blocks(scales, size))
-}
-
-/// A float16, rounded up so that no weight is clipped and no scale is zero.
-fn block_scale(magnitude: f32) -> f32 {
-    let nearest = f16::from_f32(magnitude / MOST_INT4);
-    if nearest.to_f32() * MOST_INT4 > magnitude {
-        nearest.to_f32()
-    } else {
-        f16::from_bits(nearest.to_bits() + 1).to_f32()
-    }
-}
-
 /// Scales around zero for `dtype`, leaving its lowest value unused, as the kernels expect.
 pub fn symmetric(tensor: &Tensor, axis: Option<usize>, dtype: DType) -> Option<Quantization> {
     let (_, highest) = dtype.limits();
@@ -138,7 +107,10 @@ pub fn for_kernel(
         None
     };
     let Some(grid) = trained else {
-        return symmetric(tensor, axis, dtype);
+        return match (dtype, axis) {
+            (DType::I4, None | Some(0)) => four_bits::by_rows(tensor, axis.is_some()),
+            _ => symmetric(tensor, axis, dtype),
+        };
     };
     // A kernel for channels wants a scale for each, even if they are all the same.
     match axis {

@@ -1,53 +1,18 @@
 //! What the user asks of the quantizer.
 
+use super::recipe::{Rule, Word, has_in_order};
 use super::sites::{is_trained_range, sites};
+use super::{Effort, Quantize};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{error, nearest};
 use crate::ir::{Module, Op};
+use crate::kernels::Platform;
 use crate::schema::Code;
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
 /// The runtime's fast kernels take blocks of a multiple of this many weights.
 const BLOCK_MULTIPLE: usize = 32;
-
-/// How to store numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Quantize {
-    /// Weights as float16; computing stays in float32.
-    Float16,
-    /// Weights as int8; the kernels quantize their inputs as they run.
-    Dynamic,
-    /// As [`Quantize::Dynamic`], with the weights of dense layers, convolutions and embeddings as int4.
-    Int4,
-    /// Weights and activations as int8. It needs calibration data, or a model trained for quantization.
-    Int8,
-    /// Weights as int8 and activations as int16. It needs calibration data.
-    Int16x8,
-}
-
-impl Quantize {
-    /// Every mode.
-    pub const ALL: &[Quantize] = &[
-        Quantize::Float16,
-        Quantize::Dynamic,
-        Quantize::Int4,
-        Quantize::Int8,
-        Quantize::Int16x8,
-    ];
-
-    /// The word for it on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Quantize::Float16 => "float16",
-            Quantize::Dynamic => "dynamic",
-            Quantize::Int4 => "int4",
-            Quantize::Int8 => "int8",
-            Quantize::Int16x8 => "int16x8",
-        }
-    }
-}
 
 /// The fields are those of `Options`, where they are described.
 #[derive(Clone, Default)]
@@ -61,19 +26,34 @@ pub struct Settings {
     pub input_type: Option<DType>,
     pub output_type: Option<DType>,
     pub min_snr_db: Option<f64>,
+    pub min_agreement: Option<f64>,
+    pub max_size: Option<u64>,
+    pub effort: Effort,
+    /// Those of the recipe.
+    pub rules: Vec<Rule>,
     pub keep_float: Vec<String>,
     pub integer_only: bool,
     pub feedback: Vec<(String, String)>,
+    /// Whether the caller wants the recipe, and each layer's effect on the outputs.
+    pub keeps_recipe: bool,
+    pub ranks_layers: bool,
 }
 
 impl Settings {
     /// The dtype of the activations, in the modes that make them integers.
-    pub(super) fn activations(&self) -> Option<DType> {
-        match self.mode? {
-            Quantize::Int8 => Some(DType::I8),
-            Quantize::Int16x8 => Some(DType::I16),
-            _ => None,
-        }
+    pub fn activations(&self) -> Option<DType> {
+        self.mode?.activations()
+    }
+
+    pub(super) fn has_four_bits(&self) -> bool {
+        self.mode.is_some_and(|mode| mode.weights() == DType::I4)
+    }
+
+    /// Whether ranges and rounding are to be fitted to the samples. What training has settled is left as it is.
+    pub(super) fn tunes(&self, module: &Module) -> bool {
+        let is_worth_it = self.effort != Effort::Fast || self.has_four_bits();
+        let rounds_to_integers = self.mode.is_some_and(|mode| mode != Quantize::Float16);
+        is_worth_it && rounds_to_integers && !is_trained(module)
     }
 
     /// An 8-bit input with a given range needs no calibration, even in front of a float model.
@@ -83,9 +63,7 @@ impl Settings {
 
     /// Trained ranges are part of what a model computes, so they hold even with no mode.
     pub(super) fn would_change(&self, module: &Module) -> bool {
-        let is_trained =
-            || module.is_quantization_aware || sites(module).any(|site| is_trained_range(site.op));
-        self.mode.is_some() || self.has_stated_input() || is_trained()
+        self.mode.is_some() || self.has_stated_input() || is_trained(module)
     }
 
     pub(super) fn is_per_tensor(&self, op: &Op) -> bool {
@@ -115,7 +93,8 @@ impl Settings {
             .collect()
     }
 
-    pub(super) fn check_consistent(&self, has_samples: bool) -> Result<()> {
+    pub(super) fn check_consistent(&self, has_samples: bool, platform: &Platform) -> Result<()> {
+        self.check_rules(platform)?;
         self.check_port_type("--input-type", self.input_type)?;
         self.check_port_type("--output-type", self.output_type)?;
         self.check_block_size()?;
@@ -127,24 +106,58 @@ impl Settings {
             )
         );
 
+        ensure!(
+            self.min_agreement
+                .is_none_or(|floor| (0.0..=1.0).contains(&floor)),
+            error!(InvalidOptions, "--min-agreement must be from 0 to 100%")
+        );
+
+        let has_unused_range = !self.input_ranges.is_empty() && !self.has_stated_input();
         let integer_flags = [
-            ("--calibration", has_samples),
             ("--integer-only", self.integer_only),
-            (
-                "--input-range",
-                !self.input_ranges.is_empty() && !self.has_stated_input(),
-            ),
+            ("--input-range", has_unused_range),
             ("--default-range", self.default_range.is_some()),
-            ("--min-snr", self.min_snr_db.is_some()),
         ];
-        for (flag, is_set) in integer_flags {
-            ensure!(
-                !is_set || self.activations().is_some(),
-                error!(
-                    InvalidOptions,
-                    "{flag} applies only to --quantize int8 and int16x8"
-                )
-            );
+        let is_integer = self.activations().is_some();
+        check_needed(
+            &integer_flags,
+            is_integer,
+            "applies only to --quantize int8 and int16x8",
+        )?;
+
+        let floors = [
+            ("--min-snr", self.min_snr_db.is_some_and(f64::is_finite)),
+            ("--min-agreement", self.min_agreement.is_some()),
+        ];
+        check_needed(&floors, has_samples, "needs --calibration")?;
+        check_needed(
+            &[("--calibration", has_samples)],
+            self.mode.is_some(),
+            "needs --quantize",
+        )
+    }
+
+    fn check_rules(&self, platform: &Platform) -> Result<()> {
+        for (position, rule) in self.rules.iter().enumerate() {
+            let Word(precision) = rule.precision;
+            let is_integer = precision.is_some_and(|mode| mode.activations().is_some());
+            let problem = match precision {
+                _ if self.mode.is_none() => "needs a mode for the model\ngive --quantize".into(),
+                _ if is_integer && self.activations().is_none() => {
+                    "needs an integer mode for the model\nuse --quantize int8 or int16x8".into()
+                }
+                _ if self.integer_only && !is_integer => {
+                    "computes in float, which --integer-only and --target edgetpu rule out".into()
+                }
+                Some(mode) if !mode.runs_on(platform) => format!("has no kernels on {platform}"),
+                _ => continue,
+            };
+            let name = <&str>::from(rule.precision);
+            let number = position + 1;
+            return Err(error!(
+                InvalidOptions,
+                "--recipe: {name}, in rule {number}, {problem}"
+            ));
         }
         Ok(())
     }
@@ -156,7 +169,9 @@ impl Settings {
             Some(DType::I8 | DType::U8) if is_input_of_float_model => {
                 (self.has_stated_input(), "--quantize int8, or --input-range")
             }
-            Some(DType::I8 | DType::U8) => (self.mode == Some(Quantize::Int8), "--quantize int8"),
+            Some(DType::I8 | DType::U8) => {
+                (self.activations() == Some(DType::I8), "--quantize int8")
+            }
             Some(DType::I16) => (self.mode == Some(Quantize::Int16x8), "--quantize int16x8"),
             Some(_) => (false, "to be float32, int8, uint8 or int16"),
         };
@@ -184,6 +199,18 @@ impl Settings {
     }
 }
 
+fn is_trained(module: &Module) -> bool {
+    module.is_quantization_aware || sites(module).any(|site| is_trained_range(site.op))
+}
+
+/// `flags` has each flag's name, and whether it is set.
+fn check_needed(flags: &[(&str, bool)], is_met: bool, need: &str) -> Result<()> {
+    match flags.iter().find(|&&(_, is_set)| is_set && !is_met) {
+        Some((flag, _)) => Err(error!(InvalidOptions, "{flag} {need}")),
+        None => Ok(()),
+    }
+}
+
 /// A pattern is an op's name, or part of a node's path in which `*` stands for anything.
 fn matches(pattern: &str, op: &Op) -> bool {
     if pattern.eq_ignore_ascii_case(&op.name()) {
@@ -195,13 +222,5 @@ fn matches(pattern: &str, op: &Op) -> bool {
         _ => pattern,
     };
 
-    let path = op.origin.path();
-    let mut rest = path.as_str();
-    for part in node.split('*') {
-        let Some((_, after)) = rest.split_once(part) else {
-            return false;
-        };
-        rest = after;
-    }
-    true
+    has_in_order(&op.origin.path(), node)
 }

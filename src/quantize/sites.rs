@@ -2,10 +2,11 @@
 
 use crate::ir::{Graph, Module, Op, OpId, Value};
 use crate::kernels::{self, IntegerRule};
+use crate::ops::Roles;
 use crate::schema::Code;
 use crate::schema::keys::{NARROW_RANGE, NUM_BITS};
 use crate::tensor::{DType, Tensor};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// An op of a module: the index of its graph, and its id there.
 pub type Place = (usize, OpId);
@@ -45,6 +46,15 @@ impl<'a> OpSite<'a> {
         }
     }
 
+    /// Another op of the same graph.
+    pub fn neighbour(&self, id: OpId) -> OpSite<'a> {
+        OpSite {
+            id,
+            op: self.graph.op(id),
+            ..*self
+        }
+    }
+
     pub fn place(&self) -> Place {
         (self.index, self.id)
     }
@@ -55,6 +65,33 @@ impl<'a> OpSite<'a> {
 
     pub fn is_float(&self, value: Value) -> bool {
         is_float(self.graph, value)
+    }
+
+    /// The constant weights of a float convolution in two dimensions, or of a dense layer.
+    pub fn layer_weights(&self) -> Option<&'a Tensor> {
+        let roles = Roles::of(self.op).as_layer()?;
+        let weights = float_constant(self.graph, self.op.inputs[roles.weights])?;
+        (self.rule()? == IntegerRule::Layer && !weights.is_empty()).then_some(weights)
+    }
+
+    /// The constant bias of a layer.
+    pub fn layer_bias(&self) -> Option<&'a Tensor> {
+        let roles = Roles::of(self.op).as_layer()?;
+        float_constant(self.graph, *self.op.inputs.get(roles.bias)?)
+    }
+
+    /// What a layer multiplies by its weights.
+    pub fn layer_input(&self) -> Option<Value> {
+        Some(self.op.inputs[Roles::of(self.op).as_layer()?.input])
+    }
+
+    pub fn readers(&self, value: Value) -> impl ExactSizeIterator<Item = OpSite<'a>> + use<'a> {
+        let site = *self;
+        self.graph.users(value).map(move |id| site.neighbour(id))
+    }
+
+    pub fn source_of(&self, value: Value) -> Option<OpSite<'a>> {
+        Some(self.neighbour(self.graph.producer(value)?))
     }
 
     pub fn float_operands(&self) -> Vec<Value> {
@@ -129,4 +166,44 @@ pub fn float_constant(graph: &Graph, value: Value) -> Option<&Tensor> {
     graph
         .as_constant(value)
         .filter(|tensor| tensor.dtype() == DType::F32)
+}
+
+/// Tells the layers whose weights can be changed for their sake. For any other, the file would hold a second copy.
+pub struct ExclusiveWeights {
+    /// How many layers of the module read each constant as their weights.
+    readers: FxHashMap<Tensor, usize>,
+}
+
+impl ExclusiveWeights {
+    pub fn of(module: &Module) -> ExclusiveWeights {
+        let mut readers = FxHashMap::default();
+        for weights in sites(module).filter_map(|site| site.layer_weights()) {
+            *readers.entry(weights.clone()).or_default() += 1;
+        }
+        ExclusiveWeights { readers }
+    }
+
+    /// The lookups that have the layer's weights as their table. `None` if anything else reads those, or if the op is no
+    /// layer with constant weights and bias.
+    pub fn tied_lookups<'a>(&self, site: OpSite<'a>) -> Option<Vec<OpSite<'a>>> {
+        let roles = Roles::of(site.op).as_layer()?;
+        let bias = site.op.inputs.get(roles.bias).copied();
+        let has_constant_bias = bias
+            .is_none_or(|own| own == Value::ABSENT || float_constant(site.graph, own).is_some());
+        if self.readers.get(site.layer_weights()?) != Some(&1) || !has_constant_bias {
+            return None;
+        }
+
+        let users = site.graph.users(site.op.inputs[roles.weights]);
+        let others = users
+            .filter(|&id| id != site.id)
+            .map(|id| site.neighbour(id));
+        let as_lookup = |other: OpSite<'a>| (other.op.code == Code::Gather).then_some(other);
+        others.map(as_lookup).collect()
+    }
+
+    pub fn has(&self, site: OpSite) -> bool {
+        self.tied_lookups(site)
+            .is_some_and(|lookups| lookups.is_empty())
+    }
 }

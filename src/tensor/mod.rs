@@ -10,6 +10,7 @@ mod layout;
 mod mapping;
 mod quantized;
 mod scaled;
+mod simd;
 mod strided;
 mod transpose;
 
@@ -18,6 +19,7 @@ pub use element::Element;
 pub use layout::row_major_strides;
 pub use mapping::{mapped_bytes, release};
 pub use quantized::Quantization;
+pub use simd::{map_vectorized, vectorized};
 pub use strided::Span;
 
 use anyhow::{Result, ensure};

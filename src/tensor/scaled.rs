@@ -1,6 +1,6 @@
 //! The recipe that multiplies each channel of a float32 tensor by a factor.
 
-use super::{DType, Data, Tensor};
+use super::{DType, Data, Tensor, vectorized};
 
 /// Element `i` of `base` times `factors[i / run % factors.len()]`.
 #[derive(Debug)]
@@ -28,7 +28,7 @@ impl Scaled {
     pub fn read(&self, start: usize, out: &mut [u8]) {
         self.base.read(start, out);
         let (values, _) = out.as_chunks_mut();
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || self.multiply(values, start),
         );

@@ -4,12 +4,14 @@ mod archive;
 mod image;
 mod opcodes;
 mod read;
+mod sparse;
 pub mod table;
 mod write;
 
 pub use image::Image;
-pub use opcodes::{Opcode, min_runtime, op_versions};
+pub use opcodes::{Opcode, op_versions};
 pub use read::{Contents, is_own_file, is_tflite, read};
+pub use sparse::mark_sparse;
 pub use write::write;
 #[cfg(test)]
 pub use write::write_with_limit;

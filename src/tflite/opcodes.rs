@@ -43,12 +43,3 @@ pub fn op_versions(module: &Module) -> OpVersions {
     }
     versions.into_iter().collect()
 }
-
-/// The oldest runtime that has all these ops, such as `2.3.0`.
-pub fn min_runtime(versions: &OpVersions) -> Option<String> {
-    let releases = versions
-        .iter()
-        .filter_map(|(opcode, &version)| opcode.code.since(version));
-    let [major, minor, patch] = releases.max()?;
-    Some(format!("{major}.{minor}.{patch}"))
-}

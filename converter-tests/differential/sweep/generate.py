@@ -15,7 +15,7 @@ from sweep.program import CALIBRATED_MODES, OPEN_SIZES, Input, Program, Step
 from sweep.recipes import ENDINGS, FAMILIES, LONG_SUMS, REDUCTIONS, Recipe
 
 # How often each is chosen.
-MODES = {"float": 8, "float16": 1, "dynamic": 2, "int4": 1, "int8": 5, "int16x8": 3}
+MODES = {"float": 8, "float16": 1, "dynamic": 2, "int4": 1, "int8": 5, "int16x8": 3, "int8x4": 1}
 PLATFORMS = {"default": 10, "2.14": 3, "micro": 4, "gpu": 2, "edgetpu": 1}
 DEVICE_MODES = {
     "micro": ["float", "int8", "int16x8"],

@@ -21,7 +21,7 @@ PLATFORM_FLAGS = {
     "edgetpu": ["--target", "edgetpu"],
 }
 DEVICES = ("micro", "gpu", "edgetpu")
-CALIBRATED_MODES = ("int8", "int16x8")
+CALIBRATED_MODES = ("int8", "int16x8", "int8x4")
 
 # The open sizes, and the values that they take together. The samples go through these in turn.
 OPEN_SIZES = [{"n": 4, "m": 6}, {"n": 3, "m": 7}, {"n": 1, "m": 5}, {"n": 5, "m": 8}]

@@ -9,7 +9,7 @@ use crate::check::layers::Trace;
 use crate::data::{Carried, Feedback};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{ErrorKind, kind_of};
-use crate::eval::{Evaluator, Runtime, Session};
+use crate::eval::{self, Evaluator, Runtime, Session};
 use crate::ir::{Module, Value};
 use crate::tensor::Tensor;
 use anyhow::{Error, Result};
@@ -43,6 +43,8 @@ pub struct Call {
     pub inputs: Vec<Tensor>,
     /// Whether the user has given the inputs, so that the source is known to take their sizes.
     pub is_given: bool,
+    /// The true classes, if the data has them.
+    pub labels: Option<Tensor>,
 }
 
 impl Call {
@@ -72,6 +74,7 @@ pub struct Bench<'a> {
     pub feedback: &'a Feedback,
     /// Whether either model keeps state inside.
     pub has_variables: bool,
+    pub ranks_layers: bool,
     /// How many editions of the reference have been built.
     editions: usize,
     /// How many elements the second model has computed so far.
@@ -85,6 +88,7 @@ struct Loaded<'a> {
     /// Zero for the reference as it is declared.
     edition: usize,
     sessions: [Session<'a>; 2],
+    ranks_layers: bool,
 }
 
 impl<'a> Bench<'a> {
@@ -104,6 +108,7 @@ impl<'a> Bench<'a> {
             evaluators,
             pairs,
             feedback,
+            ranks_layers: false,
             editions: 0,
             elements: 0,
             warnings: Vec::new(),
@@ -138,6 +143,7 @@ impl<'a> Bench<'a> {
                 first: first.module(),
                 edition: edition.as_ref().map_or(0, |_| self.editions),
                 sessions: [first.session(), self.evaluators[1].session()],
+                ranks_layers: self.ranks_layers,
             };
             while let [call, rest @ ..] = calls
                 && (self.has_variables || self.sizes_for(calls, &carried[0])? == sizes)
@@ -232,8 +238,16 @@ impl Loaded<'_> {
         let graph = &self.first.graphs[index];
         let mut traces = Trace::pair([graph, pair.second.graph]);
 
-        let inputs = carried[0].fed(pair.first.graph, entry, &call.inputs)?;
-        let wanted = match run_traced(&mut self.sessions[0], index, inputs, &mut traces[0]) {
+        let is_ranked = self.ranks_layers && !pair.layers.has_effects();
+        let sessions_before = is_ranked.then(|| self.sessions.clone());
+
+        let first_inputs = carried[0].fed(pair.first.graph, entry, &call.inputs)?;
+        let wanted = match run_traced(
+            &mut self.sessions[0],
+            index,
+            first_inputs.clone(),
+            &mut traces[0],
+        ) {
             Ok(outputs) => outputs,
             Err(cause) if is_our_limit(&cause) => return Err(cause.context("the first model")),
             Err(cause) => return Ok(Ending::Rejected(cause.context("the first model fails"))),
@@ -242,7 +256,12 @@ impl Loaded<'_> {
         let inputs = carried[1].fed(pair.first.graph, entry, &call.inputs)?;
         let inputs = pair.in_second_order(inputs);
         let second_index = pair.second.entry.graph;
-        let found = match run_traced(&mut self.sessions[1], second_index, inputs, &mut traces[1]) {
+        let found = match run_traced(
+            &mut self.sessions[1],
+            second_index,
+            inputs.clone(),
+            &mut traces[1],
+        ) {
             Ok(outputs) => pair.in_first_order(&outputs),
             Err(cause) if is_our_limit(&cause) => return Err(cause.context("the second model")),
             Err(cause) => {
@@ -261,9 +280,15 @@ impl Loaded<'_> {
                 carried[1].keep(name, found);
             }
         }
-        pair.add_outputs(&wanted, &found);
+        pair.add_outputs(&wanted, &found, call.labels.as_ref());
         let input_values = pair.input_values(graph);
         pair.layers.add_run(&traces, &input_values, self.edition);
+        if let Some([first, mut second]) = sessions_before {
+            let stand_ins = pair.layers.stand_ins(&mut second, second_index, inputs)?;
+            // Another model's tensors may make the first fail, which only leaves the effects unknown.
+            let effects = eval::effects(&first, index, &first_inputs, &stand_ins);
+            pair.layers.set_effects(effects.unwrap_or_default());
+        }
         *elements += traces[1].elements();
         listener(found);
         Ok(Ending::Compared)

@@ -85,14 +85,16 @@ fn calls_for(bench: &Bench, position: usize, columns: &Columns) -> Result<Vec<Ca
     let columns = bench.feedback.completed(columns, pair.first.entry, types)?;
     // The rows of a stream are its steps.
     let keeps_whole = bench.feedback.is_empty() || data::takes_vectors(pair.first.graph);
+    let runs = columns.runs(types, pair.first.entry, keeps_whole)?;
+    let mut labels = columns.labels(pair.first.entry, runs.len())?;
     let call = |inputs: Result<Vec<Tensor>>| {
         Ok(Call {
             pair: position,
             inputs: inputs?,
             is_given: true,
+            labels: labels.next(),
         })
     };
-    let runs = columns.runs(types, pair.first.entry, keeps_whole)?;
     runs.map(call).collect()
 }
 
@@ -107,11 +109,13 @@ fn one_of_each_shape(calls: Vec<Call>, pair_count: usize) -> Vec<Vec<Call>> {
     examples
 }
 
-/// The positions of the arrays that are no inputs.
+/// The positions of the arrays that are neither inputs nor labels.
 fn other_arrays(pairs: &[Pair], batch: &Batch) -> Vec<usize> {
     let is_input = |&array: &usize| {
         let name = &batch.0[array].0;
-        let takes_it = |pair: &Pair| data::is_for_input(name, pair.first.entry);
+        let takes_it = |pair: &Pair| {
+            data::is_for_input(name, pair.first.entry) || data::is_labels(name, pair.first.entry)
+        };
         let gives_it = |pair: &Pair| {
             let mut outputs = 0..pair.second_outputs.len();
             outputs.any(|output| result_arrays(pair, batch, output).contains(&array))
@@ -164,7 +168,7 @@ fn compare_with_expected(
             }
         }
         for run in by_run {
-            pair.expected.add(run);
+            pair.expected.add(run, None);
         }
     }
 
@@ -197,8 +201,8 @@ fn cut_like(expected: &Tensor, found: &[&Tensor]) -> Vec<OutputPair> {
     pairs
 }
 
-/// Results under a wrong name would pass without being compared, so an unused array that looks like any is an error. Others,
-/// such as labels, get a warning. `result_lens` has the number of elements that each output gave for the batch.
+/// Results under a wrong name would pass without being compared, so an unused array that looks like any is an error. Others
+/// get a warning. `result_lens` has the number of elements that each output gave for the batch.
 fn check_unused(
     pairs: &[Pair],
     (name, array): &(String, Tensor),

@@ -5,7 +5,7 @@ use crate::check::interface::port_pairs;
 use crate::check::layers::Layers;
 use crate::data;
 use crate::error::{error, listed, printable};
-use crate::eval::{Figure, Noise, OutputPair, Outputs, detection_outputs};
+use crate::eval::{Figure, Noise, OutputKind, OutputPair, Outputs, output_kinds};
 use crate::ir::{Dim, Entry, Graph, Module, Type, Value};
 use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
@@ -69,11 +69,14 @@ impl<'a> Pair<'a> {
         }
 
         let mut second_outputs = vec![None; first.entry.outputs.len()];
-        let mut are_detections = detection_outputs(modules[0], first.entry.graph);
-        let second_detections = detection_outputs(modules[1], second.entry.graph);
+        let mut kinds = output_kinds(modules[0], first.entry.graph);
+        let second_kinds = output_kinds(modules[1], second.entry.graph);
         for (own, other) in port_pairs(&first.entry.outputs, &second.entry.outputs) {
             second_outputs[own] = Some(other);
-            are_detections[own] |= second_detections[other];
+            // An unoptimized source may hide what its conversion shows.
+            if kinds[own] == OutputKind::Other || second_kinds[other] == OutputKind::Detections {
+                kinds[own] = second_kinds[other];
+            }
         }
 
         Ok(Pair {
@@ -82,9 +85,9 @@ impl<'a> Pair<'a> {
             input_types,
             second_inputs,
             second_outputs,
-            has_detections: are_detections.contains(&true),
-            outputs: Outputs::new(&are_detections),
-            expected: Outputs::new(&are_detections),
+            has_detections: kinds.contains(&OutputKind::Detections),
+            outputs: Outputs::new(kinds.clone()),
+            expected: Outputs::new(kinds),
             layers: Layers::default(),
             failure: None,
         })
@@ -110,7 +113,12 @@ impl<'a> Pair<'a> {
         self.second_outputs.iter().map(output).collect()
     }
 
-    pub fn add_outputs(&mut self, wanted: &[Tensor], found: &[Option<Tensor>]) {
+    pub fn add_outputs(
+        &mut self,
+        wanted: &[Tensor],
+        found: &[Option<Tensor>],
+        labels: Option<&Tensor>,
+    ) {
         let pair = |(wanted, found): (&Tensor, &Option<Tensor>)| {
             Some(OutputPair {
                 wanted: wanted.clone(),
@@ -118,7 +126,7 @@ impl<'a> Pair<'a> {
             })
         };
         self.outputs
-            .add(wanted.iter().zip(found).map(pair).collect());
+            .add(wanted.iter().zip(found).map(pair).collect(), labels);
     }
 
     pub fn has_only_nan_output(&self) -> bool {

@@ -145,6 +145,7 @@ fn invented(
             pair: position,
             inputs,
             is_given: false,
+            labels: None,
         });
     }
     Ok(calls)

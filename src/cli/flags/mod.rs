@@ -2,6 +2,7 @@
 
 mod quantization;
 mod source;
+pub mod values;
 
 pub use source::SourceFlags;
 

@@ -1,10 +1,12 @@
 //! The one way in which outputs are compared, for the quantizer, `verify` and `diff`.
 //!
 //! An output's figure is the worst of three: the ratio over all of its elements, that of its small `columns`, and the share
-//! of its `detections` that have no partner.
+//! of its `detections` that have no partner. One that reads as `classes` or as `embeddings` has their figures too.
 
+use super::classes::ClassSums;
 use super::columns::{Columns, Group};
-use super::{Misses, Noise, detections, holds_numbers};
+use super::embeddings::CosineSums;
+use super::{Figure, Misses, Noise, OutputKind, detections, holds_numbers};
 use crate::error::first_few;
 use crate::tensor::Tensor;
 
@@ -15,48 +17,28 @@ pub struct OutputPair {
     pub found: Tensor,
 }
 
-/// How well an output agrees.
-#[derive(Clone, Debug)]
-pub struct Figure {
-    pub snr_db: f64,
-    pub max_error: f64,
-    /// For people: what the ratio is of, if not simply of all elements.
-    pub detail: Option<String>,
-    /// Whether the wanted values were all NaN, so that no number was compared.
-    pub is_all_nan: bool,
-}
-
-impl From<Noise> for Figure {
-    fn from(noise: Noise) -> Figure {
-        Figure {
-            snr_db: noise.snr_db(),
-            max_error: noise.max_error,
-            detail: None,
-            is_all_nan: false,
-        }
-    }
-}
-
 /// How the outputs of one signature have agreed over all runs so far.
 pub struct Outputs {
     /// `None` until a run has given both tensors.
     sums: Vec<Option<Sums>>,
+    kinds: Vec<OutputKind>,
     /// The positions of the outputs that depend on a suppression.
     detections: Vec<usize>,
 }
 
 impl Outputs {
-    /// `are_detections` is from [`detection_outputs`](super::detection_outputs).
-    pub fn new(are_detections: &[bool]) -> Outputs {
-        let positions = 0..are_detections.len();
+    pub fn new(kinds: Vec<OutputKind>) -> Outputs {
+        let positions = 0..kinds.len();
+        let is_detection = |&position: &usize| kinds[position] == OutputKind::Detections;
         Outputs {
             sums: positions.clone().map(|_| None).collect(),
-            detections: positions.filter(|&at| are_detections[at]).collect(),
+            detections: positions.filter(is_detection).collect(),
+            kinds,
         }
     }
 
-    /// Adds one run. An output that is `None` is not compared.
-    pub fn add(&mut self, mut outputs: Vec<Option<OutputPair>>) {
+    /// Adds one run. An output that is `None` is not compared. `labels` are the true classes, if they are known.
+    pub fn add(&mut self, mut outputs: Vec<Option<OutputPair>>, labels: Option<&Tensor>) {
         for list in detections::lists(&outputs, &self.detections) {
             let matched = list.matched(&outputs);
             for (&position, pair) in list.members.iter().zip(&matched.pairs) {
@@ -73,6 +55,9 @@ impl Outputs {
             match miscounted(pair).filter(|_| self.detections.contains(&position)) {
                 Some(misses) => sums.add_counts(pair, misses),
                 None => sums.add(pair),
+            }
+            if self.kinds[position] != OutputKind::Detections {
+                sums.add_for_task(pair, self.kinds[position], labels);
             }
         }
     }
@@ -109,6 +94,8 @@ struct Sums {
     channels: Columns,
     /// For a list of detections, or their count.
     detections: Option<Misses>,
+    classes: ClassSums,
+    cosines: CosineSums,
     has_nan: bool,
     has_number: bool,
 }
@@ -137,6 +124,15 @@ impl Sums {
         }
     }
 
+    fn add_for_task(&mut self, pair: &OutputPair, kind: OutputKind, labels: Option<&Tensor>) {
+        let OutputPair { wanted, found } = pair;
+        let are_real = wanted.dtype().is_float() && holds_numbers(found);
+        if are_real && !wanted.is_empty() && wanted.shape() == found.shape() {
+            self.classes.add([wanted, found], kind, labels);
+            self.cosines.add([wanted, found]);
+        }
+    }
+
     fn add_counts(&mut self, pair: &OutputPair, misses: Misses) {
         let error = Noise::between(&pair.wanted, &pair.found).max_error;
         self.noise.max_error = self.noise.max_error.max(error);
@@ -152,6 +148,8 @@ impl Sums {
             return figure;
         }
 
+        figure.classes = self.classes.figures();
+        figure.cosine = self.cosines.cosine().filter(|_| figure.classes.is_none());
         for (noun, columns) in [("column", &self.columns), ("channel", &self.channels)] {
             for group in columns.hidden_groups() {
                 figure.lower_to(group.snr_db, group_name(noun, group));

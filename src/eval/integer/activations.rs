@@ -36,7 +36,10 @@ pub fn clamp(call: &Call) -> Result<Tensor> {
         Code::Relu0To1 => Output::between(format, 0.0, Some(1.0)),
         _ => Output::between(format, 0.0, None),
     }?;
-    let multiplier = rescaling(&input, output);
+    let multiplier = match call.runtime {
+        Runtime::LiteRt => Multiplier::new(f64::from(input.format.scale) / f64::from(format.scale)),
+        Runtime::Micro => rescaling(&input, output),
+    };
     Ok(output.map(&input, |steps| multiplier.apply(steps)))
 }
 

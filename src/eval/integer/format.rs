@@ -1,7 +1,7 @@
 //! Going between stored integers and steps.
 
 use crate::schema::Activation;
-use crate::tensor::{DType, Element, Quantization, Tensor};
+use crate::tensor::{DType, Element, Quantization, Tensor, map_vectorized};
 use anyhow::{Result, ensure};
 
 /// How an activation is stored.
@@ -61,7 +61,7 @@ impl Stored {
 
     pub fn steps(&self) -> Vec<i32> {
         let zero_point = self.format.zero_point;
-        map_integers(&self.tensor, |stored| stored - zero_point)
+        map_integers(&self.tensor, move |stored| stored - zero_point)
     }
 
     pub fn broadcast(&self, shape: &[usize]) -> Stored {
@@ -73,13 +73,12 @@ impl Stored {
 }
 
 /// Applies `f` to each element of a tensor whose integers fit 32 bits.
-pub fn map_integers<T>(tensor: &Tensor, f: impl Fn(i32) -> T) -> Vec<T> {
-    fn each<E: Element + Into<i32>, T>(tensor: &Tensor, f: impl Fn(i32) -> T) -> Vec<T> {
-        tensor
-            .values::<E>()
-            .iter()
-            .map(|&stored| f(stored.into()))
-            .collect()
+pub fn map_integers<T: Clone + Default>(tensor: &Tensor, f: impl Fn(i32) -> T) -> Vec<T> {
+    fn each<E: Element + Into<i32>, T: Clone + Default>(
+        tensor: &Tensor,
+        f: impl Fn(i32) -> T,
+    ) -> Vec<T> {
+        map_vectorized(&tensor.values::<E>(), move |stored| f(stored.into()))
     }
     match tensor.dtype() {
         DType::I8 | DType::I4 => each::<i8, T>(tensor, f),

@@ -8,7 +8,7 @@ use crate::eval::Runtime;
 use crate::ops::{self, LayerRoles, Roles};
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, FUSED_ACTIVATION_FUNCTION};
-use crate::tensor::{DType, Quantization, Tensor};
+use crate::tensor::{DType, Element, Quantization, Tensor, vectorized};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
@@ -88,8 +88,7 @@ fn layer_rescaling(
     let is_litert_dense = is_dense && call.runtime == Runtime::LiteRt;
 
     // The oldest kernels round the product of the two scales to float32.
-    let rounds_product =
-        !is_litert_dense && !weights.is_per_channel() && (is_dense || input.dtype == DType::U8);
+    let rounds_product = !is_dense && !weights.is_per_channel() && input.dtype == DType::U8;
     let factor = |&scale: &f32| {
         let product = f64::from(input.scale) * f64::from(scale);
         if rounds_product {
@@ -173,27 +172,57 @@ fn sums(
 }
 
 fn finish(sums: &Sums, biases: &[i64], rescaling: &Rescaling, output: Output) -> Tensor {
-    let channels = biases.len().max(1);
-    let task_len = TASK_LEN.next_multiple_of(channels);
-    let mut steps = vec![0; sums.shape().iter().product()];
+    let finisher = Finisher {
+        sums,
+        biases,
+        rescaling,
+        output,
+    };
+    match output.format.dtype {
+        DType::I8 => finisher.run(|stored| stored as i8),
+        DType::U8 => finisher.run(|stored| stored as u8),
+        _ => finisher.run(|stored| stored as i16),
+    }
+}
 
-    steps
-        .par_chunks_mut(task_len)
-        .enumerate()
-        .for_each(|(task, steps)| {
-            let mut totals = biases.repeat(steps.len() / channels);
-            // Only what is inlined here is compiled for the processor's widest vectors.
-            pulp::Arch::new().dispatch(
+/// Takes the sums to their stored form, a few rows at a time, so that nothing wider leaves the cache.
+struct Finisher<'a> {
+    sums: &'a Sums,
+    biases: &'a [i64],
+    rescaling: &'a Rescaling,
+    output: Output,
+}
+
+impl Finisher<'_> {
+    fn run<T: Element + Default + Send>(&self, narrowed: impl Fn(i32) -> T + Sync) -> Tensor {
+        let channels = self.biases.len().max(1);
+        let task_len = TASK_LEN.next_multiple_of(channels);
+        let mut results = vec![T::default(); self.sums.shape().iter().product()];
+
+        let tasks = results.par_chunks_mut(task_len).enumerate();
+        tasks.for_each(|(task, results)| {
+            let mut totals = self.biases.repeat(results.len() / channels);
+            let mut steps = vec![0; results.len()];
+            vectorized(
                 #[inline(always)]
                 || {
-                    sums.add_to(&mut totals, task * task_len);
+                    self.sums.add_to(&mut totals, task * task_len);
                     for (steps, totals) in steps.chunks_mut(channels).zip(totals.chunks(channels)) {
-                        rescaling.apply(totals, steps);
+                        self.rescaling.apply(totals, steps);
                     }
+                    store(results, &steps, self.output, &narrowed);
                 },
             )
         });
-    output.store(sums.shape(), steps)
+        Tensor::from_vec(self.sums.shape(), results)
+    }
+}
+
+#[inline(always)]
+fn store<T>(results: &mut [T], steps: &[i32], output: Output, narrowed: impl Fn(i32) -> T) {
+    for (result, &steps) in results.iter_mut().zip(steps) {
+        *result = narrowed(output.stored(steps));
+    }
 }
 
 impl Rescaling {

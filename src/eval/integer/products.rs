@@ -32,8 +32,9 @@ impl Factor<'_> {
             } else {
                 (1 << digit_bits) - 1
             };
-            let values = map_integers(self.stored, |stored| {
-                (((stored - self.zero_point) >> shift) & mask) as f32
+            let zero_point = self.zero_point;
+            let values = map_integers(self.stored, move |stored| {
+                (((stored - zero_point) >> shift) & mask) as f32
             });
             Digits {
                 values: Tensor::from_vec(self.stored.shape(), values),
@@ -84,10 +85,15 @@ impl Sums {
     pub fn add_to(&self, totals: &mut [i64], start: usize) {
         for part in &self.0 {
             let values = part.values.values::<f32>();
-            for (total, &value) in totals.iter_mut().zip(&values[start..]) {
-                *total = total.wrapping_add(i64::from(whole(value)) << part.shift);
-            }
+            add_shifted(totals, &values[start..], part.shift);
         }
+    }
+}
+
+#[inline(always)]
+fn add_shifted(totals: &mut [i64], values: &[f32], shift: u32) {
+    for (total, &value) in totals.iter_mut().zip(values) {
+        *total = total.wrapping_add(i64::from(whole(value)) << shift);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::ops::Site;
 use crate::ops::elementwise::bounds;
 use crate::ops::matmul::{Matrix, floats, multiply, repeated_bias};
 use crate::schema::keys::{FILTER_HEIGHT, FILTER_WIDTH, FUSED_ACTIVATION_FUNCTION};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, vectorized};
 use anyhow::Result;
 use rayon::prelude::*;
 
@@ -70,17 +70,24 @@ impl Finish {
     }
 
     fn apply(&self, pixels: &mut [f32]) {
-        let Finish { low, high, .. } = *self;
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for values in pixels.chunks_mut(self.bias.len()) {
-                    for (value, bias) in values.iter_mut().zip(&self.bias) {
-                        *value = (*value + bias).clamp(low, high);
-                    }
+                    add_and_clamp(values, &self.bias, self.low, self.high);
                 }
             },
         )
+    }
+}
+
+/// NaN stays NaN.
+#[inline(always)]
+fn add_and_clamp(values: &mut [f32], terms: &[f32], low: f32, high: f32) {
+    for (value, term) in values.iter_mut().zip(terms) {
+        let sum = *value + term;
+        let sum = if sum < low { low } else { sum };
+        *value = if sum > high { high } else { sum };
     }
 }
 
@@ -171,8 +178,7 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
     let x = floats(&repeated)?;
 
     by_blocks(s, |first, out| {
-        // Only what is inlined here is compiled for the processor's widest vectors.
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 let mut window = Vec::with_capacity(taps.count());

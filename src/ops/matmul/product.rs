@@ -8,6 +8,7 @@ use crate::tensor::{DType, Tensor};
 use anyhow::Result;
 use rayon::prelude::*;
 use std::borrow::Cow;
+use std::ops::Range;
 
 /// Rows per task. It does not depend on the number of cores, so neither does the rounding.
 const BAND: usize = 256;
@@ -43,6 +44,25 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    /// The part in these rows and columns.
+    pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        let start = rows.start * self.row_stride + columns.start * self.column_stride;
+        Matrix {
+            values: self.values.get(start..).unwrap_or_default(),
+            rows: rows.len(),
+            columns: columns.len(),
+            ..self
+        }
+    }
+
+    /// The product, in row-major order.
+    pub fn times(self, other: Matrix) -> Vec<f32> {
+        let mut product = vec![0.0; self.rows * other.columns];
+        multiply(self, other, &mut product, other.columns);
+        product
+    }
+
     /// Up to `BAND` rows, from row `first` on.
     fn band(self, first: usize) -> Self {
         Matrix {
@@ -73,6 +93,11 @@ pub fn repeated_bias(s: &Site, operand: usize) -> Result<Vec<f32>> {
 
 /// Adds the product to `out`, whose rows start `stride` apart.
 pub fn multiply(x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
+    add_product(1.0, x, y, out, stride);
+}
+
+/// The same with the product times `factor`.
+pub fn add_product(factor: f32, x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
     if x.rows == 0 || x.columns == 0 || y.columns == 0 {
         return;
     }
@@ -99,8 +124,8 @@ pub fn multiply(x: Matrix, y: Matrix, out: &mut [f32], stride: usize) {
                 y.values.as_ptr(),
                 y.column_stride as isize,
                 y.row_stride as isize,
-                1.0,   // the factor of `out`
-                1.0,   // the factor of the product
+                1.0, // the factor of `out`
+                factor,
                 false, // conjugate `out`
                 false, // conjugate `x`
                 false, // conjugate `y`

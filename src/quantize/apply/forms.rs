@@ -1,7 +1,7 @@
 //! The forms that one tensor of the float graph has in the new one, and the conversions between them.
 
 use super::Rebuilder;
-use crate::ir::{Attrs, Value};
+use crate::ir::{Attrs, Fact, RESCALED, Value};
 use crate::quantize::plan::{Bound, Operand, Storage};
 use crate::schema::Code;
 use crate::tensor::Tensor;
@@ -39,6 +39,15 @@ impl Rebuilder<'_> {
     }
 
     pub(super) fn bind_stored(&mut self, old: Value, new: Value, storage: &Storage) {
+        if let Some(name) = self
+            .old
+            .value_name(old)
+            .filter(|name| name.contains(RESCALED))
+        {
+            let number = self.forms(old).stored.len();
+            self.b
+                .set_value_name(new, format!("{name}:{number}").into());
+        }
         self.forms(old).stored.push((storage.clone(), new));
     }
 
@@ -53,6 +62,13 @@ impl Rebuilder<'_> {
             Operand::Own(storage) => self.converted(old, storage),
             Operand::Restored(storage) => self.restored(old, storage),
         }
+    }
+
+    /// A constant of one op alone.
+    pub(super) fn fitted(&mut self, real: &Tensor, planned: &Operand) -> Value {
+        let real = Fact::from(real.clone());
+        let stored = planned.storage().map(|storage| storage.fact_of(&real));
+        self.b.add_value(stored.unwrap_or(real))
     }
 
     pub(super) fn plain(&mut self, old: Value) -> Result<Value> {

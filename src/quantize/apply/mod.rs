@@ -7,7 +7,7 @@ mod forms;
 mod lookup;
 mod lstm;
 
-use super::plan::{Bound, Form, GraphPlan, OpPlan, Operand, Plan, Port, Precision, Storage};
+use super::plan::{Bound, Form, GraphPlan, OpPlan, Plan, Port, Precision, Storage};
 use super::sites::is_trained_range;
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Origin, Value};
 use crate::ops::{Builder, Grid, Site};
@@ -146,7 +146,7 @@ impl Rebuilder<'_> {
             Form::Lstm => return self.lstm(op, plan),
             _ => {}
         }
-        let inputs = self.operands(op, &plan.operands)?;
+        let inputs = self.operands(op, plan)?;
         let attrs = options(op, plan.precision);
         let result = match plan.form {
             Form::TrainedRange => return self.trained_range(op, inputs[0], plan),
@@ -166,15 +166,19 @@ impl Rebuilder<'_> {
         Ok(())
     }
 
-    fn operands(&mut self, op: &Op, planned: &[Operand]) -> Result<Vec<Value>> {
-        let mut order: Vec<_> = (0..planned.len()).collect();
+    fn operands(&mut self, op: &Op, plan: &OpPlan) -> Result<Vec<Value>> {
+        let mut order: Vec<_> = (0..plan.operands.len()).collect();
         // DIV's dividend is rescaled to suit its divisor, so that is converted first.
         if op.code == Code::Div {
             order.reverse();
         }
         let mut inputs = op.inputs.to_vec();
         for position in order {
-            inputs[position] = self.operand(inputs[position], &planned[position])?;
+            let planned = &plan.operands[position];
+            inputs[position] = match plan.fitted_for(position) {
+                Some(real) => self.fitted(real, planned),
+                None => self.operand(inputs[position], planned)?,
+            };
         }
         Ok(inputs)
     }

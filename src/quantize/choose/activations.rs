@@ -24,6 +24,8 @@ use rustc_hash::FxHashMap;
 
 pub struct Activations<'a> {
     pub chooser: &'a Chooser<'a>,
+    /// It plans only the ops with activations of this dtype.
+    pub dtype: DType,
     index: usize,
     graph: &'a Graph,
     /// The parameters that a tensor's only reader needs.
@@ -34,10 +36,17 @@ pub struct Activations<'a> {
 
 impl<'a> Activations<'a> {
     /// `ports` are those of the op that runs this graph, if one does so on integers.
-    pub fn new(chooser: &'a Chooser, index: usize, integer_ops: &Places, ports: &Ports) -> Self {
+    pub fn new(
+        chooser: &'a Chooser,
+        index: usize,
+        dtype: DType,
+        integer_ops: &Places,
+        ports: &Ports,
+    ) -> Self {
         let graph = &chooser.module.graphs[index];
         let mut activations = Activations {
             chooser,
+            dtype,
             index,
             graph,
             wanted: FxHashMap::default(),
@@ -45,7 +54,7 @@ impl<'a> Activations<'a> {
         };
         activations.want_passed(graph.outputs(), &ports.outputs);
         let sites: Vec<_> = sites_in(chooser.module, index)
-            .filter(|site| integer_ops.contains(&site.place()))
+            .filter(|site| integer_ops.contains(&site.place()) && chooser.dtype_of(*site) == dtype)
             .collect();
         for site in sites.into_iter().rev() {
             activations.want_for(site);
@@ -110,7 +119,7 @@ impl<'a> Activations<'a> {
             .filter_map(|value| self.chooser.range(self.index, value));
         Some(Parameters::covering(
             ranges.reduce(Range::union)?,
-            self.chooser.dtype,
+            self.dtype,
         ))
     }
 
@@ -122,7 +131,10 @@ impl<'a> Activations<'a> {
         let range = self.chooser.range(self.index, value);
         let range =
             range.context("a tensor has no range\ngive calibration data that reaches it")?;
-        Ok(Parameters::covering(range, self.chooser.dtype))
+        Ok(match self.graph.producer(value) {
+            Some(_) => Parameters::covering_without_ties(range, self.dtype),
+            None => Parameters::covering(range, self.dtype),
+        })
     }
 
     /// The parameters that a tensor has already, or else its own.
@@ -145,7 +157,7 @@ impl<'a> Activations<'a> {
             return Operand::Plain;
         }
         self.note(value, parameters);
-        Operand::Stored(parameters.storage(self.chooser.dtype))
+        Operand::Stored(parameters.storage(self.dtype))
     }
 
     /// Plans that an op reads each of `values` with the parameters at its position, or plain where there are none.
@@ -167,7 +179,7 @@ impl<'a> Activations<'a> {
     ) -> OpPlan {
         let mut plan = OpPlan {
             operands,
-            ..self.chooser.integer_plan(form)
+            ..OpPlan::integer(self.dtype, form)
         };
         for (position, &output) in site.op.outputs.iter().enumerate() {
             let parameters = results
@@ -179,7 +191,7 @@ impl<'a> Activations<'a> {
                 self.note(output, parameters);
             }
             plan.results
-                .push(parameters.map(|own| own.storage(self.chooser.dtype)));
+                .push(parameters.map(|own| own.storage(self.dtype)));
         }
         plan
     }
@@ -290,7 +302,7 @@ impl<'a> Activations<'a> {
 
         let result = match rule {
             IntegerRule::Fixed { scale, zero_point } => {
-                Some(Parameters::fixed(scale, zero_point, self.chooser.dtype))
+                Some(Parameters::fixed(scale, zero_point, self.dtype))
             }
             IntegerRule::Free => Some(self.free_result(site, &scales)?),
             _ => None,
@@ -355,7 +367,7 @@ impl<'a> Activations<'a> {
         self.note(value, parameters);
         let outside = (outside == DType::U8).then(|| parameters.unsigned().storage(DType::U8));
         Port {
-            stored: parameters.storage(self.chooser.dtype),
+            stored: parameters.storage(self.dtype),
             outside,
         }
     }
@@ -365,9 +377,7 @@ impl<'a> Activations<'a> {
         let mut planned = Vec::new();
         for (position, &input) in self.graph.inputs.iter().enumerate() {
             planned.push(match (ports.inputs.get(position), asked) {
-                (Some(&Some(parameters)), _) => {
-                    Some(self.port(input, parameters, self.chooser.dtype))
-                }
+                (Some(&Some(parameters)), _) => Some(self.port(input, parameters, self.dtype)),
                 (_, Some(dtype)) if is_float(self.graph, input) => {
                     let parameters = self.input_parameters(position)?;
                     Some(self.port(input, parameters, dtype))
@@ -393,10 +403,7 @@ impl<'a> Activations<'a> {
             .iter()
             .find(|(own, _)| is_meant(own))
         {
-            return Ok(Parameters::covering(
-                Range::between(*bounds),
-                self.chooser.dtype,
-            ));
+            return Ok(Parameters::covering(Range::between(*bounds), self.dtype));
         }
 
         let input = self.graph.inputs[position];
@@ -423,9 +430,7 @@ impl<'a> Activations<'a> {
         let mut planned = Vec::new();
         for (position, &output) in graph.outputs().iter().enumerate() {
             planned.push(match (ports.outputs.get(position), asked) {
-                (Some(&Some(parameters)), _) => {
-                    Some(self.port(output, parameters, self.chooser.dtype))
-                }
+                (Some(&Some(parameters)), _) => Some(self.port(output, parameters, self.dtype)),
                 (None, Some(dtype)) if is_float(graph, output) && !is_custom(output) => {
                     let parameters = self.present_parameters(output)?;
                     Some(self.port(output, parameters, dtype))

@@ -30,7 +30,7 @@ pub fn needed(
             })
         }
         (Code::Sqrt | Code::Rsqrt, 0) => {
-            let (lowest, _) = chooser.dtype.limits();
+            let (lowest, _) = chooser.dtype_of(site).limits();
             let can_be_negative = parameters.zero_point > lowest
                 && !is_never_negative(site.graph, operand, MOST_DEPTH);
             can_be_negative.then_some(Bound::AtLeast(0.0))

@@ -28,11 +28,17 @@ impl Chooser<'_> {
     pub(super) fn can_run_on_integers(&self, site: OpSite) -> bool {
         let Some(rule) = site
             .rule()
-            .filter(|_| has_integer_kernel(site.op.code, self.dtype))
+            .filter(|_| has_integer_kernel(site.op.code, self.dtype_of(site)))
         else {
             return false;
         };
+        let passes_usual_dtype = self.dtype_of(site) == self.dtype;
         match rule {
+            IntegerRule::Variable | IntegerRule::Call | IntegerRule::Recurrent
+                if !passes_usual_dtype =>
+            {
+                false
+            }
             IntegerRule::Variable => self.variable_parameters(site).is_some(),
             IntegerRule::Call => self.call_ports(site).is_some(),
             _ if self.must_stay_exact(site) => false,
@@ -44,7 +50,7 @@ impl Chooser<'_> {
                 !site.float_operands().is_empty()
                     && self.have_ranges(site, site.op.tensors())
                     && self.is_within_domain(site)
-                    && sums::sums_fit(site.graph, site.op, self.dtype)
+                    && sums::sums_fit(site.graph, site.op, self.dtype_of(site))
             }
         }
     }
@@ -81,7 +87,7 @@ impl Chooser<'_> {
             .filter_map(|&input| self.range(site.index, input));
         Some(Parameters::covering(
             ranges.reduce(Range::union)?,
-            self.dtype,
+            self.dtype_of(site),
         ))
     }
 
@@ -105,7 +111,7 @@ impl Chooser<'_> {
         site.is_float(weights)
             && is_finite_constant(weights)
             && bias.is_none_or(is_finite_constant)
-            && (self.dtype == DType::I16 || sums::layer_sums_fit(site.graph, site.op))
+            && (self.dtype_of(site) == DType::I16 || sums::layer_sums_fit(site.graph, site.op))
             && self.have_ranges(site, [site.op.inputs[roles.input], site.op.output()])
     }
 
@@ -119,8 +125,8 @@ impl Chooser<'_> {
             Code::Sqrt | Code::Rsqrt | Code::Log => {
                 operand_range().is_some_and(|range| range.low >= 0.0)
             }
-            Code::Div => self.is_safe_divisor(index, op.inputs[1]),
-            Code::Tanh | Code::Logistic if self.dtype == DType::I16 => {
+            Code::Div => self.is_safe_divisor(site, op.inputs[1]),
+            Code::Tanh | Code::Logistic if self.dtype_of(site) == DType::I16 => {
                 operand_range().is_some_and(|range| fits_table(op.code, range))
             }
             Code::ReduceProd => {
@@ -133,14 +139,13 @@ impl Chooser<'_> {
     }
 
     /// One that the model guards with an epsilon is expected to get near zero, whatever the samples show.
-    fn is_safe_divisor(&self, index: usize, divisor: Value) -> bool {
-        let Some(range) = self.range(index, divisor) else {
+    fn is_safe_divisor(&self, site: OpSite, divisor: Value) -> bool {
+        let Some(range) = self.range(site.index, divisor) else {
             return false;
         };
-        let clearance = DIVISOR_CLEARANCE * Parameters::covering(range, self.dtype).scale;
+        let clearance = DIVISOR_CLEARANCE * Parameters::covering(range, self.dtype_of(site)).scale;
         let distance_from_zero = range.low.max(-range.high);
-        distance_from_zero > clearance
-            && !has_epsilon(&self.module.graphs[index], divisor, clearance)
+        distance_from_zero > clearance && !has_epsilon(site.graph, divisor, clearance)
     }
 
     /// Rounding such a divisor, or its square, could make it zero.
@@ -149,7 +154,7 @@ impl Chooser<'_> {
         let is_unsafe_divisor = |value: Value| {
             let divides = |code| matches!(code, Code::Div | Code::FloorDiv | Code::FloorMod);
             readers(value).any(|reader| divides(reader.code) && reader.inputs[1] == value)
-                && !self.is_safe_divisor(site.index, value)
+                && !self.is_safe_divisor(site, value)
         };
         let is_square_of_one = |value: Value| {
             readers(value)

@@ -108,13 +108,15 @@ impl Chooser<'_> {
 
     fn slow_convolutions(&self, plan: &Plan) -> Option<Diagnostic> {
         let is_slow = |site: OpSite, own: &OpPlan| {
-            site.op.code == Code::Conv2d && own.precision == Precision::Hybrid(DType::I4)
+            let weights = own.operands.get(1).and_then(|weights| weights.storage());
+            site.op.code == Code::Conv2d && weights.is_some_and(|own| own.dtype == DType::I4)
         };
-        self.planned(plan, is_slow).first()?;
+        self.planned(plan, is_slow)
+            .first()
+            .filter(|_| self.platform.device.is_none())?;
         Some(diagnostic!(
             SlowKernel,
-            "XNNPACK leaves int4 convolutions to the slower built-in kernel, and they can cost much accuracy: check with \
-             verify --data, or use --quantize dynamic"
+            "XNNPACK leaves int4 convolutions to the slower built-in kernel"
         ))
     }
 
@@ -127,7 +129,8 @@ impl Chooser<'_> {
                 .operands
                 .get(Roles::of(site.op).weights.start)
                 .and_then(|operand| operand.storage());
-            could_have_blocks && weights.is_some_and(|weights| !weights.is_in_blocks())
+            let is_asked = self.mode_of(site) == Some(Quantize::Int4);
+            is_asked && could_have_blocks && weights.is_some_and(|weights| !weights.is_in_blocks())
         });
         places.first()?;
         let ops = self.labels(&places);

@@ -2,12 +2,16 @@
 
 use super::activations::Activations;
 use super::parameters::{Parameters, least_clamped_scale, least_product_scale};
-use crate::ops::Roles;
+use super::weights::{is_trained_in_four_bits, rounds_to_four_bits};
+use super::{Chooser, proposal};
+use crate::ops::{LayerRoles, Roles};
+use crate::quantize::Quantize;
 use crate::quantize::plan::{Form, OpPlan, Operand, Storage};
 use crate::quantize::scales;
 use crate::quantize::sites::OpSite;
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Context, Result};
+use std::sync::Arc;
 
 /// Leaves the accumulator room for the products that are added to the bias.
 const MOST_BIAS_STEPS: f32 = (1 << 30) as f32;
@@ -20,18 +24,10 @@ impl Activations<'_> {
         let input = self.present_parameters(op.inputs[roles.input])?;
         operands[roles.input] = self.read(op.inputs[roles.input], input);
 
-        let real = graph
-            .as_constant(op.inputs[roles.weights])
-            .context("the weights are not constant")?;
-        let axis = Some(roles.axes.channel).filter(|_| !self.chooser.settings.is_per_tensor(op));
-        let is_trained = self.chooser.module.is_quantization_aware;
-        let mut weights = scales::for_kernel(real, axis, DType::I8, is_trained)
-            .context("the weights are not finite")?;
-        if let Some(bias) = op
-            .inputs
-            .get(roles.bias)
-            .and_then(|&bias| graph.as_constant(bias))
-        {
+        let bias = op.inputs.get(roles.bias);
+        let bias = bias.and_then(|&bias| graph.as_constant(bias));
+        let (dtype, mut weights) = self.weight_scales(site, roles, input)?;
+        if let Some(bias) = bias {
             operands[roles.bias] = self.plan_bias(bias, &mut weights, input);
         }
 
@@ -40,8 +36,57 @@ impl Activations<'_> {
             .own_parameters(op.output())?
             .with_least_scale(least_product_scale(input.scale * largest_scale))
             .with_least_scale(least_clamped_scale(op));
-        operands[roles.weights] = Operand::Own(Storage::new(DType::I8, weights));
+        operands[roles.weights] = Operand::Own(Storage::new(dtype, weights));
         Ok(self.finish(site, Form::Same, operands, &[Some(result)]))
+    }
+
+    /// Four bits if the mode asks for them or training has left the weights on such a grid, and a kernel takes them.
+    fn weight_scales(
+        &self,
+        site: OpSite,
+        roles: LayerRoles,
+        input: Parameters,
+    ) -> Result<(DType, Quantization)> {
+        let Chooser {
+            module, settings, ..
+        } = self.chooser;
+        let real = site.graph.as_constant(site.op.inputs[roles.weights]);
+        let real = real.context("the weights are not constant")?;
+        let axis = Some(roles.axes.channel).filter(|_| !settings.is_per_tensor(site.op));
+        let scales_for = |dtype| {
+            scales::for_kernel(real, axis, dtype, module.is_quantization_aware)
+                .context("the weights are not finite")
+        };
+
+        let is_asked = self.chooser.mode_of(site) == Some(Quantize::Int8x4)
+            && rounds_to_four_bits(module, site);
+        if self.dtype == DType::I8 && (is_asked || is_trained_in_four_bits(module, site)) {
+            let weights = Storage::new(DType::I4, scales_for(DType::I4)?);
+            if self.has_kernel(site, roles, input, &weights)
+                && let Some(scales) = weights.quantization
+            {
+                return Ok((DType::I4, Arc::unwrap_or_clone(scales)));
+            }
+        }
+        Ok((DType::I8, scales_for(DType::I8)?))
+    }
+
+    fn has_kernel(
+        &self,
+        site: OpSite,
+        roles: LayerRoles,
+        input: Parameters,
+        weights: &Storage,
+    ) -> bool {
+        let activation = input.storage(self.dtype);
+        let mut plan = OpPlan::integer(self.dtype, Form::Same);
+        let bias = Storage::new(DType::I32, Quantization::per_tensor(1.0, 0));
+        plan.operands = vec![Operand::Plain; roles.bias + 1];
+        plan.operands[roles.input] = Operand::Stored(activation.clone());
+        plan.operands[roles.weights] = Operand::Own(weights.clone());
+        plan.operands[roles.bias] = Operand::Own(bias);
+        plan.results = vec![Some(activation)];
+        proposal(site, &plan).kernel(self.chooser.platform).is_ok()
     }
 
     /// A bias is stored at the product of two scales. Beside near-zero weights it would overflow, so theirs may grow.
@@ -62,7 +107,7 @@ impl Activations<'_> {
             .iter()
             .map(|scale| scale * input.scale)
             .collect();
-        let dtype = if self.chooser.dtype == DType::I16 {
+        let dtype = if self.dtype == DType::I16 {
             DType::I64
         } else {
             DType::I32

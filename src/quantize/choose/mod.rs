@@ -1,7 +1,7 @@
 //! Turns ranges into a [`Plan`].
 //!
-//! First it finds the ops that can run on integers: those that have a kernel on the platform, ranges for their tensors,
-//! and no reason to stay exact. A plan for any subset of them then comes from one pass over each graph: `activations` gives
+//! First it finds the ops that are meant to run on integers and can: those that have a kernel on the platform, ranges for
+//! their tensors, and no reason to stay exact. A plan then comes from one pass over each graph: `activations` gives
 //! the integer ops their parameters, and `weights` shrinks the constants of the others.
 
 mod activations;
@@ -18,12 +18,17 @@ mod tables;
 mod variables;
 mod weights;
 
+pub use tables::{is_lookup, tied_layer};
+pub use weights::{LEAST_INTEGER_ELEMENTS, rounds_to_four_bits};
+
+use super::draft::Draft;
 use super::observe::{Range, Ranges};
 use super::plan::{Form, GraphPlan, OpPlan, Plan, Precision};
+use super::precisions::{OpMode, Precisions};
 use super::sites::{
     Located, OpSite, Place, Places, StateSetter, is_trained_range, sites, sites_in,
 };
-use super::{Context, Settings, whole_numbers};
+use super::{Settings, whole_numbers};
 use crate::ir::{Module, Value};
 use crate::kernels::{Platform, Proposal};
 use crate::ops::{self, Limit};
@@ -35,19 +40,21 @@ use parameters::Parameters;
 use rustc_hash::{FxHashMap, FxHashSet};
 use weights::Weights;
 
-/// The types in which an app passes its floats.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Interface {
-    AsAsked,
-    Float,
+/// The ops that a plan quantizes.
+#[derive(Clone, Copy)]
+enum Scope<'a> {
+    All,
+    /// For a trial of these. The inputs and outputs then stay float, since no choice of ops changes their rounding.
+    Only(&'a Places),
 }
 
 pub struct Chooser<'a> {
     pub module: &'a Module,
     ranges: &'a Ranges,
+    precisions: &'a Precisions,
     settings: &'a Settings,
     platform: &'a Platform,
-    /// The dtype of the activations that are integers. Trained ranges are int8 in a float mode too.
+    /// The dtype of the integers that graphs and variables pass on. Trained ranges are int8 in a float mode too.
     dtype: DType,
     /// How often each graph is named by an op or an entry.
     caller_counts: Vec<usize>,
@@ -57,8 +64,8 @@ pub struct Chooser<'a> {
     exact: FxHashSet<Located>,
     variables: FxHashMap<variables::Name, Parameters>,
 
-    /// The ops that run on integers, unless accuracy has to be repaired.
-    pub integer_ops: Places,
+    /// The ops that run on integers.
+    integer_ops: Places,
     /// The ops that were to run on integers, but have no kernel on any platform or no range.
     without_kernel: Vec<Place>,
     /// Those that only this platform has no integer kernel for.
@@ -66,16 +73,18 @@ pub struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(module: &'a Module, ranges: &'a Ranges, cx: &Context<'a>) -> Result<Chooser<'a>> {
+    pub fn new(draft: &'a Draft, settings: &'a Settings, platform: &'a Platform) -> Result<Self> {
+        let module = &draft.module;
         let mut chooser = Chooser {
             module,
-            ranges,
-            settings: cx.settings,
-            platform: cx.platform,
-            dtype: cx.settings.activations().unwrap_or(DType::I8),
+            ranges: &draft.ranges,
+            precisions: &draft.precisions,
+            settings,
+            platform,
+            dtype: settings.activations().unwrap_or(DType::I8),
             caller_counts: calls::caller_counts(module),
             steering: steering::steering_values(module),
-            exact: whole_numbers::exact_values(module, cx.settings),
+            exact: whole_numbers::exact_values(module, settings),
             variables: FxHashMap::default(),
             integer_ops: Places::default(),
             without_kernel: Vec::new(),
@@ -88,23 +97,26 @@ impl<'a> Chooser<'a> {
         Ok(chooser)
     }
 
-    /// The plan in which every op that can runs on integers.
-    pub fn first_plan(&self) -> Result<Plan> {
-        self.plan(&self.integer_ops)
+    pub fn plan(&self) -> Result<Plan> {
+        self.plan_within(Scope::All, &self.integer_ops)
     }
 
-    /// The plan in which just `integer_ops` run on integers.
-    pub fn plan(&self, integer_ops: &Places) -> Result<Plan> {
-        self.plan_with(integer_ops, Interface::AsAsked)
+    /// The plan in which all but `ops` stay as they are. A trained range is part of what the model computes, and holds too.
+    pub fn plan_only(&self, ops: &Places) -> Result<Plan> {
+        let counts = |place: &&Place| {
+            ops.contains(place) || is_trained_range(OpSite::at(self.module, **place).op)
+        };
+        let integer_ops = self.integer_ops.iter().filter(counts).copied().collect();
+        self.plan_within(Scope::Only(ops), &integer_ops)
     }
 
-    pub fn plan_with(&self, integer_ops: &Places, interface: Interface) -> Result<Plan> {
+    fn plan_within(&self, scope: Scope, integer_ops: &Places) -> Result<Plan> {
         let mut callee_ports = self.callee_ports(integer_ops);
         let mut plan = Plan::default();
         for index in 0..self.module.graphs.len() {
             let ports = callee_ports.remove(&index).unwrap_or_default();
             plan.graphs
-                .push(self.graph_plan(index, integer_ops, &ports, interface)?);
+                .push(self.graph_plan(index, scope, integer_ops, &ports)?);
         }
         Ok(plan)
     }
@@ -112,35 +124,44 @@ impl<'a> Chooser<'a> {
     fn graph_plan(
         &self,
         index: usize,
+        scope: Scope,
         integer_ops: &Places,
         ports: &calls::Ports,
-        interface: Interface,
     ) -> Result<GraphPlan> {
         let is_entry = self.module.entries.iter().any(|entry| entry.graph == index);
-        let asked = |dtype: Option<DType>| {
-            dtype
-                .filter(|&dtype| is_entry && interface == Interface::AsAsked && dtype != DType::F32)
+        let has_interface = is_entry && matches!(scope, Scope::All);
+        let asked =
+            |dtype: Option<DType>| dtype.filter(|&dtype| has_interface && dtype != DType::F32);
+
+        // A tensor that passes from one dtype to the other is converted, so neither side's parameters bind the other's.
+        let other_dtype = if self.dtype == DType::I8 {
+            DType::I16
+        } else {
+            DType::I8
         };
-        let mut activations = Activations::new(self, index, integer_ops, ports);
+        let mut usual = Activations::new(self, index, self.dtype, integer_ops, ports);
+        let mut other =
+            Activations::new(self, index, other_dtype, integer_ops, &Default::default());
         let mut weights = Weights::new(self);
-        let inputs = activations.inputs(ports, asked(self.settings.input_type))?;
+        let inputs = usual.inputs(ports, asked(self.settings.input_type))?;
 
         let mut ops = FxHashMap::default();
         for site in sites_in(self.module, index) {
             let setter = StateSetter::of(site.graph, site.op);
-            let plan = if setter.is_some_and(|setter| integer_ops.contains(&(index, setter.lstm))) {
-                Some(self.integer_plan(Form::Absorbed))
-            } else if integer_ops.contains(&site.place()) {
-                Some(activations.plan_op(site)?)
-            } else {
-                weights.plan_op(site)
+            let is_integer = integer_ops.contains(&site.place());
+            let plan = match scope {
+                _ if setter.is_some_and(|own| integer_ops.contains(&(index, own.lstm))) => {
+                    Some(OpPlan::integer(self.dtype, Form::Absorbed))
+                }
+                _ if is_integer && self.dtype_of(site) == self.dtype => Some(usual.plan_op(site)?),
+                _ if is_integer => Some(other.plan_op(site)?),
+                Scope::Only(ops) if !ops.contains(&site.place()) => None,
+                _ => weights.plan_op(site),
             };
-            if let Some(plan) = plan {
-                ops.insert(site.id, plan);
-            }
+            ops.extend(plan.map(|plan| (site.id, plan)));
         }
 
-        let outputs = activations.outputs(ports, asked(self.settings.output_type))?;
+        let outputs = usual.outputs(ports, asked(self.settings.output_type))?;
         Ok(GraphPlan {
             inputs,
             ops,
@@ -148,14 +169,15 @@ impl<'a> Chooser<'a> {
         })
     }
 
-    /// The start of an integer op's plan, with no operands or results yet.
-    fn integer_plan(&self, form: Form) -> OpPlan {
-        OpPlan {
-            precision: Precision::Integer(self.dtype),
-            form,
-            operands: Vec::new(),
-            results: Vec::new(),
-        }
+    fn mode_of(&self, site: OpSite) -> OpMode {
+        self.precisions.of(site.place())
+    }
+
+    /// The dtype of the op's activations, if it runs on integers.
+    fn dtype_of(&self, site: OpSite) -> DType {
+        let own = self.precisions.activations(site.place());
+        own.filter(|_| !is_trained_range(site.op))
+            .unwrap_or(self.dtype)
     }
 
     fn range(&self, index: usize, value: Value) -> Option<Range> {
@@ -173,12 +195,11 @@ impl<'a> Chooser<'a> {
     }
 
     fn is_meant_for_integers(&self, site: OpSite) -> bool {
-        self.settings.activations().is_some()
+        self.precisions.activations(site.place()).is_some()
             && site.op.tensors().any(|value| site.is_float(value))
             && StateSetter::of(site.graph, site.op).is_none()
             && !matches!(site.op.code, Code::Custom | Code::Dequantize)
-            && !self.settings.keeps_float(site.op)
-            && !self.needs_scale_per_row(site)
+            && !self.looks_up_floats(site)
     }
 
     fn add_candidate(&mut self, site: OpSite) {
@@ -191,11 +212,15 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// GATHER has one scale for a table. Where that would erase rows, the lookup gives floats.
-    fn needs_scale_per_row(&self, site: OpSite) -> bool {
-        self.dtype == DType::I8
-            && !self.settings.integer_only
-            && tables::one_scale_erases_rows(site.graph, site.op)
+    /// An integer GATHER holds its table as the activations are, with one scale. Where that would erase rows, double a large
+    /// table or make a second copy of a layer's weights, the lookup gives floats.
+    fn looks_up_floats(&self, site: OpSite) -> bool {
+        let harms_table = || match self.dtype_of(site) {
+            DType::I16 => tables::is_large(site),
+            _ => tables::one_scale_erases_rows(site.graph, site.op),
+        };
+        !self.settings.integer_only
+            && (tables::tied_layer(site, self.settings).is_some() || harms_table())
     }
 
     /// Leaves in float the ops that the platform does not run with the types that they would get. That changes their
@@ -206,7 +231,7 @@ impl<'a> Chooser<'a> {
             && !self.settings.integer_only
             && !self.integer_ops.is_empty()
         {
-            let plan = self.first_plan()?;
+            let plan = self.plan()?;
             let is_refused = |site: &OpSite| {
                 plan.op(site.place())
                     .is_some_and(|own| self.is_refused(*site, own))

@@ -36,6 +36,22 @@ impl Parameters {
         }
     }
 
+    /// The same, unless the range's ends would lie halfway between two steps, as those of a symmetric one do. A clamp puts
+    /// many values there, and runtimes round them differently. One step fewer puts the ends on the grid.
+    pub fn covering_without_ties(range: Range, dtype: DType) -> Parameters {
+        const NEAR_TIE: f32 = 1e-3;
+        let usual = Parameters::covering(range, dtype);
+        let is_tie = ((range.low / usual.scale).fract() + 0.5).abs() < NEAR_TIE;
+        if dtype == DType::I16 || !is_tie {
+            return usual;
+        }
+        let scale = usual.scale * (255.0 / 254.0);
+        Parameters {
+            scale,
+            zero_point: (-128.0 - range.low / scale).round() as i64,
+        }
+    }
+
     /// A narrow grid leaves out the lowest value.
     pub fn of_grid(grid: Grid) -> Parameters {
         Parameters {

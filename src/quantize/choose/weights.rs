@@ -4,7 +4,7 @@
 //! constant may still be stored small and restored by a DEQUANTIZE as the model runs.
 
 use super::{Chooser, proposal, tables};
-use crate::ir::{Attrs, Fact, Op, OpId, Type, Value};
+use crate::ir::{Attrs, Fact, Module, OpId, Type, Value};
 use crate::kernels::{Platform, Proposal, Quirk};
 use crate::ops::Roles;
 use crate::quantize::plan::{Form, OpPlan, Operand, Plan, Precision, Storage};
@@ -17,7 +17,7 @@ use crate::tensor::{DType, Quantization, Tensor};
 use rustc_hash::FxHashMap;
 
 /// Smaller weights gain too little to be worth their error.
-const LEAST_INTEGER_ELEMENTS: usize = 1024;
+pub const LEAST_INTEGER_ELEMENTS: usize = 1024;
 const LEAST_HALF_ELEMENTS: usize = 32;
 /// A constant this large is taken for weights, whatever reads it.
 const LEAST_TABLE_ELEMENTS: usize = 16 * LEAST_INTEGER_ELEMENTS;
@@ -49,8 +49,13 @@ impl Chooser<'_> {
         };
         let differs = |site: &OpSite| {
             let planned = plan.op(site.place());
-            if planned.is_some_and(|own| matches!(own.precision, Precision::Integer(_))) {
-                return false;
+            if let Some(own) = planned.filter(|own| matches!(own.precision, Precision::Integer(_)))
+            {
+                let mut stored = own.operands.iter().filter_map(Operand::storage);
+                return self.precisions.of(site.place()) == Some(Quantize::Int8x4)
+                    && matches!(site.op.code, Code::FullyConnected | Code::Conv2d)
+                    && rounds_to_four_bits(self.module, *site)
+                    && stored.all(|storage| storage.dtype != DType::I4);
             }
             let best = Weights {
                 platform: &newest,
@@ -78,40 +83,25 @@ impl<'a> Weights<'a> {
 
     /// `None` for an op that stays as it is.
     pub fn plan_op(&mut self, site: OpSite) -> Option<OpPlan> {
-        if !site.graph.is_ordinary(site.op)
-            || self.settings.keeps_float(site.op)
-            || self.carries_whole_numbers(site)
-        {
+        // A table that is also a layer's weights gets the same form as those, so that the file holds it once.
+        let layer = tables::tied_layer(site, self.settings);
+        let mode = self.chooser.mode_of(layer.unwrap_or(site));
+        let is_kept_float =
+            self.settings.mode.is_some() && self.chooser.mode_of(site).and(mode).is_none();
+        if is_kept_float || !site.graph.is_ordinary(site.op) || self.carries_whole_numbers(site) {
             return None;
         }
-        let shrinks_tables = matches!(
-            self.settings.mode,
-            Some(Quantize::Dynamic | Quantize::Int4 | Quantize::Int8)
-        );
-        if shrinks_tables && tables::one_scale_erases_rows(site.graph, site.op) {
-            return self.table_by_rows(site);
-        }
-        self.tied_table(site)
-            .or_else(|| self.hybrid(site))
-            .or_else(|| self.restored_constants(site))
-    }
 
-    /// A table that is also a dense layer's weights gets the same scales as those, so that the file holds it once.
-    fn tied_table(&self, site: OpSite) -> Option<OpPlan> {
-        if site.op.code != Code::Gather || self.settings.mode != Some(Quantize::Dynamic) {
-            return None;
-        }
-        let table = site.op.inputs[0];
-        let has_scale_per_row = |reader: &Op| {
-            reader.code == Code::FullyConnected
-                && Roles::of(reader).weights_of(reader) == Some(table)
-                && !self.settings.is_per_tensor(reader)
+        let Some(mode) = mode.filter(|&mode| mode != Quantize::Float16) else {
+            return self.restored_constants(site);
         };
-        let mut readers = site.graph.users(table).map(|id| site.graph.op(id));
-        if !readers.any(|reader| has_scale_per_row(reader)) {
-            return None;
+        let shrinks_table = mode != Quantize::Int16x8 || tables::is_large(site);
+        if shrinks_table && tables::one_scale_erases_rows(site.graph, site.op) {
+            return self.table_by_rows(site, mode);
         }
-        self.table_by_rows(site)
+        let tied = layer.and_then(|_| self.table_by_rows(site, mode));
+        tied.or_else(|| self.hybrid(site, mode))
+            .or_else(|| self.restored_constants(site))
     }
 
     fn carries_whole_numbers(&self, site: OpSite) -> bool {
@@ -119,49 +109,66 @@ impl<'a> Weights<'a> {
         site.op.inputs.iter().any(is_exact) && site.op.outputs.iter().any(is_exact)
     }
 
-    fn hybrid(&self, site: OpSite) -> Option<OpPlan> {
+    fn hybrid(&self, site: OpSite, mode: Quantize) -> Option<OpPlan> {
         if !sums::layer_sums_fit(site.graph, site.op) {
             return None;
         }
-        let is_lstm = site.op.code == Code::UnidirectionalSequenceLstm;
-        match self.settings.mode? {
-            Quantize::Int4 => self.four_bits(site).or_else(|| self.eight_bits(site)),
-            Quantize::Dynamic => self.eight_bits(site),
-            // An LSTM has no int16 kernel. Repair cannot take this back, so a stated goal rules it out.
-            Quantize::Int16x8 if is_lstm && self.settings.min_snr_db.is_none() => {
-                self.eight_bits(site)
+        let eight_bits = || self.uneven_table(site).or_else(|| self.eight_bits(site));
+        match mode {
+            Quantize::Int4 => self.four_bits(site).or_else(eight_bits),
+            Quantize::Dynamic => eight_bits(),
+            // An LSTM has no int16 kernel.
+            Quantize::Int16x8 if site.op.code == Code::UnidirectionalSequenceLstm => eight_bits(),
+            Quantize::Int16x8 if tables::is_large(site) => eight_bits(),
+            _ if tables::is_lookup(site.graph, site.op) && mode == Quantize::Int8x4 => {
+                self.four_bits(site)
             }
             _ => None,
         }
     }
 
     /// A scale for each row, or else none at all.
-    fn table_by_rows(&self, site: OpSite) -> Option<OpPlan> {
-        if self.settings.per_tensor || !tables::is_lookup(site.graph, site.op) {
-            return None;
-        }
-        if self.settings.mode == Some(Quantize::Int4)
+    fn table_by_rows(&self, site: OpSite, mode: Quantize) -> Option<OpPlan> {
+        if mode.weights() == DType::I4
+            && !self.settings.per_tensor
             && let Some(plan) = self.four_bits(site)
         {
             return Some(plan);
+        }
+        let rows = self.row_scales(site)?;
+        self.if_taken(site, Form::Lookup, DType::I8, vec![rows])
+    }
+
+    fn uneven_table(&self, site: OpSite) -> Option<OpPlan> {
+        let rows = self.row_scales(site)?;
+        let width = large_weights(site)?.len() / rows.scales.len();
+        if !tables::rows_are_worth_scales(&rows.scales, width) {
+            return None;
+        }
+        self.if_taken(site, Form::Lookup, DType::I8, vec![rows])
+    }
+
+    /// For a table in int8.
+    fn row_scales(&self, site: OpSite) -> Option<Quantization> {
+        if self.settings.per_tensor || !tables::is_lookup(site.graph, site.op) {
+            return None;
         }
         let table = large_weights(site)?;
         if table.len() < LEAST_ROW_ELEMENTS * table.shape()[0] {
             return None;
         }
-        let rows = scales::symmetric(table, Some(0), DType::I8)?;
-        self.if_taken(site, Form::Lookup, DType::I8, vec![rows])
+        scales::symmetric(table, Some(0), DType::I8)
     }
 
     fn four_bits(&self, site: OpSite) -> Option<OpPlan> {
-        let form = match site.op.code {
-            Code::FullyConnected | Code::Conv2d => Form::Same,
-            _ if tables::is_lookup(site.graph, site.op) => Form::Lookup,
-            _ => return None,
+        let real = four_bit_weights(site)?;
+        let form = if tables::is_lookup(site.graph, site.op) {
+            Form::Lookup
+        } else {
+            Form::Same
         };
-        let real = large_weights(site).filter(|real| real.rank() > 1)?;
         let in_blocks = || {
-            let blocks = scales::in_blocks(real, self.settings.block_size?)?;
+            let blocks = scales::four_bits::in_blocks(real, self.settings.block_size?)?;
             let form = if self.blocks_skip_activation(site) {
                 Form::SeparateActivation
             } else {
@@ -170,8 +177,7 @@ impl<'a> Weights<'a> {
             self.if_taken(site, form, DType::I4, vec![blocks])
         };
         let axis = Some(0).filter(|_| !self.settings.is_per_tensor(site.op));
-        let is_trained = self.chooser.module.is_quantization_aware
-            && scales::trained_grid(real, axis, DType::I4, ZeroPoint::Zero).is_some();
+        let is_trained = is_trained_in_four_bits(self.chooser.module, site);
         let by_rows = || {
             let rows = scales::for_kernel(real, axis, DType::I4, is_trained)?;
             self.if_taken(site, form, DType::I4, vec![rows])
@@ -277,15 +283,23 @@ impl<'a> Weights<'a> {
                 .then_some(storage)
         };
 
+        let on_grid = |dtype| {
+            let grid = scales::trained_grid(real, axis, dtype, ZeroPoint::Any)?;
+            Some(Storage::new(dtype, grid))
+        };
         if self.chooser.module.is_quantization_aware
             && axis.is_some()
-            && let Some(grid) = scales::trained_grid(real, axis, DType::I8, ZeroPoint::Any)
+            && let Some(in_bytes) = on_grid(DType::I8)
         {
-            return if_restored(Storage::new(DType::I8, grid));
+            let is_large = real.len() >= LEAST_INTEGER_ELEMENTS;
+            let packed = on_grid(DType::I4)
+                .filter(|_| is_large)
+                .and_then(if_restored);
+            return packed.or_else(|| if_restored(in_bytes));
         }
         let is_large_weights =
             is_weights && real.len() >= LEAST_INTEGER_ELEMENTS && roles.states.is_empty();
-        match self.settings.mode? {
+        match self.chooser.mode_of(site)? {
             Quantize::Float16
                 if real.len() >= LEAST_HALF_ELEMENTS && fits_half(site, real, is_weights) =>
             {
@@ -317,6 +331,7 @@ fn unchanged(site: OpSite) -> OpPlan {
         form: Form::Same,
         operands: vec![Operand::Plain; site.op.inputs.len()],
         results: vec![None; site.op.outputs.len()],
+        fitted: Vec::new(),
     }
 }
 
@@ -324,6 +339,28 @@ fn unchanged(site: OpSite) -> OpPlan {
 fn large_weights(site: OpSite<'_>) -> Option<&Tensor> {
     let weights = Roles::of(site.op).weights_of(site.op)?;
     float_constant(site.graph, weights).filter(|real| real.len() >= LEAST_INTEGER_ELEMENTS)
+}
+
+/// The op's weights, if four bits could hold them and would save room.
+fn four_bit_weights(site: OpSite<'_>) -> Option<&Tensor> {
+    /// One scale serves a whole table in int8. A scale for each row takes as much as four bits save on so many elements.
+    const LEAST_TABLE_WIDTH: usize = 25;
+    let real = large_weights(site).filter(|real| real.rank() > 1)?;
+    let is_wide = real.len() >= LEAST_TABLE_WIDTH * real.shape()[0];
+    let is_layer = matches!(site.op.code, Code::FullyConnected | Code::Conv2d);
+    (is_layer || (is_wide && tables::is_lookup(site.graph, site.op))).then_some(real)
+}
+
+/// Whether a mode with four bits would change the op's weights.
+pub fn rounds_to_four_bits(module: &Module, site: OpSite) -> bool {
+    let has_whole_bytes = |real: &Tensor| real.shape()[real.rank() - 1].is_multiple_of(2);
+    four_bit_weights(site).is_some_and(has_whole_bytes) && !is_trained_in_four_bits(module, site)
+}
+
+pub fn is_trained_in_four_bits(module: &Module, site: OpSite) -> bool {
+    let axis = Roles::of(site.op).axes.map_or(0, |axes| axes.channel);
+    let grid = |real| scales::trained_grid(real, Some(axis), DType::I4, ZeroPoint::Zero);
+    module.is_quantization_aware && large_weights(site).and_then(grid).is_some()
 }
 
 /// An EMBEDDING_LOOKUP of one row of `table`.

@@ -1,166 +1,153 @@
-//! Runs the float model on every sample, and notes the range of each tensor.
+//! Runs the float model on every sample, takes notes of each tensor, and holds some samples for later.
 
-use super::held::{self, Held};
-use super::player::Player;
-use super::ranges::{Range, Ranges};
+use super::held::{Held, Holder};
+use super::notes::{Notes, Notetaker};
+use super::player::{Player, play_apart, samples_together};
 use super::samples::{Sample, Samples};
 use crate::data::{Feedback, SampleSource};
 use crate::eval::Evaluator;
-use crate::ir::{Module, Value};
+use crate::ir::Module;
 use crate::progress::{Monitor, Phase};
-use crate::tensor::{DType, Tensor};
+use crate::quantize::sites::Located;
 use anyhow::Result;
-use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 
-/// Each thread gets this many samples at a time.
-const SAMPLES_PER_THREAD: usize = 4;
+/// Errors build up in a model's state, so a trial runs as many first samples as have this many elements, within these bounds.
+const OPENING_ELEMENTS: usize = 1 << 19;
+const LEAST_OPENING: usize = 256;
+const MOST_OPENING: usize = 2048;
 
-/// The samples on which accuracy is measured.
+/// The samples that a plan is fitted to and measured on.
 pub struct TestSamples<'a> {
     /// How many were calibrated on.
     pub count: usize,
-    /// Those that the search of a repair runs: an even spread, or for a model with state the first ones.
-    pub few: Vec<Sample>,
-    pub all: AllSamples<'a>,
+    /// By entry. They run apart from each other.
+    pub held: Vec<Held>,
+    /// For a model with state.
+    pub sequence: Option<Sequence<'a>>,
+}
+
+/// All the samples, to be run in order.
+pub struct Sequence<'a> {
+    pub source: &'a SampleSource,
+    /// The first ones of each entry.
+    pub opening: Vec<Sample>,
     pub feedback: Feedback,
 }
 
-/// Those that the reported figures come from.
-pub enum AllSamples<'a> {
-    /// The calls do not depend on each other. These are all that fit the budget.
-    Spread(Vec<Sample>),
-    /// The model has state, in which errors build up. So every sample is read again, in order.
-    Sequence(&'a SampleSource),
+pub struct Calibrator<'a> {
+    pub module: &'a Module,
+    /// The tensors whose channels are noted.
+    pub tracked: FxHashSet<Located>,
+    pub monitor: &'a Monitor,
 }
 
-pub fn calibrate<'a>(
-    module: &Module,
-    source: &'a SampleSource,
-    feedback: Feedback,
-    monitor: &Monitor,
-    ranges: &mut Ranges,
-) -> Result<TestSamples<'a>> {
-    let evaluator = Evaluator::new(module);
-    if evaluator.has_state() || !feedback.is_empty() {
-        calibrate_in_order(&evaluator, source, feedback, monitor, ranges)
-    } else {
-        calibrate_in_parallel(&evaluator, source, monitor, ranges)
+impl Calibrator<'_> {
+    pub fn run<'s>(
+        &self,
+        source: &'s SampleSource,
+        feedback: Feedback,
+        notes: &mut Notes,
+    ) -> Result<TestSamples<'s>> {
+        let evaluator = Evaluator::new(self.module);
+        let entries = self.module.entries.iter();
+        let mut holders: Vec<_> = entries.map(|_| Holder::default()).collect();
+
+        let mut sequence = None;
+        if evaluator.has_state() || !feedback.is_empty() {
+            let opening = self.in_order(&evaluator, source, &feedback, notes, &mut holders)?;
+            sequence = Some(Sequence {
+                source,
+                opening,
+                feedback,
+            });
+        } else {
+            self.in_parallel(&evaluator, source, notes, &mut holders)?;
+        }
+        Ok(TestSamples {
+            count: offered(&holders),
+            held: holders.into_iter().map(Holder::finish).collect(),
+            sequence,
+        })
     }
-}
 
-/// A model with state sees its samples in order, as it would in an app.
-fn calibrate_in_order<'a>(
-    evaluator: &Evaluator,
-    source: &'a SampleSource,
-    feedback: Feedback,
-    monitor: &Monitor,
-    ranges: &mut Ranges,
-) -> Result<TestSamples<'a>> {
-    let module = evaluator.module();
-    let mut samples = Samples::new(evaluator, source.read(), &feedback);
-    let mut player = Player::new(evaluator, &feedback);
-    let mut counts = vec![0; module.entries.len()];
-    let mut few = Vec::new();
+    /// A model with state sees its samples in order, as it would in an app. Returns the first ones.
+    fn in_order(
+        &self,
+        evaluator: &Evaluator,
+        source: &SampleSource,
+        feedback: &Feedback,
+        notes: &mut Notes,
+        holders: &mut [Holder],
+    ) -> Result<Vec<Sample>> {
+        let mut samples = Samples::new(evaluator, source.read(), feedback);
+        let mut player = Player::new(evaluator, feedback);
+        let mut opening = Vec::new();
 
-    while let Some(sample) = samples.next().transpose()? {
-        observe(module, &mut player, &sample, ranges)?;
-        if sample.is_part {
-            continue;
-        }
-        counts[sample.entry] += 1;
-        if counts[sample.entry] <= held::count_for_search(&sample, true) {
-            few.push(sample);
-        }
-        monitor.report(Phase::Calibrating, counts.iter().sum(), samples.expected())?;
-    }
-    samples.finish()?;
-
-    Ok(TestSamples {
-        count: counts.iter().sum(),
-        few,
-        all: AllSamples::Sequence(source),
-        feedback: feedback.clone(),
-    })
-}
-
-fn calibrate_in_parallel<'a>(
-    evaluator: &Evaluator,
-    source: &SampleSource,
-    monitor: &Monitor,
-    ranges: &mut Ranges,
-) -> Result<TestSamples<'a>> {
-    let module = evaluator.module();
-    let feedback = Feedback::default();
-    let mut samples = Samples::new(evaluator, source.read_once(), &feedback);
-    let mut held: Vec<_> = module.entries.iter().map(|_| Held::default()).collect();
-    let mut count = 0;
-
-    let observe_alone = |sample: &Sample| {
-        let mut own = Ranges::empty(module);
-        let mut player = Player::new(evaluator, &feedback);
-        let work = observe(module, &mut player, sample, &mut own)?;
-        Ok((own, work))
-    };
-    loop {
-        let group = samples
-            .by_ref()
-            .take(SAMPLES_PER_THREAD * rayon::current_num_threads());
-        let group = group.collect::<Result<Vec<_>>>()?;
-        if group.is_empty() {
-            break;
-        }
-        let observed: Result<Vec<_>> = group.par_iter().map(observe_alone).collect();
-        for (sample, (own, work)) in group.into_iter().zip(observed?) {
-            ranges.widen_all(own);
-            if !sample.is_part {
-                count += 1;
-                held[sample.entry].offer(sample, work);
+        while let Some(sample) = samples.next().transpose()? {
+            let with_state = player.with_state(&sample)?;
+            let mut notetaker = Notetaker::new(self.module, &self.tracked, offered(holders));
+            player.run(&sample, &mut notetaker)?;
+            notes.merge(notetaker.notes);
+            if sample.is_part {
+                continue;
             }
+
+            let holder = &mut holders[sample.entry];
+            holder.offer(with_state, notetaker.work);
+            if holder.offered <= opening_len(&sample) {
+                opening.push(sample);
+            }
+            self.report(holders, &samples)?;
         }
-        monitor.report(Phase::Calibrating, count, samples.expected())?;
+        samples.finish()?;
+        Ok(opening)
     }
-    samples.finish()?;
-    Ok(spread(held, count))
+
+    fn in_parallel(
+        &self,
+        evaluator: &Evaluator,
+        source: &SampleSource,
+        notes: &mut Notes,
+        holders: &mut [Holder],
+    ) -> Result<()> {
+        let feedback = Feedback::default();
+        let mut samples = Samples::new(evaluator, source.read_once(), &feedback);
+        let mut turns = 0..;
+        loop {
+            let group = samples.by_ref().take(samples_together());
+            let group = group.collect::<Result<Vec<_>>>()?;
+            if group.is_empty() {
+                return samples.finish();
+            }
+
+            let notetaker = |turn| Notetaker::new(self.module, &self.tracked, turn);
+            let own_turns = turns.by_ref().take(group.len());
+            let mut notetakers: Vec<_> = own_turns.map(notetaker).collect();
+            let listed: Vec<_> = group.iter().collect();
+            play_apart(evaluator, &listed, &mut notetakers)?;
+
+            for (sample, notetaker) in group.into_iter().zip(notetakers) {
+                notes.merge(notetaker.notes);
+                if !sample.is_part {
+                    holders[sample.entry].offer(sample, notetaker.work);
+                }
+            }
+            self.report(holders, &samples)?;
+        }
+    }
+
+    fn report(&self, holders: &[Holder], samples: &Samples) -> Result<()> {
+        self.monitor
+            .report(Phase::Calibrating, offered(holders), samples.expected())
+    }
 }
 
-/// `held` is by entry.
-fn spread<'a>(held: Vec<Held>, count: usize) -> TestSamples<'a> {
-    let mut few = Vec::new();
-    let mut all = Vec::new();
-    for samples in held.into_iter().map(Held::into_samples) {
-        if let Some(first) = samples.first() {
-            let wanted = held::count_for_search(first, false);
-            few.extend(samples.iter().take(wanted).cloned());
-        }
-        all.extend(samples);
-    }
-    TestSamples {
-        count,
-        few,
-        all: AllSamples::Spread(all),
-        feedback: Feedback::default(),
-    }
+fn offered(holders: &[Holder]) -> usize {
+    holders.iter().map(|holder| holder.offered).sum()
 }
 
-/// Returns the work that the run took.
-fn observe(
-    module: &Module,
-    player: &mut Player,
-    sample: &Sample,
-    ranges: &mut Ranges,
-) -> Result<u64> {
-    let mut work = 0;
-    let mut note = |index: usize, value: Value, tensor: &Tensor| {
-        work += held::work(&module.graphs[index], value, tensor);
-        if tensor.dtype() == DType::F32
-            && let Some(range) = Range::of(tensor)
-        {
-            ranges.widen((index, value), range);
-        }
-    };
-    player.run(sample, &mut note)?;
-    for (cell, peak) in player.session.cell_peaks.drain() {
-        ranges.widen(cell, Range::between([-peak, peak]));
-    }
-    Ok(work)
+fn opening_len(sample: &Sample) -> usize {
+    let elements: usize = sample.inputs.iter().map(|input| input.len()).sum();
+    (OPENING_ELEMENTS / elements.max(1)).clamp(LEAST_OPENING, MOST_OPENING)
 }

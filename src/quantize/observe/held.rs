@@ -1,4 +1,4 @@
-//! Picks the samples on which accuracy is measured, as they stream past.
+//! Picks the samples that a plan is fitted to and measured on, as they stream past.
 //!
 //! All are held until they exceed a budget of work or of memory. Beyond it, those that stay must be spread evenly, although
 //! nobody knows how many are still to come. So the n-th sample gets the fraction of n times the golden ratio as its rank,
@@ -10,16 +10,17 @@ use crate::ops::Roles;
 use crate::tensor::Tensor;
 use std::collections::BTreeMap;
 
-/// These three are for each signature. MobileNetV2 fits the work about 13 times.
-const MOST_WORK: u64 = 5_000_000_000;
-const MOST_BYTES: u64 = 8 << 20;
+/// The budgets are for each signature. Within these two, every sample is held. MobileNetV2 fits the work about 13 times.
+const CHEAP_WORK: u64 = 5_000_000_000;
+const CHEAP_BYTES: u64 = 8 << 20;
+/// Beyond them, this many are held while they fit this memory, and at least `LEAST_SAMPLES`.
+const USEFUL_SAMPLES: usize = 128;
+const MOST_BYTES: u64 = 80 << 20;
+/// With fewer, nothing is fitted.
 const LEAST_SAMPLES: usize = 8;
 
-/// The search of a repair runs as many samples as have this many elements, from [`LEAST_SAMPLES`] to [`MOST_FOR_SEARCH`].
-const SEARCH_ELEMENTS: usize = 1 << 14;
-const MOST_FOR_SEARCH: usize = 64;
-/// Errors build up in a model's state, so it runs this many times as many for one that has any.
-const STATE_FACTOR: usize = 32;
+/// One sample in so many is kept from fitting, to check it on.
+pub const CHECKED_ONE_IN: usize = 4;
 
 /// The fraction of the golden ratio, in units of 2^-64.
 const GOLDEN_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -48,13 +49,40 @@ pub fn work(graph: &Graph, value: Value, tensor: &Tensor) -> u64 {
     work
 }
 
-/// The samples of one signature.
-#[derive(Default)]
+/// The samples that are held for one signature.
 pub struct Held {
+    /// In an order in which every run of them is spread evenly.
+    pub samples: Vec<Sample>,
+    /// The mean of one sample's.
+    pub work: usize,
+}
+
+impl Held {
+    /// Those that nothing is fitted to.
+    pub fn checked(&self) -> &[Sample] {
+        &self.samples[..self.samples.len() / CHECKED_ONE_IN]
+    }
+
+    pub fn fitted(&self) -> &[Sample] {
+        &self.samples[self.checked().len()..]
+    }
+
+    pub fn can_be_fitted(&self) -> bool {
+        self.samples.len() >= LEAST_SAMPLES
+    }
+
+    /// How many samples fit `budget` of work, but at least `least`, as far as there are so many.
+    pub fn count_within(&self, budget: usize, least: usize) -> usize {
+        (budget / self.work).max(least).min(self.samples.len())
+    }
+}
+
+#[derive(Default)]
+pub struct Holder {
     by_rank: BTreeMap<u64, Kept>,
     /// The lowest rank that has been dropped.
     dropped: Option<u64>,
-    offered: u64,
+    pub offered: usize,
     work: u64,
     bytes: u64,
 }
@@ -64,9 +92,9 @@ struct Kept {
     work: u64,
 }
 
-impl Held {
+impl Holder {
     pub fn offer(&mut self, sample: Sample, work: u64) {
-        let rank = self.offered.wrapping_mul(GOLDEN_STEP);
+        let rank = (self.offered as u64).wrapping_mul(GOLDEN_STEP);
         self.offered += 1;
         if self.dropped.is_some_and(|dropped| rank > dropped) {
             return;
@@ -75,8 +103,7 @@ impl Held {
         self.bytes += bytes(&sample);
         self.by_rank.insert(rank, Kept { sample, work });
 
-        while (self.work > MOST_WORK || self.bytes > MOST_BYTES)
-            && self.by_rank.len() > LEAST_SAMPLES
+        while self.holds_too_many()
             && let Some((rank, last)) = self.by_rank.pop_last()
         {
             self.work -= last.work;
@@ -85,24 +112,23 @@ impl Held {
         }
     }
 
-    /// In an order in which the first few, too, are spread evenly.
-    pub fn into_samples(self) -> Vec<Sample> {
-        self.by_rank.into_values().map(|kept| kept.sample).collect()
+    fn holds_too_many(&self) -> bool {
+        let count = self.by_rank.len();
+        let is_cheap = self.work <= CHEAP_WORK && self.bytes <= CHEAP_BYTES;
+        let is_useful = count <= USEFUL_SAMPLES && self.bytes <= MOST_BYTES;
+        !is_cheap && !is_useful && count > LEAST_SAMPLES
+    }
+
+    pub fn finish(self) -> Held {
+        Held {
+            work: (self.work as usize / self.by_rank.len().max(1)).max(1),
+            samples: self.by_rank.into_values().map(|kept| kept.sample).collect(),
+        }
     }
 }
 
 fn bytes(sample: &Sample) -> u64 {
     let of_input = |input: &Tensor| TENSOR_BYTES + input.byte_len() as u64;
-    sample.inputs.iter().map(of_input).sum()
-}
-
-/// How many samples like this one the search of a repair runs.
-pub fn count_for_search(sample: &Sample, has_state: bool) -> usize {
-    let elements: usize = sample.inputs.iter().map(Tensor::len).sum();
-    let count = (SEARCH_ELEMENTS / elements.max(1)).clamp(LEAST_SAMPLES, MOST_FOR_SEARCH);
-    if has_state {
-        count * STATE_FACTOR
-    } else {
-        count
-    }
+    let tensors = sample.inputs.iter().chain(sample.memory.tensors());
+    tensors.map(of_input).sum()
 }

@@ -1,27 +1,33 @@
 //! Learns the range of every float tensor: from samples, from training, and from what the user states.
 
 mod calibrate;
+mod channels;
 mod held;
 mod masks;
+mod notes;
 mod player;
 mod ranges;
 mod samples;
 
-pub use calibrate::{AllSamples, TestSamples};
-pub use player::Player;
+pub use calibrate::{Sequence, TestSamples};
+pub use channels::{Channels, quantile, spread};
+pub use held::{CHECKED_ONE_IN, Held};
+pub use notes::{Notes, Notetaker};
+pub use player::{Player, Watcher, play_apart, samples_together};
 pub use ranges::{Range, Ranges};
 pub use samples::{Sample, Samples};
 
 use super::Context;
-use crate::data::Feedback;
+use crate::data::{Feedback, SampleSource};
 use crate::diagnostic::{Diagnostic, diagnostic};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, error, kind_of};
 use crate::ir::Module;
 use crate::tensor::DType;
 use anyhow::{Context as _, Result};
+use calibrate::Calibrator;
 
 pub struct Statistics<'a> {
-    pub ranges: Ranges,
+    pub notes: Notes,
     /// `None` if nothing was calibrated.
     pub samples: Option<TestSamples<'a>>,
 }
@@ -31,29 +37,61 @@ pub fn observe<'a>(
     cx: &Context<'a>,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Statistics<'a>> {
-    let settings = cx.settings;
-    let mut ranges = Ranges::empty(module);
-    let Some(dtype) = settings.activations() else {
-        ranges.set_stated(module, &settings.input_ranges)?;
-        return Ok(Statistics {
-            ranges,
-            samples: None,
-        });
-    };
-
+    let mut notes = Notes::empty(module);
     let samples = match cx.samples {
-        Some(source) => {
-            let feedback = Feedback::new(module, &settings.feedback)?;
-            let calibrated =
-                calibrate::calibrate(module, source, feedback, cx.monitor, &mut ranges);
-            Some(calibrated.with_context(|| format!("calibration data {}", source.name()))?)
-        }
-        None if module.is_quantization_aware && dtype == DType::I8 => None,
-        None if settings.default_range.is_some() => None,
-        None => return Err(missing_samples(settings.has_stated_input())),
+        Some(source) => Some(calibrate(module, source, cx, &mut notes).map_err(blame_samples)?),
+        None => None,
     };
 
-    masks::narrow(module, &mut ranges, dtype);
+    match cx.settings.activations() {
+        Some(dtype) => complete_ranges(module, &mut notes.ranges, dtype, cx, diagnostics)?,
+        None => notes.ranges.set_stated(module, &cx.settings.input_ranges)?,
+    }
+    Ok(Statistics { notes, samples })
+}
+
+fn calibrate<'a>(
+    module: &Module,
+    source: &'a SampleSource,
+    cx: &Context,
+    notes: &mut Notes,
+) -> Result<TestSamples<'a>> {
+    let mut calibrator = Calibrator {
+        module,
+        tracked: Default::default(),
+        monitor: cx.monitor,
+    };
+    if cx.settings.tunes(module) {
+        calibrator.tracked = notes::with_channels(module);
+    }
+    let feedback = Feedback::new(module, &cx.settings.feedback)?;
+    let calibrated = calibrator.run(source, feedback, notes);
+    calibrated.with_context(|| format!("calibration data {}", source.name()))
+}
+
+/// An error without a kind counts as an invalid model. But the model has passed every check by now, and the samples have not.
+fn blame_samples(cause: anyhow::Error) -> anyhow::Error {
+    if kind_of(&cause) != ErrorKind::InvalidModel {
+        return cause;
+    }
+    error!(InvalidOptions, "{cause:#}")
+}
+
+/// Adds to the samples' ranges all else that is known, for activations of `dtype`.
+fn complete_ranges(
+    module: &Module,
+    ranges: &mut Ranges,
+    dtype: DType,
+    cx: &Context,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<()> {
+    let settings = cx.settings;
+    let is_trained = module.is_quantization_aware && dtype == DType::I8;
+    if cx.samples.is_none() && !is_trained && settings.default_range.is_none() {
+        return Err(missing_samples(settings.has_stated_input()));
+    }
+
+    masks::narrow(module, ranges, dtype);
     ranges.set_stated(module, &settings.input_ranges)?;
     ranges.check_for_blank_inputs(module)?;
     ranges.add_trained(module);
@@ -64,7 +102,7 @@ pub fn observe<'a>(
             "tensors without a measured or trained range get --default-range, which is a guess: check the accuracy"
         ));
     }
-    Ok(Statistics { ranges, samples })
+    Ok(())
 }
 
 fn missing_samples(has_stated_input: bool) -> anyhow::Error {

@@ -7,7 +7,7 @@ use crate::kernels::IntegerRule;
 use crate::ops::{Grid, Site};
 use crate::quantize::sites::{Located, OpSite, floats, is_trained_range, sites};
 use crate::schema::Code;
-use crate::tensor::{DType, Quantization, Tensor};
+use crate::tensor::{DType, Quantization, Tensor, vectorized};
 use anyhow::{Result, ensure};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,14 +22,19 @@ impl Range {
         high: 0.0,
     };
 
+    pub const ALL: Range = Range {
+        low: f32::NEG_INFINITY,
+        high: f32::INFINITY,
+    };
+
     /// `None` for an empty tensor. A NaN counts as an infinity above zero: no integer stands for either.
     pub fn of(tensor: &Tensor) -> Option<Range> {
-        // Separate lanes and plain comparisons let the loop vectorize.
+        // Separate lanes let the loop vectorize.
         const LANES: usize = 32;
         let mut lows = [f32::INFINITY; LANES];
         let mut highs = [f32::NEG_INFINITY; LANES];
         let values = tensor.values::<f32>();
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 let (chunks, rest) = values.as_chunks::<LANES>();
@@ -47,6 +52,14 @@ impl Range {
         lanes
             .reduce(Range::union)
             .filter(|range| range.low <= range.high)
+    }
+
+    /// For channels with these extremes, once each is divided by its factor.
+    pub fn of_channels(lows: &[f32], highs: &[f32], factors: &[f32]) -> Range {
+        let ends = lows.iter().zip(highs).zip(factors);
+        let ranges =
+            ends.map(|((low, high), factor)| Range::between([low / factor, high / factor]));
+        ranges.reduce(Range::union).unwrap_or(Range::ZERO)
     }
 
     pub fn between([low, high]: [f32; 2]) -> Range {
@@ -70,6 +83,11 @@ impl Range {
         self.high.max(-self.low)
     }
 
+    /// The number in the range that is nearest to `value`.
+    pub fn nearest(self, value: f32) -> f32 {
+        value.max(self.low).min(self.high)
+    }
+
     pub fn union(self, other: Range) -> Range {
         Range {
             low: self.low.min(other.low),
@@ -79,6 +97,7 @@ impl Range {
 }
 
 /// By graph and value.
+#[derive(Clone)]
 pub struct Ranges(Vec<Vec<Option<Range>>>);
 
 impl Ranges {
@@ -100,11 +119,15 @@ impl Ranges {
 
     /// A constant has the range of its elements, unless one was set.
     pub fn with_infinities(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
-        self.0[index][value.index()].or_else(|| Range::of(graph.as_constant(value)?))
+        let known = self.0[index].get(value.index()).copied().flatten();
+        known.or_else(|| Range::of(graph.as_constant(value)?))
     }
 
+    /// The value may be newer than these ranges.
     pub fn set(&mut self, (index, value): Located, range: Range) {
-        self.0[index][value.index()] = Some(range);
+        let ranges = &mut self.0[index];
+        ranges.resize(ranges.len().max(value.index() + 1), None);
+        ranges[value.index()] = Some(range);
     }
 
     /// Sets a range that is not known yet.
@@ -246,15 +269,15 @@ impl Ranges {
 }
 
 #[inline(always)] // into each instruction set's copy of the caller
-fn widen_lanes(lows: &mut [f32], highs: &mut [f32], values: &[f32]) {
+pub fn widen_lanes(lows: &mut [f32], highs: &mut [f32], values: &[f32]) {
     for ((low, high), &value) in lows.iter_mut().zip(highs).zip(values) {
         let value = if value < f32::INFINITY {
             value
         } else {
             f32::INFINITY
         };
-        *low = if value < *low { value } else { *low };
-        *high = if value > *high { value } else { *high };
+        *low = low.min(value);
+        *high = high.max(value);
     }
 }
 

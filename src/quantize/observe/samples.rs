@@ -1,8 +1,8 @@
 //! Deals calibration data out to a module's signatures.
 
-use crate::data::{self, Batches, Columns, Feedback, Rows, Runs};
+use crate::data::{self, Batches, Columns, Feedback, Labels, Rows, Runs};
 use crate::error::printable;
-use crate::eval::Evaluator;
+use crate::eval::{Evaluator, Memory};
 use crate::ir::{Entry, Module};
 use crate::tensor::Tensor;
 use anyhow::{Error, Result, bail, ensure};
@@ -15,6 +15,10 @@ pub struct Sample {
     pub inputs: Vec<Tensor>,
     /// Whether it is only a row of another sample, which the ranges are to cover in case an app runs the rows singly.
     pub is_part: bool,
+    /// The true classes, if the data has them.
+    pub labels: Option<Tensor>,
+    /// The state that the model is in, where the sample runs apart from its sequence.
+    pub memory: Memory,
 }
 
 pub struct Samples<'a> {
@@ -30,6 +34,7 @@ pub struct Samples<'a> {
 struct Pending {
     entry: usize,
     runs: Runs,
+    labels: Labels,
     are_parts: bool,
 }
 
@@ -74,6 +79,8 @@ impl<'a> Samples<'a> {
                     entry: pending.entry,
                     inputs: inputs?,
                     is_part: pending.are_parts,
+                    labels: pending.labels.next(),
+                    memory: Memory::default(),
                 };
                 check_finite(self.evaluator.module(), &sample)?;
                 return Ok(Some(sample));
@@ -138,6 +145,7 @@ impl<'a> Samples<'a> {
         self.entries[index].count += runs.len();
         self.pending.push_back(Pending {
             entry: index,
+            labels: batch.labels(entry, runs.len())?,
             runs,
             are_parts: false,
         });
@@ -146,6 +154,7 @@ impl<'a> Samples<'a> {
             self.pending.push_back(Pending {
                 entry: index,
                 runs,
+                labels: Labels::default(),
                 are_parts: true,
             });
         }

@@ -2,7 +2,10 @@
 
 mod balance;
 mod long_rows;
+mod mean_square;
 mod substitute;
+
+pub use substitute::substitute_op;
 
 use super::sites::{is_float, sites};
 use super::{Quantize, Settings, whole_numbers};

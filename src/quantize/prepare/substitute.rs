@@ -1,6 +1,6 @@
 //! Replaces ops that have no integer kernel, or no safe one, by equal ones that have.
 
-use super::long_rows;
+use super::{long_rows, mean_square};
 use crate::ir::{Graph, Op, OpId, Value, attrs};
 use crate::kernels::{Platform, Quirk, runtime_limit};
 use crate::ops::{self, Builder, Class};
@@ -19,18 +19,38 @@ pub fn substitute(
     may_round: impl Fn(&Op) -> bool,
 ) -> Result<()> {
     for id in graph.op_ids().collect::<Vec<_>>() {
-        let op = graph.op(id);
-        let &[result] = &op.outputs[..] else { continue };
-        if !graph.is_ordinary(op) || !is_float(graph, result) || !may_round(op) {
-            continue;
+        if graph.op(id).outputs.len() == 1 && may_round(graph.op(id)) {
+            substitute_op(graph, id, dtype, platform)?;
         }
-        if platform.has_quirk(Quirk::LookupTableDropsAxes) {
-            match_ranks(&mut Builder::before(graph, id), id)?;
-        }
-        let op = graph.op(id).clone();
-        Builder::try_replace(graph, id, |b| runnable_form(b, &op, dtype, platform))?;
     }
+    // Not every device or old runtime multiplies int16 matrices.
+    if dtype == DType::I16 && !platform.is_restricted() {
+        for id in graph.op_ids().collect::<Vec<_>>() {
+            if !graph.is_erased(id) && graph.op(id).code == Code::Mean && may_round(graph.op(id)) {
+                mean_square::sum_in_product(graph, id, &may_round)?;
+            }
+        }
+    }
+
     Ok(())
+}
+
+/// Returns whether it has replaced the op.
+pub fn substitute_op(
+    graph: &mut Graph,
+    id: OpId,
+    dtype: DType,
+    platform: &Platform,
+) -> Result<bool> {
+    let op = graph.op(id);
+    if !graph.is_ordinary(op) || !matches!(op.outputs[..], [only] if is_float(graph, only)) {
+        return Ok(false);
+    }
+    if platform.has_quirk(Quirk::LookupTableDropsAxes) {
+        match_ranks(&mut Builder::before(graph, id), id)?;
+    }
+    let op = graph.op(id).clone();
+    Builder::try_replace(graph, id, |b| runnable_form(b, &op, dtype, platform))
 }
 
 fn runnable_form(

@@ -10,6 +10,7 @@ use crate::tensor::Tensor;
 use crate::tflite::table::Table;
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
+use rustc_hash::FxHashSet;
 
 /// The index of an operand that is left out.
 const NO_TENSOR: i64 = -1;
@@ -28,6 +29,7 @@ pub(super) fn read(
         graph,
         values: vec![Value::ABSENT; tables.len()],
         tables,
+        sparse_weights: FxHashSet::default(),
     };
 
     for index in subgraph.ints(slot::sub_graph::INPUTS)? {
@@ -62,6 +64,7 @@ struct Reader<'a> {
     tables: Vec<Table<'a>>,
     /// What each of them holds at the current op.
     values: Vec<Value>,
+    sparse_weights: FxHashSet<Value>,
 }
 
 impl<'a> Reader<'a> {
@@ -153,9 +156,9 @@ impl<'a> Reader<'a> {
             .map(|&index| self.declared(index))
             .collect::<Result<Vec<_>>>()?;
 
-        // Sparse weights are dense once they are read.
-        if let (Code::Densify, &[dense], &[output]) = (code, &inputs[..], &outputs[..]) {
-            self.values[output as usize] = dense;
+        if let Some(weights) = self.sparse_weights_passed_on(code, &inputs, &results) {
+            self.sparse_weights.insert(weights);
+            self.values[outputs[0] as usize] = weights;
             return Ok(());
         }
         let attrs = self.spell_out(code, &mut inputs, attrs, &results);
@@ -176,6 +179,22 @@ impl<'a> Reader<'a> {
             self.bind(index, value)?;
         }
         Ok(())
+    }
+
+    /// Sparse weights are dense once they are read, so the ops that only hand them to their layer are left out.
+    fn sparse_weights_passed_on(
+        &self,
+        code: Code,
+        inputs: &[Value],
+        results: &[Fact],
+    ) -> Option<Value> {
+        match (code, inputs, results) {
+            (Code::Densify, &[weights], [_]) => Some(weights),
+            (Code::Reshape, &[weights, _], [result]) if self.sparse_weights.contains(&weights) => {
+                (self.graph.ty(weights).dims == result.ty.dims).then_some(weights)
+            }
+            _ => None,
+        }
     }
 
     fn opcode(&self, operator: Table) -> Result<(Code, Attrs)> {

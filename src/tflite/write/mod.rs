@@ -7,6 +7,7 @@
 mod buffers;
 mod names;
 mod options;
+mod sparsity;
 mod tensors;
 
 use super::image::Image;

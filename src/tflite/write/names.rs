@@ -77,17 +77,12 @@ fn layer_name(op: &Op) -> String {
     short_path(op) + suffix
 }
 
-/// The node and the layer around it.
 fn short_path(op: &Op) -> String {
-    let path = op.origin.path();
+    let path = op.origin.short_path();
     if path.is_empty() {
         return op.code.name().to_lowercase();
     }
-    let start = path
-        .rmatch_indices('/')
-        .nth(1)
-        .map_or(0, |(slash, _)| slash + 1);
-    path[start..].into()
+    path
 }
 
 fn role(op: &Op, operand: usize) -> &'static str {

@@ -6,6 +6,7 @@ use crate::error::error;
 use crate::ir::{Entry, Fact, Graph, Type, Value};
 use crate::schema::{Numbered, slot};
 use crate::tensor::{DType, Quantization, Tensor};
+use crate::tflite::sparse::Sparse;
 use crate::tflite::{BLOCKWISE, union_kind};
 use anyhow::Result;
 
@@ -20,6 +21,14 @@ impl TensorIndices {
     pub fn of(&self, value: Value) -> i32 {
         self.0[value.index()]
     }
+}
+
+/// What a file says of a tensor besides its type and its data.
+#[derive(Default)]
+struct Traits {
+    quantization: Option<Table>,
+    is_state: bool,
+    sparse_block_len: Option<usize>,
 }
 
 impl Writer {
@@ -42,35 +51,39 @@ impl Writer {
                     scale_tensors.push(self.tensor(
                         &scales.into(),
                         &format!("{name}/scales"),
-                        None,
-                        false,
+                        Traits::default(),
                     )?);
                     Some(self.blocks(scales_index, size))
                 }
                 Some(quantization) => Some(self.quantization(quantization)),
                 None => None,
             };
-            tensors.push(self.tensor(
-                graph.fact(*value),
-                name,
+            let traits = Traits {
                 quantization,
-                graph.is_state(*value),
-            )?);
+                is_state: graph.is_state(*value),
+                sparse_block_len: graph.sparse_block_len(*value),
+            };
+            tensors.push(self.tensor(graph.fact(*value), name, traits)?);
         }
         tensors.append(&mut scale_tensors);
         Ok((tensors, TensorIndices(indices)))
     }
 
-    fn tensor(
-        &mut self,
-        fact: &Fact,
-        name: &str,
-        quantization: Option<Table>,
-        is_state: bool,
-    ) -> Result<Table> {
-        let buffer = match &fact.constant {
-            Some(tensor) => self.buffer(tensor)?,
-            None => NO_DATA,
+    fn tensor(&mut self, fact: &Fact, name: &str, traits: Traits) -> Result<Table> {
+        let Traits {
+            quantization,
+            is_state,
+            sparse_block_len,
+        } = traits;
+        let mut sparsity = None;
+        let buffer = match (&fact.constant, sparse_block_len) {
+            (Some(tensor), Some(block_len)) => {
+                let sparse = Sparse::of(tensor, block_len);
+                sparsity = Some(self.sparsity(&sparse, tensor.shape(), block_len));
+                self.buffer(&Tensor::vector(sparse.bytes))?
+            }
+            (Some(tensor), None) => self.buffer(tensor)?,
+            (None, _) => NO_DATA,
         };
         let dims = fact.ty.dims.iter().flatten();
         let sizes: Vec<_> = dims
@@ -97,6 +110,9 @@ impl Writer {
             }
             if let Some(quantization) = quantization {
                 out.push_slot_always(slot::tensor::QUANTIZATION, quantization);
+            }
+            if let Some(sparsity) = sparsity {
+                out.push_slot_always(slot::tensor::SPARSITY, sparsity);
             }
             out.push_slot(slot::tensor::TYPE, fact.ty.dtype.number() as i8, 0);
             out.push_slot(slot::tensor::IS_VARIABLE, is_state, false);
