@@ -32,6 +32,8 @@ const MOST_COUNTED_SAMPLES: usize = 64;
 /// A repair is not worth a bisection with fewer rounds, nor another round for less than this share of its loss.
 const LEAST_REFINING_ROUNDS: usize = 4;
 const LEAST_GAIN: f64 = 0.25;
+/// Rounds that seldom gain much get one in so many.
+const ROUNDS_PER_SPARE_ONE: usize = 32;
 /// A prediction aims this far within the goal.
 const MARGIN: f64 = 0.7;
 
@@ -185,7 +187,7 @@ impl Search<'_> {
         steps: &[Step],
         most_bytes: u64,
     ) -> Result<Attempt> {
-        let spare_rounds = self.rounds().saturating_sub(LEAST_REFINING_ROUNDS);
+        let spare_rounds = (self.affordable_rounds() / ROUNDS_PER_SPARE_ONE).min(self.rounds());
         for count in (1..steps.len()).rev().take(spare_rounds) {
             let attempt = self.attempt(ladders, &steps[..count])?;
             if self.file_size(&attempt)? <= most_bytes {
@@ -273,19 +275,22 @@ impl Search<'_> {
         Ok(best)
     }
 
-    fn rounds(&self) -> usize {
+        fn rounds(&self) -> usize {
+        let rounds = self.affordable_rounds().clamp(LEAST_ROUNDS, MOST_ROUNDS);
+        self.settings.effort.scaled(rounds).max(LEAST_ROUNDS)
+    }
+
+    fn affordable_rounds(&self) -> usize {
         let samples = self.meter.samples;
         let runs = match samples.sequence {
             Some(_) => samples.count,
             None => samples.count.min(MOST_COUNTED_SAMPLES),
         };
         let work: usize = samples.held.iter().map(|held| held.work).sum();
-        let affordable = SEARCH_WORK / (work * runs * RUNS_PER_SAMPLE).max(1);
-        let rounds = affordable.clamp(LEAST_ROUNDS, MOST_ROUNDS);
-        self.settings.effort.scaled(rounds).max(LEAST_ROUNDS)
+                SEARCH_WORK / (work * runs * RUNS_PER_SAMPLE).max(1)
     }
 
-    fn attempt(&self, ladders: &Ladders, steps: &[Step]) -> Result<Attempt> {
+fn attempt(&self, ladders: &Ladders, steps: &[Step]) -> Result<Attempt> {
         self.workshop
             .attempt(&ladders.precisions(steps), self.meter)
     }
