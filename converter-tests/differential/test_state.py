@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check_saved, compare, convert, integers, normal, refusal, save, scratch_path
+from harness import check_saved, compare, convert, integers, normal, refusal, save, scratch_path, tf2lite
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)])
@@ -128,6 +128,18 @@ def test_an_asset_outside_the_model_is_not_read():
     asset.unlink()
     asset.symlink_to(original)
     assert "not in the model's folder" in refusal(model)
+
+
+def test_a_model_that_is_made_of_links():
+    store, linked = vocabulary_model(b"cat\nant\n")[0], scratch_path()
+    for file in (path for path in store.rglob("*") if path.is_file()):
+        link = linked / file.relative_to(store)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    assert convert(linked).path.read_bytes() == convert(store).path.read_bytes()
+
+    [asset] = (store / "assets").iterdir()
+    assert tf2lite("convert", linked, "-o", asset).returncode == 2 and asset.read_bytes() == b"cat\nant\n"
 
 
 def test_assigning_to_a_slice():

@@ -148,7 +148,9 @@ impl Source {
             obstacles = obstacles_of(&outcome);
             let outcome = outcome?;
             costs = check::op_costs(&outcome.module);
-            Ok(Model::new(outcome, threads.clone())?.report().clone())
+            Ok(Model::new(outcome, threads.clone(), self.stamps.clone())?
+                .report()
+                .clone())
         });
 
         let outline = threads.run(|| tf::outline(located, &options.tags))?;

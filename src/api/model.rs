@@ -2,7 +2,7 @@
 
 use super::Report;
 use crate::error::{Error, error};
-use crate::files;
+use crate::files::{Delivery, Stamps};
 use crate::firmware::{self, CArray};
 use crate::pipeline::{Outcome, Threads};
 use crate::tflite::{self, Image};
@@ -19,6 +19,8 @@ pub struct Model {
     pub(super) recipe: Option<String>,
     /// Those that converted it, which also compute its weights.
     threads: Threads,
+    /// The files that its weights are read from.
+    pub(super) inputs: Stamps,
 }
 
 impl fmt::Debug for Model {
@@ -30,7 +32,7 @@ impl fmt::Debug for Model {
 }
 
 impl Model {
-    pub(super) fn new(outcome: Outcome, threads: Threads) -> anyhow::Result<Model> {
+    pub(super) fn new(outcome: Outcome, threads: Threads, inputs: Stamps) -> anyhow::Result<Model> {
         let Outcome {
             module,
             diagnostics,
@@ -56,6 +58,7 @@ impl Model {
             report,
             recipe: quantized.recipe.map(|recipe| recipe.to_json()),
             threads,
+            inputs,
         })
     }
 
@@ -65,17 +68,23 @@ impl Model {
     }
 
     /// Writes the file on all of the conversion's threads. It appears only when complete: a failure leaves an earlier file
-    /// as it was.
+    /// as it was. It is a failure if one of the source's files has been written to since it was opened.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
+        self.save_with(path.as_ref(), Delivery::default())
+    }
+
+    /// The files in `others` appear with it, or not at all.
+    pub(super) fn save_with(&self, path: &Path, mut others: Delivery) -> Result<(), Error> {
         let image = &self.image;
         self.threads.run(|| {
-            Ok(files::save(
+            Ok(others.add(
                 path,
                 |file| image.write_in_parallel(file),
-                |pipe| image.write_in_order(pipe),
+                |mut pipe| image.write_in_order(&mut pipe),
             )?)
-        })
+        })?;
+        self.inputs.check_unchanged()?;
+        others.commit()
     }
 
     /// Streams the file to `writer`.
@@ -83,7 +92,8 @@ impl Model {
         let written = self.image.write_in_order(&mut writer);
         written
             .context("cannot write the model")
-            .map_err(Error::from_internal)
+            .map_err(Error::from_internal)?;
+        self.inputs.check_unchanged()
     }
 
     /// The model as C++ for TensorFlow Lite for Microcontrollers, to be saved at `path`, such as `model.cc`. It fails

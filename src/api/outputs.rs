@@ -6,11 +6,12 @@ use super::{CheckOptions, Model, Source};
 use crate::check::{Agreement, Comparison};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind};
+use crate::files::Delivery;
 use crate::firmware::CArray;
 use crate::metadata::Metadata;
 use crate::pipeline::{Calibration, Extras, Options, Recipe};
 use crate::progress::Phase;
-use crate::{files, tflite};
+use crate::tflite;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -57,8 +58,8 @@ impl Written {
 }
 
 impl Source {
-    /// Converts the model and writes `outputs`. No file that is read is replaced, and the model is not written until all
-    /// that can fail for another reason is done.
+    /// Converts the model and writes `outputs`. No file that is read is replaced, and the files appear together or not
+    /// at all.
     pub fn convert_to(&self, options: &Options, outputs: &Outputs) -> Result<Written, Error> {
         self.check_destinations(options, outputs)?;
         let extras = Extras {
@@ -83,9 +84,11 @@ impl Source {
         if let Some(array) = &c_array {
             array.check_header_path()?;
         }
-        // The page tells why verification fails, so it comes first.
-        if let Some(page) = &outputs.html {
-            save_accuracy_page(&model, page)?;
+        if outputs.html.is_some() && model.report().accuracy.is_none() {
+            return Err(Error::new(
+                ErrorKind::InvalidOptions,
+                "--html needs --calibration\n`tf2lite verify --html` measures the other modes",
+            ));
         }
 
         let begin = |phase| {
@@ -97,20 +100,19 @@ impl Source {
         let mut verified = Comparison::default();
         if outputs.verify {
             begin(Phase::Verifying)?;
-            verified = self.verify_model(&model, options, outputs)?;
+            let outcome = self.verify_model(&model, options, outputs);
+            // The page tells why verification fails.
+            if let (Err(_), Some(page), Some(accuracy)) =
+                (&outcome, &outputs.html, &model.report().accuracy)
+            {
+                accuracy.save_html(page)?;
+            }
+            verified = outcome?;
         }
 
         begin(Phase::Writing)?;
         let start = Instant::now();
-        if let Some(path) = &outputs.model {
-            model.save(path)?;
-        }
-        if let Some(array) = &c_array {
-            array.save()?;
-        }
-        if let (Some(path), Some(recipe)) = (&outputs.recipe, &model.recipe) {
-            files::save_text(path, recipe)?;
-        }
+        save_together(&model, c_array.as_ref(), outputs)?;
         Ok(Written {
             model,
             c_array,
@@ -219,12 +221,23 @@ impl Source {
     }
 }
 
-fn save_accuracy_page(model: &Model, page: &Path) -> Result<(), Error> {
-    match &model.report().accuracy {
-        Some(accuracy) => accuracy.save_html(page),
-        None => Err(Error::new(
-            ErrorKind::InvalidOptions,
-            "--html needs --calibration\n`tf2lite verify --html` measures the other modes",
-        )),
+fn save_together(model: &Model, c_array: Option<&CArray>, outputs: &Outputs) -> Result<(), Error> {
+    let mut delivery = Delivery::default();
+    if let Some(array) = c_array {
+        array.add_to(&mut delivery)?;
+    }
+    if let (Some(path), Some(recipe)) = (&outputs.recipe, &model.recipe) {
+        delivery.add_text(path, recipe)?;
+    }
+    if let (Some(path), Some(accuracy)) = (&outputs.html, &model.report().accuracy) {
+        delivery.add_text(path, &accuracy.to_html())?;
+    }
+    // The model comes last, since what has gone into a pipe cannot be taken back.
+    match &outputs.model {
+        Some(path) => model.save_with(path, delivery),
+        None => model
+            .inputs
+            .check_unchanged()
+            .and_then(|()| delivery.commit()),
     }
 }

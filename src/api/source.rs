@@ -20,6 +20,7 @@ const SIZE_RETRIES: usize = 3;
 pub struct Source {
     pub(super) name: PathBuf,
     pub(super) form: Form,
+    pub(super) stamps: files::Stamps,
 }
 
 pub(super) enum Form {
@@ -45,7 +46,13 @@ impl Source {
     pub fn open(path: impl AsRef<Path>) -> Result<Source, Error> {
         let open = |path: &Path| {
             let file = Located::main_file(path)?;
-            Source::new(path.into(), files::map(&file)?, file)
+            let mut stamps = files::Stamps::default();
+            stamps.add(&file);
+            let source = Source::new(path.into(), files::map(&file)?, file)?;
+            if let Form::TensorFlow(located) = &source.form {
+                located.side_files().for_each(|file| stamps.add(&file));
+            }
+            Ok(Source { stamps, ..source })
         };
         open(path.as_ref()).map_err(Error::from_internal)
     }
@@ -62,7 +69,11 @@ impl Source {
         } else {
             Form::TensorFlow(Located::new(file, bytes)?)
         };
-        Ok(Source { name, form })
+        Ok(Source {
+            name,
+            form,
+            stamps: files::Stamps::default(),
+        })
     }
 
     /// Whether `path` is one of the source's own files, which storing a model there would destroy.
@@ -161,7 +172,7 @@ impl Source {
         } else if let Some(described) = described {
             metadata::check_carried(&described, &outcome.module)?;
         }
-        Model::new(outcome, threads.clone())
+        Model::new(outcome, threads.clone(), self.stamps.clone())
     }
 
     /// The source's own module, if `converted` has task metadata from it.

@@ -33,7 +33,9 @@ pub fn escape(text: &str) -> String {
 impl Comparison {
     /// Writes [`to_html`](Self::to_html) to a file, which appears only when complete.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        files::save_text(path.as_ref(), &self.to_html())
+        let mut delivery = files::Delivery::default();
+        delivery.add_text(path.as_ref(), &self.to_html())?;
+        delivery.commit()
     }
 
     /// A self-contained page with the verdict, the outputs, the layers and the changes.

@@ -1,7 +1,7 @@
 //! `tf2lite convert`
 
 use super::flags::ConversionFlags;
-use super::terminal::{complain, say, warn};
+use super::terminal::{complain, is_standard_output, say, warn};
 use super::{progress, summary};
 use crate::{Error, Options, Outputs, Source, Stage, Written};
 use clap::builder::{PossibleValue, PossibleValuesParser};
@@ -66,8 +66,14 @@ pub fn run(arguments: &Arguments, threads: Option<usize>) -> Result<(), Error> {
         Some(out) => out.clone(),
         None => source.default_output()?,
     };
+    // Standard output that takes the model must get nothing else.
+    let print: fn(&str) = if is_standard_output(&out) {
+        |text| complain(text.trim_end())
+    } else {
+        say
+    };
     if let Some(step) = &arguments.dump_after {
-        say(&dump(&source, &options, step)?);
+        print(&dump(&source, &options, step)?);
     }
 
     let outputs = arguments.outputs(&out);
@@ -90,9 +96,9 @@ pub fn run(arguments: &Arguments, threads: Option<usize>) -> Result<(), Error> {
     }
     print_warnings(&written);
     if arguments.json {
-        print_beside(&out, &as_json(&written, &out, start.elapsed()));
+        print(&as_json(&written, &out, start.elapsed()));
     } else if !arguments.quiet && arguments.dump_after.is_none() {
-        print_beside(&out, &summary::of_written(&written, &out, start.elapsed()));
+        print(&summary::of_written(&written, &out, start.elapsed()));
     }
     Ok(())
 }
@@ -129,15 +135,6 @@ fn print_warnings(written: &Written) {
     let others = written.warnings().skip(SHOWN_WARNINGS).count();
     if others > 0 {
         complain(&format!("and {others} more warnings, which --json lists"));
-    }
-}
-
-/// Prints to standard output, unless the model has gone there.
-fn print_beside(out: &Path, text: &str) {
-    if out == Path::new("/dev/stdout") {
-        complain(text.trim_end())
-    } else {
-        say(text)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 use std::ffi::OsString;
 use std::path::Path;
-use terminal::{complain, say, warn};
+use terminal::{check_all_said, complain, say, warn};
 
 const EXAMPLES: &str = "Examples:
   tf2lite convert saved_model/ -o model.tflite
@@ -98,19 +98,19 @@ fn run(Arguments { command, threads }: Arguments) -> u8 {
         Command::Verify(arguments) => verdict(compare::verify(&arguments, threads), arguments.json),
         Command::Ops(arguments) => {
             ops::run(&arguments);
-            SUCCEEDED
+            exit_code(Ok(()), false)
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "tf2lite", &mut script);
             say(&String::from_utf8_lossy(&script));
-            SUCCEEDED
+            exit_code(Ok(()), false)
         }
     }
 }
 
 fn exit_code(outcome: Result<(), Error>, as_json: bool) -> u8 {
-    let Err(error) = outcome else {
+    let Err(error) = outcome.and_then(|()| check_all_said()) else {
         return SUCCEEDED;
     };
     report(&error, as_json);
@@ -122,7 +122,7 @@ fn exit_code(outcome: Result<(), Error>, as_json: bool) -> u8 {
 }
 
 fn verdict(passed: Result<bool, Error>, as_json: bool) -> u8 {
-    match passed {
+    match passed.and_then(|passed| check_all_said().map(|()| passed)) {
         Ok(true) => SUCCEEDED,
         Ok(false) => FAILED,
         Err(error) => {

@@ -8,6 +8,7 @@ mod timeline;
 
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind, error, unsupported};
+use crate::files::Delivery;
 use crate::ir::{DETECTION, Graph, Module, Value};
 use crate::kernels::{Platform, Target};
 use crate::tensor::DType;
@@ -15,6 +16,7 @@ use crate::{files, tflite};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -114,17 +116,16 @@ impl CArray {
 
     /// Writes both files. Neither appears until both are complete. A header that tf2lite did not write is never replaced.
     pub fn save(&self) -> Result<(), Error> {
+        let mut delivery = Delivery::default();
+        self.add_to(&mut delivery)?;
+        delivery.commit()
+    }
+
+    pub(crate) fn add_to(&self, delivery: &mut Delivery) -> Result<(), Error> {
         self.check_header_path()?;
-        let source_failed = |cause| files::cannot_write(&self.source_path, cause);
-        let header_failed = |cause| files::cannot_write(&self.header_path, cause);
-        let source = files::stage(&self.source_path, |file| self.write_source(file))
-            .map_err(source_failed)?;
-        let header = files::stage(&self.header_path, |mut file| {
-            file.write_all(self.header.as_bytes())
-        })
-        .map_err(header_failed)?;
-        source.commit().map_err(source_failed)?;
-        header.commit().map_err(header_failed)
+        let write = |file: &File| self.write_source(file);
+        delivery.add(&self.source_path, write, write)?;
+        delivery.add_text(&self.header_path, &self.header)
     }
 }
 

@@ -103,16 +103,23 @@ impl Located {
         let Ok(path) = path.canonicalize() else {
             return false;
         };
-        let mut parts = vec![self.file.clone()];
-        if self.is_saved_model {
-            parts.extend([
-                self.folder().join("variables"),
-                self.folder().join("assets"),
-            ]);
-        }
-        parts
-            .iter()
-            .any(|part| part.canonicalize().is_ok_and(|part| path.starts_with(part)))
+        // A file may be a link that leads out of its folder.
+        let mut parts = self
+            .side_folders()
+            .chain(self.side_files())
+            .chain([self.file.clone()]);
+        parts.any(|part| part.canonicalize().is_ok_and(|part| path.starts_with(part)))
+    }
+
+    fn side_folders(&self) -> impl Iterator<Item = PathBuf> {
+        let folders = ["variables", "assets"].map(|name| self.folder().join(name));
+        folders.into_iter().filter(|_| self.is_saved_model)
+    }
+
+    /// A SavedModel's checkpoint and assets.
+    pub fn side_files(&self) -> impl Iterator<Item = PathBuf> {
+        let listings = self.side_folders().flat_map(|folder| folder.read_dir());
+        listings.flatten().flatten().map(|entry| entry.path())
     }
 
     pub fn folder(&self) -> &Path {

@@ -40,6 +40,8 @@ pub struct Program {
     /// The least that any input leaves of the recorded shapes.
     pub shape_trust: ShapeTrust,
     folder: PathBuf,
+    is_made_of_links: bool,
+
     bindings: Bindings,
     checkpoint: RefCell<Option<Checkpoint>>,
 }
@@ -77,6 +79,7 @@ impl Program {
             root,
             library,
             folder: located.folder().into(),
+            is_made_of_links: located.file.is_symlink(),
             bindings,
             checkpoint: RefCell::default(),
         })
@@ -106,7 +109,8 @@ impl Program {
         Some(recorded.map(|ty| self.shape_trust.applied_to(ty)).collect())
     }
 
-    /// Reads a file that the model names. Only its own folder is searched, whatever the path says.
+    /// Reads a file that the model names. Only its own folder is searched, whatever the path says. A link may lead out of
+    /// it only if the graph's own file is one too, as in the stores of Bazel, DVC and Hugging Face.
     pub fn asset(&self, path: &str) -> Result<Bytes> {
         let folder = self.folder.canonicalize()?;
         let assets = folder.join("assets");
@@ -120,13 +124,14 @@ impl Program {
 
         let mut existing = places.iter().filter_map(|place| place.canonicalize().ok());
         let inside = existing.find(|place| place.starts_with(&folder) && place.is_file());
+        let linked = Some(assets.join(name)).filter(|link| self.is_made_of_links && link.is_file());
         let missing = || {
             format!(
                 "'{path}' is not in the model's folder\ncopy it into {}",
                 self.folder.join("assets").display()
             )
         };
-        crate::files::map(&inside.with_context(missing)?)
+        crate::files::map(&inside.or(linked).with_context(missing)?)
     }
 
     /// The saved value of the variable that `node` stands for, if the checkpoint has one.
