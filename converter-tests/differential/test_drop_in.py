@@ -4,6 +4,7 @@ import gc
 import itertools
 import subprocess
 import sys
+import textwrap
 import threading
 import warnings
 from pathlib import Path
@@ -323,11 +324,44 @@ def test_converting_needs_neither_tensorflow_nor_numpy():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 
-def test_samples_are_drawn_on_another_thread_while_the_caller_waits_without_the_gil():
+def test_samples_are_drawn_on_the_calling_thread():
     threads = []
     samples = (threads.append(threading.get_ident()) or [image] for image in IMAGES[:2, None])
     tf2lite.convert(DIGITS, quantize="int8", calibration=samples)
-    assert len(threads) == 2 and threading.get_ident() not in threads
+    assert threads == [threading.get_ident()] * 2
+
+
+def run_script(body, *arguments):
+    header = "import os, signal, sys, numpy as np, tf2lite\nimage = [np.ones((1, 16, 16, 1), 'f')]\n"
+    command = [sys.executable, "-c", header + textwrap.dedent(body), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_ctrl_c_stops_a_conversion_that_runs_no_python(tmp_path):
+    body = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        tf2lite.convert(sys.argv[1], sys.argv[2], quantize="int8", calibration=sys.argv[3])
+    """
+    folder = tmp_path / "samples"
+    folder.mkdir()
+    np.save(tmp_path / "images.npy", np.ones((2000, 16, 16, 1), "f"))
+    for number in range(2000):
+        (folder / f"{number}.npy").symlink_to(tmp_path / "images.npy")
+    done = run_script(body, DIGITS, tmp_path / "m.tflite", folder)
+    assert "KeyboardInterrupt" in done.stderr and not (tmp_path / "m.tflite").exists()
+
+
+def test_a_child_converts_after_a_fork():
+    body = """
+        job = lambda: tf2lite.convert(sys.argv[1], quantize="int8", calibration=[image] * 2).content
+        content = job()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(job() != content)
+        sys.exit(os.wait()[1] != 0)
+    """
+    assert run_script(body, DIGITS).returncode == 0
 
 
 def test_a_thousand_conversions_leak_nothing():

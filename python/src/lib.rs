@@ -1,15 +1,17 @@
 //! The native half of the Python package. Each function calls the library's, and returns its result as JSON.
 
+mod job;
 mod keywords;
 
+use job::Job;
 use keywords::Keywords;
 use pyo3::exceptions::{PyException, PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyIterator};
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
-use tf2lite::{Array, Calibration, DType, Error, ErrorKind, Model, Source};
+
+use tf2lite::{Error, ErrorKind, Model, Source};
 
 pyo3::create_exception!(
     tf2lite,
@@ -36,76 +38,24 @@ fn open(model: &Bound<PyAny>) -> PyResult<Source> {
     source.map_err(raise)
 }
 
-/// An input's name, and its array's dtype, shape and bytes.
-#[derive(FromPyObject)]
-struct Input<'py>(String, String, Vec<usize>, Bound<'py, PyBytes>);
-
-fn named_array(Input(name, dtype, shape, bytes): Input) -> PyResult<(String, Array)> {
-    let Some(dtype) = DType::from_name(&dtype) else {
-        return Err(PyValueError::new_err(format!(
-            "input '{name}' cannot be {dtype}"
-        )));
-    };
-    let array = Array::new(dtype, &shape, bytes.as_bytes().into()).map_err(raise)?;
-    Ok((name, array))
-}
-
-/// The caller's iterator of calibration samples.
-struct Samples {
-    iterator: Py<PyIterator>,
-    /// What the iterator has raised, to be raised again as it is.
-    failure: OnceLock<PyErr>,
-}
-
-impl Samples {
-    /// Holds the GIL only while it pulls the sample.
-    fn next(&self) -> Option<Result<Vec<(String, Array)>, String>> {
-        let arrays = |sample: Bound<PyAny>| {
-            sample
-                .extract::<Vec<Input>>()?
-                .into_iter()
-                .map(named_array)
-                .collect()
-        };
-        let sample =
-            Python::attach(|py| Some(self.iterator.bind(py).clone().next()?.and_then(arrays)))?;
-        Some(sample.map_err(|error| self.failure.get_or_init(|| error).to_string()))
-    }
-
-    fn calibration(self: Arc<Self>) -> Calibration {
-        Calibration::from_fn(move || {
-            let samples = self.clone();
-            std::iter::from_fn(move || samples.next())
-        })
-    }
-}
-
 /// Returns the file's bytes unless it was written to `out`, and the report.
 #[pyfunction]
 fn convert<'py>(
     model: &Bound<'py, PyAny>,
     out: Option<PathBuf>,
     keywords: Bound<PyDict>,
-    samples: Option<Py<PyIterator>>,
+    samples: Option<Bound<'py, PyIterator>>,
 ) -> PyResult<(Option<Bound<'py, PyBytes>>, String)> {
     let py = model.py();
     let source = open(model)?;
     let (mut options, outputs) = Keywords(keywords).for_convert(out)?;
-    let samples = samples.map(|iterator| {
-        Arc::new(Samples {
-            iterator,
-            failure: OnceLock::new(),
-        })
-    });
-    if let Some(samples) = &samples {
-        options.calibration = Some(samples.clone().calibration());
+    let job = Job::new();
+    options.cancellation = job.cancellation();
+    if samples.is_some() {
+        options.calibration = Some(job.calibration());
     }
 
-    let outcome = py.detach(|| source.convert_to(&options, &outputs));
-    if let Some(failure) = samples.as_ref().and_then(|samples| samples.failure.get()) {
-        return Err(failure.clone_ref(py));
-    }
-    let written = outcome.map_err(raise)?;
+    let written = job.run(py, samples, || source.convert_to(&options, &outputs))?;
     let content = match outputs.model {
         Some(_) => None,
         None => Some(bytes_of(py, &written.model)?),

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 
 from ._settings import name_of
 
@@ -66,7 +65,12 @@ def _metadata(value: Any) -> Any:
 def _normalization(value: Any) -> tuple[list[float], list[float]]:
     """A mean and a std, each a number or one for each channel; or `MEAN/STD`."""
     mean, std = [part.split(",") for part in value.split("/")] if isinstance(value, str) else value
-    return np.asarray(mean, float).ravel().tolist(), np.asarray(std, float).ravel().tolist()
+    return _numbers(mean), _numbers(std)
+
+
+def _numbers(value: Any) -> list[float]:
+    is_single = not isinstance(value, Iterable) or isinstance(value, str) or getattr(value, "ndim", 1) == 0
+    return [float(number) for number in ([value] if is_single else value)]
 
 
 def _count(value: Any) -> int:
