@@ -275,7 +275,7 @@ impl Search<'_> {
         Ok(best)
     }
 
-        fn rounds(&self) -> usize {
+    fn rounds(&self) -> usize {
         let rounds = self.affordable_rounds().clamp(LEAST_ROUNDS, MOST_ROUNDS);
         self.settings.effort.scaled(rounds).max(LEAST_ROUNDS)
     }
@@ -287,10 +287,10 @@ impl Search<'_> {
             None => samples.count.min(MOST_COUNTED_SAMPLES),
         };
         let work: usize = samples.held.iter().map(|held| held.work).sum();
-                SEARCH_WORK / (work * runs * RUNS_PER_SAMPLE).max(1)
+        SEARCH_WORK / (work * runs * RUNS_PER_SAMPLE).max(1)
     }
 
-fn attempt(&self, ladders: &Ladders, steps: &[Step]) -> Result<Attempt> {
+    fn attempt(&self, ladders: &Ladders, steps: &[Step]) -> Result<Attempt> {
         self.workshop
             .attempt(&ladders.precisions(steps), self.meter)
     }
