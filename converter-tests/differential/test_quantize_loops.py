@@ -147,7 +147,8 @@ def lstm_snr(converted, source, runs):
 def test_a_fused_lstm_shrinks_from_either_source(mode):
     x, source = normal(4, 1, 5, 32), exported("last step")
     plain = convert(source)
-    for converted in (convert(model, *flags_for(mode, save_data(x=x))) for model in (source, plain.path)):
+    flags = flags_for(mode, save_data(x=normal(32, 1, 5, 32)))
+    for converted in (convert(model, *flags) for model in (source, plain.path)):
         assert converted.ops[LSTM] == 1 and converted.report["bytes"] < 0.6 * plain.report["bytes"]
         assert lstm_snr(converted, source, x) > 25
 
@@ -186,7 +187,7 @@ def test_an_lstm_whose_gates_overflow_is_repaired():
 def test_an_lstm_from_the_official_converter_keeps_its_state_between_calls(mode):
     x, source = normal(4, 1, 5, 32), scratch(".tflite")
     source.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(exported("last step"))).convert())
-    converted = convert(source, *flags_for(mode, save_data(x=x)))
+    converted = convert(source, *flags_for(mode, save_data(x=normal(32, 1, 5, 32))))
     assert operand_types(converted.path, LSTM)[0][1] == "int8"
     calls = [("serving_default", {"x": run}) for run in x]
     want = [[*y.values()] for y in runtime.run(source, calls)]
@@ -203,7 +204,7 @@ def test_a_streaming_model_keeps_its_variable_in_integers_only_on_request(mode):
     x = normal(6, 1, 1, 8)
     source, want = save(model, x[0], holds=window), [model(run)["y"] for run in x]
     for flags, dtype in (([], "float32"), (["--integer-only"], STORED[mode])):
-        converted = convert(source, *flags_for(mode, save_data(x0=x)), *flags)
+        converted = convert(source, *flags_for(mode, save_data(x0=normal(64, 1, 1, 8))), *flags)
         assert {types[1] for types in operand_types(converted.path, "ASSIGN_VARIABLE")} == {dtype}
         for got in both_ways(converted.path, [("serving_default", {"x0": run}) for run in x]):
             assert snr([y["y"] for y in got], want) > 30

@@ -103,7 +103,7 @@ def test_vela_puts_the_whole_int8_sample_on_the_npu():
 def test_micro_runs_a_fused_lstm_and_forgets_between_calls(k, mode, least_db):
     sequence, x = k.Input((6, 8), name="x"), normal(8, 6, 8)
     model = k.Model(sequence, k.layers.Dense(5)(k.layers.LSTM(12)(sequence)))
-    flags = [*flags_for(mode, save_data(x=x)), "--integer-only"] if mode else []
+    flags = [*flags_for(mode, save_data(x=normal(48, 6, 8))), "--integer-only"] if mode else []
     converted = convert(export_keras(model), *MICRO, *flags)
     assert converted.ops[LSTM] == 1 and "WHILE" not in converted.ops
     *got, again = micro.run(converted.path, [[row[None]] for row in [*x, x[0]]])
@@ -116,8 +116,9 @@ def test_micro_and_vela_take_an_int8_keyword_spotter():
         layers += [keras.layers.BatchNormalization(), keras.layers.ReLU(), layer]
     layers += [keras.layers.ReLU(), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(12, "softmax")]
     model, x = keras.Sequential(layers), normal(16, 49, 10, 1) * np.linspace(0.2, 1, 16, dtype="f")[:, None, None, None]
-    source, flags = export_keras(model), [*MICRO, *flags_for("int8", save_data(x=x)), "--integer-only"]
-    assert snr([y[0] for (y,) in micro.run(convert(source, *flags).path, [[row[None]] for row in x])], model(x)) > 22
+    source, flags = export_keras(model), [*MICRO, *flags_for("int8", save_data(x=x[1::2])), "--integer-only"]
+    results = micro.run(convert(source, *flags).path, [[row[None]] for row in x[::2]])
+    assert snr([y[0] for (y,) in results], model(x[::2])) > 22
     assert vela.compiled_ops(convert(source, *flags, *INTEGER_PORTS).path) == ["ethos-u"]
 
 
@@ -269,7 +270,7 @@ def test_the_edge_tpu_gets_only_its_own_integer_ops():
     hidden = keras.layers.Dense(8, "hard_swish")(keras.layers.Conv1D(8, 2, dilation_rate=2, padding="causal")(sequence))
     model = keras.Model(sequence, keras.layers.LSTM(8)(keras.layers.LeakyReLU()(hidden)))
     source = export_keras(model)
-    converted = convert(source, *EDGE, *flags_for("int8", save_data(x=x)))
+    converted = convert(source, *EDGE, *flags_for("int8", save_data(x=normal(48, 4, 8))))
     assert not {"WHILE", LSTM, "HARD_SWISH", "LEAKY_RELU"} & set(converted.ops) and converted.ops["DEQUANTIZE"] == 1
     assert all(snr([y[0] for (y,) in got], model(x)) > 20 for got in on_litert(converted.path, [[r[None]] for r in x]))
     assert "--quantize int8" in refusal(source, *EDGE)
