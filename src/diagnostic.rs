@@ -34,6 +34,8 @@ codes! {
     Cancelled "cancelled",
     /// A fault in tf2lite itself.
     Internal "internal",
+    /// The job needs more memory or steps than its budget allows.
+    OverBudget "over_budget",
 
     /// A signature that no app can use is left out.
     SignatureLeftOut "signature_left_out",

@@ -70,6 +70,7 @@
 #![deny(missing_docs)]
 
 mod api;
+mod budget;
 mod check;
 #[cfg(feature = "cli")]
 mod cli;

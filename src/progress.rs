@@ -1,6 +1,6 @@
 //! How a caller follows a conversion, and stops it.
 
-use crate::error::error;
+use crate::error::{Error, ErrorKind};
 use anyhow::{Result, ensure};
 use std::fmt;
 use std::sync::Arc;
@@ -18,10 +18,34 @@ pub enum Phase {
     Fitting,
     /// Searching for the ops that need more bits. It counts trials.
     Repairing,
-    /// Running the converted model against its source. It has no count.
+    /// Running two models against each other. It has no count.
     Verifying,
     /// Computing the weights into the file. It has no count.
     Writing,
+}
+
+impl Phase {
+    /// The word for it in a line of progress, such as `calibrating`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Phase::Converting => "converting",
+            Phase::Calibrating => "calibrating",
+            Phase::Fitting => "fitting",
+            Phase::Repairing => "searching",
+            Phase::Verifying => "verifying",
+            Phase::Writing => "writing",
+        }
+    }
+
+    /// What it counts, such as `samples`, if the count tells how long it will take.
+    pub fn unit(self) -> Option<&'static str> {
+        match self {
+            Phase::Calibrating => Some("samples"),
+            Phase::Fitting => Some("layers"),
+            Phase::Repairing => Some("trials"),
+            Phase::Converting | Phase::Verifying | Phase::Writing => None,
+        }
+    }
 }
 
 type Report = dyn Fn(Phase, usize, Option<usize>) + Send + Sync;
@@ -44,14 +68,22 @@ impl fmt::Debug for Progress {
     }
 }
 
-/// Stops a conversion from another thread. Its clones share one state.
+/// Stops a conversion or a check from another thread. Its clones share one state.
 #[derive(Clone, Debug, Default)]
 pub struct Cancellation(Arc<AtomicBool>);
 
 impl Cancellation {
-    /// The conversion fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) at its next report of progress.
+    /// The conversion or check fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) after the op at hand.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn error() -> Error {
+        Error::new(ErrorKind::Cancelled, "the conversion was cancelled")
     }
 }
 
@@ -68,11 +100,7 @@ impl Monitor {
         if let Some(Progress(report)) = &self.progress {
             report(phase, done, total);
         }
-        let is_cancelled = self.cancellation.0.load(Ordering::Relaxed);
-        ensure!(
-            !is_cancelled,
-            error!(Cancelled, "the conversion was cancelled")
-        );
+        ensure!(!self.cancellation.is_cancelled(), Cancellation::error());
         Ok(())
     }
 }

@@ -352,6 +352,30 @@ def test_ctrl_c_stops_a_conversion_that_runs_no_python(tmp_path):
     assert "KeyboardInterrupt" in done.stderr and not (tmp_path / "m.tflite").exists()
 
 
+def endless_loop():
+    def count(x):
+        return tf.while_loop(lambda i, _: i < 10**9, lambda i, y: (i + 1, tf.sin(y)), (0, x))[1]
+
+    return harness.freeze(count, normal(4))[0]
+
+
+@pytest.mark.parametrize("call", ["verify(sys.argv[1], content", "diff(content, content, numeric=True"])
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_check_shows_progress_and_stops_on_ctrl_c(call, is_terminal):
+    body = f"""
+        content = tf2lite.convert(sys.argv[1]).content
+        sys.stderr = type("Stream", (), dict(write=sys.stdout.write, flush=int, isatty=lambda _: {is_terminal}))()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 1.2)
+        try:
+            tf2lite.{call}, budget=1e6)
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    said = run_script(body, endless_loop()).stdout
+    assert said.endswith("stopped\n") and ("tf2lite: verifying" in said) == is_terminal
+
+
 def test_a_child_converts_after_a_fork():
     body = """
         job = lambda: tf2lite.convert(sys.argv[1], quantize="int8", calibration=[image] * 2).content

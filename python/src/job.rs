@@ -7,12 +7,20 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyIterator};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tf2lite::{Array, Calibration, Cancellation, DType, Error};
+use tf2lite::{Options, Phase, Progress};
 
 /// How often the calling thread looks for a signal.
 const POLLING: Duration = Duration::from_millis(50);
+
+/// How often it shows the progress. A job that ends sooner shows none.
+const SHOWING: Duration = Duration::from_millis(500);
+
+/// The job's last report of progress.
+type Status = Arc<Mutex<String>>;
 
 type Sample = Vec<(String, Array)>;
 
@@ -26,20 +34,25 @@ pub struct Job {
     sender: Sender<Event>,
     events: Receiver<Event>,
     cancellation: Cancellation,
+    status: Status,
 }
 
 impl Job {
-    pub fn new() -> Job {
+    /// The job follows and stops whatever runs with `options`.
+    pub fn new(options: &mut Options) -> Job {
+        let status = Status::default();
+        let shared = status.clone();
+        options.progress = Some(Progress::new(move |phase, done, total| {
+            *shared.lock().unwrap_or_else(PoisonError::into_inner) = describe(phase, done, total);
+        }));
+
         let (sender, events) = mpsc::channel();
         Job {
             sender,
             events,
-            cancellation: Cancellation::default(),
+            cancellation: options.cancellation.clone(),
+            status,
         }
-    }
-
-    pub fn cancellation(&self) -> Cancellation {
-        self.cancellation.clone()
     }
 
     /// It asks the calling thread for each sample.
@@ -62,23 +75,41 @@ impl Job {
             sender,
             events,
             cancellation,
+            status,
         } = self;
+        let line = py.import("tf2lite._progress")?.call_method0("Line")?;
         thread::scope(|scope| {
             let worker = thread::Builder::new().spawn_scoped(scope, move || {
                 let outcome = work();
                 let _ = sender.send(Event::Ended);
                 outcome
             })?;
-            let served = serve(py, events, samples, || worker.is_finished());
+            let show = || {
+                let text = status
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .clone();
+                line.call_method1("show", (text,)).map(drop)
+            };
+            let served = serve(py, events, samples, show, || worker.is_finished());
             if served.is_err() {
                 cancellation.cancel();
             }
             let outcome = py.detach(|| worker.join());
+            line.call_method0("clear")?;
             served?;
             outcome
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
                 .map_err(raise)
         })
+    }
+}
+
+fn describe(phase: Phase, done: usize, total: Option<usize>) -> String {
+    match (phase.unit(), total) {
+        (Some(unit), Some(total)) => format!("{}: {done}/{total} {unit}", phase.name()),
+        (Some(unit), None) => format!("{}: {done} {unit}", phase.name()),
+        (None, _) => phase.name().into(),
     }
 }
 
@@ -91,13 +122,15 @@ fn ask_for_sample(sender: &Sender<Event>) -> Result<Option<Sample>, String> {
     Ok(answer.recv().map_err(|_| STOPPED)?)
 }
 
-/// Holds the GIL only while it pulls a sample or looks for a signal.
+/// Holds the GIL only while it pulls a sample, looks for a signal or shows the progress.
 fn serve(
     py: Python,
     mut events: Receiver<Event>,
     mut samples: Option<Bound<PyIterator>>,
+    show: impl Fn() -> PyResult<()>,
     has_ended: impl Fn() -> bool,
 ) -> PyResult<()> {
+    let mut last_shown = Instant::now();
     while !has_ended() {
         let waiting = &mut events;
         match py.detach(move || waiting.recv_timeout(POLLING)) {
@@ -109,6 +142,10 @@ fn serve(
             Err(_) => {}
         }
         py.check_signals()?;
+        if last_shown.elapsed() >= SHOWING {
+            show()?;
+            last_shown = Instant::now();
+        }
     }
     Ok(())
 }

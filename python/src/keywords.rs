@@ -89,6 +89,7 @@ impl<'py> Keywords<'py> {
         let normalization = self.take::<Option<(Vec<f32>, Vec<f32>)>>("normalize")?;
         options.normalization = normalization.map(|(mean, std)| Normalization { mean, std });
         options.threads = self.take("threads")?;
+        options.budget = self.take("budget")?;
         Ok(options)
     }
 

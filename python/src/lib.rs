@@ -49,8 +49,7 @@ fn convert<'py>(
     let py = model.py();
     let source = open(model)?;
     let (mut options, outputs) = Keywords(keywords).for_convert(out)?;
-    let job = Job::new();
-    options.cancellation = job.cancellation();
+    let job = Job::new(&mut options);
     if samples.is_some() {
         options.calibration = Some(job.calibration());
     }
@@ -78,10 +77,9 @@ fn diff(
 ) -> PyResult<String> {
     let first = open(first)?;
     let second = open(second)?;
-    let options = Keywords(keywords).for_diff()?;
-    let comparison = py
-        .detach(|| tf2lite::diff(&first, &second, &options))
-        .map_err(raise)?;
+    let mut options = Keywords(keywords).for_diff()?;
+    let job = Job::new(&mut options.source);
+    let comparison = job.run(py, None, || tf2lite::diff(&first, &second, &options))?;
     Ok(comparison.to_json())
 }
 
@@ -94,18 +92,18 @@ fn verify(
 ) -> PyResult<String> {
     let source = open(source)?;
     let model = open(model)?;
-    let options = Keywords(keywords).for_verify()?;
-    let comparison = py
-        .detach(|| tf2lite::verify(&source, &model, &options))
-        .map_err(raise)?;
+    let mut options = Keywords(keywords).for_verify()?;
+    let job = Job::new(&mut options.source);
+    let comparison = job.run(py, None, || tf2lite::verify(&source, &model, &options))?;
     Ok(comparison.to_json())
 }
 
 #[pyfunction]
 fn inspect(py: Python, model: &Bound<PyAny>, keywords: Bound<PyDict>) -> PyResult<String> {
     let source = open(model)?;
-    let options = Keywords(keywords).for_inspect()?;
-    let inspection = py.detach(|| source.inspect(&options)).map_err(raise)?;
+    let mut options = Keywords(keywords).for_inspect()?;
+    let job = Job::new(&mut options);
+    let inspection = job.run(py, None, || source.inspect(&options))?;
     Ok(inspection.to_json())
 }
 

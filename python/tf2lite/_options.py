@@ -100,6 +100,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "normalize": _normalization,
     "recipe": lambda recipe: json.dumps(recipe) if isinstance(recipe, Mapping) else recipe,
     "max_growth": float,
+    "budget": float,
     "block_size": _count,
     "max_rewrites": _count,
 }

@@ -3,6 +3,7 @@
 use super::Source;
 use super::destinations::Destinations;
 use super::source::Form;
+use crate::budget;
 use crate::check::{self, ChangeKind, Comparison, Data, InputSizes, Reference};
 use crate::conform::{self, Findings};
 use crate::data::{Batch, DataFiles};
@@ -11,6 +12,7 @@ use crate::error::{Error, ErrorKind, kind_of, printable};
 use crate::eval::Runtime;
 use crate::ir::Module;
 use crate::pipeline::{self, Options, Stage, Threads, Until, platform_of};
+use crate::progress::Phase;
 use anyhow::Result;
 use std::path::PathBuf;
 
@@ -64,7 +66,7 @@ impl CheckOptions {
         destinations.writes("--html", self.html.as_deref());
         destinations.check()?;
 
-        let threads = Threads::new(self.source.threads)?;
+        let threads = Threads::new(&self.source, sources[0].bytes() + sources[1].bytes())?;
         threads.run(|| {
             self.check_gates()?;
             let models = sources.map(|source| printable(&source.name.to_string_lossy()));
@@ -72,7 +74,9 @@ impl CheckOptions {
                 models,
                 ..Comparison::default()
             };
+            self.source.monitor().report(Phase::Verifying, 0, None)?;
             compare(&mut comparison, &threads)?;
+            budget::check()?;
             if let Some(page) = &self.html {
                 comparison.save_html(page)?;
             }

@@ -78,7 +78,7 @@ impl Source {
     /// Describes the model. For a TensorFlow one, that includes whether it converts with `options`.
     pub fn inspect(&self, options: &Options) -> Result<Inspection, Error> {
         let platform = pipeline::platform_of(options).map_err(Error::from_internal)?;
-        let threads = Threads::new(options.threads)?;
+        let threads = Threads::new(options, self.bytes())?;
         let mut inspection = match &self.form {
             Form::Tflite(bytes) => threads.run(|| self.inspect_file(bytes, &platform, options))?,
             Form::TensorFlow(located) => self.inspect_graph(located, options, &threads)?,

@@ -44,6 +44,7 @@ impl Model {
             || Report::new(&module, 0, diagnostics),
         );
         let image = image?;
+        crate::budget::admit_file(image.len())?;
         report.bytes = image.len();
         if let Some(accuracy) = quantized.accuracy {
             report.add_accuracy(accuracy);

@@ -76,6 +76,16 @@ impl Source {
         })
     }
 
+    /// The size of its files.
+    pub(super) fn bytes(&self) -> u64 {
+        let main = match &self.form {
+            Form::TensorFlow(located) => &located.bytes,
+            Form::Tflite(bytes) => bytes,
+        };
+        // A source from memory or from a pipe has no stamps.
+        self.stamps.bytes().max(main.len() as u64)
+    }
+
     /// Whether `path` is one of the source's own files, which storing a model there would destroy.
     pub fn owns(&self, path: impl AsRef<Path>) -> bool {
         match &self.form {
@@ -88,7 +98,7 @@ impl Source {
 
     /// Converts the graph. The weights are not computed until the [`Model`] is stored.
     pub fn convert(&self, options: &Options) -> Result<Model, Error> {
-        let threads = Threads::new(options.threads)?;
+        let threads = Threads::new(options, self.bytes())?;
         threads.run(|| self.model(options, &threads))
     }
 
@@ -103,12 +113,13 @@ impl Source {
     }
 
     fn dump_until(&self, options: &Options, until: Until) -> Result<String, Error> {
-        Threads::new(options.threads)?.run(|| Ok(text::print(&self.run(options, until)?.module)))
+        Threads::new(options, self.bytes())?
+            .run(|| Ok(text::print(&self.run(options, until)?.module)))
     }
 
     /// The text of the `.tflite` file that this source is, or converts to. It too is for people to read.
     pub fn graph_text(&self, options: &Options) -> Result<String, Error> {
-        let threads = Threads::new(options.threads)?;
+        let threads = Threads::new(options, self.bytes())?;
         threads.run(|| {
             Ok(text::print(
                 &self.as_file(options, &threads)?.contents.module,

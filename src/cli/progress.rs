@@ -33,17 +33,13 @@ pub fn shown<T>(work: impl FnOnce(Progress) -> T) -> T {
 }
 
 fn update(bar: &ProgressBar, phase: Phase, done: usize, total: Option<usize>) {
-    let template = match (phase, total) {
-        (Phase::Converting, _) => "converting: {elapsed}",
-        (Phase::Calibrating, Some(_)) => "calibrating: {elapsed} [{bar:16}] {pos}/{len} samples",
-        (Phase::Calibrating, None) => "calibrating: {elapsed}, {pos} samples",
-        (Phase::Fitting, Some(_)) => "fitting: {elapsed} [{bar:16}] {pos}/{len} layers",
-        (Phase::Fitting, None) => "fitting: {elapsed}",
-        (Phase::Repairing, _) => "searching: {elapsed} [{bar:16}] {pos}/{len} trials",
-        (Phase::Verifying, _) => "verifying: {elapsed}",
-        (Phase::Writing, _) => "writing: {elapsed}",
+    let count = match (phase.unit(), total) {
+        (Some(unit), Some(_)) => format!(" [{{bar:16}}] {{pos}}/{{len}} {unit}"),
+        (Some(unit), None) => format!(", {{pos}} {unit}"),
+        (None, _) => String::new(),
     };
-    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    let template = format!("{}: {{elapsed}}{count}", phase.name());
+    let style = ProgressStyle::with_template(&template).expect("the templates are valid");
     bar.set_style(style.progress_chars("# "));
     bar.set_length(total.unwrap_or(0) as u64);
     bar.set_position(done as u64);

@@ -79,6 +79,7 @@ impl Inventor {
         shape: &[usize],
     ) -> Result<Tensor> {
         let len = checked_len(shape)?;
+        crate::budget::admit_run_bytes(0, (len * dtype.size().max(size_of::<f32>())) as u64)?;
         let quantized = inputs
             .into_iter()
             .find_map(|(graph, input)| quantized_range(graph, input));

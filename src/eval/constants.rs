@@ -4,7 +4,8 @@
 //! run for each use, and their pages are then handed back, so that a model needs little more memory than its largest layer.
 
 use crate::ir::{Graph, Module, Value};
-use crate::tensor::Tensor;
+use crate::ops::prepared_filter;
+use crate::tensor::{DType, Tensor};
 use rustc_hash::FxHashSet;
 use std::sync::OnceLock;
 
@@ -29,15 +30,15 @@ impl Constants {
     }
 
     /// `constant` is what graph `index` has for `value`. The result's elements lie in memory, unless they are all equal.
-    pub fn ready(&self, index: usize, value: Value, constant: &Tensor) -> Tensor {
+    pub fn ready(&self, index: usize, value: Value, constant: &Tensor, is_filter: bool) -> Tensor {
         if constant.splat_element().is_some() || constant.dtype().size() == 0 {
             return constant.clone();
         }
         if self.are_streamed && constant.byte_len() > SMALL_BYTES {
-            return copy(constant);
+            return copy(constant, is_filter);
         }
         let kept = &self.kept[index][value.index()];
-        kept.get_or_init(|| copy(constant)).clone()
+        kept.get_or_init(|| copy(constant, is_filter)).clone()
     }
 }
 
@@ -47,8 +48,13 @@ fn constant_bytes(graph: &Graph) -> usize {
     constants.map(Tensor::byte_len).sum()
 }
 
-fn copy(constant: &Tensor) -> Tensor {
-    let copy = constant.copied();
+fn copy(constant: &Tensor, is_filter: bool) -> Tensor {
+    let is_float_filter = is_filter && constant.dtype() == DType::F32 && constant.rank() == 4;
+    let copy = if is_float_filter {
+        prepared_filter(constant)
+    } else {
+        constant.copied()
+    };
     constant.release();
     copy
 }

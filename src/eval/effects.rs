@@ -106,7 +106,7 @@ fn step_with(
             *result = stand_in.clone();
         }
     }
-    run.store(op, results, &mut ignore);
+    run.store(op, results, &mut ignore)?;
     Ok(noise)
 }
 

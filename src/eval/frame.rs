@@ -1,6 +1,7 @@
 //! The tensors of one run of a graph. Each is dropped with its last read.
 
 use super::{Evaluator, Observer};
+use crate::budget;
 use crate::ir::{Graph, Op, Value};
 
 use crate::tensor::{DType, Quantization, Tensor};
@@ -19,6 +20,7 @@ pub struct Frame<'a> {
     graph: &'a Graph,
     /// By value.
     slots: Vec<Option<Live>>,
+    live_bytes: u64,
 }
 
 impl<'a> Frame<'a> {
@@ -29,22 +31,35 @@ impl<'a> Frame<'a> {
             index,
             graph,
             slots: vec![None; graph.value_capacity()],
+            live_bytes: 0,
         }
     }
 
-    pub fn store(&mut self, values: &[Value], tensors: Vec<Tensor>, observer: Observer) {
+    pub fn store(
+        &mut self,
+        values: &[Value],
+        tensors: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<()> {
         for (&value, tensor) in values.iter().zip(tensors) {
+            let bytes = tensor.byte_len() as u64;
+            match tensor.stored() {
+                Some(_) => budget::admit_run_bytes(self.live_bytes + bytes, 0)?,
+                None => budget::admit_run_bytes(self.live_bytes, bytes)?,
+            }
             let tensor = tensor.materialized();
             observer(self.index, value, &as_real(self.graph, value, &tensor));
 
             let reads_to_come = self.graph.users(value).len();
             if reads_to_come > 0 {
+                self.live_bytes += bytes;
                 self.slots[value.index()] = Some(Live {
                     tensor,
                     reads_to_come,
                 });
             }
         }
+        Ok(())
     }
 
     /// Fills in the operands that are not among the op's `constants`.
@@ -83,11 +98,16 @@ impl<'a> Frame<'a> {
                     tensor: tensor.clone(),
                     reads_to_come: reads_to_come - 1,
                 });
+            } else {
+                self.live_bytes -= tensor.byte_len() as u64;
             }
             return Ok(tensor);
         }
         match self.graph.as_constant(value) {
-            Some(constant) => Ok(self.evaluator.constants.ready(self.index, value, constant)),
+            Some(constant) => Ok(self
+                .evaluator
+                .constants
+                .ready(self.index, value, constant, false)),
             None => self
                 .fresh_state(value)
                 .context("a tensor is read that nothing computes"),

@@ -9,6 +9,7 @@ mod custom;
 mod effects;
 mod frame;
 mod hybrid;
+mod in_place;
 mod integer;
 mod random;
 mod resources;
@@ -26,6 +27,7 @@ pub use session::{Memory, Session};
 
 use crate::ir::{Graph, Module, Op, Value};
 use crate::kernels::{Platform, Target};
+use crate::ops::Roles;
 use crate::schema::Code;
 use crate::tensor::Tensor;
 use constants::Constants;
@@ -97,7 +99,9 @@ impl<'m> Evaluator<'m> {
             Some(if is_lookup {
                 constant.clone()
             } else {
-                self.constants.ready(index, value, constant)
+                let is_filter =
+                    op.code == Code::Conv2d && Roles::of(op).weights_of(op) == Some(value);
+                self.constants.ready(index, value, constant, is_filter)
             })
         };
         op.inputs.iter().map(ready).collect()

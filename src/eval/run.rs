@@ -23,14 +23,15 @@ pub struct Run<'e> {
 impl<'e> Run<'e> {
     /// `inputs` are real numbers for the graph `index`.
     pub fn start(
-        session: Session<'e>,
+        mut session: Session<'e>,
         index: usize,
         inputs: &[Tensor],
         observer: Observer,
     ) -> Result<Run<'e>> {
         let graph = &session.evaluator.module.graphs[index];
         let mut frame = Frame::new(session.evaluator, index);
-        frame.store(&graph.inputs, stored_inputs(graph, inputs)?, observer);
+        frame.store(&graph.inputs, stored_inputs(graph, inputs)?, observer)?;
+        session.steps = 0;
         Ok(Run {
             session,
             index,
@@ -42,8 +43,7 @@ impl<'e> Run<'e> {
     pub fn step(&mut self, op: &Op, constants: &Operands, observer: Observer) -> Result<()> {
         let operands = self.operands(op, constants)?;
         let results = self.evaluate(op, operands, observer)?;
-        self.store(op, results, observer);
-        Ok(())
+        self.store(op, results, observer)
     }
 
     /// The first of the three parts of a step.
@@ -60,8 +60,8 @@ impl<'e> Run<'e> {
         self.session.evaluate(self.index, op, operands, observer)
     }
 
-    pub fn store(&mut self, op: &Op, results: Vec<Tensor>, observer: Observer) {
-        self.frame.store(&op.outputs, results, observer);
+    pub fn store(&mut self, op: &Op, results: Vec<Tensor>, observer: Observer) -> Result<()> {
+        self.frame.store(&op.outputs, results, observer)
     }
 
     /// A computed tensor that a later op will read.

@@ -1,19 +1,19 @@
 //! Runs a module's graphs op by op, and keeps what lasts from one run to the next.
 
 use super::frame::{Frame, as_real, as_stored};
+use super::in_place;
 use super::resources::Resources;
 use super::{Evaluator, Observer, Random, custom, hybrid, integer, lasts};
-use crate::error::unsupported;
+use crate::budget;
 use crate::ir::{Graph, Op, Value};
 use crate::ops::{self, lstm};
+use crate::ops::{Class, Work};
 use crate::schema::Code;
 use crate::schema::keys::*;
 use crate::tensor::Tensor;
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
-/// Stops a loop that would never end on invented inputs.
-const MAX_ITERATIONS: usize = 1_000_000;
 const MAX_DEPTH: usize = 200;
 
 /// What a model keeps from one run to the next. By default it is freshly loaded.
@@ -40,6 +40,8 @@ pub struct Session<'e> {
     pub memory: Memory,
     random: Random,
     depth: usize,
+    /// What the run at hand has taken of its budget.
+    pub(super) steps: u64,
     /// By graph and value: the largest magnitude that each float LSTM's cell state has held, which no result shows.
     pub cell_peaks: FxHashMap<(usize, Value), f32>,
 }
@@ -51,6 +53,7 @@ impl<'e> Session<'e> {
             memory: Memory::default(),
             random: Random::new(0),
             depth: 0,
+            steps: 0,
             cell_peaks: FxHashMap::default(),
         }
     }
@@ -63,6 +66,7 @@ impl<'e> Session<'e> {
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
         let graph = self.graph(index);
+        self.steps = 0;
         let results = self.run_stored(index, stored_inputs(graph, &inputs)?, observer)?;
         Ok(real_outputs(graph, &results))
     }
@@ -80,12 +84,12 @@ impl<'e> Session<'e> {
         let graph = self.graph(index);
         check_arity(graph, &inputs)?;
         let mut frame = Frame::new(self.evaluator, index);
-        frame.store(&graph.inputs, inputs, observer);
+        frame.store(&graph.inputs, inputs, observer)?;
 
         for op in graph.ops() {
             let operands = frame.operands(op, self.evaluator.constants_of(index, op))?;
             let results = self.evaluate(index, op, operands, observer)?;
-            frame.store(&op.outputs, results, observer);
+            frame.store(&op.outputs, results, observer)?;
         }
         frame.outputs()
     }
@@ -98,8 +102,43 @@ impl<'e> Session<'e> {
         operands: Vec<Option<Tensor>>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
-        self.op(index, op, operands, observer)
+        self.counted_op(index, op, operands, observer)
             .with_context(|| op.origin.to_string())
+    }
+
+    fn counted_op(
+        &mut self,
+        index: usize,
+        op: &Op,
+        operands: Vec<Option<Tensor>>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
+        // A loop's lists pass through it, and through its branches, unread.
+        if matches!(op.code, Code::If | Code::While) {
+            return self.op(index, op, operands, observer);
+        }
+        let work = Work::of(op.code, &op.attrs, operands.iter().map(Option::as_ref));
+        let (results, written) =
+            if in_place::takes(op, &operands) && !self.graph(index).is_quantized(op) {
+                let (list, written) = in_place::evaluate(op, operands)?;
+                (vec![list], written)
+            } else {
+                let results = self.op(index, op, operands, observer)?;
+                // A view that is not a recipe shares its operand's memory.
+                let is_view = ops::known_row(op.code).is_some_and(|row| row.class == Class::View);
+                let new = results
+                    .iter()
+                    .filter(|result| !is_view || result.stored().is_none());
+                let written = new.map(Tensor::len).sum();
+                (results, written)
+            };
+        self.spend(1 + work.steps(written as u64))?;
+        Ok(results)
+    }
+
+    fn spend(&mut self, steps: u64) -> Result<()> {
+        self.steps += steps;
+        budget::admit_run_steps(self.steps)
     }
 
     fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
@@ -107,6 +146,7 @@ impl<'e> Session<'e> {
             self.depth < MAX_DEPTH,
             "subgraphs nest past the limit of {MAX_DEPTH} levels"
         );
+        self.spend(1)?;
         self.depth += 1;
         let results = self.run_stored(index as usize, inputs, observer);
         self.depth -= 1;
@@ -135,7 +175,7 @@ impl<'e> Session<'e> {
     fn branch(
         &mut self,
         op: &Op,
-        operands: Vec<Tensor>,
+        mut operands: Vec<Tensor>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
         let branch = if holds(&operands)? {
@@ -143,7 +183,8 @@ impl<'e> Session<'e> {
         } else {
             ELSE_SUBGRAPH_INDEX
         };
-        self.call(op.attrs.get(branch), operands[1..].to_vec(), observer)
+        operands.remove(0);
+        self.call(op.attrs.get(branch), operands, observer)
     }
 
     fn repeat(
@@ -152,7 +193,7 @@ impl<'e> Session<'e> {
         mut variables: Vec<Tensor>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
-        for _ in 0..MAX_ITERATIONS {
+        loop {
             let verdict = self.call(
                 op.attrs.get(COND_SUBGRAPH_INDEX),
                 variables.clone(),
@@ -163,7 +204,6 @@ impl<'e> Session<'e> {
             }
             variables = self.call(op.attrs.get(BODY_SUBGRAPH_INDEX), variables, observer)?;
         }
-        unsupported!("the loop runs past the limit of {MAX_ITERATIONS} iterations")
     }
 
     fn initialize(&mut self, op: &Op, observer: Observer) -> Result<Vec<Tensor>> {

@@ -44,6 +44,10 @@ impl Stamps {
         }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|(_, metadata)| metadata.len()).sum()
+    }
+
     /// Fails if one has been written to. A file that was only removed or replaced is still mapped as it was.
     pub fn check_unchanged(&self) -> Result<(), Error> {
         for (path, before) in &self.0 {

@@ -140,6 +140,9 @@ impl Graph {
 
     /// A value that no op produces: a constant, or one that is yet to be listed among the inputs.
     pub fn add_value(&mut self, fact: Fact) -> Value {
+        if let Some(constant) = &fact.constant {
+            constant.charge();
+        }
         self.values.push(ValueEntry {
             fact,
             producer: None,

@@ -51,6 +51,15 @@ impl Module {
             .map(String::as_str)
     }
 
+    /// For each graph, the entries that call it.
+    pub fn entries_by_graph(&self) -> Vec<Vec<&Entry>> {
+        let mut entries = vec![Vec::new(); self.graphs.len()];
+        for entry in &self.entries {
+            entries[entry.graph].push(entry);
+        }
+        entries
+    }
+
     /// The same entries and metadata around other graphs.
     pub fn with_graphs(&self, graphs: Vec<Graph>) -> Module {
         Module {

@@ -11,14 +11,13 @@ use crate::ir::Origin;
 use crate::tf::{self, Function, FunctionRef, Port};
 use anyhow::{Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 
 const MAX_CALL_DEPTH: usize = 1000;
 /// Stops a call tree that doubles at every level.
 const MAX_LOWERED_NODES: usize = 4_000_000;
 
-#[derive(Clone)]
 enum State {
-    Unvisited,
     /// Its inputs are being lowered.
     Open,
     Done(Vec<Item>),
@@ -30,7 +29,8 @@ struct Frame<'f> {
     function: &'f Function,
     caller: Origin,
     fed: FxHashMap<Port, Item>,
-    states: Vec<State>,
+    /// By node, for those that the walk has met. A signature may need only a small part of the top-level graph.
+    states: FxHashMap<usize, State>,
 }
 
 impl Frame<'_> {
@@ -51,10 +51,10 @@ impl Frame<'_> {
 
     /// Starts on a node, unless the walk has met it before.
     fn open(&mut self, node: usize) -> Option<Visit> {
-        if !matches!(self.states[node], State::Unvisited) {
+        let Entry::Vacant(slot) = self.states.entry(node) else {
             return None;
-        }
-        self.states[node] = State::Open;
+        };
+        slot.insert(State::Open);
         Some(Visit {
             node,
             next_dependency: 0,
@@ -160,7 +160,7 @@ impl Scope<'_, '_> {
             function,
             caller: self.b.origin.clone(),
             fed,
-            states: vec![State::Unvisited; function.nodes.len()],
+            states: FxHashMap::default(),
         };
         let mut roots = unfed_nodes(wanted, &frame.fed);
         roots.extend(&function.effects);
@@ -197,6 +197,7 @@ impl Scope<'_, '_> {
     fn finish(&mut self, frame: &mut Frame, node: usize) -> Result<()> {
         self.cx.lowered_nodes += 1;
         check_size(self.cx.lowered_nodes)?;
+        crate::budget::check()?;
 
         let definition = &frame.function.nodes[node];
         let inputs = self.items(frame, &definition.inputs);
@@ -211,10 +212,9 @@ impl Scope<'_, '_> {
             inner_nodes.add(&frame.origin(node), results);
         }
 
-        frame.states[node] = match outcome {
-            Ok(results) => State::Done(results),
-            Err(failure) => State::Failed(failure),
-        };
+        frame
+            .states
+            .insert(node, outcome.map_or_else(State::Failed, State::Done));
         Ok(())
     }
 
@@ -227,9 +227,9 @@ impl Scope<'_, '_> {
             return item.clone();
         }
 
-        let error = match &frame.states[port.node] {
-            State::Failed(failure) => return Item::Failed(*failure),
-            State::Done(items) => match items.get(port.output) {
+        let error = match frame.states.get(&port.node) {
+            Some(State::Failed(failure)) => return Item::Failed(*failure),
+            Some(State::Done(items)) => match items.get(port.output) {
                 Some(item) => return item.clone(),
                 None => anyhow!(
                     "its output {} is asked for, but it has only {}",
@@ -237,7 +237,7 @@ impl Scope<'_, '_> {
                     items.len()
                 ),
             },
-            State::Unvisited | State::Open => {
+            None | Some(State::Open) => {
                 anyhow!("it depends on its own result, outside any loop")
             }
         };

@@ -4,6 +4,7 @@ mod eval;
 mod taps;
 mod window;
 
+pub use eval::prepared_filter;
 pub use taps::Taps;
 pub use window::Window;
 

@@ -1,7 +1,9 @@
 //! Works out at conversion time whatever can be known of an op's results.
 
+use super::Work;
 use super::row::{Class, Elements, Purity, Row};
 use super::{Site, elementwise};
+use crate::budget;
 use crate::error::{ErrorKind, kind_of};
 use crate::ir::{Attrs, Fact, MAX_TRACKED_ELEMENTS, Type};
 use crate::schema::Code;
@@ -93,6 +95,8 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
     if !is_affordable(row, &site) {
         return Ok(None);
     }
+    let cost = Cost::of(row, &site);
+    budget::admit_constants(cost.bytes, cost.steps)?;
     match compute(row, &site) {
         Err(error) if kind_of(&error) == ErrorKind::Unsupported => Ok(None),
         results => results.map(Some),
@@ -138,6 +142,9 @@ fn with_site<T>(
     }
 
     site.outputs = types.iter().collect();
+    let cost = Cost::of(row, &site);
+    budget::admit_run_steps(cost.steps)?;
+    budget::admit_run_bytes(0, cost.bytes)?;
     f(row, &site)
 }
 
@@ -152,33 +159,73 @@ fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
-/// Whether folding would leave the file about as small as it is.
-fn is_affordable(row: &Row, site: &Site) -> bool {
-    let is_splat = |index: &usize| site.tensor(*index).splat_element().is_some();
-    let operands = (0..site.arity()).filter(|&index| site.has(index));
-    let (splats, stored): (Vec<_>, Vec<_>) = operands.partition(is_splat);
-    let stays_splat = match row.class {
-        Class::Elementwise => stored.is_empty(),
+/// What evaluating one op takes.
+#[derive(Default)]
+struct Cost {
+    /// Of its results, and of the operands that it has to compute first.
+    bytes: u64,
+    steps: u64,
+}
+
+impl Cost {
+    fn of(row: &Row, site: &Site) -> Cost {
+        let is_view = row.class == Class::View && site.dtype(row.data.start).size() > 0;
+        if is_view || stays_splat(row, site) {
+            return Cost::default();
+        }
+        let operands = site.inputs.iter().map(|fact| (*fact)?.constant.as_ref());
+        let written: usize = site.outputs.iter().filter_map(|ty| ty.count()).sum();
+        let steps = Work::of(row.code, site.attrs, operands.clone()).steps(written as u64);
+
+        let recipes = operands
+            .flatten()
+            .filter(|tensor| tensor.stored().is_none());
+        let operand_bytes: usize = recipes.map(Tensor::byte_len).sum();
+        let result_bytes: usize = site.outputs.iter().map(|ty| expanded_bytes(ty)).sum();
+        Cost {
+            bytes: (operand_bytes + result_bytes) as u64,
+            steps,
+        }
+    }
+}
+
+fn is_splat(site: &Site, operand: usize) -> bool {
+    site.tensor(operand).splat_element().is_some()
+}
+
+/// Whether one element says all about the result.
+fn stays_splat(row: &Row, site: &Site) -> bool {
+    match row.class {
+        Class::Elementwise => {
+            (0..site.arity()).all(|index| !site.has(index) || is_splat(site, index))
+        }
         Class::View => {
-            row.data_operands(site).iter().all(is_splat) && site.dtype(row.data.start).size() > 0
+            let data = row.data_operands(site);
+            data.iter().all(|&index| is_splat(site, index)) && site.dtype(row.data.start).size() > 0
         }
         _ => false,
-    };
-    if stays_splat {
+    }
+}
+
+/// Whether folding would leave the file about as small as it is.
+fn is_affordable(row: &Row, site: &Site) -> bool {
+    if stays_splat(row, site) {
         return true;
     }
+    let operands = (0..site.arity()).filter(|&index| site.has(index));
+    let (splats, stored): (Vec<_>, Vec<_>) = operands.partition(|&index| is_splat(site, index));
 
     let stored_bytes: usize = stored
         .iter()
         .map(|&index| expanded_bytes(site.ty(index)))
         .sum();
-    let budget = FREE_BYTES.max(MAX_GROWTH * stored_bytes);
+    let most_bytes = FREE_BYTES.max(MAX_GROWTH * stored_bytes);
     let mut expanded = site
         .outputs
         .iter()
         .copied()
         .chain(splats.iter().map(|&index| site.ty(index)));
-    expanded.all(|ty| expanded_bytes(ty) <= budget)
+    expanded.all(|ty| expanded_bytes(ty) <= most_bytes)
 }
 
 fn expanded_bytes(ty: &Type) -> usize {

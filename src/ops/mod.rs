@@ -35,11 +35,12 @@ mod site;
 mod slice;
 mod state;
 mod verify;
+mod work;
 
 pub use adopt::adopt;
 pub use builder::Builder;
 pub use control::Effects;
-pub use convolution::{Taps, Window};
+pub use convolution::{Taps, Window, prepared_filter};
 pub use fold::{evaluate, result_shape};
 pub use join::concat;
 pub use limit::Limit;
@@ -49,10 +50,12 @@ pub use real::RealOp;
 pub use recurrent::lstm;
 pub use roles::{LayerRoles, Roles};
 pub use row::{Class, Purity, Row};
+pub use scatter::updated_slice;
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
 pub use slice::{Step, piece_count, slice_steps};
 pub use verify::verify;
+pub use work::Work;
 
 use crate::error::unsupported;
 use crate::schema::Code;

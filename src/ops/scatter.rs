@@ -10,3 +10,5 @@ pub fn rows() -> Vec<Row> {
     rows.extend(overwrite::rows());
     rows
 }
+
+pub use overwrite::updated_slice;

@@ -266,6 +266,13 @@ fn transpose_operand(b: &mut Builder, operand: Value, order: &[usize]) -> Option
     if b.ty(operand).rank() != Some(order.len()) {
         return Some(operand);
     }
+    // Thousands of branches may read one transpose, and need not each undo it.
+    let producer = b.producer(operand).map(|id| b.op(id));
+    if let Some(producer) = producer
+        && transpose_order(b, producer).is_some_and(|own| inverse(&own) == order)
+    {
+        return Some(producer.inputs[0]);
+    }
     b.transpose(operand, order).ok()
 }
 

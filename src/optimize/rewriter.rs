@@ -94,6 +94,7 @@ impl<'a> Rewriter<'a> {
         let mut rewrites = 0;
         while rewrites < budget
             && self.steps.are_left()
+            && crate::budget::check().is_ok()
             && let Some(id) = worklist.pop()
         {
             if graph.is_erased(id) {

@@ -84,6 +84,8 @@ pub struct Options {
     pub cancellation: crate::Cancellation,
     /// How many threads to use. By default, one for each core.
     pub threads: Option<usize>,
+    /// Multiplies the bounds on a job's memory and steps, which `docs/limits.md` states. By default, 1.
+    pub budget: Option<f64>,
     pub(crate) extras: Extras,
 }
 

@@ -112,6 +112,7 @@ impl Pass {
     /// A release build verifies only the last module.
     fn run_and_verify(&self, module: &mut Module, job: &mut Job) -> Result<()> {
         (self.run)(module, job)?;
+        crate::budget::check()?;
         if cfg!(debug_assertions) {
             ops::verify(module).with_context(|| format!("after the pass {}", self.name))?;
         }

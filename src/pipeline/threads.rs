@@ -1,5 +1,7 @@
-//! The threads of one job. A job never uses rayon's global pool, which belongs to the program around it.
+//! The threads of one job, which carry its budget. A job never uses rayon's global pool, which belongs to the program around it.
 
+use super::Options;
+use crate::budget::Budget;
 use crate::error::{Error, ErrorKind, error};
 use anyhow::Result;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
@@ -11,14 +13,37 @@ use std::sync::{Arc, Mutex};
 const DEEP_STACK_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
-pub struct Threads(Arc<ThreadPool>);
+pub struct Threads {
+    pool: Arc<ThreadPool>,
+    budget: Arc<Budget>,
+}
 
 impl Threads {
-    /// By default there is one for each core.
-    pub fn new(count: Option<usize>) -> Result<Threads, Error> {
-        let builder = ThreadPoolBuilder::new().num_threads(count.unwrap_or(0));
-        match builder.spawn_handler(spawn).build() {
-            Ok(pool) => Ok(Threads(pool.into())),
+    /// `source_bytes` is the size of the models that the job reads.
+    pub fn new(options: &Options, source_bytes: u64) -> Result<Threads, Error> {
+        let factor = options.budget.unwrap_or(1.0);
+        if factor.is_nan() || factor <= 0.0 {
+            return Err(Error::new(
+                ErrorKind::InvalidOptions,
+                "--budget must be above 0",
+            ));
+        }
+        let budget = Arc::new(Budget::new(
+            source_bytes,
+            factor,
+            options.cancellation.clone(),
+        ));
+
+        let shared = budget.clone();
+        let builder = ThreadPoolBuilder::new()
+            .num_threads(options.threads.unwrap_or(0))
+            .start_handler(move |_| shared.clone().bind_to_thread())
+            .spawn_handler(spawn);
+        match builder.build() {
+            Ok(pool) => Ok(Threads {
+                pool: pool.into(),
+                budget,
+            }),
             Err(cause) => Err(Error::new(
                 ErrorKind::Io,
                 format!("cannot start a thread: {cause}"),
@@ -30,7 +55,7 @@ impl Threads {
     /// error.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T, Error> {
         let work = Mutex::new(Some(work));
-        let mut outcomes = self.0.broadcast(|thread| {
+        let mut outcomes = self.pool.broadcast(|thread| {
             if thread.index() != 0 {
                 return None;
             }
@@ -43,7 +68,17 @@ impl Threads {
         let outcome = outcomes
             .swap_remove(0)
             .expect("the first thread has run the work");
-        outcome.map_err(Error::from_internal)
+        match (
+            self.budget.take_refusal(),
+            outcome.map_err(Error::from_internal),
+        ) {
+            // The work's own error also names the node.
+            (Some(refusal), Err(own)) if own.diagnostic().code == refusal.diagnostic().code => {
+                Err(own)
+            }
+            (Some(refusal), _) => Err(refusal),
+            (None, outcome) => outcome,
+        }
     }
 }
 

@@ -28,11 +28,7 @@ impl<T: Pod> AsRef<[u8]> for Owned<T> {
 impl Tensor {
     pub fn from_vec<T: Element>(shape: &[usize], values: Vec<T>) -> Tensor {
         assert_eq!(values.len(), shape.iter().product::<usize>());
-        Tensor::new(
-            T::DTYPE,
-            shape,
-            Data::Stored(Bytes::from_owner(Owned(values))),
-        )
+        Tensor::computed(T::DTYPE, shape, Bytes::from_owner(Owned(values)))
     }
 
     pub fn vector<T: Element>(values: Vec<T>) -> Tensor {
@@ -80,7 +76,7 @@ impl Tensor {
             &mut bytemuck::cast_slice_mut(&mut words)[..self.byte_len()],
         );
         let bytes = Bytes::from_owner(Owned(words)).slice(..self.byte_len());
-        Tensor::new(self.dtype, &self.shape, Data::Stored(bytes))
+        Tensor::computed(self.dtype, &self.shape, bytes)
     }
 
     /// The value that every element of a non-empty real tensor has.

@@ -22,9 +22,9 @@ impl Eq for Tensor {}
 
 fn same_data(a: &Data, b: &Data) -> bool {
     match (a, b) {
-        (Data::Stored(a), Data::Stored(b)) | (Data::Splat(a), Data::Splat(b)) => {
-            std::ptr::eq(&**a, &**b) || a == b
-        }
+        (Data::Stored(a), Data::Stored(b))
+        | (Data::Splat(a), Data::Splat(b))
+        | (Data::Filled(a), Data::Filled(b)) => std::ptr::eq(&**a, &**b) || a == b,
         (Data::Strings(a), Data::Strings(b)) => a == b,
         (Data::Strided(a), Data::Strided(b)) => a.layout == b.layout && a.base == b.base,
         (Data::Scaled(a), Data::Scaled(b)) => a == b,
@@ -51,7 +51,7 @@ impl Hash for Data {
                 bytes[..HASHED_END_BYTES].hash(state);
                 bytes[bytes.len() - HASHED_END_BYTES..].hash(state);
             }
-            Data::Stored(bytes) | Data::Splat(bytes) => bytes.hash(state),
+            Data::Stored(bytes) | Data::Splat(bytes) | Data::Filled(bytes) => bytes.hash(state),
             Data::Strings(strings) => strings.hash(state),
             Data::Rounded(conversion) | Data::Restored(conversion) => conversion.base.hash(state),
             Data::Strided(view) => (&view.layout, &view.base).hash(state),

@@ -1,6 +1,6 @@
 //! Mapped files, whose pages can be handed back once they have been read.
 
-use super::{Data, Tensor};
+use super::Tensor;
 use bytes::Bytes;
 use memmap2::Mmap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -56,13 +56,10 @@ pub fn release(bytes: &[u8]) {
 impl Tensor {
     /// Calls [`release`] on the data that the tensor is made from.
     pub fn release(&self) {
-        match &self.content.data {
-            Data::Stored(bytes) => release(bytes),
-            Data::Strided(view) => view.base.release(),
-            Data::Rounded(conversion) | Data::Restored(conversion) => conversion.base.release(),
-            Data::Scaled(scaled) => scaled.base.release(),
-            Data::Cast(base) => base.release(),
-            Data::Strings(_) | Data::Splat(_) => {}
+        if let Some(bytes) = self.stored() {
+            release(bytes);
+        } else if let Some(base) = self.content.data.base() {
+            base.release();
         }
     }
 }

@@ -4,6 +4,7 @@
 //! a recipe itself. [`Tensor::read`] computes any range of its elements, so the writer can run it in chunks on all cores.
 
 mod dtype;
+mod editing;
 mod element;
 mod identity;
 mod layout;
@@ -22,6 +23,7 @@ pub use quantized::Quantization;
 pub use simd::{map_vectorized, vectorized};
 pub use strided::Span;
 
+use crate::budget::Charge;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -34,6 +36,8 @@ compile_error!("tf2lite uses little-endian file data in place");
 /// Recipes with a result up to this size run at once: keeping them would cost more than running them.
 const EAGER_BYTES: usize = 4096;
 
+/// Running a recipe recurses into its base, so a deeper one runs at once.
+const MAX_RECIPE_DEPTH: u8 = 32;
 /// The runtime counts elements in 32 bits.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 /// TensorFlow's own limit.
@@ -51,6 +55,11 @@ struct Content {
     data: Data,
     /// Kept, because every round of the optimizer asks for it.
     hash: OnceLock<u64>,
+    /// How many recipes lie on top of each other here.
+    depth: u8,
+    /// The bytes that it adds to a job: none for a view of a file or of another tensor.
+    own_bytes: usize,
+    charge: OnceLock<Option<Charge>>,
 }
 
 /// A row-major sequence of elements. It does not depend on the tensor's shape, so reshaping is free.
@@ -61,11 +70,36 @@ enum Data {
     Strings(Vec<Bytes>),
     /// One element, repeated.
     Splat(Bytes),
+    /// The first elements, of which the last is repeated to the end.
+    Filled(Bytes),
     Strided(Strided),
     Scaled(scaled::Scaled),
     Cast(Tensor),
     Rounded(quantized::Conversion),
     Restored(quantized::Conversion),
+}
+
+impl Data {
+    /// What a recipe is made from.
+    fn base(&self) -> Option<&Tensor> {
+        match self {
+            Data::Strided(view) => Some(&view.base),
+            Data::Rounded(conversion) | Data::Restored(conversion) => Some(&conversion.base),
+            Data::Scaled(scaled) => Some(&scaled.base),
+            Data::Cast(base) => Some(base),
+            Data::Stored(_) | Data::Strings(_) | Data::Splat(_) | Data::Filled(_) => None,
+        }
+    }
+
+    /// How much of `byte_len` nothing else accounts for.
+    fn own_bytes(&self, byte_len: usize) -> usize {
+        match self {
+            Data::Filled(_) => byte_len,
+            Data::Strided(view) => byte_len.saturating_sub(view.base.byte_len()),
+            Data::Strings(strings) => size_of_val(&strings[..]),
+            _ => 0,
+        }
+    }
 }
 
 pub fn check_rank(rank: usize) -> Result<()> {
@@ -91,23 +125,64 @@ pub fn checked_len(shape: &[usize]) -> Result<usize> {
 
 impl Tensor {
     fn new(dtype: DType, shape: &[usize], data: Data) -> Tensor {
+        let content = Content {
+            depth: data.base().map_or(0, |base| base.content.depth + 1),
+            own_bytes: data.own_bytes(shape.iter().product::<usize>() * dtype.size()),
+            data,
+            hash: OnceLock::new(),
+            charge: OnceLock::new(),
+        };
         Tensor {
             dtype,
             shape: shape.into(),
-            content: Arc::new(Content {
-                data,
-                hash: OnceLock::new(),
-            }),
+            content: Arc::new(content),
         }
+    }
+
+    /// Elements that have just been computed.
+    fn computed(dtype: DType, shape: &[usize], bytes: Bytes) -> Tensor {
+        let own_bytes = bytes.len();
+        let mut tensor = Tensor::new(dtype, shape, Data::Stored(bytes));
+        Arc::get_mut(&mut tensor.content)
+            .expect("it is new")
+            .own_bytes = own_bytes;
+        tensor
     }
 
     fn recipe(dtype: DType, shape: &[usize], data: Data) -> Tensor {
         let lazy = Tensor::new(dtype, shape, data);
-        if lazy.byte_len() <= EAGER_BYTES {
-            lazy.materialized()
-        } else {
-            lazy
+        if lazy.byte_len() > EAGER_BYTES && lazy.content.depth <= MAX_RECIPE_DEPTH {
+            return lazy;
         }
+        let result = lazy.materialized();
+        if lazy.content.depth > MAX_RECIPE_DEPTH {
+            lazy.forget_bases();
+        }
+        result
+    }
+
+    /// Frees what running the recipe has left in the views below it.
+    fn forget_bases(&self) {
+        for tensor in std::iter::successors(Some(self), |tensor| tensor.content.data.base()) {
+            if let Data::Strided(view) = &tensor.content.data {
+                view.forget_base();
+            }
+        }
+    }
+
+    /// Counts the tensor against the job's budget, for as long as it lives.
+    pub fn charge(&self) {
+        let content = &self.content;
+        if content.own_bytes > 0 {
+            content
+                .charge
+                .get_or_init(|| Charge::new(content.own_bytes as u64));
+        }
+    }
+
+    /// `listed` has fewer elements than `shape`, and its last one fills the rest.
+    pub fn filled(listed: &Tensor, shape: &[usize]) -> Tensor {
+        Tensor::recipe(listed.dtype, shape, Data::Filled(listed.bytes()))
     }
 
     /// Wraps little-endian, row-major bytes without copying them.
@@ -190,7 +265,7 @@ impl Tensor {
     pub fn materialized(&self) -> Tensor {
         match &self.content.data {
             Data::Stored(_) | Data::Strings(_) => self.clone(),
-            _ => Tensor::new(self.dtype, &self.shape, Data::Stored(self.bytes())),
+            _ => Tensor::computed(self.dtype, &self.shape, self.bytes()),
         }
     }
 
@@ -201,9 +276,13 @@ impl Tensor {
             _ if out.is_empty() => {}
             Data::Strings(_) => {}
             Data::Stored(bytes) => out.copy_from_slice(&bytes[start * size..][..out.len()]),
-            Data::Splat(element) => out
-                .chunks_exact_mut(size)
-                .for_each(|slot| slot.copy_from_slice(element)),
+            Data::Splat(element) => repeat_into(out, element),
+            Data::Filled(listed) => {
+                let ahead = listed.get(start * size..).unwrap_or_default();
+                let (head, rest) = out.split_at_mut(ahead.len().min(out.len()));
+                head.copy_from_slice(&ahead[..head.len()]);
+                repeat_into(rest, &listed[listed.len() - size..]);
+            }
             Data::Strided(view) => view.read(start, out),
             Data::Rounded(rounding) => rounding.read_rounded(self.dtype, start, out),
             Data::Restored(restoring) => restoring.read_restored(start, out),
@@ -267,6 +346,15 @@ impl Tensor {
             sources[source].read(start, &mut bytes[filled..][..len * dtype.size()]);
             filled += len * dtype.size();
         }
-        Tensor::new(dtype, shape, Data::Stored(bytes.into()))
+        Tensor::computed(dtype, shape, bytes.into())
+    }
+}
+
+fn repeat_into(out: &mut [u8], element: &[u8]) {
+    if element.iter().all(|&byte| byte == element[0]) {
+        return out.fill(element[0]);
+    }
+    for slot in out.chunks_exact_mut(element.len()) {
+        slot.copy_from_slice(element);
     }
 }

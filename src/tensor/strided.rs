@@ -3,7 +3,8 @@
 use super::layout::Layout;
 use super::{DType, Data, Tensor};
 use bytes::Bytes;
-use std::sync::OnceLock;
+use std::borrow::Cow;
+use std::sync::{Mutex, PoisonError};
 
 /// The indices `start`, `start + step`, ... of one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +29,7 @@ pub(super) struct Strided {
     pub base: Tensor,
     pub layout: Layout,
     /// A base that is itself a recipe runs once, not once per chunk.
-    base_bytes: OnceLock<Bytes>,
+    base_bytes: Mutex<Option<Bytes>>,
 }
 
 impl Tensor {
@@ -96,7 +97,7 @@ impl Tensor {
         let view = Strided {
             base: self.clone(),
             layout,
-            base_bytes: OnceLock::new(),
+            base_bytes: Mutex::default(),
         };
         Tensor::recipe(dtype, &shape, Data::Strided(view))
     }
@@ -113,11 +114,27 @@ impl Strided {
         }
     }
 
-    fn read_sized<const SIZE: usize>(&self, start: usize, out: &mut [u8]) {
-        let (source, _) = self
+    pub fn forget_base(&self) {
+        self.base_bytes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
+    }
+
+    fn base_bytes(&self) -> Cow<'_, Bytes> {
+        if let Some(bytes) = self.base.stored() {
+            return Cow::Borrowed(bytes);
+        }
+        let mut kept = self
             .base_bytes
-            .get_or_init(|| self.base.bytes())
-            .as_chunks::<SIZE>();
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        Cow::Owned(kept.get_or_insert_with(|| self.base.bytes()).clone())
+    }
+
+    fn read_sized<const SIZE: usize>(&self, start: usize, out: &mut [u8]) {
+        let source = self.base_bytes();
+        let (source, _) = source.as_chunks::<SIZE>();
         let (out, _) = out.as_chunks_mut();
         self.layout.merged().copy(source, start, out);
     }

@@ -41,6 +41,7 @@ pub struct Program {
     pub shape_trust: ShapeTrust,
     folder: PathBuf,
     is_made_of_links: bool,
+    has_dataflow_control: bool,
 
     bindings: Bindings,
     checkpoint: RefCell<Option<Checkpoint>>,
@@ -76,6 +77,7 @@ impl Program {
             init: init_node(&meta, &names, located.is_saved_model),
             assets: asset_nodes(&meta, &names),
             warnings,
+            has_dataflow_control: raise::has_dataflow_control(&root),
             root,
             library,
             folder: located.folder().into(),
@@ -92,7 +94,7 @@ impl Program {
         fed: &FxHashMap<Port, T>,
     ) -> Result<Cow<'_, Function>> {
         let mut root = Cow::Borrowed(&self.root);
-        if raise::has_dataflow_control(&root) {
+        if self.has_dataflow_control {
             raise::raise(
                 root.to_mut(),
                 roots,

@@ -76,6 +76,9 @@ fn drop_example_parsers(
     graph: &Function,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<()> {
+    if !graph.nodes.iter().any(is_example_parser) {
+        return Ok(());
+    }
     for dropped in signatures.extract_if(.., |signature| parses_examples(signature, graph)) {
         let key = dropped.key.unwrap_or_default();
         let warning = diagnostic!(
@@ -216,7 +219,11 @@ fn needed_nodes<'a>(
 }
 
 fn parses_examples(signature: &Signature, graph: &Function) -> bool {
-    needed_nodes(signature, graph).any(|(_, node)| node.op.starts_with("ParseExample"))
+    needed_nodes(signature, graph).any(|(_, node)| is_example_parser(node))
+}
+
+fn is_example_parser(node: &Node) -> bool {
+    node.op.starts_with("ParseExample")
 }
 
 /// `base` is the stored signature, whose names the options may use and which supplies what they leave out.

@@ -8,9 +8,6 @@ use bytes::Bytes;
 
 /// Each string of a constant takes memory, however few bytes describe it.
 const MAX_STRINGS: usize = 1 << 24;
-/// Likewise the end of a constant that lists only its first few values.
-const MAX_REPEATED_BYTES: usize = 1 << 30;
-
 /// The number of a reference variable's dtype is that of its elements plus this.
 pub const REFERENCE_OFFSET: i32 = 100;
 
@@ -74,6 +71,9 @@ pub fn constant(proto: &proto::Tensor) -> Result<Tensor> {
         ),
         _ => {}
     }
+    if dtype == DType::String {
+        crate::budget::admit_constants((len * size_of::<Bytes>()) as u64, 0)?;
+    }
     if !proto.tensor_content.is_empty() {
         return match dtype {
             DType::String => strings(&shape, proto.tensor_content.clone(), 0),
@@ -91,12 +91,9 @@ fn filled(listed: Tensor, shape: &[usize]) -> Result<Tensor> {
         1 => listed.reshaped(&[]).broadcast(shape),
         count if count == len => listed.reshaped(shape),
         count if count > len => listed.take(shape, len, [0]),
+        _ if listed.dtype() != DType::String => Tensor::filled(&listed, shape),
         count => {
             let missing = len - count;
-            ensure!(
-                missing * listed.dtype().size() <= MAX_REPEATED_BYTES,
-                "repeating its last value to fill {shape:?} is past the limit of {MAX_REPEATED_BYTES} bytes"
-            );
             let rest = listed.take(&[], 1, [count - 1]).broadcast(&[missing]);
             Tensor::join(&[listed, rest], shape, [(0, 0, count), (1, 0, missing)])
         }

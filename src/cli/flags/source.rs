@@ -35,6 +35,9 @@ pub struct SourceFlags {
     /// Convert annotated functions through their bodies, so that the app registers nothing
     #[arg(long)]
     no_composites: bool,
+    /// Multiply the bounds on the job's memory and steps, for a model that is refused for them
+    #[arg(long, value_name = "FACTOR")]
+    budget: Option<f64>,
     /// Use only what this kind of device runs, with fixed sizes
     #[arg(long, value_name = "DEVICE", help_heading = "Where it must run")]
     target: Option<Device>,
@@ -79,6 +82,7 @@ impl SourceFlags {
             target: self.target.map(Target::from),
             min_runtime: self.min_runtime.clone(),
             threads,
+            budget: self.budget,
             ..Options::default()
         }
     }

@@ -120,8 +120,8 @@ impl<'a> Analysis<'a> {
             }
         }
         // An op that this analysis does not follow may run a graph on anything.
-        for index in 0..module.graphs.len() {
-            let is_entry = module.entries.iter().any(|entry| entry.graph == index);
+        for (index, entries) in module.entries_by_graph().iter().enumerate() {
+            let is_entry = !entries.is_empty();
             let callers = &analysis.graphs[index].callers;
             let is_opaque =
                 |place: &Place| !is_followed(module, module.graphs[place.graph].op(place.op));

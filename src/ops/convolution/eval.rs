@@ -21,6 +21,9 @@ const LANES: usize = 16;
 /// Input pixels per product of a transposed convolution, where only the product runs in parallel.
 const TRANSPOSED_BLOCK: usize = 8 * BLOCK;
 
+const OUTPUTS_LAST: [usize; 4] = [1, 2, 3, 0];
+const OUTPUTS_FIRST: [usize; 4] = [3, 0, 1, 2];
+
 fn channels(shape: &[usize]) -> usize {
     shape[shape.len() - 1]
 }
@@ -40,6 +43,7 @@ fn by_blocks(s: &Site, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor
         fill(index * block_pixels, block);
         finish.apply(block);
     });
+
     Ok(Tensor::from_vec(&shape, out))
 }
 
@@ -93,18 +97,31 @@ fn add_and_clamp(values: &mut [f32], terms: &[f32], low: f32, high: f32) {
 
 /// The filter's axes are the outputs, the height, the width and the inputs of one group.
 pub fn conv_2d(s: &Site) -> Result<Tensor> {
-    let filter = floats(s.tensor(FILTER))?;
     let shape = s.tensor(FILTER).shape();
     let groups = channels(s.tensor(INPUT).shape()) / channels(shape);
     let group_outputs = shape[0] / groups;
     let patch_len: usize = shape[1..].iter().product();
 
-    let mut weights = Vec::new();
-    for group in 0..groups {
-        let values = &filter[group * group_outputs * patch_len..];
-        weights.push(Matrix::new(values, group_outputs, patch_len).transposed());
-    }
+    // The product is fastest with the outputs last. A prepared filter lies that way already.
+    let filter = s.tensor(FILTER).permuted(&OUTPUTS_LAST);
+    let filter = floats(&filter)?;
+    let filter = Matrix::new(&filter, patch_len, shape[0]);
+    let of_group = |group: usize| {
+        filter.part(
+            0..patch_len,
+            group * group_outputs..(group + 1) * group_outputs,
+        )
+    };
+    let weights: Vec<_> = (0..groups).map(of_group).collect();
     convolve(s, &shape[1..3], &weights)
+}
+
+/// The same filter of a CONV_2D, in memory of its own that is laid out for many evaluations.
+pub fn prepared_filter(filter: &Tensor) -> Tensor {
+    filter
+        .permuted(&OUTPUTS_LAST)
+        .copied()
+        .permuted(&OUTPUTS_FIRST)
 }
 
 /// The filter's axes are the three spatial ones, the inputs and the outputs.
@@ -140,22 +157,27 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
         // Taps on the padding are never written, and stay zero for every group.
         let mut patches = vec![0.0; pixels * patch_len];
         for (group, &weights) in groups.iter().enumerate() {
-            for (pixel, patch) in (first..).zip(patches.chunks_mut(patch_len.max(1))) {
-                taps.for_runs(pixel, |tap, source, run| {
+            for stretch in taps.stretches(first..first + pixels) {
+                let patches = &mut patches[(stretch.start - first) * patch_len..]
+                    [..stretch.len() * patch_len];
+                taps.for_runs(stretch.start, |tap, source, run| {
                     // Neighbouring pixels are one copy, unless other groups' channels lie between them.
                     let together = if groups.len() == 1 && taps.spacing() == 1 {
                         run
                     } else {
                         1
                     };
+                    let len = together * depth;
                     for step in (0..run).step_by(together) {
-                        let values = &x
-                            [(source + step * taps.spacing()) * inputs + group * depth..]
-                            [..together * depth];
-                        patch[(tap + step) * depth..][..values.len()].copy_from_slice(values);
+                        let x = &x[(source + step * taps.spacing()) * inputs + group * depth..];
+                        for (pixel, patch) in patches.chunks_mut(patch_len.max(1)).enumerate() {
+                            let values = &x[pixel * taps.stride() * inputs..][..len];
+                            patch[(tap + step) * depth..][..len].copy_from_slice(values);
+                        }
                     }
                 });
             }
+
             let patches = Matrix::new(&patches, pixels, patch_len);
             let group_out = &mut out[group * outputs / groups.len()..];
             multiply(patches, weights, group_out, outputs);
@@ -182,32 +204,38 @@ pub fn depthwise(s: &Site) -> Result<Tensor> {
             #[inline(always)]
             || {
                 let mut window = Vec::with_capacity(taps.count());
-                for (pixel, sums) in (first..).zip(out.chunks_mut(outputs)) {
+                for stretch in taps.stretches(first..first + out.len() / outputs) {
                     window.clear();
                     taps.for_taps(
-                        pixel,
+                        stretch.start,
                         #[inline(always)]
                         |tap, source| {
                             window.push([
-                                &x[source * outputs..][..outputs],
+                                &x[source * outputs..],
                                 &filter[tap * outputs..][..outputs],
                             ]);
                         },
                     );
-                    sum_window(sums, &window);
+                    let sums =
+                        &mut out[(stretch.start - first) * outputs..][..stretch.len() * outputs];
+                    sum_windows(sums, &window, outputs, taps.stride() * outputs);
                 }
             },
         )
     })
 }
 
-/// `window` has an input pixel and its weights for each tap, both with as many channels as `sums`.
+/// For each tap, `window` has the input from its first pixel on, and its weights. The next pixel's input is `shift` further.
 #[inline(always)]
-fn sum_window(sums: &mut [f32], window: &[[&[f32]; 2]]) {
-    let mut first = 0;
-    first = sum_channels::<{ 3 * LANES }>(sums, window, first);
-    first = sum_channels::<LANES>(sums, window, first);
-    sum_channels::<1>(sums, window, first);
+fn sum_windows(sums: &mut [f32], window: &[[&[f32]; 2]], channels: usize, shift: usize) {
+    for (pixel, sums) in sums.chunks_mut(channels).enumerate() {
+        let shift = pixel * shift;
+        let mut first = 0;
+        first = sum_channels::<{ 6 * LANES }>(sums, window, shift, first);
+        first = sum_channels::<{ 2 * LANES }>(sums, window, shift, first);
+        first = sum_channels::<{ LANES / 2 }>(sums, window, shift, first);
+        sum_channels::<1>(sums, window, shift, first);
+    }
 }
 
 /// Sums the channels from `first` on, `N` at a time, and returns the first of those that are left.
@@ -215,12 +243,13 @@ fn sum_window(sums: &mut [f32], window: &[[&[f32]; 2]]) {
 fn sum_channels<const N: usize>(
     sums: &mut [f32],
     window: &[[&[f32]; 2]],
+    shift: usize,
     mut first: usize,
 ) -> usize {
     while let Some(results) = sums[first..].first_chunk_mut::<N>() {
         let mut totals = [0.0; N];
         for [values, weights] in window {
-            let values = &values[first..first + N];
+            let values = &values[shift + first..][..N];
             let weights = &weights[first..first + N];
             for lane in 0..N {
                 totals[lane] += values[lane] * weights[lane];

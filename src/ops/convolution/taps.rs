@@ -93,6 +93,29 @@ impl Taps {
         self.0[2].dilation
     }
 
+    /// Splits `pixels` into stretches of neighbours whose windows have the same taps, each [`Taps::stride`] further on.
+    pub fn stretches(&self, mut pixels: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let width = self.0[2];
+        let reach = (width.size - 1) * width.dilation;
+        let whole_end = (width.margin + width.input)
+            .saturating_sub(reach)
+            .div_ceil(width.stride)
+            .min(width.output);
+        std::iter::from_fn(move || {
+            let first = pixels.next()?;
+            let x = first % width.output;
+            if x * width.stride >= width.margin && x < whole_end {
+                pixels.start = pixels.end.min(first + whole_end - x);
+            }
+            Some(first..pixels.start)
+        })
+    }
+
+    /// How many input pixels lie from one window to the next in its row.
+    pub fn stride(&self) -> usize {
+        self.0[2].stride
+    }
+
     /// Calls `visit` with each tap of the window of an output pixel, and the input pixel under it. Padding is skipped.
     #[inline(always)] // into each instruction set's copy of the caller
     pub fn for_taps(&self, pixel: usize, mut visit: impl FnMut(usize, usize)) {

@@ -8,8 +8,9 @@ use crate::ops::row::version_if;
 use crate::ops::shapes::{may_equal, may_fit_into, shapes_may_equal};
 use crate::ops::{Class, Limit, Row, Site};
 use crate::schema::Code;
-use crate::tensor::{DType, DType::*, Tensor, row_major_strides};
+use crate::tensor::{DType, DType::*, Tensor};
 use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeMap;
 
 // The operands of DYNAMIC_UPDATE_SLICE. MATRIX_SET_DIAG has the first two, with the diagonal as its update.
 const INPUT: usize = 0;
@@ -58,10 +59,18 @@ fn overwritten(base: &Tensor, updates: &Tensor, places: impl IntoIterator<Item =
     const FROM_BASE: usize = 0;
     const FROM_UPDATES: usize = 1;
 
-    let mut runs: Vec<_> = (0..base.len()).map(|place| (FROM_BASE, place, 1)).collect();
+    let mut replaced = BTreeMap::new();
     for (index, place) in places.into_iter().enumerate() {
-        runs[place] = (FROM_UPDATES, index % updates.len(), 1);
+        replaced.insert(place, index % updates.len());
     }
+
+    let mut runs = Vec::new();
+    let mut next = 0;
+    for (place, index) in replaced {
+        runs.extend([(FROM_BASE, next, place - next), (FROM_UPDATES, index, 1)]);
+        next = place + 1;
+    }
+    runs.push((FROM_BASE, next, base.len() - next));
 
     let sources = [base.materialized(), updates.materialized()];
     Tensor::join(&sources, base.shape(), runs)
@@ -101,23 +110,39 @@ fn update_slice_limit(s: &Site) -> Option<Limit> {
 }
 
 fn eval_update_slice(s: &Site) -> Result<Tensor> {
-    let x = s.tensor(INPUT);
-    let update = s.tensor(UPDATE);
-    let starts = s.tensor(STARTS).values::<i64>();
+    Ok(updated_slice(
+        s.tensor(INPUT).clone(),
+        s.tensor(UPDATE),
+        s.tensor(STARTS),
+    ))
+}
 
-    // The flat indices that the update covers, built up one axis at a time.
-    let mut places = vec![0];
-    for (axis, stride) in row_major_strides(x.shape()).into_iter().enumerate() {
-        // An update that would stick out is moved back inside.
-        let len = update.shape()[axis];
-        let last_start = x.shape()[axis] - len;
-        let start = starts[axis].clamp(0, last_start as i64) as usize;
-
-        let along_axis =
-            |outer: usize| (start..start + len).map(move |index| outer + index * stride);
-        places = places.into_iter().flat_map(along_axis).collect();
+/// The result of DYNAMIC_UPDATE_SLICE on operands that its row has checked.
+pub fn updated_slice(x: Tensor, update: &Tensor, starts: &Tensor) -> Tensor {
+    // An update that would stick out is moved back inside.
+    let mut corner = Vec::new();
+    for (axis, &start) in starts.values::<i64>().iter().enumerate() {
+        let last_start = x.shape()[axis] - update.shape()[axis];
+        corner.push(start.clamp(0, last_start as i64) as usize);
     }
-    Ok(overwritten(x, update, places))
+    if x.dtype().size() > 0 {
+        return x.patched(update, &corner);
+    }
+
+    // Strings have no bytes to patch, so their numbers stand in.
+    let numbers = |first: usize, like: &Tensor| {
+        Tensor::from_vec(like.shape(), (first as u64..).take(like.len()).collect())
+    };
+    let picks = numbers(0, &x).patched(&numbers(x.len(), update), &corner);
+    let strings = [x.strings(), update.strings()].concat();
+    let picks = picks.values::<u64>();
+    Tensor::from_strings(
+        x.shape(),
+        picks
+            .iter()
+            .map(|&pick| strings[pick as usize].clone())
+            .collect(),
+    )
 }
 
 fn infer_sparse_to_dense(s: &Site) -> Result<Type> {

@@ -128,7 +128,7 @@ impl<'a> Simulation<'a> {
                 *result = rounding.apply(result);
             }
         }
-        run.store(op, results, &mut ignore);
+        run.store(op, results, &mut ignore)?;
         Ok(())
     }
 }

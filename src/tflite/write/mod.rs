@@ -50,8 +50,8 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
         buffers: Buffers::default(),
     };
     let mut lists = ModelLists::default();
-    for index in 0..module.graphs.len() {
-        writer.subgraph_and_signatures(module, index, &mut lists)?;
+    for (graph, entries) in module.graphs.iter().zip(module.entries_by_graph()) {
+        writer.subgraph_and_signatures(graph, entries, &mut lists)?;
     }
     let is_large = writer.buffers.bytes_at_most() > most_inline_bytes;
     lists.metadata = writer.all_metadata(module, is_large);
@@ -118,16 +118,10 @@ impl Writer {
 
     fn subgraph_and_signatures(
         &mut self,
-        module: &Module,
-        index: usize,
+        graph: &Graph,
+        entries: Vec<&Entry>,
         lists: &mut ModelLists,
     ) -> Result<()> {
-        let graph = &module.graphs[index];
-        let entries: Vec<_> = module
-            .entries
-            .iter()
-            .filter(|entry| entry.graph == index)
-            .collect();
         let (tensors, indices) = self.tensors(graph, entries.first().copied())?;
         lists
             .subgraphs

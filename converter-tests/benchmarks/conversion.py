@@ -1,4 +1,4 @@
-"""Times tf2lite, the official converter and cp on the same models: converter-tests/python converter-tests/benchmark.py
+"""Times tf2lite, the official converter and cp on the same models.
 
 Prints a Markdown table, and with --chart draws it. This process imports nothing heavy, because a child's peak memory
 starts from its parent's; TensorFlow and LiteRT run in children of it.
@@ -15,10 +15,15 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-BINARY = ROOT / "target/release/tf2lite"
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("TF2LITE", ROOT / "target/release/tf2lite"))
 MODELS = ["MobileNetV2", "EfficientNetB0", "ResNet50"]
 RUNS = 5
+
+
+def build() -> None:
+    if "TF2LITE" not in os.environ:
+        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
 
 
 def export(name: str, folder: str) -> None:
@@ -114,7 +119,7 @@ def main() -> None:
     if options.child:
         globals()[options.child[0]](*options.child[1:])
         return
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    build()
     print("| Model | cp | tf2lite | Official | Its `convert()` alone | Speed-up | Inference, ours / official |")
     print("| --- " * 7 + "|")
     times = {}

@@ -1,0 +1,131 @@
+"""Small files that ask for huge jobs, and loops that fill long lists."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import runtime
+import tensorflow as tf
+from harness import BINARY, check, convert, freeze, normal, refusal, scratch_path, tf2lite, write_graph
+
+
+def capped(megabytes, *arguments):
+    command = ["bash", "-c", f'ulimit -d {megabytes << 10}; exec "$@"', "-", BINARY, *map(str, arguments)]
+    return subprocess.run([*command, "--threads", "2"], capture_output=True, text=True, timeout=100)
+
+
+def filled_constants(count, size):
+    graph = tf.Graph()
+    with graph.as_default():
+        y = tf.compat.v1.placeholder(tf.float32, [size])
+        for number in range(count):
+            value = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto([1.0, 2.0 + number], shape=[size]))
+            attrs = {"value": value, "dtype": tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)}
+            y = tf.tanh(y * graph.create_op("Const", [], [tf.float32], attrs=attrs).outputs[0])
+    return write_graph(graph.as_graph_def())
+
+
+def test_filled_constants_count_together():
+    model = filled_constants(20, 20_000)
+    done = tf2lite("convert", model, "-o", scratch_path(), "--budget", 0.001, "--json")
+    assert "over_budget" in done.stdout and "--budget" in done.stderr
+
+    x = normal(20_000)
+    (got,) = runtime.run(convert(model).path, [(None, {"0": x})])
+    for number in range(20):
+        x = np.tanh(x * np.float32([1] + [2 + number] * 19_999))
+    np.testing.assert_allclose(got["0"], x, atol=1e-4)
+
+
+def doubled(times):
+    def double(x):
+        constant = tf.constant(normal(64))
+        for _ in range(times):
+            constant = tf.concat([constant, -constant], 0)
+        return x + constant
+
+    return freeze(double, normal(1))
+
+
+def test_constants_that_double():
+    assert "the model's constants grow past the budget" in refusal(*doubled(14), "--budget", 0.002)
+    assert convert(*doubled(14), "--budget", 0.1).report["bytes"] > 4 << 20
+
+
+def test_copies_of_one_constant_count_in_the_file():
+    weights = normal(128, 128)
+
+    def fan_out(x):
+        shared = tf.constant(weights)
+        return [x @ (shared * normal(128)) for _ in range(60)]
+
+    assert "budget" in refusal(*freeze(fan_out, normal(1, 128)), "--budget", 0.001)
+
+
+def test_nested_loops_count_together():
+    def nest(x, depth=3):
+        step = (lambda y: nest(y, depth - 1)) if depth > 1 else tf.sin
+        return tf.while_loop(lambda i, _: i < 1000, lambda i, y: (i + 1, step(y)), (0, x))[1]
+
+    source = freeze(nest, normal(4))
+    done = tf2lite("verify", source[0], convert(*source).path, *source[1:], "--budget", 0.001)
+    assert done.returncode == 2 and "one run of the model goes past the budget" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: tf.reduce_sum(tf.tanh(tf.tile(x, [40_000, 40_000]))), "grow past the budget"),
+        (lambda x: tf.reduce_sum(tf.tanh(tf.tile(x, [20_000, 20_000]))), "there is no memory"),
+    ],
+)
+def test_huge_tensors_in_a_run(function, words):
+    source = freeze(function, normal(1, 1))
+    done = capped(2048, "verify", source[0], convert(*source).path, *source[1:])
+    assert done.returncode == 2 and words in done.stderr, done.stderr
+
+
+def test_one_huge_product_is_refused_before_it_starts():
+    def multiply(x):
+        square = tf.tile(x, [2000, 2000])
+        return square @ square
+
+    source = freeze(multiply, normal(1, 1))
+    done = tf2lite("verify", source[0], convert(*source).path, *source[1:], "--budget", 0.005)
+    assert done.returncode == 2 and "steps" in done.stderr
+
+
+def test_a_long_chain_of_recipes_keeps_its_value():
+    weights = normal(40, 40)
+    scale = 1 + normal(40) / 100
+
+    def chain(x):
+        scaled = tf.constant(weights)
+        for _ in range(300):
+            scaled = tf.transpose(scaled * scale)
+        return x @ scaled
+
+    check(chain, normal(2, 40))
+
+
+@pytest.mark.parametrize("options", [{"size": 600}, {"size": 0, "dynamic_size": True}])
+def test_filling_a_list_takes_steps_by_the_row(options):
+    def collect(x):
+        start = (0, x, tf.TensorArray(tf.float32, element_shape=[1024], **options))
+        end = tf.while_loop(lambda i, *_: i < 600, lambda i, y, rows: (i + 1, tf.sin(y), rows.write(i, y)), start)
+        return end[2].stack()
+
+    # Copying the list for each row would take over 180,000 steps.
+    check(collect, normal(1024), flags=["--budget", 0.003])
+
+
+def test_a_list_that_is_read_again_is_not_changed_in_place():
+    def update(x, row):
+        before = tf.tanh(x)
+        return tf.tensor_scatter_nd_update(before, [[1]], row), tf.concat([before, row], 0), -before
+
+    check(update, normal(3, 4), normal(1, 4))
+
+
+def test_a_budget_must_be_positive():
+    assert "--budget must be above 0" in refusal(*freeze(tf.tanh, normal(2)), "--budget", 0)

@@ -1,0 +1,98 @@
+//! What evaluating an op costs, in the units of a job's budget.
+
+use super::{Class, Roles, known_row};
+use crate::ir::Attrs;
+use crate::schema::Code;
+use crate::schema::keys::{ADJ_X, FILTER_HEIGHT, FILTER_WIDTH};
+use crate::tensor::Tensor;
+
+// A step is about a microsecond.
+const ELEMENTS_PER_STEP: u64 = 1 << 10;
+const MULTIPLY_ADDS_PER_STEP: u64 = 1 << 16;
+
+/// What the operands tell of an op's cost.
+pub struct Work {
+    read_elements: u64,
+    /// Multiply-adds for each element of the result, and those that do not depend on it.
+    depth: u64,
+    multiply_adds: u64,
+}
+
+impl Work {
+    pub fn of<'a>(
+        code: Code,
+        attrs: &Attrs,
+        operands: impl Iterator<Item = Option<&'a Tensor>>,
+    ) -> Work {
+        let operands: smallvec::SmallVec<[_; 4]> = operands.collect();
+        let shape = |index: usize| {
+            operands
+                .get(index)
+                .copied()
+                .flatten()
+                .map_or(&[][..], Tensor::shape)
+        };
+        let count = |index: usize| shape(index).iter().product::<usize>() as u64;
+        let from_last = |index: usize, steps: usize| {
+            shape(index)
+                .iter()
+                .rev()
+                .nth(steps)
+                .map_or(1, |&extent| extent.max(1) as u64)
+        };
+        let first = |index: usize| {
+            shape(index)
+                .first()
+                .map_or(1, |&extent| extent.max(1) as u64)
+        };
+
+        let row = known_row(code);
+        let roles = row.map_or(&Roles::NONE, |row| &row.roles);
+        let weights = roles.weights.start;
+        let depth = match code {
+            Code::Conv2d | Code::FullyConnected => count(weights) / first(weights),
+            Code::Conv3d | Code::DepthwiseConv2d => count(weights) / from_last(weights, 0),
+            Code::BatchMatmul => from_last(0, attrs.get(ADJ_X).into()),
+            Code::AveragePool2d | Code::MaxPool2d | Code::L2Pool2d => {
+                let window = attrs
+                    .get(FILTER_HEIGHT)
+                    .saturating_mul(attrs.get(FILTER_WIDTH));
+                window.unsigned_abs().min(from_last(0, 1) * from_last(0, 2))
+            }
+            _ => 0,
+        };
+        let multiply_adds = match (code, roles.input) {
+            // These apply all their weights at each position of their input.
+            (
+                Code::TransposeConv | Code::Conv3dTranspose | Code::UnidirectionalSequenceLstm,
+                Some(input),
+            ) => {
+                let positions = count(input) / from_last(input, 0);
+                positions.saturating_mul(roles.weights.clone().map(count).sum())
+            }
+            _ => 0,
+        };
+
+        let reads_all = row.is_some_and(|row| row.class == Class::Other)
+            && !matches!(code, Code::Shape | Code::Rank | Code::EmbeddingLookup);
+        let read_elements = if reads_all {
+            (0..operands.len()).map(count).sum()
+        } else {
+            0
+        };
+        Work {
+            read_elements,
+            depth,
+            multiply_adds,
+        }
+    }
+
+    /// The steps beyond the one that every op takes, if it writes `written` elements.
+    pub fn steps(&self, written: u64) -> u64 {
+        let multiply_adds = self
+            .depth
+            .saturating_mul(written)
+            .saturating_add(self.multiply_adds);
+        (self.read_elements + written) / ELEMENTS_PER_STEP + multiply_adds / MULTIPLY_ADDS_PER_STEP
+    }
+}
