@@ -74,6 +74,7 @@ mod budget;
 mod check;
 #[cfg(feature = "cli")]
 mod cli;
+mod compose;
 mod conform;
 mod data;
 mod diagnostic;
@@ -83,6 +84,7 @@ mod files;
 mod firmware;
 mod flexbuffer;
 mod ir;
+mod keras;
 mod kernels;
 mod legalize;
 mod metadata;

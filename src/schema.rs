@@ -44,6 +44,7 @@ pub enum Scalar {
 }
 
 /// Names an option and carries its Rust type and its default.
+#[derive(Clone, Copy)]
 pub struct Key<T> {
     pub name: &'static str,
     pub default: i64,

@@ -185,11 +185,11 @@ fn compare_with_source(
     let conform = |module: &mut Module| conform::conform(module, &mut Findings::default());
 
     let mut compare = |module: &Module, is_conformed: bool| {
-        let Form::TensorFlow(located) = &source.form else {
+        let Form::Original(original) = &source.form else {
             return check::compare_results(&Reference::fixed(module), model, &data, comparison);
         };
         let at_sizes = |sizes: &InputSizes| {
-            let mut module = pipeline::legalize_at(located, &options.source, sizes)?;
+            let mut module = pipeline::legalize_at(original, &options.source, sizes)?;
             if is_conformed {
                 conform(&mut module)?;
             }

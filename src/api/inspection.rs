@@ -7,8 +7,9 @@ use crate::conform;
 use crate::error::{Error, error};
 use crate::ir::Module;
 use crate::kernels::{Blocked, Obstacle, Platform};
+use crate::pipeline::Original;
 use crate::pipeline::{self, Options, Threads, Until};
-use crate::tf::{self, Located, Outline};
+use crate::tf::Outline;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ pub enum Format {
     GraphDef,
     /// A `.tflite` file.
     Tflite,
+    /// A `.keras` or `.h5` file.
+    Keras,
 }
 
 impl Format {
@@ -32,6 +35,7 @@ impl Format {
             Format::SavedModel => "SavedModel",
             Format::GraphDef => "GraphDef",
             Format::Tflite => "TFLite",
+            Format::Keras => "Keras",
         }
     }
 }
@@ -46,7 +50,7 @@ pub struct Inspection {
     pub model: Result<Report, Error>,
     /// That file's ops, the costliest first.
     pub costs: Vec<OpCost>,
-    /// How often each TensorFlow op occurs.
+    /// How often each of the source's own ops or layers occurs.
     pub tensorflow_ops: BTreeMap<String, usize>,
     /// All the signatures of a SavedModel.
     pub signature_keys: Vec<String>,
@@ -81,7 +85,7 @@ impl Source {
         let threads = Threads::new(options, self.bytes())?;
         let mut inspection = match &self.form {
             Form::Tflite(bytes) => threads.run(|| self.inspect_file(bytes, &platform, options))?,
-            Form::TensorFlow(located) => self.inspect_graph(located, options, &threads)?,
+            Form::Original(original) => self.inspect_graph(original, options, &threads)?,
         };
         if !platform.is_restricted() {
             inspection.obstacles = None;
@@ -137,7 +141,7 @@ impl Source {
 
     fn inspect_graph(
         &self,
-        located: &Located,
+        original: &Original,
         options: &Options,
         threads: &Threads,
     ) -> Result<Inspection, Error> {
@@ -153,11 +157,11 @@ impl Source {
                 .clone())
         });
 
-        let outline = threads.run(|| tf::outline(located, &options.tags))?;
-        let format = if located.is_saved_model {
-            Format::SavedModel
-        } else {
-            Format::GraphDef
+        let outline = threads.run(|| original.outline(&options.tags))?;
+        let format = match original {
+            Original::TensorFlow(located) if located.is_saved_model => Format::SavedModel,
+            Original::TensorFlow(_) => Format::GraphDef,
+            Original::Keras(_) => Format::Keras,
         };
         Ok(Inspection {
             costs,

@@ -40,3 +40,21 @@ pub fn supported_ops() -> Vec<OpFamily> {
 pub fn pass_names() -> Vec<&'static str> {
     crate::pipeline::pass_names().collect()
 }
+
+/// Related layers and ops of Keras that tf2lite converts.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerFamily {
+    /// A heading, such as "Pooling".
+    pub title: &'static str,
+    /// In alphabetical order. The ops of Keras 3 start with `ops.`, and the functions in Keras 2's op layers with `tf.`.
+    pub layers: Vec<String>,
+}
+
+/// Everything that tf2lite converts from a Keras file.
+pub fn supported_layers() -> Vec<LayerFamily> {
+    let families = crate::keras::supported_layers().into_iter();
+    families
+        .map(|(title, layers)| LayerFamily { title, layers })
+        .collect()
+}

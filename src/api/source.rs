@@ -5,8 +5,8 @@ use crate::diagnostic::diagnostic;
 use crate::error::{Error, ErrorKind, kind_of};
 use crate::ir::Module;
 use crate::metadata::{self, Request};
+use crate::pipeline::Original;
 use crate::pipeline::{self, Input, Options, Outcome, Stage, Threads, Until};
-use crate::tf::Located;
 use crate::tflite::{self, Contents};
 use crate::{files, text};
 use anyhow::{Context, Result};
@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 const SIZE_RETRIES: usize = 3;
 
-/// A model to convert or check: a SavedModel or a frozen graph, binary or text, or a `.tflite` file.
+/// A model to convert or check: a SavedModel, a frozen graph, a Keras file or a `.tflite` file.
 pub struct Source {
     pub(super) name: PathBuf,
     pub(super) form: Form,
@@ -24,7 +24,7 @@ pub struct Source {
 }
 
 pub(super) enum Form {
-    TensorFlow(Located),
+    Original(Original),
     Tflite(Bytes),
 }
 
@@ -45,19 +45,22 @@ impl Source {
     /// content. The files are mapped, not read, and must not change while the source or a model made from it is in use.
     pub fn open(path: impl AsRef<Path>) -> Result<Source, Error> {
         let open = |path: &Path| {
-            let file = Located::main_file(path)?;
+            let file = Original::main_file(path)?;
             let mut stamps = files::Stamps::default();
             stamps.add(&file);
             let source = Source::new(path.into(), files::map(&file)?, file)?;
-            if let Form::TensorFlow(located) = &source.form {
-                located.side_files().for_each(|file| stamps.add(&file));
+            if let Form::Original(original) = &source.form {
+                original
+                    .side_files()
+                    .into_iter()
+                    .for_each(|file| stamps.add(&file));
             }
             Ok(Source { stamps, ..source })
         };
         open(path.as_ref()).map_err(Error::from_internal)
     }
 
-    /// A frozen graph or a `.tflite` file that is in memory.
+    /// A model of one file that is in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Source, Error> {
         Source::new("the model".into(), bytes.into(), "the model".into())
             .map_err(Error::from_internal)
@@ -67,7 +70,7 @@ impl Source {
         let form = if tflite::is_tflite(&bytes) {
             Form::Tflite(bytes)
         } else {
-            Form::TensorFlow(Located::new(file, bytes)?)
+            Form::Original(Original::new(file, bytes)?)
         };
         Ok(Source {
             name,
@@ -79,7 +82,7 @@ impl Source {
     /// The size of its files.
     pub(super) fn bytes(&self) -> u64 {
         let main = match &self.form {
-            Form::TensorFlow(located) => &located.bytes,
+            Form::Original(original) => original.main_bytes(),
             Form::Tflite(bytes) => bytes,
         };
         // A source from memory or from a pipe has no stamps.
@@ -89,7 +92,7 @@ impl Source {
     /// Whether `path` is one of the source's own files, which storing a model there would destroy.
     pub fn owns(&self, path: impl AsRef<Path>) -> bool {
         match &self.form {
-            Form::TensorFlow(located) => located.owns(path.as_ref()),
+            Form::Original(original) => original.owns(path.as_ref()),
             Form::Tflite(_) => {
                 matches!((path.as_ref().canonicalize(), self.name.canonicalize()), (Ok(path), Ok(own)) if path == own)
             }
@@ -129,7 +132,7 @@ impl Source {
 
     pub(super) fn run(&self, options: &Options, until: Until) -> Result<Outcome> {
         let input = match &self.form {
-            Form::TensorFlow(located) => Input::TensorFlow(located),
+            Form::Original(original) => Input::Original(original),
             Form::Tflite(bytes) => Input::Tflite(self.read(bytes)?.contents),
         };
         pipeline::run(input, options, until)
@@ -202,7 +205,7 @@ impl Source {
     pub(super) fn as_file(&self, options: &Options, threads: &Threads) -> Result<File> {
         match &self.form {
             Form::Tflite(bytes) => self.read(bytes),
-            Form::TensorFlow(_) => self.read(&self.model(options, threads)?.to_bytes().into()),
+            Form::Original(_) => self.read(&self.model(options, threads)?.to_bytes().into()),
         }
     }
 

@@ -69,7 +69,7 @@ pub struct DiffArguments {
 
 #[derive(clap::Args)]
 pub struct VerifyArguments {
-    /// The SavedModel or frozen graph
+    /// The model that was converted
     source: PathBuf,
     /// The .tflite file that was made from it
     model: PathBuf,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A SavedModel's folder, a frozen graph or a .tflite file
+    /// A SavedModel's folder, a Keras file, a frozen graph or a .tflite file
     model: PathBuf,
     /// Print every op, as text that also suits `git diff`
     #[arg(long)]
@@ -70,7 +70,14 @@ fn source_outline(inspection: &Inspection) -> String {
         ("signatures", &inspection.signature_keys),
         ("likely inputs", &inspection.likely_inputs),
         ("likely outputs", &inspection.likely_outputs),
-        ("TensorFlow ops", &counted_ops),
+        (
+            if inspection.format == Format::Keras {
+                "layers"
+            } else {
+                "TensorFlow ops"
+            },
+            &counted_ops,
+        ),
     ];
     let mut text = format!("format: {}\n", inspection.format.name());
     for (title, names) in lists {

@@ -41,7 +41,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Convert a SavedModel or a frozen graph to a .tflite file, or optimize and quantize such a file
+    /// Convert a SavedModel, a Keras file or a frozen graph to a .tflite file, or optimize and quantize such a file
     Convert(Box<convert::Arguments>),
     /// Show how two models differ; exits 0 for the same, 1 for different, 2 for trouble
     Diff(compare::DiffArguments),

@@ -7,22 +7,35 @@ pub struct Arguments {
     /// Print a Markdown table by family, instead of one op a line
     #[arg(long)]
     markdown: bool,
+    /// List the layers and ops of Keras instead
+    #[arg(long)]
+    keras: bool,
 }
 
 pub fn run(arguments: &Arguments) {
-    let families = crate::supported_ops();
+    let families: Vec<(&str, Vec<String>)> = if arguments.keras {
+        crate::supported_layers()
+            .into_iter()
+            .map(|family| (family.title, family.layers))
+            .collect()
+    } else {
+        let names = |ops: Vec<&str>| ops.into_iter().map(String::from).collect();
+        crate::supported_ops()
+            .into_iter()
+            .map(|family| (family.title, names(family.ops)))
+            .collect()
+    };
     if arguments.markdown {
         say("| Family | Ops |\n| --- | --- |\n");
-        for family in families {
+        for (title, names) in families {
             say(&format!(
-                "| {} | {} |\n",
-                family.title,
-                family.ops.join(", ")
+                "| {title} | {} |\n",
+                names.join(", ").replace("__", "\\_\\_")
             ));
         }
     } else {
-        let mut ops: Vec<_> = families.into_iter().flat_map(|family| family.ops).collect();
-        ops.sort_unstable();
-        say(&(ops.join("\n") + "\n"));
+        let mut names: Vec<_> = families.into_iter().flat_map(|(_, names)| names).collect();
+        names.sort_unstable();
+        say(&(names.join("\n") + "\n"));
     }
 }

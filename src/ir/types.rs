@@ -37,6 +37,12 @@ impl Type {
         }
     }
 
+    /// From sizes as files declare them. Each -1 gets a new symbol.
+    pub fn declared(dtype: DType, sizes: Option<&[i64]>) -> Type {
+        let dims = sizes.map(|sizes| sizes.iter().map(|&size| Dim::from_declared(size)).collect());
+        Type::with_dims(dtype, dims)
+    }
+
     pub fn scalar(dtype: DType) -> Type {
         Type::new(dtype, [])
     }

@@ -13,12 +13,14 @@ mod entry;
 mod failure;
 mod inner;
 mod interpret;
+mod lone;
 mod lower;
 mod node;
 mod registry;
 mod state;
 
 pub use custom::{CustomOp, CustomOpRule, OpCall, TensorType};
+pub use lone::lower_lone_node;
 pub use registry::supported_ops;
 
 use crate::diagnostic::Diagnostic;

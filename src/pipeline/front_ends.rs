@@ -1,6 +1,8 @@
 //! Takes each kind of source through the passes.
 
+use super::original::{Original, load_keras};
 use super::passes::{Until, run_until};
+use super::single_entry;
 use super::{Job, Options, Outcome};
 use crate::diagnostic::Diagnostic;
 use crate::error::{ErrorKind, error, kind_of, listed};
@@ -14,14 +16,17 @@ use anyhow::{Result, ensure};
 use std::sync::Arc;
 
 pub enum Input<'a> {
-    TensorFlow(&'a Located),
+    Original(&'a Original),
     Tflite(Contents),
 }
 
 pub fn run(input: Input, options: &Options, until: Until) -> Result<Outcome> {
     let mut job = Job::new(options)?;
     let module = match input {
-        Input::TensorFlow(located) => from_tensorflow(located, &mut job, until)?,
+        Input::Original(Original::TensorFlow(located)) => {
+            from_tensorflow(located, &mut job, until)?
+        }
+        Input::Original(Original::Keras(file)) => single_entry::from_keras(file, &mut job, until)?,
         Input::Tflite(contents) => from_tflite(contents, &mut job, until)?,
     };
     Ok(job.finish(module))
@@ -79,11 +84,18 @@ fn legalize_settings(options: &Options) -> legalize::Settings {
 /// Legalizes a model again for inputs of known sizes, so that no reasoning about open ones goes into the result. `sizes` is
 /// by entry and input, and `None` leaves an input as it is. The weights' checksums are not tested again.
 pub fn legalize_at(
-    located: &Located,
+    original: &Original,
     options: &Options,
     sizes: &[Vec<Option<Vec<i64>>>],
 ) -> Result<Module> {
-    let mut program = load(located, &Job::new(options)?)?;
+    let mut job = Job::new(options)?;
+    let located = match original {
+        Original::TensorFlow(located) => located,
+        Original::Keras(file) => {
+            return single_entry::import_keras(&load_keras(file)?, &mut job, &sizes[0]);
+        }
+    };
+    let mut program = load(located, &job)?;
     for (signature, sizes) in program.signatures.iter_mut().zip(sizes) {
         for (feed, sizes) in signature.inputs.iter_mut().zip(sizes) {
             if sizes.is_some() {
@@ -191,7 +203,7 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
         options.inputs.is_empty() && options.outputs.is_empty() && options.tags.is_empty(),
         error!(
             InvalidOptions,
-            "--inputs, --outputs and --tags apply only to TensorFlow models"
+            "--inputs, --outputs and --tags do not apply to a .tflite file"
         )
     );
     select_signatures(&mut module, &options.signatures)?;

@@ -2,7 +2,7 @@
 
 use super::proto::{self, AttrEntry, attr_value::Value};
 use super::tensor;
-use crate::ir::{Dim, Type};
+use crate::ir::Type;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
@@ -17,13 +17,7 @@ pub struct Shape(pub Option<Vec<i64>>);
 impl Shape {
     /// A type with a new symbol for each unknown extent.
     pub fn with_dtype(&self, dtype: DType) -> Type {
-        let Shape(Some(sizes)) = self else {
-            return Type::unranked(dtype);
-        };
-        Type::with_dims(
-            dtype,
-            Some(sizes.iter().map(|&size| Dim::from_declared(size)).collect()),
-        )
+        Type::declared(dtype, self.0.as_deref())
     }
 }
 

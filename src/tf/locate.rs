@@ -198,14 +198,12 @@ fn mistaken_file(file: &Path, bytes: &[u8]) -> Option<&'static str> {
         "is a Git LFS pointer, not a model\nrun `git lfs pull`"
     } else if is_web_page {
         "is a web page, not a model\ndownload the raw file"
-    } else if extension == "keras" || bytes.starts_with(b"\x89HDF") {
-        "is a Keras file\nexport it first: keras.models.load_model(FILE).export(FOLDER)"
     } else if start.starts_with('{') && text::is_text(bytes) {
         "is JSON, not a model that tf2lite reads\ngive the SavedModel or the frozen graph that it was made from"
     } else if extension == "onnx" {
-        "is an ONNX model\ntf2lite reads TensorFlow SavedModels and frozen graphs"
+        "is an ONNX model\ntf2lite reads the models of TensorFlow and Keras"
     } else if ["pt", "pth", "safetensors"].contains(&extension) {
-        "holds PyTorch weights\ntf2lite reads TensorFlow SavedModels and frozen graphs"
+        "holds PyTorch weights\ntf2lite reads the models of TensorFlow and Keras"
     } else if is_archive {
         "is an archive\nunpack it, and give the model inside"
     } else if is_checkpoint {

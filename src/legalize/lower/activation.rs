@@ -1,9 +1,7 @@
 //! Activation functions, and the losses built on them.
 
 use super::prelude::*;
-
-pub(super) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
-pub(super) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+use crate::compose::math;
 
 /// TensorFlow's default for `alpha`.
 pub(super) const LEAKY_RELU_ALPHA: f32 = 0.2;
@@ -21,8 +19,8 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         }),
         one("LeakyRelu", leaky_relu),
         direct("Softplus", Code::Softplus),
-        one("Softsign", softsign),
-        one("Selu", selu),
+        one("Softsign", |b, n| math::softsign(b, n.input()?)),
+        one("Selu", |b, n| math::selu(b, n.input()?)),
         several("SoftmaxCrossEntropyWithLogits", cross_entropy),
         several("SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy),
     ]
@@ -32,19 +30,6 @@ fn leaky_relu(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input()?;
     let alpha = n.attr_or("alpha", LEAKY_RELU_ALPHA)?;
     b.emit(Code::LeakyRelu, &[x], attrs![ALPHA = alpha])
-}
-
-fn softsign(b: &mut Builder, n: &Node) -> Result<Value> {
-    let size = b.abs(n.input()?)?;
-    let divisor = b.add(size, 1.0)?;
-    b.div(n.input()?, divisor)
-}
-
-/// ELU keeps the sign, so a leaky ReLU after it scales the negative side alone.
-fn selu(b: &mut Builder, n: &Node) -> Result<Value> {
-    let elu = b.apply(Code::Elu, &[n.input()?])?;
-    let bent = b.emit(Code::LeakyRelu, &[elu], attrs![ALPHA = SELU_ALPHA as f32])?;
-    b.mul(bent, SELU_SCALE)
 }
 
 fn cross_entropy(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {

@@ -4,9 +4,10 @@
 //! ARG_MAX over the stacked taps tells which place won. Adding where the window starts gives a row and a column, which are
 //! then flattened to one index.
 
-use super::layout::{Border, Layout};
-use super::pooling::pool_options;
+use super::layout::Layout;
 use super::prelude::*;
+use crate::compose::pooling::pool_options;
+use crate::compose::windows::Border;
 use crate::ir::Dim;
 use crate::ops::Window;
 use crate::schema::Padding;

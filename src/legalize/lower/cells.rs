@@ -4,7 +4,8 @@
 //! runs the LSTM cell in a loop over time, and writes each step's results into stacks that start as zeros.
 
 use super::prelude::*;
-use super::repeat::{Part, repeat, write_entry, zero_stack};
+use super::repeat::{Part, repeat};
+use crate::compose::loops::{write_entry, zero_stack};
 use crate::legalize::registry::structural;
 use crate::legalize::{Item, Scope};
 

@@ -3,8 +3,9 @@
 //! Each multiplies the incoming gradient by the activation's slope. A slope is a function of the activation's input `x`,
 //! or of its output `y`.
 
-use super::activation::{LEAKY_RELU_ALPHA, SELU_ALPHA, SELU_SCALE};
+use super::activation::LEAKY_RELU_ALPHA;
 use super::prelude::*;
+use crate::compose::math::{SELU_ALPHA, SELU_SCALE};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![

@@ -2,14 +2,15 @@
 
 mod color;
 mod crop;
-mod filters;
+
 mod patches;
-mod resize;
+
 mod sample;
 mod warp;
 
 use super::layout::Layout;
 use super::prelude::*;
+use crate::compose::resize::{self, Filter, float_iota, is_within};
 use crate::ir::Attrs;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
@@ -26,9 +27,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         }),
         one("ResizeBilinear", resize_bilinear),
         one("ResizeNearestNeighbor", resize_nearest),
-        one("ResizeBicubic", resize::bicubic),
-        one("ResizeArea", resize::area),
-        one("ScaleAndTranslate", resize::scale_and_translate),
+        one("ResizeBicubic", resize_bicubic),
+        one("ResizeArea", resize_area),
+        one("ScaleAndTranslate", scale_and_translate),
         one("CropAndResize", crop::lower),
         one(
             "ImageProjectiveTransformV2 ImageProjectiveTransformV3",
@@ -47,20 +48,6 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             color::adjust(b, n, color::scale_contrast)
         }),
     ]
-}
-
-/// The float32 vector 0, 1, ... of a given length.
-fn float_iota(b: &mut Builder, len: Value) -> Result<Value> {
-    let len = b.cast(len, DType::I32)?;
-    let numbers = b.iota(len)?;
-    b.cast(numbers, DType::F32)
-}
-
-/// Whether coordinates are from zero to `last`, inclusive.
-fn is_within(b: &mut Builder, coordinates: Value, last: Value) -> Result<Value> {
-    let from_start = b.greater_equal(coordinates, 0)?;
-    let to_end = b.less_equal(coordinates, last)?;
-    b.and(from_start, to_end)
 }
 
 /// Between the spatial axes and the channels.
@@ -96,4 +83,25 @@ fn resize_options(n: &Node) -> Result<Attrs> {
         ALIGN_CORNERS = n.flag("align_corners")?,
         HALF_PIXEL_CENTERS = n.flag("half_pixel_centers")?
     ])
+}
+
+fn resize_bicubic(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, size] = n.inputs()?;
+    resize::bicubic(
+        b,
+        x,
+        size,
+        n.flag("align_corners")?,
+        n.flag("half_pixel_centers")?,
+    )
+}
+
+fn resize_area(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, size] = n.inputs()?;
+    resize::area(b, x, size, n.flag("align_corners")?)
+}
+
+fn scale_and_translate(b: &mut Builder, n: &Node) -> Result<Value> {
+    let filter = Filter::named(&n.text_or("kernel_type", "lanczos3")?)?;
+    resize::scale_and_translate(b, n.inputs()?, filter, n.attr_or("antialias", true)?)
 }

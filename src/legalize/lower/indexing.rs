@@ -5,6 +5,7 @@ mod xla;
 
 use super::prelude::*;
 use super::sparse::unravel;
+use crate::compose::indexing::{one_hot, roll_axis};
 use crate::ops::piece_count;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
@@ -94,50 +95,6 @@ fn roll(b: &mut Builder, n: &Node) -> Result<Value> {
         x = roll_axis(b, x, axis, shift)?;
     }
     Ok(x)
-}
-
-fn roll_axis(b: &mut Builder, x: Value, axis: usize, shift: Value) -> Result<Value> {
-    let len = b.dim(x, axis as i64)?;
-    // An empty axis must not divide by zero.
-    let period = b.maximum(len, 1)?;
-    let wide_period = b.cast(period, b.dtype(shift))?;
-    let shift = b.floor_mod(shift, wide_period)?;
-    if b.fact(shift).int() == Some(0) {
-        return Ok(x);
-    }
-
-    // Delegates run slices and a concatenation, but no gather. Strings cannot be concatenated.
-    if let Some(len) = b.fact(len).int()
-        && let Some(shift) = b.fact(shift).int()
-        && b.dtype(x) != DType::String
-    {
-        let tail = b.narrow(x, axis, len - shift, shift)?;
-        let head = b.narrow(x, axis, 0, len - shift)?;
-        return b.concat(&[tail, head], axis as i64);
-    }
-
-    let positions = b.iota(len)?;
-    let shift = b.cast(shift, DType::I32)?;
-    let indices = b.sub(positions, shift)?;
-    let indices = b.floor_mod(indices, period)?;
-    b.gather(x, indices, axis as i64)
-}
-
-pub(super) fn one_hot(
-    b: &mut Builder,
-    [mut indices, depth, on, off]: [Value; 4],
-    axis: i64,
-) -> Result<Value> {
-    // The kernel reads only the low 32 bits of an index, which could make a class of one that is out
-    // of range.
-    if b.dtype(indices) == DType::I64 {
-        indices = b.clamp(indices, i64::from(i32::MIN), i64::from(i32::MAX))?;
-    }
-    b.emit(
-        Code::OneHot,
-        &[indices, depth, on, off],
-        attrs![AXIS = axis],
-    )
 }
 
 /// A result for each label, with the slices of `x` that have it.

@@ -1,6 +1,7 @@
 //! The attributes that image ops share: where the channels are, and how a window is padded.
 
 use super::prelude::*;
+use crate::compose::windows::{Border, Sliding, extents_in};
 use crate::error::printable;
 use crate::schema::Padding;
 
@@ -8,15 +9,6 @@ use crate::schema::Padding;
 #[derive(Clone, Copy)]
 pub struct Layout<const N: usize> {
     channels_first: bool,
-}
-
-/// A node's `padding`.
-#[derive(Clone, Copy)]
-pub enum Border<const N: usize> {
-    /// SAME or VALID, which TFLite's ops have too.
-    Implied(Padding),
-    /// Before and after each spatial axis.
-    Explicit([[i64; 2]; N]),
 }
 
 pub fn channels_first(n: &Node) -> Result<bool> {
@@ -107,19 +99,23 @@ impl<const N: usize> Layout<N> {
     }
 }
 
-impl<const N: usize> Border<N> {
-    /// Pads a channels-last image with `filler` where TFLite's window cannot, and gives the padding left to the op.
-    pub fn apply(self, b: &mut Builder, x: Value, filler: f64) -> Result<(Value, Padding)> {
-        let spatial = match self {
-            Border::Implied(padding) => return Ok((x, padding)),
-            Border::Explicit(spatial) => spatial,
-        };
-
-        let mut amounts = vec![[0, 0]; N + 2];
-        amounts[1..=N].copy_from_slice(&spatial);
-        let amounts = b.indices(&[N + 2, 2], amounts.as_flattened());
-        let filler = b.scalar_like(x, filler);
-        let padded = b.apply(Code::Padv2, &[x, amounts, filler])?;
-        Ok((padded, Padding::Valid))
+impl<const N: usize> Sliding<N> {
+    /// Reads a node's attributes. Ops differ in the name that they give to the dilations.
+    pub fn of(n: &Node, layout: Layout<N>, dilations_attr: &str) -> Result<Self> {
+        Ok(Sliding {
+            strides: layout.steps(n, "strides")?,
+            dilations: layout.steps(n, dilations_attr)?,
+            border: layout.border(n)?,
+        })
     }
+}
+
+/// The entries of an image's shape operand in the node's layout, reordered to have the channels last.
+pub fn image_extents_in<const N: usize>(
+    b: &mut Builder,
+    shape: Value,
+    layout: Layout<N>,
+) -> Result<Vec<Value>> {
+    let extents = extents_in(b, shape, N + 2)?;
+    Ok(layout.order().iter().map(|&axis| extents[axis]).collect())
 }

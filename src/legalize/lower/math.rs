@@ -1,17 +1,18 @@
 //! Elementwise arithmetic, comparisons and casts.
 
-mod bits;
 mod cast;
 mod dequantize;
 
 use super::prelude::*;
+use crate::compose::bits;
+use crate::compose::math;
 use crate::legalize::registry::{self, Lower};
 use crate::ops::broadcast_dims;
 
 const COMPOSITION: &str = "_UnaryOpsComposition";
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
-    let arithmetic = vec![
+    vec![
         direct("Abs", Code::Abs),
         direct("Add AddV2", Code::Add),
         direct("Sub", Code::Sub),
@@ -53,7 +54,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Dequantize", dequantize::dequantize),
         one("ToBool", cast::to_bool),
         direct("Atan2", Code::Atan2),
-        one("Atan", atan),
+        one("Atan", |b, n| math::atan(b, n.input()?)),
         direct("Tan", Code::Tan),
         direct("Asin", Code::Asin),
         direct("Acos", Code::Acos),
@@ -77,8 +78,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         direct("Log1p", Code::Log1p),
         direct("Lgamma", Code::Lgamma),
         one("Inv Reciprocal", |b, n| b.div(1.0, n.input()?)),
-        one("TruncateDiv", truncate_div),
-        one("Mod TruncateMod", truncate_mod),
+        one("TruncateDiv", |b, n| {
+            let [x, y] = n.inputs()?;
+            let quotient = b.div(x, y)?;
+            math::truncate(b, quotient)
+        }),
+        one("Mod TruncateMod", |b, n| math::truncate_mod(b, n.inputs()?)),
         one("ClipByValue", clip),
         one("ApproximateEqual", approximate_equal),
         one("DivNoNan", |b, n| {
@@ -94,15 +99,23 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Xlog1py", |b, n| {
             zero_where_zero(b, n, Guarded::X, x_log1p_y)
         }),
-        one("IsNan", is_nan),
-        one("IsInf", is_infinite),
-        one("IsFinite", is_finite),
+        one("IsNan", |b, n| math::is_nan(b, n.input()?)),
+        one("IsInf", |b, n| math::is_infinite(b, n.input()?)),
+        one("IsFinite", |b, n| math::is_finite(b, n.input()?)),
         one("SqrtGrad", sqrt_grad),
         one("RsqrtGrad", rsqrt_grad),
         one(COMPOSITION, unary_composition),
         one("AddN AccumulateNV2", add_n).ignoring(&["shape"]),
-    ];
-    [arithmetic, bits::rows()].concat()
+        direct("BitwiseAnd", Code::BitwiseAnd),
+        direct("BitwiseXor", Code::BitwiseXor),
+        direct("RightShift", Code::RightShift),
+        one("BitwiseOr", |b, n| bits::or(b, n.inputs()?)),
+        one("Invert", |b, n| bits::invert(b, n.input()?)),
+        one("LeftShift", |b, n| bits::left_shift(b, n.inputs()?)),
+        one("PopulationCount", |b, n| {
+            bits::population_count(b, n.input()?)
+        }),
+    ]
 }
 
 /// On request, tensors whose shapes do not broadcast are simply unequal.
@@ -147,48 +160,12 @@ fn selects_as_by_broadcasting(b: &Builder, condition: Value, x: Value, y: Value)
     }
 }
 
-fn atan(b: &mut Builder, n: &Node) -> Result<Value> {
-    let x = n.input()?;
-    let one = b.scalar_like(x, 1.0);
-    b.apply(Code::Atan2, &[x, one])
-}
-
 /// `scaled` is the Bessel function times `exp(-|x|)`.
 fn unscaled_bessel(b: &mut Builder, x: Value, scaled: Code) -> Result<Value> {
     let magnitude = b.abs(x)?;
     let scaled = b.apply(scaled, &[x])?;
     let scale = b.exp(magnitude)?;
     b.mul(scaled, scale)
-}
-
-/// Rounds towards zero, as DIV does for integers.
-fn truncate_div(b: &mut Builder, n: &Node) -> Result<Value> {
-    let quotient = b.apply(Code::Div, n.all_inputs())?;
-    if b.dtype(quotient).is_integer() {
-        return Ok(quotient);
-    }
-
-    let is_negative = b.less(quotient, 0.0)?;
-    let ceiling = b.apply(Code::Ceil, &[quotient])?;
-    let floor = b.floor(quotient)?;
-    b.select(is_negative, ceiling, floor)
-}
-
-/// The remainder has the sign of the dividend.
-fn truncate_mod(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, y] = n.inputs()?;
-    if b.dtype(x).is_integer() {
-        let quotient = b.div(x, y)?;
-        let multiple = b.mul(quotient, y)?;
-        return b.sub(x, multiple);
-    }
-
-    // For floats, FLOOR_MOD is exact and a quotient is not.
-    let dividend = b.abs(x)?;
-    let divisor = b.abs(y)?;
-    let remainder = b.floor_mod(dividend, divisor)?;
-    let sign = b.sign(x)?;
-    b.mul(remainder, sign)
 }
 
 fn clip(b: &mut Builder, n: &Node) -> Result<Value> {
@@ -242,21 +219,6 @@ fn x_log_y(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
 fn x_log1p_y(b: &mut Builder, x: Value, y: Value) -> Result<Value> {
     let log = b.apply(Code::Log1p, &[y])?;
     b.mul(x, log)
-}
-
-fn is_nan(b: &mut Builder, n: &Node) -> Result<Value> {
-    let x = n.input()?;
-    b.not_equal(x, x)
-}
-
-fn is_infinite(b: &mut Builder, n: &Node) -> Result<Value> {
-    let magnitude = b.abs(n.input()?)?;
-    b.equal(magnitude, f64::INFINITY)
-}
-
-fn is_finite(b: &mut Builder, n: &Node) -> Result<Value> {
-    let magnitude = b.abs(n.input()?)?;
-    b.less(magnitude, f64::INFINITY)
 }
 
 /// `gradient / 2y`, where `y` is the square root.

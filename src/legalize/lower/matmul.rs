@@ -1,10 +1,7 @@
 //! Matrix products.
 
-mod einsum;
-mod equation;
-mod term;
-
 use super::prelude::*;
+use crate::compose::einsum::einsum;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -12,7 +9,9 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("SparseMatMul", sparse_matmul).ignoring(&["a_is_sparse", "b_is_sparse"]),
         one("BatchMatMul BatchMatMulV2", batch_matmul).ignoring(&["grad_x", "grad_y"]),
         one("BatchMatMulV3", batch_matmul_v3).ignoring(&["grad_x", "grad_y"]),
-        one("Einsum XlaEinsum", einsum::lower),
+        one("Einsum XlaEinsum", |b, n| {
+            einsum(b, &n.attr::<String>("equation")?, n.all_inputs())
+        }),
     ]
 }
 

@@ -26,16 +26,10 @@ pub(super) mod signal;
 pub(super) mod slicing;
 pub(super) mod sparse;
 pub(super) mod structure;
-mod windows;
 
 /// What nearly every family's file uses.
 mod prelude {
-    pub(super) use crate::error::unsupported;
-    pub(super) use crate::ir::{Value, attrs};
+    pub(super) use crate::compose::prelude::*;
     pub(super) use crate::legalize::node::Node;
     pub(super) use crate::legalize::registry::{Lowering, direct, one, several};
-    pub(super) use crate::ops::{Builder, axis_index};
-    pub(super) use crate::schema::Code;
-    pub(super) use crate::tensor::{DType, Tensor};
-    pub(super) use anyhow::{Context, Result, bail, ensure};
 }

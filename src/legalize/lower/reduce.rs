@@ -1,9 +1,8 @@
 //! Ops that reduce axes.
 
-mod scan;
-
 use super::layout::channels_first;
 use super::prelude::*;
+use crate::compose::scan::{self, Scan};
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -15,8 +14,10 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Any", |b, n| reduce(b, n, Code::ReduceAny)),
         one("All", |b, n| reduce(b, n, Code::ReduceAll)),
         one("Cumsum", cumsum),
-        one("Cumprod", scan::cumprod),
-        one("CumulativeLogsumexp", scan::cumulative_logsumexp),
+        one("Cumprod", |b, n| scan_with(b, n, scan::cumprod)),
+        one("CumulativeLogsumexp", |b, n| {
+            scan_with(b, n, scan::cumulative_logsumexp)
+        }),
         one("EuclideanNorm", euclidean_norm),
         one("L2Loss", l2_loss),
         one("BiasAddGrad", bias_add_grad),
@@ -38,6 +39,18 @@ fn cumsum(b: &mut Builder, n: &Node) -> Result<Value> {
         REVERSE = n.flag("reverse")?
     ];
     b.emit(Code::Cumsum, n.all_inputs(), options)
+}
+
+fn scan_with(
+    b: &mut Builder,
+    n: &Node,
+    compute: fn(&mut Builder, Value, &Scan) -> Result<Value>,
+) -> Result<Value> {
+    let [x, axis] = n.inputs()?;
+    let mut scan = Scan::along(b, x, b.known_int(axis, "the axis")?)?;
+    scan.exclusive = n.flag("exclusive")?;
+    scan.reverse = n.flag("reverse")?;
+    compute(b, x, &scan)
 }
 
 fn euclidean_norm(b: &mut Builder, n: &Node) -> Result<Value> {

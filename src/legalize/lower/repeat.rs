@@ -1,10 +1,7 @@
 //! Loops that a lowering needs although the model has none.
-//!
-//! A WHILE's subgraphs see only their own inputs. So a value that the loop merely reads is copied
-//! into each subgraph if it is constant, and otherwise carried after the state, unchanged.
 
 use super::prelude::*;
-use crate::ir::{Graph, Type};
+use crate::compose::loops::{Loop, write_entry, zero_stack};
 use crate::legalize::Scope;
 
 /// A loop's condition or body. It takes the values that the loop only reads, and those that it
@@ -19,95 +16,15 @@ pub fn repeat(
     goes_on: Part,
     step: Part,
 ) -> Result<Vec<Value>> {
-    let is_computed = |value: &Value| s.b.as_constant(*value).is_none();
-    let mut carried = state.to_vec();
-    carried.extend(fixed.iter().copied().filter(is_computed));
-
-    let signature = Signature {
-        types: carried.iter().map(|&value| s.b.ty(value).clone()).collect(),
-        state_len: state.len(),
-        fixed,
+    let looped = Loop::new(&s.b, fixed, state);
+    let mut build = |name, part: Part| {
+        looped.part(&s.b, name, |b, fixed, state| {
+            part(&mut Scope { cx: s.cx, b }, fixed, state)
+        })
     };
-    let cond = signature.add_subgraph(s, Role::Condition, goes_on)?;
-    let body = signature.add_subgraph(s, Role::Body, step)?;
-
-    let options = attrs![COND_SUBGRAPH_INDEX = cond, BODY_SUBGRAPH_INDEX = body];
-    let mut results =
-        s.b.emit_declared(Code::While, &carried, options, signature.types)?;
-    results.truncate(state.len());
-    Ok(results)
-}
-
-#[derive(PartialEq)]
-enum Role {
-    Condition,
-    Body,
-}
-
-/// What both subgraphs of a loop take.
-struct Signature<'a> {
-    /// Of the state, and then of the fixed values that are not constant.
-    types: Vec<Type>,
-    state_len: usize,
-    /// As values of the outer graph.
-    fixed: &'a [Value],
-}
-
-impl Signature<'_> {
-    /// Returns the index of the new subgraph.
-    fn add_subgraph(&self, s: &mut Scope, role: Role, part: Part) -> Result<i64> {
-        let name = match role {
-            Role::Condition => "cond",
-            Role::Body => "body",
-        };
-        let mut graph = Graph::new(format!("{}/{name}", s.b.origin.path()));
-        let inputs: Vec<_> = self
-            .types
-            .iter()
-            .map(|ty| graph.add_input(ty.clone()))
-            .collect();
-        let (state, passed_on) = inputs.split_at(self.state_len);
-
-        let mut b = Builder::new(&mut graph, s.b.origin.clone());
-        let fixed = self.fixed_inside(&s.b, &mut b, passed_on);
-        let mut results = part(&mut Scope { cx: s.cx, b }, &fixed, state)?;
-        if role == Role::Body {
-            results.extend(passed_on);
-        }
-
-        graph.set_outputs(&results);
-        Ok(s.cx.module.add_graph(graph) as i64)
-    }
-
-    /// The fixed values as those of a subgraph, whose `inputs` are the ones that are not constant.
-    fn fixed_inside(&self, outer: &Builder, inner: &mut Builder, inputs: &[Value]) -> Vec<Value> {
-        let mut inputs = inputs.iter().copied();
-        self.fixed
-            .iter()
-            .filter_map(|&value| match outer.as_constant(value) {
-                Some(tensor) => Some(inner.constant(tensor.clone())),
-                None => inputs.next(),
-            })
-            .collect()
-    }
-}
-
-/// Room for a loop's results: `count` entries with the given extents.
-pub fn zero_stack(b: &mut Builder, count: Value, extents: &[Value], dtype: DType) -> Result<Value> {
-    let shape = b.vector(&[&[count], extents].concat())?;
-    let zero = b.scalar(dtype, 0.0);
-    b.apply(Code::Fill, &[shape, zero])
-}
-
-/// `stack[index] = entry`.
-pub fn write_entry(b: &mut Builder, stack: Value, index: Value, entry: Value) -> Result<Value> {
-    let zero = b.int(0);
-    let mut start = vec![zero; b.rank(entry)? + 1];
-    start[0] = index;
-
-    let update = b.expand_dims(entry, 0)?;
-    let start = b.vector(&start)?;
-    b.apply(Code::DynamicUpdateSlice, &[stack, update, start])
+    let cond = build("cond", goes_on)?;
+    let body = build("body", step)?;
+    looped.emit(&mut s.b, &mut s.cx.module, cond, body)
 }
 
 /// Applies a function to the first, second, ... entries of some tensors, and stacks its results.

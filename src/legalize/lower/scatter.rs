@@ -1,13 +1,11 @@
 //! Ops that write at computed indices, or reduce by segment.
-//!
-//! TFLite's SCATTER_ND only adds into zeros. To replace instead, a lowering works out which update
-//! each slice ends up with, by a segment maximum over the updates' numbers, and gathers it.
 
 mod bincount;
 mod segments;
 
 use super::prelude::*;
 use super::slicing::{mirror_pad, strided_slice};
+use crate::compose::scatter::{Slices, as_rows, reshape_like, scatter_sum, scatter_update};
 use segments::{Segments, segment_count};
 pub(super) use segments::{counts, value_row_ids};
 
@@ -46,49 +44,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     [scatters, segments::rows(), bincount::rows()].concat()
 }
 
-/// Adds updates to `x`, or with `Code::Sub` subtracts them. The last axis of `indices` holds
-/// coordinates.
-pub(in crate::legalize) fn scatter_sum(
-    b: &mut Builder,
-    code: Code,
-    [x, indices, updates]: [Value; 3],
-) -> Result<Value> {
-    let shape = b.shape(x)?;
-    let sums = b.apply(Code::ScatterNd, &[indices, updates, shape])?;
-    b.apply(code, &[x, sums])
-}
-
 fn scatter_add(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
     scatter_sum(b, Code::Add, operands)
 }
 
 fn scatter_sub(b: &mut Builder, operands: [Value; 3]) -> Result<Value> {
     scatter_sum(b, Code::Sub, operands)
-}
-
-/// Replaces slices of `x`. The last axis of `indices` holds coordinates. Where they repeat, the last
-/// update stays.
-pub(in crate::legalize) fn scatter_update(
-    b: &mut Builder,
-    [x, indices, updates]: [Value; 3],
-) -> Result<Value> {
-    let slices = Slices::of(b, x, indices)?;
-    let old_rows = as_rows(b, x, slices.count, slices.shape)?;
-    let new_rows = as_rows(b, updates, slices.update_count, slices.shape)?;
-    let all_rows = b.concat(&[old_rows, new_rows], 0)?;
-
-    // The updates follow the old rows, so the highest number that a slice gets is the row to keep.
-    let old_numbers = b.iota(slices.count)?;
-    let new_numbers = b.iota(slices.update_count)?;
-    let new_numbers = b.add(new_numbers, slices.count)?;
-    let latest = b.apply(
-        Code::UnsortedSegmentMax,
-        &[new_numbers, slices.targets, slices.count],
-    )?;
-    let kept = b.maximum(latest, old_numbers)?;
-
-    let result = b.gather(all_rows, kept, 0)?;
-    reshape_like(b, result, x)
 }
 
 /// Reduces the updates of each slice with `by_segment`, and combines that with `x` by `pairwise`.
@@ -104,52 +65,6 @@ fn scatter_extreme(b: &mut Builder, n: &Node, by_segment: Code, pairwise: Code) 
     let extremes = segments.reduce(b, by_segment)?;
     let extremes = reshape_like(b, extremes, x)?;
     b.apply(pairwise, &[x, extremes])
-}
-
-/// The slices of a tensor that a scatter's indices can name, numbered in row-major order.
-struct Slices {
-    count: Value,
-    /// Of one slice.
-    shape: Value,
-    /// The slice that each update goes to, as an int32 vector.
-    targets: Value,
-    update_count: Value,
-}
-
-impl Slices {
-    fn of(b: &mut Builder, x: Value, indices: Value) -> Result<Slices> {
-        let depth = *b
-            .dims(indices)?
-            .last()
-            .context("the indices must not be a scalar")?;
-        let depth = b.known(depth, "the number of coordinates in an index")?;
-        let indexed_extents: Vec<_> = (0..depth)
-            .map(|axis| b.dim(x, axis))
-            .collect::<Result<_>>()?;
-
-        let count = b.product(&indexed_extents)?;
-        let targets = b.flat_indices(indices, &indexed_extents)?;
-        let shape = b.shape_part(x, depth, None)?;
-        let update_count = b.dim(targets, 0)?;
-        Ok(Slices {
-            count,
-            shape,
-            targets,
-            update_count,
-        })
-    }
-}
-
-/// Reshapes `x` to `count` rows of the shape `row_shape`.
-fn as_rows(b: &mut Builder, x: Value, count: Value, row_shape: Value) -> Result<Value> {
-    let count = b.vector(&[count])?;
-    let shape = b.concat(&[count, row_shape], 0)?;
-    b.reshape(x, shape)
-}
-
-fn reshape_like(b: &mut Builder, x: Value, like: Value) -> Result<Value> {
-    let shape = b.shape(like)?;
-    b.reshape(x, shape)
 }
 
 /// Scatters whole rows of `x`. A scalar update stands for all of them.

@@ -1,17 +1,17 @@
 //! Ops that cut regular pieces out of tensors, join them or pad them.
 
 mod concat;
-mod strided;
 
 use super::prelude::*;
+use crate::compose::slicing;
 use crate::schema::MirrorPadMode;
-use strided::clamp_bounds;
-pub(super) use strided::strided_slice;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
         direct("Slice", Code::Slice),
-        one("XlaDynamicSlice", clamped_slice),
+        one("XlaDynamicSlice", |b, n| {
+            slicing::clamped_slice(b, n.inputs()?)
+        }),
         one("StridedSlice", |b, n| strided_slice(b, n, n.inputs()?)),
         several("Split", |b, n| split(b, n, Code::Split)),
         several("SplitV", |b, n| split(b, n, Code::SplitV)),
@@ -26,16 +26,16 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     ]
 }
 
-/// XLA moves a slice that would stick out back inside.
-fn clamped_slice(b: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, start, size] = n.inputs()?;
-    let size = b.narrow_indices(size)?;
-    let shape = b.shape(x)?;
-
-    let start = clamp_bounds(b, start)?;
-    let last_start = b.sub(shape, size)?;
-    let start = b.clamp(start, 0, last_start)?;
-    b.apply(Code::Slice, &[x, start, size])
+/// `x[begin:end:strides]`, with the node's masks.
+pub(super) fn strided_slice(b: &mut Builder, n: &Node, operands: [Value; 4]) -> Result<Value> {
+    let masks = attrs![
+        BEGIN_MASK = n.attr_or("begin_mask", 0)?,
+        END_MASK = n.attr_or("end_mask", 0)?,
+        ELLIPSIS_MASK = n.attr_or("ellipsis_mask", 0)?,
+        NEW_AXIS_MASK = n.attr_or("new_axis_mask", 0)?,
+        SHRINK_AXIS_MASK = n.attr_or("shrink_axis_mask", 0)?
+    ];
+    slicing::strided_slice(b, &masks, operands)
 }
 
 fn split(b: &mut Builder, n: &Node, code: Code) -> Result<Vec<Value>> {

@@ -7,8 +7,9 @@ mod ctc;
 mod ragged;
 
 use super::prelude::*;
-use super::scatter::{counts, invert_permutation, scatter_sum};
+use super::scatter::{counts, invert_permutation};
 use super::search::descending_order;
+use crate::compose::scatter::scatter_sum;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     let sparse = vec![

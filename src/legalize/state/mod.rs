@@ -4,7 +4,7 @@
 //! ordinary tensors. What has to live in the runtime gets its first contents from a graph that CALL_ONCE runs.
 
 mod arrays;
-mod cell;
+
 mod list;
 mod lists;
 mod stacks;
@@ -17,9 +17,8 @@ pub(super) use variables::rows as variable_rows;
 
 use super::registry::Lowering;
 use super::{Context, Item, Scope};
-use crate::ir::{Graph, OpId, Origin, Value, attrs};
+use crate::ir::{Graph, Origin, Value};
 use crate::ops::Builder;
-use crate::schema::Code;
 use crate::tensor::Tensor;
 use crate::tf::{Port, Shape};
 use anyhow::Result;
@@ -90,23 +89,7 @@ pub(super) fn add_initializer(cx: &mut Context) -> Result<()> {
     };
     scope.initialize_variables()?;
     scope.initialize_tables()?;
-    if graph.ops().next().is_none() {
-        return Ok(());
-    }
-
-    let init = cx.module.add_graph(graph) as i64;
-    for entry in &cx.module.entries {
-        let graph = &mut cx.module.graphs[entry.graph];
-        let first_op = graph.next(OpId::RETURN);
-        graph.insert(
-            first_op,
-            Code::CallOnce,
-            &[],
-            attrs![INIT_SUBGRAPH_INDEX = init],
-            Vec::new(),
-            Origin::default(),
-        );
-    }
+    crate::compose::state::run_first(&mut cx.module, graph);
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 //! One variable holds all elements flattened, and another their shapes. Each starts with a dummy entry, since the
 //! runtime cannot keep an empty variable.
 
-use super::cell::Cell;
 use super::one_tensor;
+use crate::compose::state::Cell;
 use crate::error::unsupported;
 use crate::ir::{Origin, Type, Value};
 use crate::legalize::node::Node;

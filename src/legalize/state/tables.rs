@@ -1,28 +1,18 @@
 //! Static hash tables.
-//!
-//! The runtime has two kinds only: from strings to int64, and back. For any other kind, the values are a constant, and a
-//! lookup finds each key's position in it and gathers. The position of a string comes from a table of the runtime's, and
-//! that of an integer from a binary search.
 
-mod search;
 mod text_file;
 
 use super::one_tensor;
+use crate::compose::lookup::{Contents, Table};
 use crate::error::unsupported;
-use crate::ir::{Dim, Type, Value, attrs};
 use crate::legalize::failure::FailureId;
 use crate::legalize::node::Node;
 use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};
-use crate::ops::Builder;
-use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
 use anyhow::{Result, bail, ensure};
 use rustc_hash::FxHashSet;
 use text_file::TextFile;
-
-/// The runtime numbers its variables from zero, in the same space.
-const FIRST_TABLE_ID: i64 = 1 << 24;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
     vec![
@@ -51,115 +41,6 @@ pub(super) struct Tables {
     pub init_failures: Vec<FailureId>,
 }
 
-#[derive(Clone)]
-struct Table {
-    name: String,
-    id: i64,
-    key: DType,
-    value: DType,
-    contents: Contents,
-    /// Whether a lookup uses the runtime's table, which then has to be filled.
-    is_in_runtime: bool,
-}
-
-#[derive(Clone)]
-enum Contents {
-    Empty,
-    Known {
-        keys: Tensor,
-        values: Tensor,
-    },
-    /// The model fills it while it runs.
-    Computed,
-}
-
-impl Table {
-    /// Whether the runtime's table can hold the values themselves. Otherwise it holds their positions.
-    fn is_native(&self) -> bool {
-        matches!(
-            (self.key, self.value),
-            (DType::String, DType::I64) | (DType::I32 | DType::I64, DType::String)
-        )
-    }
-
-    fn stored_key(&self) -> DType {
-        match self.key {
-            DType::String => DType::String,
-            _ => DType::I64,
-        }
-    }
-
-    fn stored_value(&self) -> DType {
-        match self.key {
-            DType::String => DType::I64,
-            _ => DType::String,
-        }
-    }
-
-    fn fill(&mut self, keys: Tensor, values: Tensor) -> Result<()> {
-        ensure!(
-            keys.len() == values.len() && keys.dtype() == self.key && values.dtype() == self.value,
-            "its keys and values do not match each other or the table"
-        );
-        self.contents = Contents::Known {
-            keys: keys.reshaped(&[keys.len()]),
-            values: values.reshaped(&[values.len()]),
-        };
-        Ok(())
-    }
-
-    fn emit_handle(&self, b: &mut Builder) -> Result<Value> {
-        let options = attrs![
-            TABLE_ID = self.id,
-            KEY_DTYPE = self.stored_key(),
-            VALUE_DTYPE = self.stored_value()
-        ];
-        b.emit(Code::Hashtable, &[], options)
-    }
-
-    fn emit_import(&self, b: &mut Builder, keys: Value, values: Value) -> Result<()> {
-        let handle = self.emit_handle(b)?;
-        let keys = b.cast(keys, self.stored_key())?;
-        let operands = [handle, keys, values];
-        b.emit_declared(Code::HashtableImport, &operands, attrs![], Vec::new())?;
-        Ok(())
-    }
-
-    fn emit_find(&self, b: &mut Builder, keys: Value, default: Value) -> Result<Value> {
-        let handle = self.emit_handle(b)?;
-        let keys = b.cast(keys, self.stored_key())?;
-        b.apply(Code::HashtableFind, &[handle, keys, default])
-    }
-
-    fn emit_size(&self, b: &mut Builder) -> Result<Value> {
-        let handle = self.emit_handle(b)?;
-        let types = vec![Type::new(DType::I64, [Dim::ONE])];
-        let size = b.emit_declared(Code::HashtableSize, &[handle], attrs![], types)?[0];
-        b.reshape_to(size, &[])
-    }
-
-    /// The value of each key in `wanted`, or `default` where it is missing.
-    fn look_up(&self, b: &mut Builder, wanted: Value, default: Value) -> Result<Value> {
-        let default = b.reshape_to(default, &[1])?;
-        let (keys, values) = match &self.contents {
-            Contents::Known { keys, values } if !self.is_native() => (keys, values),
-            _ => return self.emit_find(b, wanted, default),
-        };
-
-        // The default follows the values, so that a missing key has a position too.
-        let missing = b.constant(Tensor::vector(vec![values.len() as i64]));
-        let positions = if self.key == DType::String {
-            self.emit_find(b, wanted, missing)?
-        } else {
-            search::positions(b, &keys.values(), wanted)?
-        };
-
-        let values = b.constant(values.clone());
-        let choices = b.concat(&[values, default], 0)?;
-        b.gather(choices, positions, 0)
-    }
-}
-
 fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let name = n.definition.resource_name();
     let key = n.attr("key_dtype")?;
@@ -175,14 +56,7 @@ fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     }
 
     let index = tables.len();
-    tables.push(Table {
-        name,
-        id: FIRST_TABLE_ID + index as i64,
-        key,
-        value,
-        contents: Contents::Empty,
-        is_in_runtime: false,
-    });
+    tables.push(Table::new(name, index, key, value));
     Ok(vec![Item::Table(index)])
 }
 
@@ -273,9 +147,7 @@ fn find(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         "its operands do not match the table's dtypes"
     );
 
-    if table.is_native() || table.key == DType::String {
-        s.cx.state.tables.get_mut(handle)?.is_in_runtime = true;
-    }
+    let table = s.cx.state.tables.get_mut(handle)?;
     one_tensor(table.look_up(&mut s.b, wanted, default)?)
 }
 
@@ -283,18 +155,7 @@ impl Scope<'_, '_> {
     /// Fills the runtime's tables whose contents are known.
     pub(super) fn initialize_tables(&mut self) -> Result<()> {
         for table in &self.cx.state.tables.all {
-            if table.is_in_runtime
-                && let Contents::Known { keys, values } = &table.contents
-            {
-                let stored = if table.is_native() {
-                    values.clone()
-                } else {
-                    Tensor::vector((0..keys.len() as i64).collect())
-                };
-                let keys = self.b.constant(keys.clone());
-                let stored = self.b.constant(stored);
-                table.emit_import(&mut self.b, keys, stored)?;
-            }
+            table.initialize(&mut self.b)?;
         }
         Ok(())
     }

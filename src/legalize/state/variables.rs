@@ -4,11 +4,12 @@
 //! runtime, each in a [`Cell`]. A write may be found only after a read has been lowered as a constant, and the model is
 //! then lowered again: see [`Knowledge`](super::Knowledge).
 
-use super::cell::Cell;
 use super::one_tensor;
+use crate::compose::scatter::{scatter_sum, scatter_update};
+use crate::compose::state::Cell;
 use crate::error::unsupported;
 use crate::ir::Value;
-use crate::legalize::lower::scatter::{by_rows, replace_slice, scatter_sum, scatter_update};
+use crate::legalize::lower::scatter::{by_rows, replace_slice};
 use crate::legalize::node::Node;
 use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};

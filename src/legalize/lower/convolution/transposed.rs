@@ -1,22 +1,12 @@
 //! Transposed convolutions, which TensorFlow spells as the gradient of a convolution's input.
-//!
-//! TFLite's kernels know neither groups nor explicit padding. So each group gets an op of its own, and explicit padding is
-//! computed as part of a larger output and then cut off.
 
-use super::{dilate, group_count, known_dim, options, per_group};
-use crate::legalize::lower::layout::{Border, Layout};
+use crate::compose::convolution::{dilate, emit_depthwise, known_dim, transposed};
+use crate::compose::windows::Sliding;
+use crate::compose::windows::{Border, crop_spatial, filter_size, pad_spatial};
+use crate::legalize::lower::layout::Layout;
+use crate::legalize::lower::layout::image_extents_in;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::{Sliding, image_dims};
 use crate::schema::Padding;
-
-/// The operands of one kernel.
-#[derive(Clone, Copy)]
-struct Operands {
-    output_shape: Value,
-    /// In TensorFlow's order.
-    filter: Value,
-    x: Value,
-}
 
 pub fn lower<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
     let [sizes, filter, x] = n.inputs()?;
@@ -24,24 +14,8 @@ pub fn lower<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = layout.enter(b, x)?;
     let sliding = Sliding::of(n, layout, "dilations")?;
 
-    let mut output_shape = output_shape(b, layout, sizes, x, filter)?;
-    let groups = group_count(known_channels(b, output_shape), known_dim(b, filter, N));
-    if groups != 1 {
-        let divisors = b.ints(&image_dims(1, &[1; N], groups));
-        output_shape = b.floor_div(output_shape, divisors)?;
-    }
-
-    let y = per_group(b, groups, x, filter, |b, x, filter| {
-        let operands = Operands {
-            output_shape,
-            filter,
-            x,
-        };
-        match sliding.border {
-            Border::Implied(padding) => emit(b, operands, sliding, padding),
-            Border::Explicit(amounts) => emit_cropped(b, operands, sliding, amounts),
-        }
-    })?;
+    let output_shape = output_shape(b, layout, sizes, x, filter)?;
+    let y = transposed(b, x, filter, output_shape, sliding)?;
     layout.leave(b, y)
 }
 
@@ -72,55 +46,49 @@ fn output_shape<const N: usize>(
     b.gather(sizes, order, 0)
 }
 
-/// The last entry of a shape, if it is known.
-fn known_channels(b: &Builder, shape: Value) -> Option<i64> {
-    let entries = b.fact(shape).elements()?;
-    let channels = entries.last().copied().flatten()?;
-    channels.value()
-}
-
-/// Computes the padded output, and cuts the padding off.
-fn emit_cropped<const N: usize>(
-    b: &mut Builder,
-    operands: Operands,
-    sliding: Sliding<N>,
-    amounts: [[i64; 2]; N],
-) -> Result<Value> {
-    let before = amounts.map(|[before, _]| before);
-    let growth = amounts.map(|[before, after]| before.saturating_add(after));
-    let begin = b.ints(&image_dims(0, &before, 0));
-    let growth = b.ints(&image_dims(0, &growth, 0));
-
-    let enlarged = Operands {
-        output_shape: b.add(operands.output_shape, growth)?,
-        ..operands
-    };
-    let padded = emit(b, enlarged, sliding, Padding::Valid)?;
-    b.apply(Code::Slice, &[padded, begin, operands.output_shape])
-}
-
-fn emit<const N: usize>(
-    b: &mut Builder,
-    operands: Operands,
-    sliding: Sliding<N>,
-    padding: Padding,
-) -> Result<Value> {
-    let Operands {
-        output_shape,
-        mut filter,
-        x,
-    } = operands;
-    if N == 3 {
-        let options = options(sliding, padding);
-        return b.emit(Code::Conv3dTranspose, &[output_shape, filter, x], options);
+/// Dilates the input by the strides, runs the mirrored filter over it, and crops what the forward convolution padded.
+pub fn depthwise(b: &mut Builder, n: &Node) -> Result<Value> {
+    let [shape, filter, x] = n.inputs()?;
+    let layout = Layout::<2>::of(n)?;
+    let mut x = layout.enter(b, x)?;
+    let sliding = Sliding::of(n, layout, "dilations")?;
+    let extents = image_extents_in(b, shape, layout)?;
+    if sliding.dilations != [1, 1] {
+        unsupported!("TensorFlow's own kernels disagree on what its dilations mean");
     }
 
-    // The 2-D kernel has no dilation, so the filter gets the gaps.
-    for (axis, dilation) in sliding.dilations.into_iter().enumerate() {
-        filter = dilate(b, filter, axis, dilation)?;
+    let mut crop_before = Vec::new();
+    let mut padding = Vec::new();
+    for (axis, size) in filter_size::<2>(b, filter)?.into_iter().enumerate() {
+        let stride = sliding.strides[axis];
+        let forward = sliding.geometry(b, axis, extents[axis + 1], size)?;
+        crop_before.push(forward.padding[0]);
+        // The end also has room for the pixels, fewer than a stride, that no forward window reached.
+        padding.push([b.int(size - 1), b.int(size + stride - 2)]);
+        x = dilate(b, x, axis + 1, stride)?;
     }
-    // It has its output channels first, which are the inputs of TensorFlow's filter.
-    let filter = b.transpose(filter, &[2, 0, 1, 3])?;
-    let options = options(Sliding::undilated(sliding.strides, sliding.border), padding);
-    b.emit(Code::TransposeConv, &[output_shape, filter, x], options)
+    let padded = pad_spatial(b, x, &padding, 0.0)?;
+
+    let spatial_axes = b.ints(&[0, 1]);
+    let mirrored = b.apply(Code::ReverseV2, &[filter, spatial_axes])?;
+    let dense = Sliding::undilated([1, 1], Border::Implied(Padding::Valid));
+    let y = emit_depthwise(b, padded, mirrored, dense, 1)?;
+
+    let y = sum_over_multiplier(b, y, filter)?;
+    let y = crop_spatial(b, y, &crop_before, &extents)?;
+    layout.leave(b, y)
+}
+
+/// Adds up the channels of `y` that the forward convolution made of one input channel.
+fn sum_over_multiplier(b: &mut Builder, y: Value, filter: Value) -> Result<Value> {
+    if known_dim(b, filter, 3) == Some(1) {
+        return Ok(y);
+    }
+
+    let mut extents = b.dim_values(y)?[..3].to_vec();
+    let channels = b.dim(filter, 2)?;
+    let multiplier = b.dim(filter, 3)?;
+    extents.extend([channels, multiplier]);
+    let copies = b.reshape_by(y, &extents)?;
+    b.reduce(Code::Sum, copies, &[4], false)
 }

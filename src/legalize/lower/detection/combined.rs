@@ -6,9 +6,9 @@
 //! An image has either a set of boxes for each class, or one set that all classes share.
 
 use super::operands::{overlap_limit, with_area};
+use crate::compose::windows::pad_spatial;
 use crate::legalize::lower::prelude::*;
 use crate::legalize::lower::repeat::RowMap;
-use crate::legalize::lower::windows::pad_spatial;
 use crate::legalize::{Item, Scope};
 
 const MOST_UNROLLED_IMAGES: i64 = 4;

@@ -2,8 +2,8 @@
 
 use super::sample::{Formula, Points, Source, parameters, row_numbers, with_channel_axis};
 use super::{float_iota, is_within};
+use crate::compose::windows::extents_in;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::extents_in;
 
 /// Replaces a coordinate outside the image. It is whole, so that both its neighbours are outside too.
 const OUTSIDE: i64 = -1;

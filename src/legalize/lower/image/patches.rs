@@ -1,22 +1,17 @@
 //! Ops that look at every window of an image.
 
+use crate::compose::windows::patches;
+use crate::compose::windows::{Sliding, TAP_AXIS, Windows, filter_size};
 use crate::legalize::lower::layout::Layout;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::{Sliding, TAP_AXIS, Windows, filter_size};
 
-/// An image with a pixel per window, whose channels are those of all the window's taps.
 pub fn extract<const N: usize>(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input()?;
     let layout = Layout::<N>::of(n)?;
     let size = layout.steps(n, "ksizes")?;
     let sliding = Sliding::of(n, layout, "rates")?;
 
-    let windows = Windows::over(b, x, size, sliding)?;
-    let taps = windows.read(b, x, 0.0)?;
-    let tap_count = b.dim(taps, TAP_AXIS)?;
-    let channels = b.dim(x, -1)?;
-    let depth = b.mul(tap_count, channels)?;
-    windows.image(b, taps, depth)
+    patches(b, x, size, sliding)
 }
 
 /// Grayscale dilation: the greatest sum of a pixel and the filter's entry over it.

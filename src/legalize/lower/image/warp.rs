@@ -6,8 +6,8 @@
 
 use super::float_iota;
 use super::sample::{Formula, Points, Source, parameters, row_numbers};
+use crate::compose::windows::extents_in;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::extents_in;
 
 /// A coordinate so far outside the image that the next pixel is outside too.
 const FAR_OUTSIDE: i64 = -2;

@@ -4,9 +4,10 @@
 //! the sum of the taps that lie on it.
 
 use super::NodeWindow;
+use crate::compose::windows::{Sliding, TAP_AXIS, Windows};
 use crate::legalize::lower::layout::Layout;
+use crate::legalize::lower::layout::image_extents_in;
 use crate::legalize::lower::prelude::*;
-use crate::legalize::lower::windows::{Sliding, TAP_AXIS, Windows, image_extents_in};
 
 /// In three dimensions, TensorFlow takes every pixel that is this close to its window's maximum for a maximum.
 const TIE_MARGIN: f64 = 1e-5;

@@ -1,8 +1,8 @@
 //! The largest elements along an axis. TOPK_V2 is also the only way that TFLite has to sort.
 
 use super::count_true;
+use crate::compose::indexing::one_hot;
 use crate::ir::Attrs;
-use crate::legalize::lower::indexing::one_hot;
 use crate::legalize::lower::prelude::*;
 
 pub fn rows() -> Vec<Lowering> {

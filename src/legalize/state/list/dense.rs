@@ -5,9 +5,9 @@
 //! buffer as needed, and a read slices the padding off again. Most lists have no uneven axis, and pay for none of this.
 
 use super::Concatenation;
+use crate::compose::scatter::scatter_update;
 use crate::error::unsupported;
 use crate::ir::{Dim, Graph, Type, Value};
-use crate::legalize::lower::scatter::scatter_update;
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
