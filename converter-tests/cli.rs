@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use std::fs;
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use tempfile::TempDir;
 
@@ -259,8 +260,13 @@ fn timings_name_the_passes() {
 
 #[test]
 fn the_manual_lists_the_ops_that_convert() {
-    let table = run(&TempDir::new().unwrap(), &["ops", "--markdown"]).out;
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
+    check_table("docs/ops.md", &["ops", "--markdown"]);
+    check_table("docs/keras.md", &["ops", "--keras", "--markdown"]);
+}
+
+fn check_table(page: &str, arguments: &[&str]) {
+    let table = run(&TempDir::new().unwrap(), arguments).out;
+    let path = &Path::new(env!("CARGO_MANIFEST_DIR")).join(page);
     let page = fs::read_to_string(path).unwrap();
     let (introduction, listed) = page.split_at(page.find("| Family").unwrap());
     if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {

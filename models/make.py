@@ -49,7 +49,7 @@ def export(name: str, function: Callable[..., Any], shape: list[int | None], lay
 
 def digits() -> None:
     """A classifier that is really trained, and held-out images to measure it on."""
-    layers: list[Any] = [keras.Input((SIDE, SIDE, 1))]
+    layers: list[Any] = [keras.Input((SIDE, SIDE, 1), name="image")]
     for layer, stride in ((keras.layers.Conv2D, 1), (keras.layers.SeparableConv2D, 2), (keras.layers.Conv2D, 2)):
         convolution = layer(24, 3, strides=stride, padding="same", use_bias=False)
         layers += [convolution, keras.layers.BatchNormalization(momentum=0.9), keras.layers.ReLU(6.0)]
@@ -59,6 +59,8 @@ def digits() -> None:
     images, labels = draw_digits(1000)
     model.fit(*draw_digits(12000), batch_size=64, epochs=5, validation_data=(images, labels), verbose=2)
     export("digits", lambda image: {"probabilities": model(image, training=False)}, [None, SIDE, SIDE, 1], model)
+        # A model that is not compiled leaves the optimizer's state out.
+    keras.Model(model.inputs[0], {"probabilities": model.outputs[0]}, name="digits").save(HERE / "digits.keras")
     np.savez_compressed(HERE / "digits-test.npz", image=images, label=labels)
     np.savez_compressed(HERE / "digits-calibration.npz", image=draw_digits(100)[0])
 

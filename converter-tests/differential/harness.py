@@ -190,12 +190,18 @@ def check_saved(
     return converted
 
 
-def export_keras(model: Any) -> Path:
-    """Exports a Keras 2 or Keras 3 model, after moving every weight from its initial value, which may hide errors."""
+def move_weights(model: Any) -> None:
+    """Moves every weight of a Keras model from its initial value, which may hide errors."""
     for weight in model.weights:
         value = np.asarray(weight.numpy())
+        name = getattr(weight, "path", weight.name)
         if value.dtype.kind == "f":
-            weight.assign(value + 0.2 * (np.abs if "variance" in weight.name else np.asarray)(normal(*value.shape)))
+            weight.assign(value + 0.2 * (np.abs if "variance" in name else np.asarray)(normal(*value.shape)))
+
+
+def export_keras(model: Any) -> Path:
+    """Exports a Keras 2 or Keras 3 model, with its weights moved."""
+    move_weights(model)
     path = scratch_path()
     if type(model).__module__.startswith("tf_keras"):
         model.save(str(path))

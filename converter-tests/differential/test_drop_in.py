@@ -194,11 +194,10 @@ def test_old_flags(flags, outcome):
     assert outcome in done.stdout + done.stderr
 
 
-def test_only_the_packages_command_takes_a_keras_file():
+def test_the_packages_command_takes_a_keras_file():
     model, x, out = small_network(keras), normal(1, 6, 6, 2), scratch_path(".tflite")
     model.save(file := scratch_path(".keras"))
     flags = [f"--keras_model_file={file}", f"--output_file={out}"]
-    assert ".export(" in harness.tf2lite(*flags).stderr
     subprocess.run([Path(sys.executable).with_name("tf2lite"), *flags], check=True, capture_output=True)
     harness.assert_close(results(out.read_bytes(), x)[0], model(x))
 

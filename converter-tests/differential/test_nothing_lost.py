@@ -84,8 +84,8 @@ def test_a_lambda_layer_is_never_run(tmp_path):
     mark, file, x = tmp_path / "ran", tmp_path / "model.h5", tf_keras.Input((2,))
     tf_keras.Model(x, tf_keras.layers.Lambda(touch, arguments={"path": str(mark)})(x)).save(file)
     mark.unlink()
-    done = python_command("inspect", file)
-    assert done.returncode == 1 and "holds code" in done.stderr and "Lambda" in done.stderr
+    done = python_command("convert", file, "-o", tmp_path / "model.tflite")
+    assert done.returncode == 1 and "never runs" in done.stderr and "Lambda" in done.stderr
     with pytest.raises(ValueError, match="Lambda"):
         package.TFLiteConverter.from_keras_model_file(file)
     assert not mark.exists()

@@ -3,6 +3,7 @@
 
 mod damage;
 mod graphs;
+mod keras;
 mod trials;
 
 use super::random::Random;

@@ -178,7 +178,7 @@ fn fill_builtin(
     // Several ops have a layer's name, and an HDF5 file names no modules. Only a layer can be trainable.
     let is_op = match module {
         Some(module) => module.contains(".ops.") || module.ends_with(".activations.activations"),
-        None => version == Version::Keras3 && config.get("trainable").is_none(),
+        None => version >= Version::Keras3 && config.get("trainable").is_none(),
     };
     let row = match config.get("function").text() {
         Some(function) if layer.class.ends_with("OpLambda") => {

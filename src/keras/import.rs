@@ -68,7 +68,7 @@ impl Importer {
             bail!("{problem}\nsave the model again");
         }
         // In Keras 3, the model's own `training` overrides a call's.
-        if self.version != Version::Keras3
+        if self.version < Version::Keras3
             && arguments
                 .named
                 .contains(&("training".into(), Arg::Bool(true)))

@@ -13,14 +13,20 @@ pub enum Version {
     Keras1,
     Keras2,
     Keras3,
+    /// From this release on, recurrent layers and wrappers use a mask but do not pass it on.
+    Keras3_16,
 }
 
 impl Version {
     /// The oldest files state none.
     pub fn parse(text: Option<&str>) -> Result<Version> {
-        Ok(match text.and_then(|text| text.split('.').next()) {
+        let mut parts = text.into_iter().flat_map(|text| text.split('.'));
+        let major = parts.next();
+        let minor = parts.next().and_then(|minor| minor.parse::<u32>().ok());
+        Ok(match major {
             None | Some("1") => Version::Keras1,
             Some("2") => Version::Keras2,
+            Some("3") if minor >= Some(16) => Version::Keras3_16,
             Some("3") => Version::Keras3,
             Some(major) => unsupported!(
                 "Keras {major} has written it, and tf2lite knows Keras 1 to 3\nexport a SavedModel, and convert that"

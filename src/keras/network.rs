@@ -100,7 +100,7 @@ impl Network {
         for (spec, layer) in config.get("layers").items().iter().zip(layers) {
             let nodes = spec.get("inbound_nodes").items().iter();
             let parse = |node| {
-                if version == Version::Keras3 {
+                if version >= Version::Keras3 {
                     names.keras3_call(node)
                 } else {
                     names.keras2_call(node, layer)
@@ -134,7 +134,7 @@ impl Network {
             .iter()
             .map(|layer| usize::from(matches!(layer.kind, Kind::Model(_))))
             .collect();
-        if version == Version::Keras3 {
+        if version >= Version::Keras3 {
             for (skipped, layer) in skipped.iter_mut().zip(layers) {
                 *skipped = usize::from(layer.class == "Functional");
             }
@@ -155,7 +155,7 @@ impl Network {
             })))
         };
         self.outputs = self.outputs.map(&mut renumber)?;
-        if version != Version::Keras3 {
+        if version < Version::Keras3 {
             for arguments in self.calls.iter_mut().flatten() {
                 *arguments = arguments.map(&mut renumber)?;
             }

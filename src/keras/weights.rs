@@ -239,7 +239,7 @@ fn deal(layer: &mut Layer, mut tensors: Vec<Tensor>, version: Version) -> Result
     if version == Version::Keras1 {
         tensors = from_keras1(&tree, &slots, tensors)?;
     }
-    if version == Version::Keras3 && layer.is_trainable {
+    if version >= Version::Keras3 && layer.is_trainable {
         slots.sort_by_key(|slot| !slot.is_trainable);
     }
 
@@ -279,7 +279,7 @@ fn slots_of(layer: &Layer, next_position: &mut usize, version: Version) -> Vec<S
         owner,
         name,
         is_trainable: !STATISTICS.contains(&name)
-            && (layer.is_trainable || version != Version::Keras3),
+            && (layer.is_trainable || version < Version::Keras3),
     };
     let mut slots: Vec<_> = layer.weight_names().into_iter().map(slot).collect();
     for child in &layer.children {
@@ -287,7 +287,7 @@ fn slots_of(layer: &Layer, next_position: &mut usize, version: Version) -> Vec<S
     }
 
     // Keras 2 sorts at each level, before a frozen layer takes the flags away.
-    if version != Version::Keras3 {
+    if version < Version::Keras3 {
         slots.sort_by_key(|slot| !slot.is_trainable);
         for slot in &mut slots {
             slot.is_trainable &= layer.is_trainable;

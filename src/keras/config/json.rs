@@ -77,6 +77,8 @@ fn object(entries: Map<String, Json>, is_config: bool) -> Result<Arg> {
                 .to_tensor(array_dtype(config.get("dtype"))?)?,
         ),
         Some("__ellipsis__") => Arg::Ellipsis,
+        // With its keys in Keras 2's order, the inner dict is already a slice.
+        Some("__slice__") if matches!(config, Arg::Slice(_)) => config.clone(),
         Some("__slice__") => slice(config),
         // Keras 2 gives a slice no class.
         None if matches!(&dict, Arg::Dict(entries) if entries.iter().map(|(key, _)| key).eq(["start", "stop", "step"])) => {

@@ -127,7 +127,7 @@ pub fn activated(b: &mut Builder, call: &Call, option: &str, x: Value) -> Result
         return Ok(x);
     };
 
-    let is_known = call.version() == Version::Keras3
+    let is_known = call.version() >= Version::Keras3
         || OLDER_NAMES
             .split(' ')
             .any(|own| own == name.trim_end_matches("_v2"));
@@ -167,7 +167,7 @@ fn by_name(b: &mut Builder, name: &str, x: Value, version: Version) -> Result<Va
         "gelu" => gelu(b, x, false),
         "leaky_relu" => leaky_relu(b, x, 0.2),
         "silu" | "swish" => silu(b, x, 1.0),
-        "hard_sigmoid" if version == Version::Keras3 => hard_sigmoid(b, x),
+        "hard_sigmoid" if version >= Version::Keras3 => hard_sigmoid(b, x),
         "hard_sigmoid" => line_within_unit(b, x, 0.2),
         "sparse_sigmoid" => line_within_unit(b, x, 0.5),
         "hard_silu" | "hard_swish" => b.apply(Code::HardSwish, &[x]),
@@ -236,5 +236,5 @@ fn softmax_axes(b: &Builder, call: &Call, x: Value) -> Result<Vec<i64>> {
 fn softmax_layer(b: &mut Builder, call: &Call, x: Value) -> Result<Value> {
     let axes = softmax_axes(b, call, x)?;
     let mask = call.mask(b)?;
-    masked_softmax(b, x, &axes, mask, call.version() == Version::Keras3)
+    masked_softmax(b, x, &axes, mask, call.version() >= Version::Keras3)
 }

@@ -157,7 +157,7 @@ fn multi_head(b: &mut Builder, call: &Call) -> Result<Arg> {
     // Keras 3 has two paths, of which only the general one clears a row that is all masked.
     let has_dropout = call.get_or("dropout", 0.0)? > 0.0;
     let clears_masked =
-        call.version() == Version::Keras3 && (has_dropout || gives_scores || rank != 3);
+        call.version() >= Version::Keras3 && (has_dropout || gives_scores || rank != 3);
     let key_axes: Vec<_> = (score_rank - attended.len()..score_rank)
         .map(|axis| axis as i64)
         .collect();
@@ -273,7 +273,7 @@ fn single_head(b: &mut Builder, call: &Call) -> Result<Arg> {
         scores,
         &[-1],
         mask,
-        call.version() == Version::Keras3 && value.mask.is_some(),
+        call.version() >= Version::Keras3 && value.mask.is_some(),
     )?;
 
     let mut output = matmul(b, weights, value.value)?;

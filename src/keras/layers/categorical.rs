@@ -2,6 +2,7 @@
 
 use crate::compose::indexing::one_hot;
 use crate::compose::lookup::Table;
+use crate::keras::layer::Version;
 use crate::keras::prelude::*;
 
 /// What a table gives for a key that it lacks.
@@ -35,13 +36,7 @@ fn encoded(
     call.refuse("sparse")?;
     let mode = call.text_or("output_mode", default_mode)?;
     if mode == "int" {
-        return b.cast(
-            indices,
-            call.layer
-                .compute_dtype
-                .filter(|&dtype| dtype == DType::I32)
-                .unwrap_or(DType::I64),
-        );
+        return b.cast(indices, index_dtype(call));
     }
     let rank = b.rank(indices)?;
     if mode == "one_hot" && rank > 1 && b.dims(indices)?[rank - 1].is(1) {
@@ -281,5 +276,15 @@ fn look_up(b: &mut Builder, call: &Call) -> Result<Value> {
     match call.optional_weight(b, "idf_weights", call.float_dtype())? {
         Some(weights) => b.mul(y, weights),
         None => Ok(y),
+    }
+}
+
+fn index_dtype(call: &Call) -> DType {
+    match call.layer.compute_dtype {
+        Some(dtype @ (DType::I32 | DType::I64)) => dtype,
+        _ if call.layer.class == "Discretization" && call.version() >= Version::Keras3 => {
+            DType::I32
+        }
+        _ => DType::I64,
     }
 }

@@ -144,6 +144,8 @@ fn middle_of(b: &mut Builder, x: Value, size: [Value; 2]) -> Result<Value> {
         before.push(b.floor_div(excess, 2)?);
         *extent = wanted;
     }
+    // The whole batch, whatever its size.
+    extents[0] = b.int(-1);
     crop_spatial(b, x, &before, &extents)
 }
 
@@ -181,7 +183,7 @@ fn center_crop(b: &mut Builder, call: &Call, x: Value) -> Result<Value> {
 
 /// At inference, Keras 2 crops to the aspect ratio and resizes. Keras 3 does nothing.
 fn random_crop(b: &mut Builder, call: &Call) -> Result<Value> {
-    if call.version() == Version::Keras3 {
+    if call.version() >= Version::Keras3 {
         return augmentation(b, call);
     }
     let x = call.float_input(b)?;

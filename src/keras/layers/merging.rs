@@ -64,7 +64,7 @@ fn combine(b: &mut Builder, call: &Call, code: Code) -> Result<Masked> {
         }
     }
 
-    let skips_masked = call.version() == Version::Keras3
+    let skips_masked = call.version() >= Version::Keras3
         && matches!(code, Code::Mul | Code::Maximum | Code::Minimum);
     let mut result = inputs[0];
     for &next in &inputs[1..] {
@@ -109,8 +109,10 @@ fn joint_mask(
     second: Option<Value>,
 ) -> Result<Option<Value>> {
     Ok(match (version, first, second) {
-        (Version::Keras3, Some(first), Some(second)) => Some(b.or(first, second)?),
-        (Version::Keras3, ..) => None,
+        (Version::Keras3 | Version::Keras3_16, Some(first), Some(second)) => {
+            Some(b.or(first, second)?)
+        }
+        (Version::Keras3 | Version::Keras3_16, ..) => None,
         (_, Some(first), Some(second)) => Some(b.and(first, second)?),
         _ => first.or(second),
     })
@@ -135,7 +137,7 @@ fn concatenate(b: &mut Builder, call: &Call) -> Result<Masked> {
         return Ok(Masked { value, mask: None });
     }
 
-    let reduction = if call.version() == Version::Keras3 {
+    let reduction = if call.version() >= Version::Keras3 {
         Code::ReduceAny
     } else {
         Code::ReduceAll
@@ -190,7 +192,7 @@ fn dot(b: &mut Builder, call: &Call) -> Result<Value> {
                 .context("its inputs have too many axes")?,
         );
 
-        let least_square = if call.version() == Version::Keras3 {
+        let least_square = if call.version() >= Version::Keras3 {
             1e-14
         } else {
             1e-12

@@ -29,7 +29,7 @@ pub fn rows() -> Vec<Row> {
         layer("RMSNormalization", |b, call| in_float32(b, call, rms_norm))
             .weights(|_| vec!["gamma"]),
         widened("UnitNormalization", |b, call, x| {
-            let least_square = if call.version() == Version::Keras3 {
+            let least_square = if call.version() >= Version::Keras3 {
                 1e-24
             } else {
                 1e-12
@@ -223,7 +223,7 @@ fn rms_norm(b: &mut Builder, call: &Call, x: Value) -> Result<Value> {
 }
 
 fn group_norm(b: &mut Builder, call: &Call, x: Value) -> Result<Value> {
-    if call.version() != Version::Keras3 && call.mask(b)?.is_some() {
+    if call.version() < Version::Keras3 && call.mask(b)?.is_some() {
         unsupported!("tf2lite does not implement its mask\nexport a SavedModel, and convert that");
     }
     let rank = b.rank(x)?;

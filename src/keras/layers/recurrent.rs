@@ -95,7 +95,7 @@ fn recurrent(b: &mut Builder, call: &Call) -> Result<Arg> {
     }
     let output = Arg::from(Masked {
         value: result.output,
-        mask: mask.filter(|_| scan.keeps_every_step),
+        mask: mask.filter(|_| scan.keeps_every_step && call.version() < Version::Keras3_16),
     });
     Ok(if call.flag("return_state")? {
         Arg::List(vec![output, result.states.into()])

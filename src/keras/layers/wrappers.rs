@@ -62,7 +62,7 @@ fn bidirectional(b: &mut Builder, call: &Call) -> Result<Arg> {
         }
         Some(other) => bail!("'{other}' is no 'merge_mode'"),
     };
-    let mask = mask.filter(|_| keeps_every_step);
+    let mask = mask.filter(|_| keeps_every_step && call.version() < Version::Keras3_16);
     let mut results: Vec<Arg> = merged
         .into_iter()
         .map(|value| Masked { value, mask }.into())
@@ -112,7 +112,7 @@ fn time_distributed(b: &mut Builder, call: &Call) -> Result<Arg> {
         .context("it has no input")?;
     let outer = [b.dim(first, 0)?, b.dim(first, 1)?];
     let mask = call.mask(b)?;
-    let takes_mask = call.version() != Version::Keras3 || b.rank(first)? > 3;
+    let takes_mask = call.version() < Version::Keras3 || b.rank(first)? > 3;
     let inner_mask = mask.filter(|&mask| takes_mask && b.ty(mask).rank() > Some(2));
 
     let merged = call.arg("x").map(&mut |part| {
@@ -138,7 +138,8 @@ fn time_distributed(b: &mut Builder, call: &Call) -> Result<Arg> {
             };
             let value = steps_out_of_batch(b, result.value, outer)?;
             let mask = match (result.mask, mask) {
-                _ if call.version() == Version::Keras3 => None,
+                _ if call.version() >= Version::Keras3_16 => None,
+                _ if call.version() >= Version::Keras3 => None,
                 (Some(own), _) => Some(steps_out_of_batch(b, own, outer)?),
                 (None, Some(given)) => {
                     let inner_axes: Vec<_> = (2..b.rank(given)? as i64).collect();
