@@ -94,6 +94,7 @@ mod pipeline;
 mod progress;
 mod quantize;
 mod schema;
+mod stablehlo;
 mod tensor;
 mod text;
 mod tf;

@@ -26,6 +26,8 @@ pub enum Format {
     Tflite,
     /// A `.keras` or `.h5` file.
     Keras,
+    /// A module of StableHLO, as bytecode or as text.
+    StableHlo,
 }
 
 impl Format {
@@ -36,6 +38,7 @@ impl Format {
             Format::GraphDef => "GraphDef",
             Format::Tflite => "TFLite",
             Format::Keras => "Keras",
+            Format::StableHlo => "StableHLO",
         }
     }
 }
@@ -162,6 +165,7 @@ impl Source {
             Original::TensorFlow(located) if located.is_saved_model => Format::SavedModel,
             Original::TensorFlow(_) => Format::GraphDef,
             Original::Keras(_) => Format::Keras,
+            Original::StableHlo(_) => Format::StableHlo,
         };
         Ok(Inspection {
             costs,

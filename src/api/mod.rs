@@ -24,13 +24,21 @@ pub use source::Source;
 pub struct OpFamily {
     /// A heading, such as "Convolutions".
     pub title: &'static str,
-    /// TensorFlow's names for the ops, in alphabetical order.
+    /// The source's names for the ops, in alphabetical order.
     pub ops: Vec<&'static str>,
 }
 
 /// Every TensorFlow op that tf2lite has a lowering for.
 pub fn supported_ops() -> Vec<OpFamily> {
     let families = crate::legalize::supported_ops().into_iter();
+    families
+        .map(|(title, ops)| OpFamily { title, ops })
+        .collect()
+}
+
+/// Every op and custom call of StableHLO that tf2lite has a lowering for.
+pub fn supported_stablehlo_ops() -> Vec<OpFamily> {
+    let families = crate::stablehlo::supported_ops().into_iter();
     families
         .map(|(title, ops)| OpFamily { title, ops })
         .collect()

@@ -71,10 +71,10 @@ fn source_outline(inspection: &Inspection) -> String {
         ("likely inputs", &inspection.likely_inputs),
         ("likely outputs", &inspection.likely_outputs),
         (
-            if inspection.format == Format::Keras {
-                "layers"
-            } else {
-                "TensorFlow ops"
+            match inspection.format {
+                Format::Keras => "layers",
+                Format::StableHlo => "StableHLO ops",
+                _ => "TensorFlow ops",
             },
             &counted_ops,
         ),

@@ -10,6 +10,9 @@ pub struct Arguments {
     /// List the layers and ops of Keras instead
     #[arg(long)]
     keras: bool,
+    /// List the ops of StableHLO instead, which JAX exports
+    #[arg(long, conflicts_with = "keras")]
+    stablehlo: bool,
 }
 
 pub fn run(arguments: &Arguments) {
@@ -20,7 +23,12 @@ pub fn run(arguments: &Arguments) {
             .collect()
     } else {
         let names = |ops: Vec<&str>| ops.into_iter().map(String::from).collect();
-        crate::supported_ops()
+        let families = if arguments.stablehlo {
+            crate::supported_stablehlo_ops()
+        } else {
+            crate::supported_ops()
+        };
+        families
             .into_iter()
             .map(|family| (family.title, names(family.ops)))
             .collect()

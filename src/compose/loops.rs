@@ -26,6 +26,10 @@ impl Loop {
         }
     }
 
+    pub(super) fn carried(&self) -> &[Value] {
+        &self.carried
+    }
+
     /// The condition or the body. `compute` gets the fixed values and the state as values of the new graph.
     pub fn part(
         &self,

@@ -3,7 +3,9 @@
 //! Everything here takes values and plain options, and knows no source format. Images have their channels last, and filters
 //! have their spatial axes first, then the input channels, then the output channels.
 
+pub mod addressing;
 pub mod bits;
+pub mod branches;
 pub mod convolution;
 pub mod einsum;
 pub mod fourier;

@@ -23,3 +23,6 @@ impl InputPort {
         Ok(Type::declared(self.dtype, Some(&self.sizes)))
     }
 }
+
+/// The key of the signature of a source that has only one.
+pub const SIGNATURE_KEY: &str = "serving_default";

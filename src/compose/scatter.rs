@@ -23,20 +23,28 @@ pub fn scatter_update(b: &mut Builder, [x, indices, updates]: [Value; 3]) -> Res
     let slices = Slices::of(b, x, indices)?;
     let old_rows = as_rows(b, x, slices.count, slices.shape)?;
     let new_rows = as_rows(b, updates, slices.update_count, slices.shape)?;
+    let result = replace_rows(b, old_rows, new_rows, slices.targets)?;
+    reshape_like(b, result, x)
+}
+
+/// `targets` has the number of the old row that each new one replaces, or a negative number for none.
+pub fn replace_rows(
+    b: &mut Builder,
+    old_rows: Value,
+    new_rows: Value,
+    targets: Value,
+) -> Result<Value> {
+    let count = b.dim(old_rows, 0)?;
+    let update_count = b.dim(targets, 0)?;
     let all_rows = b.concat(&[old_rows, new_rows], 0)?;
 
     // The updates follow the old rows, so the highest number that a slice gets is the row to keep.
-    let old_numbers = b.iota(slices.count)?;
-    let new_numbers = b.iota(slices.update_count)?;
-    let new_numbers = b.add(new_numbers, slices.count)?;
-    let latest = b.apply(
-        Code::UnsortedSegmentMax,
-        &[new_numbers, slices.targets, slices.count],
-    )?;
+    let old_numbers = b.iota(count)?;
+    let new_numbers = b.iota(update_count)?;
+    let new_numbers = b.add(new_numbers, count)?;
+    let latest = b.apply(Code::UnsortedSegmentMax, &[new_numbers, targets, count])?;
     let kept = b.maximum(latest, old_numbers)?;
-
-    let result = b.gather(all_rows, kept, 0)?;
-    reshape_like(b, result, x)
+    b.gather(all_rows, kept, 0)
 }
 
 /// The slices of a tensor that a scatter's indices can name, numbered in row-major order.

@@ -7,6 +7,7 @@ use super::layer::{Kind, Layer, Version};
 use super::network::{Network, references_in};
 use super::{config, weights};
 use crate::compose::ports::InputPort;
+use crate::compose::ports::SIGNATURE_KEY;
 use crate::compose::prelude::*;
 use crate::compose::state;
 use crate::error::{error, suggestion};
@@ -41,8 +42,6 @@ struct Output<'a> {
 }
 
 impl Model {
-    pub const SIGNATURE_KEY: &'static str = "serving_default";
-
     pub fn load(file: &File) -> Result<Model> {
         let mut contents = file.contents()?;
         let mut root = config::parse(&contents.config, contents.version)?;
@@ -364,7 +363,7 @@ impl<'a> Part<'a> {
 
         let mut module = importer.module.take();
         let entry = Entry {
-            key: Some(Model::SIGNATURE_KEY.into()),
+            key: Some(SIGNATURE_KEY.into()),
             graph: module.add_graph(graph),
             inputs: distinct(ports.iter().map(|port| port.name.clone()).collect()),
             outputs: distinct(names),

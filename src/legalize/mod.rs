@@ -18,6 +18,7 @@ mod lower;
 mod node;
 mod registry;
 mod state;
+mod xla_module;
 
 pub use custom::{CustomOp, CustomOpRule, OpCall, TensorType};
 pub use lone::lower_lone_node;

@@ -87,6 +87,7 @@ type Family = (&'static str, fn() -> Vec<Lowering>);
 const FAMILIES: &[Family] = &[
     ("Graph structure", lower::structure::rows),
     ("Control flow", control::rows),
+    ("JAX programs", super::xla_module::rows),
     ("Lists, arrays and stacks", state::list_rows),
     ("Variables", state::variable_rows),
     ("Hash tables", state::table_rows),

@@ -10,8 +10,9 @@ use crate::ops::Builder;
 use crate::schema::Code;
 
 pub const RULES: &[Rule] = rules![
-    drop_neutral_constant: Add | Mul,
+    drop_neutral_constant: Add | Mul | Maximum | Minimum,
     subtract_by_adding: Sub,
+        cancel_factor: Div,
     divide_by_multiplying: Div,
     merge_factors: Mul,
     merge_terms: Add,
@@ -30,10 +31,15 @@ const MOST_MOVED_TERM: f32 = 256.0;
 /// The bits of a float32 below its exponent.
 const FRACTION_MASK: u32 = (1 << (f32::MANTISSA_DIGITS - 1)) - 1;
 
-/// `x + 0` or `x * 1` → `x`
+/// `x + 0`, `x * 1`, `max(x, -∞)` or `min(x, ∞)` → `x`
 fn drop_neutral_constant(b: &mut Builder, op: &Op) -> Option<Value> {
     let (x, number) = b.with_number(op)?;
-    let neutral = if op.code == Code::Add { 0.0 } else { 1.0 };
+    let neutral = match op.code {
+        Code::Add => 0.0,
+        Code::Mul => 1.0,
+        Code::Maximum => f64::NEG_INFINITY,
+        _ => f64::INFINITY,
+    };
     (number == neutral).then_some(x)
 }
 
@@ -183,4 +189,19 @@ fn add_two(b: &mut Builder, op: &Op) -> Option<Value> {
     require(op.inputs.len() == 2)?;
     require(b.is_f32(op.output()) && b.ty(op.output()).rank()? <= SAFE_RANK)?;
     b.apply(Code::Add, &op.inputs).ok()
+}
+
+/// `(x * c) / c` → `x`, as where a sum over windows is made an average
+fn cancel_factor(b: &mut Builder, op: &Op) -> Option<Value> {
+    let divisor = op.inputs[1];
+    let product = b.solely_made_by(op.inputs[0], Code::Mul)?;
+    let (x, factor) = b.with_constant(&product)?;
+    require(
+        b.absorbs(x, factor)
+            && b.absorbs(x, divisor)
+            && b.is_moderate(factor)
+            && b.is_moderate(divisor),
+    )?;
+    let ratio = b.div(factor, divisor).ok()?;
+    (b.uniform_value(ratio)? == 1.0).then_some(x)
 }

@@ -6,9 +6,11 @@ mod broadcasts;
 mod control;
 mod dense;
 mod dilation;
+mod division;
 mod extents;
 mod fusion;
 mod hoisting;
+mod inlined;
 mod layer;
 mod layout;
 mod logic;
@@ -98,12 +100,14 @@ impl Optimizer {
         vec![
             algebra::RULES,
             logic::RULES,
+            division::RULES,
             broadcasts::RULES,
             reshapes::RULES,
             movement::RULES,
             dense::RULES,
             output_folds,
             input_folds,
+            inlined::RULES,
             activation::RULES,
             normalization::RULES,
             hoisting::RULES,

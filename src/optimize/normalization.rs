@@ -1,14 +1,17 @@
 //! Recognises normalizations that exporters spell out, and shortens those that have no builtin.
 
+use super::operands::is_reshape;
 use super::operands::{SAFE_RANK, equivalent_orders};
 use super::pattern::{both_orders, is_near, require};
 use super::rewriter::{Rule, rules};
+use crate::ir::Dim;
 use crate::ir::{Op, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::schema::keys::{BETA, KEEP_DIMS};
 
 pub const RULES: &[Rule] = rules![
+        mean: Mul | Div,
     softmax: Div,
     log_softmax: Sub,
     skip_subtracted_maximum: Softmax | LogSoftmax,
@@ -42,11 +45,52 @@ fn row_sum(b: &Builder, value: Value) -> Option<Value> {
     (b.is_f32(value) && row_length.is(1)).then_some(value)
 }
 
-/// `x` where `value` is `x` less the maximum of each row.
+/// `x` where `value` is `x` less the maximum of each row. Reshapes that keep the rows may lie between.
 fn below_maximum(b: &Builder, value: Value) -> Option<Value> {
     let difference = b.made_by(value, Code::Sub)?;
-    let x = row_reduction(b, difference.inputs[1], Code::ReduceMax)?;
-    (x == difference.inputs[0]).then_some(x)
+    let [x, maxima] = difference.inputs[..] else {
+        return None;
+    };
+    let maximum = b.made_by(before_reshapes(b, maxima), Code::ReduceMax)?;
+    let rows = maximum.inputs[0];
+    require(b.is_f32(x) && before_reshapes(b, rows) == before_reshapes(b, x))?;
+
+    let row_dims = b.dims(rows).ok()?;
+    let mut dims = b.dims(x).ok()?;
+    require(row_dims.last()? == dims.last()? && b.reduced_axes(&maximum)? == [row_dims.len() - 1])?;
+    *dims.last_mut()? = Dim::ONE;
+    (b.dims(maxima).ok()? == dims).then_some(x)
+}
+
+/// Chains of reshapes are merged, so two are as many as there can be while that is under way.
+fn before_reshapes(b: &Builder, value: Value) -> Value {
+    let before = |value| {
+        b.source(value)
+            .filter(|op| is_reshape(op.code))
+            .map_or(value, |op| op.inputs[0])
+    };
+    before(before(value))
+}
+
+/// `sum(x) / count` → `MEAN(x)`
+fn mean(b: &mut Builder, op: &Op) -> Option<Value> {
+    let (total, number) = b.with_number(op)?;
+    require(op.code == Code::Mul || total == op.inputs[0])?;
+    let factor = if op.code == Code::Mul {
+        number
+    } else {
+        number.recip()
+    };
+    let sum = b.solely_made_by(total, Code::Sum)?;
+    let dims = b.dims(sum.inputs[0]).ok()?;
+    let extents: Vec<_> = b
+        .reduced_axes(&sum)?
+        .into_iter()
+        .map(|axis| dims[axis])
+        .collect();
+    let count = Dim::product(&extents).value().filter(|&count| count > 0)?;
+    require(b.is_f32(total) && is_near(factor * count as f64, 1.0))?;
+    b.emit(Code::Mean, &sum.inputs, sum.attrs.clone()).ok()
 }
 
 /// `exp(d) / sum(exp(d))` → `SOFTMAX(x)`, where `d = x - max(x)`

@@ -27,6 +27,9 @@ pub fn run(input: Input, options: &Options, until: Until) -> Result<Outcome> {
             from_tensorflow(located, &mut job, until)?
         }
         Input::Original(Original::Keras(file)) => single_entry::from_keras(file, &mut job, until)?,
+        Input::Original(Original::StableHlo(file)) => {
+            single_entry::from_stablehlo(file, &mut job, until)?
+        }
         Input::Tflite(contents) => from_tflite(contents, &mut job, until)?,
     };
     Ok(job.finish(module))
@@ -91,6 +94,9 @@ pub fn legalize_at(
     let mut job = Job::new(options)?;
     let located = match original {
         Original::TensorFlow(located) => located,
+        Original::StableHlo(file) => {
+            return single_entry::import_stablehlo(file, &mut job, &sizes[0]);
+        }
         Original::Keras(file) => {
             return single_entry::import_keras(&load_keras(file)?, &mut job, &sizes[0]);
         }

@@ -1,6 +1,8 @@
 //! A model in the form that its framework has saved, before any front end has read it.
 
+use crate::compose::ports::SIGNATURE_KEY;
 use crate::keras;
+use crate::stablehlo;
 use crate::tf::{self, Located, Outline};
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -9,6 +11,7 @@ use std::path::{Path, PathBuf};
 pub enum Original {
     TensorFlow(Located),
     Keras(keras::File),
+    StableHlo(stablehlo::File),
 }
 
 impl Original {
@@ -22,6 +25,9 @@ impl Original {
         if keras::File::is_keras(&path, &bytes) {
             return Ok(Original::Keras(keras::File { path, bytes }));
         }
+        if stablehlo::File::is_stablehlo(&bytes) {
+            return Ok(Original::StableHlo(stablehlo::File { path, bytes }));
+        }
         Located::new(path, bytes).map(Original::TensorFlow)
     }
 
@@ -29,6 +35,7 @@ impl Original {
         match self {
             Original::TensorFlow(located) => &located.bytes,
             Original::Keras(file) => &file.bytes,
+            Original::StableHlo(file) => &file.bytes,
         }
     }
 
@@ -37,6 +44,7 @@ impl Original {
         match self {
             Original::TensorFlow(located) => located.side_files().collect(),
             Original::Keras(file) => file.side_files(),
+            Original::StableHlo(_) => Vec::new(),
         }
     }
 
@@ -45,6 +53,7 @@ impl Original {
         let main_file = match self {
             Original::TensorFlow(located) => return located.owns(path),
             Original::Keras(file) => &file.path,
+            Original::StableHlo(file) => &file.path,
         };
         let Ok(path) = path.canonicalize() else {
             return false;
@@ -58,9 +67,14 @@ impl Original {
     pub fn outline(&self, tags: &[String]) -> Result<Outline> {
         match self {
             Original::TensorFlow(located) => tf::outline(located, tags),
+            Original::StableHlo(file) => Ok(Outline {
+                ops: file.load()?.op_counts(),
+                signature_keys: vec![SIGNATURE_KEY.into()],
+                ..Outline::default()
+            }),
             Original::Keras(file) => Ok(Outline {
                 ops: load_keras(file)?.classes(),
-                signature_keys: vec![keras::Model::SIGNATURE_KEY.into()],
+                signature_keys: vec![SIGNATURE_KEY.into()],
                 ..Outline::default()
             }),
         }

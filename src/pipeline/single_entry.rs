@@ -1,13 +1,15 @@
-//! Takes a source with one entry through the passes: a Keras model.
+//! Takes a source with one entry through the passes: a Keras model or a StableHLO module.
 
 use super::job::Job;
 use super::original::load_keras;
 use super::passes::{Until, run_until};
 use crate::compose::ports::InputPort;
+use crate::compose::ports::SIGNATURE_KEY;
 use crate::diagnostic::diagnostic;
 use crate::error::{error, listed, printable, suggestion};
 use crate::ir::Module;
 use crate::legalize::lower_lone_node;
+use crate::stablehlo;
 use crate::{conform, keras};
 use anyhow::{Context, Result, ensure};
 
@@ -44,12 +46,33 @@ pub fn import_keras(model: &keras::Model, job: &mut Job, sizes: &Sizes) -> Resul
     part.import(&ports, lower_lone_node)
 }
 
+pub fn from_stablehlo(file: &stablehlo::File, job: &mut Job, until: Until) -> Result<Module> {
+    let mut module = import_stablehlo(file, job, &[])?;
+    job.timings.lap("import");
+    run_until(&mut module, job, until)?;
+    Ok(module)
+}
+
+pub fn import_stablehlo(file: &stablehlo::File, job: &mut Job, sizes: &Sizes) -> Result<Module> {
+    check_selection(job)?;
+    ensure!(
+        job.options.inputs.is_empty() && job.options.outputs.is_empty(),
+        error!(
+            InvalidOptions,
+            "--inputs and --outputs do not apply to StableHLO\nexport a function that takes and returns what you need"
+        )
+    );
+    let program = file.load()?;
+    let ports = resized(program.input_ports()?, job, sizes)?;
+    program.import(&ports)
+}
+
 fn check_selection(job: &Job) -> Result<()> {
     ensure!(
         job.options.tags.is_empty(),
         error!(InvalidOptions, "--tags applies only to a SavedModel")
     );
-    let key = keras::Model::SIGNATURE_KEY;
+    let key = SIGNATURE_KEY;
     match job.options.signatures.iter().find(|own| *own != key) {
         Some(other) => Err(error!(
             InvalidOptions,

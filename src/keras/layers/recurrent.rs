@@ -70,15 +70,27 @@ fn recurrent(b: &mut Builder, call: &Call) -> Result<Arg> {
             Ok(sequence)
         }
     };
+    // Keras clears the outputs of an unrolled layer afterwards, by a mask that it does not reverse.
+    let clears_masked = call.flag("zero_output_for_mask")?;
+    let clears_afterwards = ["unroll", "go_backwards", "return_sequences"]
+        .iter()
+        .all(|option| call.layer.flag(option, false));
     let scan = Scan {
         call,
         cell,
         sequence: in_step_order(b, x)?,
         mask: mask.map(|mask| in_step_order(b, mask)).transpose()?,
-        clears_masked: call.flag("zero_output_for_mask")?,
+        clears_masked: clears_masked && !clears_afterwards,
         keeps_every_step: call.flag("return_sequences")?,
     };
     let mut result = scan.run_from(b, given_states)?;
+    if let Some(step_mask) = scan.mask.filter(|_| clears_masked && clears_afterwards) {
+        let mut mask = reversed(b, step_mask, 0)?;
+        while b.rank(mask)? < b.rank(result.output)? {
+            mask = b.expand_dims(mask, -1)?;
+        }
+        result.output = b.select(mask, result.output, 0.0)?;
+    }
 
     if scan.keeps_every_step && !is_time_major {
         result.output = b.move_axis(result.output, 0, 1)?;

@@ -255,8 +255,21 @@ impl Scope<'_, '_> {
         }
     }
 
+    /// Keras on JAX assigns its variables their own values after every call. They are constants all the same.
+    fn holds_already(&self, index: usize, value: Value) -> bool {
+        match &self.cx.state.variables.all[index].initial {
+            Initial::Known(tensor) => {
+                !self.is_written(index) && self.b.as_constant(value) == Some(tensor)
+            }
+            _ => false,
+        }
+    }
+
     /// A write by the init op emits nothing, and gives the variable its initial value.
     fn write_variable(&mut self, index: usize, value: Value) -> Result<()> {
+        if self.holds_already(index, value) {
+            return Ok(());
+        }
         let state = &mut self.cx.state;
         let variable = &mut state.variables.all[index];
         if state.is_initializing {
