@@ -261,6 +261,7 @@ fn timings_name_the_passes() {
 #[test]
 fn the_manual_lists_the_ops_that_convert() {
     check_table("docs/ops.md", &["ops", "--markdown"]);
+    check_table("docs/jax.md", &["ops", "--stablehlo", "--markdown"]);
     check_table("docs/keras.md", &["ops", "--keras", "--markdown"]);
 }
 

@@ -15,13 +15,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import runtime
 import tensorflow as tf
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Array = NDArray[Any]
 # None leaves a size open; in place of a whole shape, the rank.
 Shape = Sequence[int | None] | None
@@ -42,6 +43,19 @@ def normal(*shape: int, dtype: Any = np.float32) -> Array:
 def integers(low: int, high: int, *shape: int, dtype: Any = np.int32) -> Array:
     """From `low` up to, and not including, `high`."""
     return np.asarray(rng.integers(low, high, size=shape)).astype(dtype)
+
+
+def pick(choices: Sequence[T]) -> T:
+    return choices[int(rng.integers(len(choices)))]
+
+
+def flag() -> bool:
+    return pick([False, True])
+
+
+def number(low: int, high: int) -> int:
+    """Up to and including `high`."""
+    return int(rng.integers(low, high + 1))
 
 
 def scratch_path(suffix: str = "") -> Path:

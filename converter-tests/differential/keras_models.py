@@ -4,28 +4,16 @@ A maker takes the Keras package and a tensor, draws a layer with random options,
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import harness
 import numpy as np
+from harness import flag, number, pick
 
-T = TypeVar("T")
 Maker = Callable[[Any, Any], Any]
 
 ACTIVATIONS = [None, "relu", "relu6", "tanh", "sigmoid", "elu", "selu", "gelu", "swish", "softplus", "softsign"]
 ACTIVATIONS += ["hard_sigmoid", "softmax", "mish"]
-
-
-def pick(choices: Sequence[T]) -> T:
-    return choices[int(harness.rng.integers(len(choices)))]
-
-
-def flag() -> bool:
-    return pick([False, True])
-
-
-def number(low: int, high: int) -> int:
-    return int(harness.rng.integers(low, high + 1))
 
 
 def spatial(x: Any) -> list[int]:

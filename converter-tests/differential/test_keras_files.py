@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import harness
 import keras
@@ -75,9 +76,9 @@ def test_every_container_gives_the_same_file():
 def test_sharded_weights():
     model = keras.Sequential([keras.Input((64,))] + [keras.layers.Dense(64) for _ in range(4)])
     folder = saved(model, "", zipped=False)
-    (harness.Path(folder) / "model.weights.h5").unlink()
+    (Path(folder) / "model.weights.h5").unlink()
     model.save_weights(f"{folder}/model.weights.json", max_shard_size=4e-5)
-    assert len(list(harness.Path(folder).glob("*.weights.h5"))) > 1
+    assert len(list(Path(folder).glob("*.weights.h5"))) > 1
     check(model, folder, normal(2, 64))
 
 
@@ -153,7 +154,7 @@ def test_weights_alone_and_damaged_weights_are_refused():
     model.save_weights(weights := str(scratch_path(".weights.h5")))
     assert "only weights" in refusal(weights)
 
-    path = harness.Path(saved(model))
+    path = Path(saved(model))
     content, kernel = bytearray(path.read_bytes()), model.get_weights()[0].tobytes()
     content[content.index(kernel)] ^= 1
     path.write_bytes(content)
@@ -170,3 +171,10 @@ def test_the_other_commands_and_quantization_take_a_keras_file():
     held_out = np.load(data / "digits-test.npz")
     scores = runtime.run(converted.path, [(None, {"0": held_out["image"]})])[0]["0"]
     assert np.mean(scores.argmax(1) == held_out["label"]) > 0.95
+
+
+@both
+def test_an_unrolled_backward_layer_is_masked_as_keras_masks_it(k):
+    layer = k.layers.Bidirectional(k.layers.GRU(3, return_sequences=True, unroll=True))
+    model = k.Sequential([k.Input((5,), dtype="int32"), k.layers.Embedding(9, 4, mask_zero=True), layer])
+    check(model, saved(model), np.array([[3, 1, 4, 0, 0]], np.int32))

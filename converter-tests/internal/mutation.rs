@@ -115,6 +115,30 @@ fn tflite_files() {
 }
 
 #[test]
+fn stablehlo_text() {
+    let seeds = [
+        vec![include_bytes!("mutation/seed.mlir").to_vec()],
+        extra_seeds("mlir"),
+    ]
+    .concat();
+    fuzz("stablehlo_text", 500, &seeds, damaged, convert_file);
+}
+
+#[test]
+fn stablehlo_bytecode() {
+    let seeds = [
+        vec![include_bytes!("mutation/seed.mlirbc").to_vec()],
+        extra_seeds("mlirbc"),
+    ]
+    .concat();
+    fuzz("stablehlo_bytecode", 500, &seeds, damaged, convert_file);
+}
+
+fn convert_file(bytes: Vec<u8>) -> Result<(), Error> {
+    store(&Source::from_bytes(bytes)?, &Options::default())
+}
+
+#[test]
 fn flexbuffers() {
     let seeds: Vec<_> = (0..50)
         .map(|seed| super::formats::random_flex(&mut Random::new(seed), 3).encode())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import _export, _keras_files
+from . import _export, _jax, _keras_files
 from ._functions import Model, convert, inspect
 from ._settings import OpsSet, TargetSpec, name_of, names_of
 
@@ -128,6 +128,14 @@ class TFLiteConverter:
         inputs = [tensor.name.removesuffix(":0") for tensor in input_tensors]
         outputs = [tensor.name.removesuffix(":0") for tensor in output_tensors]
         return cls(_export.frozen_session(sess, output_tensors), inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def experimental_from_jax(
+        cls, serving_funcs: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[tuple[str, Any]]]
+    ) -> "TFLiteConverter":
+        if len(serving_funcs) != 1 or len(inputs) != 1:
+            raise ValueError("experimental_from_jax needs a list of one function, and a list of one list of inputs")
+        return cls(_jax.module_of_function(serving_funcs[0], inputs[0]))
 
     def get_input_arrays(self) -> list[str]:
         if self._options.get("inputs"):

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from . import _native
+from . import _jax, _native
 from ._options import native_options
 
 Path = str | os.PathLike[str]
-Model = Path | bytes
+Model = Path | bytes | _jax.Exported
 NativeInput = tuple[str, str, tuple[int, ...], bytes]
 """An input's name, and its array's dtype, shape and bytes."""
 
@@ -20,6 +20,10 @@ class Converted(NamedTuple):
     """The file's bytes, unless it was written to a path."""
     report: dict[str, Any]
     """What `tf2lite convert --json` prints."""
+
+
+def _native_model(model: Model) -> Path | bytes:
+    return _jax.module_of(model) if isinstance(model, _jax.Exported) else model
 
 
 def _arrays_by_name(sample: Any) -> dict[str, Any]:
@@ -59,7 +63,7 @@ def convert(
     calibration: Path | Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
     **options: Any,
 ) -> Converted:
-    """Converts a SavedModel, a frozen graph or a .tflite file, given as a path or as bytes.
+    """Converts a model that is given as a path, as the bytes of a file, or as what `jax.export.export` returns.
 
     `calibration` is a path, a dict of arrays, an iterable of samples or a function that gives one. Other options are
     like `quantize="int8"`, `inputs=["a", "b"]`, `shape={"image": [1, 224, 224, 3]}` and `allow_flex=True`.
@@ -70,7 +74,7 @@ def convert(
         options["calibration"] = os.fspath(calibration)
     elif calibration is not None:
         samples = _samples(calibration() if callable(calibration) else calibration)
-    content, report = _native.convert(model, out, native_options(options), samples)
+    content, report = _native.convert(_native_model(model), out, native_options(options), samples)
     converted = Converted(content, json.loads(report))
     for warning in converted.report["warnings"]:
         warnings.warn(warning, stacklevel=2)
@@ -83,12 +87,12 @@ def _parsed(text: str) -> dict[str, Any]:
 
 def diff(first: Model, second: Model, **options: Any) -> dict[str, Any]:
     """What `tf2lite diff --json` prints. `passed` tells whether the models are equal, or within the limits given."""
-    return _parsed(_native.diff(first, second, native_options(options)))
+    return _parsed(_native.diff(_native_model(first), _native_model(second), native_options(options)))
 
 
 def inspect(model: Model, **options: Any) -> dict[str, Any]:
     """What `tf2lite inspect --json` prints."""
-    return _parsed(_native.inspect(model, native_options(options)))
+    return _parsed(_native.inspect(_native_model(model), native_options(options)))
 
 
 def verify(source: Model, model: Model, *, real_runtimes: bool = False, **options: Any) -> dict[str, Any]:
@@ -97,7 +101,9 @@ def verify(source: Model, model: Model, *, real_runtimes: bool = False, **option
     With `real_runtimes`, TensorFlow runs the source, which must be a SavedModel, and LiteRT the model, so that the
     result owes nothing to tf2lite. It then takes only `data` and `min_snr`, and gives only `outputs` and `passed`.
     """
+    source, model = _native_model(source), _native_model(model)
     if real_runtimes:
+
         from . import _runtimes
 
         return _runtimes.verify(source, model, **options)

@@ -1,8 +1,10 @@
 //! Moves elementwise ops ahead of data movement, to where they fuse or let two reshapes meet.
 
 use super::layer::Layer;
+use super::operands::SAFE_RANK;
 use super::operands::is_reshape;
 use super::pattern::{is_elementwise, require};
+use super::reshapes::permutation;
 use super::rewriter::{Rule, rules};
 use crate::ir::{Dim, Op, Value};
 use crate::ops::Builder;
@@ -16,6 +18,8 @@ pub const RULES: &[Rule] = rules![
     adjust_channels_before_reshape: Add | Mul | Div,
     scale_factor_of_product: Mul,
     join_reshapes_around_elementwise: Reshape,
+join_reshapes_around_softmax: Reshape,
+transpose_without_unit_axes: Transpose,
 ];
 
 /// How many reshapes and transposes a layer is looked for behind.
@@ -136,4 +140,31 @@ fn join_reshapes_around_elementwise(b: &mut Builder, op: &Op) -> Option<Value> {
 
     let result = b.with_first_operand(&middle, inner.inputs[0])?;
     b.with_first_operand(op, result)
+}
+
+/// `reshape(softmax(reshape(x)))` → `reshape(softmax(x))`, where the inner reshape keeps the rows
+fn join_reshapes_around_softmax(b: &mut Builder, op: &Op) -> Option<Value> {
+    let softmax = b.solely_made_by(op.inputs[0], Code::Softmax)?;
+    let x = b.solely_made_by(softmax.inputs[0], Code::Reshape)?.inputs[0];
+    require(b.dims(x).ok()?.last()? == b.dims(softmax.output()).ok()?.last()?)?;
+    let result = b.with_first_operand(&softmax, x)?;
+    b.with_first_operand(op, result)
+}
+
+/// `transpose(reshape(x))` → `reshape(transpose(reshape(x)))` without the axes of size one, where it has many axes
+///
+/// The new reshapes join those around them, and delegates take the smaller transpose.
+fn transpose_without_unit_axes(b: &mut Builder, op: &Op) -> Option<Value> {
+    let x = b.solely_made_by(op.inputs[0], Code::Reshape)?.inputs[0];
+    let dims = b.dims(op.inputs[0]).ok()?;
+    let kept: Vec<_> = (0..dims.len()).filter(|&axis| !dims[axis].is(1)).collect();
+    require(dims.len() > SAFE_RANK && kept.len() <= SAFE_RANK)?;
+    let order: Vec<_> = permutation(b, op)?
+        .iter()
+        .filter_map(|axis| kept.iter().position(|own| own == axis))
+        .collect();
+    let shape = b.constant_shape(&kept.iter().map(|&axis| dims[axis]).collect::<Vec<_>>())?;
+    let squeezed = b.reshape(x, shape).ok()?;
+    let transposed = b.transpose(squeezed, &order).ok()?;
+    b.reshape_as(transposed, op.output())
 }

@@ -131,6 +131,10 @@ impl Graph {
     /// Whether a float is certain not to be below zero. It may be NaN.
     pub(super) fn is_never_negative(&self, value: Value) -> bool {
         use Code::*;
+        let value = self
+            .source(value)
+            .filter(|op| super::operands::is_reshape(op.code))
+            .map_or(value, |op| op.inputs[0]);
         let pooled = self
             .source(value)
             .filter(|op| matches!(op.code, Sum | Mean))

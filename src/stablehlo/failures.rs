@@ -1,5 +1,6 @@
 //! Collects the ops that could not be lowered, to report them together.
 
+use super::program::Location;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -28,32 +29,51 @@ impl std::error::Error for Inherited {}
 
 #[derive(Default)]
 pub struct Failures<'p> {
-    errors: Vec<(&'p Op, anyhow::Error)>,
-    /// By title.
-    unknown: BTreeMap<&'p str, Vec<&'p Op>>,
+    errors: Vec<(String, anyhow::Error)>,
+    /// Where each op that has no lowering occurs.
+    unknown: BTreeMap<&'p str, Vec<Location>>,
     /// The ops that have been noted or searched, by address.
     met: FxHashSet<*const Op>,
 }
 
 impl<'p> Failures<'p> {
     /// What the op would have run is searched for ops without a lowering.
-    pub fn note(&mut self, program: &'p Program, op: &'p Op, error: anyhow::Error) {
+    pub fn note(
+        &mut self,
+        program: &'p Program,
+        op: &'p Op,
+        location: Location,
+        error: anyhow::Error,
+    ) {
         let is_new = !self.met.contains(&std::ptr::from_ref(op));
         if is_new && !error.is::<Inherited>() && registry::find(op.title()).is_some() {
-            self.errors.push((op, error));
+            self.errors
+                .push((printable(op.title()) + &whereabouts(&location), error));
         }
-        let mut pending = vec![op];
-        while let Some(op) = pending.pop() {
+        let mut pending = vec![(op, location)];
+        while let Some((op, location)) = pending.pop() {
             if !self.met.insert(op) {
                 continue;
             }
             if &*op.name != "func" && registry::find(op.title()).is_none() {
-                self.unknown.entry(op.title()).or_default().push(op);
+                self.unknown
+                    .entry(op.title())
+                    .or_default()
+                    .push(location.clone());
             }
-            pending.extend(op.regions.iter().flat_map(|region| program.ops_in(region)));
+            let mut inner: Vec<_> = op
+                .regions
+                .iter()
+                .flat_map(|region| program.ops_in(region))
+                .collect();
             if let Some(Attr::Text(callee)) = op.attrs.get("callee") {
-                pending.extend(program.function(callee));
+                inner.extend(program.function(callee));
             }
+            pending.extend(
+                inner
+                    .into_iter()
+                    .map(|op| (op, op.location.within(&location))),
+            );
         }
     }
 
@@ -61,12 +81,8 @@ impl<'p> Failures<'p> {
     pub fn report(mut self) -> Result<()> {
         self.errors.dedup_by_key(|(_, error)| error.to_string());
         let mut lines = Vec::new();
-        for (op, error) in self.errors.iter().take(SHOWN) {
-            lines.push(format!(
-                "{}{}: {error:#}",
-                printable(op.title()),
-                whereabouts(op)
-            ));
+        for (title, error) in self.errors.iter().take(SHOWN) {
+            lines.push(format!("{title}: {error:#}"));
         }
         if self.errors.len() > SHOWN {
             lines.push(format!("and {} more problems", self.errors.len() - SHOWN));
@@ -75,12 +91,12 @@ impl<'p> Failures<'p> {
             lines.push(
                 "the model has StableHLO ops that tf2lite cannot turn into TFLite builtins:".into(),
             );
-            for (title, ops) in &self.unknown {
+            for (title, places) in &self.unknown {
                 lines.push(format!(
                     "  {} x{}{}",
                     printable(title),
-                    ops.len(),
-                    whereabouts(ops[0])
+                    places.len(),
+                    whereabouts(&places[0])
                 ));
             }
             lines.push("compute them outside the exported function".into());
@@ -96,16 +112,13 @@ impl<'p> Failures<'p> {
     }
 }
 
-fn whereabouts(op: &Op) -> String {
-    let name = op
-        .location
-        .name
-        .as_ref()
-        .map(|name| format!(" in '{name}'"));
-    let place = op
-        .location
+fn whereabouts(location: &Location) -> String {
+    let name = location.name.as_ref().map(|name| format!(" in '{name}'"));
+    let line = location.line.map(|line| format!("line {line}"));
+    let place = location
         .place
-        .as_ref()
+        .as_deref()
+        .or(line.as_deref())
         .map(|place| format!(" at {place}"));
     printable(&(name.unwrap_or_default() + &place.unwrap_or_default()))
 }

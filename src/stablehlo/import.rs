@@ -3,6 +3,7 @@
 //! An op that fails gives no results, and neither do those that read them, so one conversion can report every problem.
 //! Every result is checked against the type that the program declares for it.
 
+use super::program::Location;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -88,6 +89,7 @@ pub fn inline(
         host,
         values: FxHashMap::default(),
         failures: Failures::default(),
+        location: Location::default(),
         is_vectorized: false,
         depth: 0,
         op_count: 0,
@@ -113,6 +115,8 @@ pub struct Importer<'p, 'h> {
     /// Those of the function or the subgraph that is being lowered.
     values: FxHashMap<Id, Array>,
     failures: Failures<'p>,
+    /// Of the op that is being lowered.
+    location: Location,
     /// Whether a region that is declared on scalars runs on whole tensors.
     is_vectorized: bool,
     depth: usize,
@@ -217,11 +221,16 @@ impl<'p> Importer<'p, '_> {
 
         let caller = b.origin.clone();
         b.origin = caller.child(name_of(op), op.name.clone());
+        let location = op.location.within(&self.location);
+        let outer_location = std::mem::replace(&mut self.location, location);
         match self.lower(b, op) {
             Ok(results) => self.values.extend(op.results.iter().copied().zip(results)),
-            Err(error) => self.failures.note(self.program, op, error),
+            Err(error) => self
+                .failures
+                .note(self.program, op, self.location.clone(), error),
         }
         b.origin = caller;
+        self.location = outer_location;
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! A file that holds just a StableHLO module, and the inputs and outputs of its `main`.
 
+use super::program::Id;
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -42,7 +43,11 @@ impl Program {
             .filter(|&&id| *self.ty(id) != Type::Token)
             .collect();
         let names = distinct_names(
-            arguments.iter().map(|&&id| self.name(id).map(plain_name)),
+            arguments.iter().map(|&&id| {
+                self.name(id)
+                    .or_else(|| self.name_in_callee(main, id))
+                    .map(plain_name)
+            }),
             "input",
         );
         let mut ports = Vec::new();
@@ -61,6 +66,25 @@ impl Program {
             });
         }
         Ok(ports)
+    }
+
+    /// With symbolic sizes, `main` only checks them and passes its arguments on.
+    fn name_in_callee(&self, main: &Op, argument: Id) -> Option<&str> {
+        let call = self.ops_in(&main.regions[0]).last()?;
+        let position = call
+            .operands
+            .iter()
+            .position(|&operand| operand == argument)?;
+        let callee = call
+            .attrs
+            .text("callee")
+            .ok()
+            .filter(|&name| name == "_wrapped_jax_export_main")?;
+        self.name(
+            *self.function(callee).ok()?.regions[0]
+                .arguments
+                .get(position)?,
+        )
     }
 
     /// A result that is an entry of a dict has its key.

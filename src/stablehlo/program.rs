@@ -68,15 +68,17 @@ impl Type {
 pub struct Location {
     /// JAX gives the path of the modules around it, as in `jit(f)/Dense_0/add`.
     pub name: Option<Arc<str>>,
-    /// A file and a line.
+    /// A file and a line of the user's program.
     pub place: Option<Arc<str>>,
+    /// In the module's own text.
+    pub line: Option<usize>,
 }
 
 impl Location {
     pub fn at(file: &str, line: u64) -> Location {
         Location {
-            name: None,
             place: Some(format!("{file}:{line}").into()),
+            ..Location::default()
         }
     }
 
@@ -85,6 +87,15 @@ impl Location {
         Location {
             name: self.name.or(other.name),
             place: self.place.or(other.place),
+            line: self.line.or(other.line),
+        }
+    }
+
+    /// JAX gives no place to the ops of its library's functions, but only to their calls.
+    pub fn within(&self, caller: &Location) -> Location {
+        Location {
+            place: self.place.clone().or(caller.place.clone()),
+            ..self.clone()
         }
     }
 }

@@ -118,8 +118,8 @@ impl<'a> Parser<'a> {
             self.custom(name, &mut draft)?
         }
         let in_file = Location {
-            name: None,
-            place: Some(format!("line {line}").into()),
+            line: Some(line),
+            ..Location::default()
         };
         let location = self.trailing_location()?.or(in_file);
         let results = self.define_results(&result_names, &draft.types)?;

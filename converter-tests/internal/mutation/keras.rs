@@ -23,9 +23,7 @@ fn keras_files() {
         extra_seeds("h5"),
     ]
     .concat();
-    fuzz("keras_files", 100, &seeds, damaged, |bytes| {
-        store(&Source::from_bytes(bytes)?, &Options::default())
-    });
+    fuzz("keras_files", 100, &seeds, damaged, super::convert_file);
 }
 
 #[test]

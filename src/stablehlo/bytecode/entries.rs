@@ -166,7 +166,7 @@ impl<'a> Entries<'a> {
                 .fold(Location::default(), Location::or),
             ("builtin", 14) => Location {
                 name: Some(self.text(data)?),
-                place: self.location(data.index()?).place,
+                ..self.location(data.index()?)
             },
             // A range, which has its first line first.
             ("builtin", 22) => Location::at(

@@ -73,5 +73,6 @@ fn named(s: &mut Scanner, aliases: &Aliases) -> Result<Location> {
     Ok(Location {
         name: Some(name.into()),
         place,
+        line: None,
     })
 }
