@@ -87,6 +87,7 @@ mod ir;
 mod keras;
 mod kernels;
 mod legalize;
+mod memory;
 mod metadata;
 mod ops;
 mod optimize;
@@ -121,3 +122,4 @@ pub use tensor::DType;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main;
+pub use memory::{ArenaStep, ArenaTensor, Memory};

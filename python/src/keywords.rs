@@ -108,6 +108,9 @@ impl<'py> Keywords<'py> {
         options.min_snr_db = self.take("min_snr")?;
         options.min_agreement = self.take("min_agreement")?;
         options.max_size = self.take("max_size")?;
+        options.minimize_arena = self.take("minimize_arena")?;
+        options.max_arena = self.take("max_arena")?;
+        options.strip_names = self.take("strip_names")?;
         options.effort = self
             .take_choice("effort", Effort::ALL, Effort::name)?
             .unwrap_or_default();

@@ -97,6 +97,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_divergence": float,
     "max_accuracy_drop": float,
     "max_size": _count,
+    "max_arena": _count,
     "normalize": _normalization,
     "recipe": lambda recipe: json.dumps(recipe) if isinstance(recipe, Mapping) else recipe,
     "max_growth": float,

@@ -3,7 +3,7 @@
 use super::Report;
 use crate::error::{Error, error};
 use crate::files::{Delivery, Stamps};
-use crate::firmware::{self, CArray};
+use crate::firmware::CArray;
 use crate::pipeline::{Outcome, Threads};
 use crate::tflite::{self, Image};
 use anyhow::{Context, ensure};
@@ -102,7 +102,7 @@ impl Model {
     pub fn to_c_array(&self, path: impl AsRef<Path>) -> Result<CArray, Error> {
         let path = path.as_ref();
         self.threads.run(|| {
-            let fits = self.image.len() < firmware::MOST_BYTES / 2;
+            let fits = self.image.len() < crate::memory::MOST_BYTES / 2;
             ensure!(
                 fits,
                 error!(Unsupported, "--c-array: the model is larger than 1 GiB")

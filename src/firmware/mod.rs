@@ -1,17 +1,13 @@
 //! A model as C++ source for a microcontroller.
 
-mod arena;
 mod cpp;
-mod kernels;
-mod plan;
-mod timeline;
 
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{Error, ErrorKind, error, unsupported};
 use crate::files::Delivery;
-use crate::ir::{DETECTION, Graph, Module, Value};
+use crate::ir::{DETECTION, Module};
 use crate::kernels::{Platform, Target};
-use crate::tensor::DType;
+use crate::memory;
 use crate::{files, tflite};
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -19,9 +15,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-
-/// Micro keeps sizes and offsets in an `int`.
-pub const MOST_BYTES: u64 = 1 << 31;
 
 /// A model as a C++ array, and a header with its op resolver and the size of its arena. It comes from
 /// [`Model::to_c_array`](crate::Model::to_c_array).
@@ -48,11 +41,11 @@ impl CArray {
         let module = tflite::read(model.clone())?.module;
         admit(&module)?;
 
-        let arena_bytes = arena::arena_bytes(&module)?;
+        let arena_bytes = memory::arena_bytes(&module).context("--c-array")?;
         let ops: Vec<_> = tflite::op_versions(&module).into_keys().collect();
         let unregistered = ops.iter().filter(|opcode| cpp::method(opcode).is_none());
         let warnings = unregistered.map(|opcode| must_add(opcode.name())).collect();
-        let variables = arena::variables(&module).len();
+        let variables = memory::variables(&module).len();
         let header = cpp::Header {
             prefix: &prefix,
             module: &module,
@@ -183,21 +176,4 @@ fn admit(module: &Module) -> Result<()> {
     unsupported!(
         "--c-array: TFLite Micro cannot run the model as it is\n{lines}pass --target micro, which rewrites what it can and names a fix for the rest"
     )
-}
-
-/// How many elements a tensor has in the file, where an open size is 1.
-fn count(graph: &Graph, value: Value) -> u64 {
-    let sizes = graph.ty(value).sizes().into_iter().flatten();
-    sizes.fold(1, |count, size| {
-        size.unsigned_abs().saturating_mul(count).min(MOST_BYTES)
-    })
-}
-
-fn stored_bytes(graph: &Graph, value: Value) -> u64 {
-    let element_bytes = match graph.dtype(value) {
-        // Its handle is an `int`.
-        DType::Resource => 4,
-        dtype => dtype.size() as u64,
-    };
-    count(graph, value) * element_bytes
 }

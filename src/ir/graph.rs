@@ -105,6 +105,8 @@ struct OpEntry {
 pub struct Graph {
     pub name: String,
     pub inputs: Vec<Value>,
+    /// Where TFLite Micro is to put values in its arena. Any change to the ops makes that wrong.
+    pub arena_offsets: rustc_hash::FxHashMap<Value, u64>,
     values: Vec<ValueEntry>,
     entries: Vec<OpEntry>,
 }
@@ -121,6 +123,7 @@ impl Graph {
         let mut graph = Graph {
             name: name.into(),
             inputs: Vec::new(),
+            arena_offsets: Default::default(),
             values: Vec::new(),
             entries: Vec::new(),
         };

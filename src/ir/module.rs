@@ -10,6 +10,8 @@ pub struct Module {
     pub entries: Vec<Entry>,
     /// Whether the model was trained for quantization, so that its weights may lie on a grid.
     pub is_quantization_aware: bool,
+    /// Whether the file names only its inputs and outputs.
+    pub omits_names: bool,
     /// Named blobs that a file carries for other software.
     pub metadata: Vec<(String, Bytes)>,
     /// A zip archive that follows the model in its file.
@@ -66,6 +68,7 @@ impl Module {
             graphs,
             entries: self.entries.clone(),
             is_quantization_aware: self.is_quantization_aware,
+            omits_names: self.omits_names,
             metadata: self.metadata.clone(),
             archive: self.archive.clone(),
         }

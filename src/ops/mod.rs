@@ -3,6 +3,7 @@
 //! In the IR an op is *ideal*: it takes any rank and dtype. A row also says what the real kernel accepts.
 
 mod adopt;
+mod arithmetic_cost;
 mod builder;
 mod control;
 mod convolution;
@@ -38,6 +39,7 @@ mod verify;
 mod work;
 
 pub use adopt::adopt;
+pub use arithmetic_cost::multiply_adds;
 pub use builder::Builder;
 pub use control::Effects;
 pub use convolution::{Taps, Window, prepared_filter};

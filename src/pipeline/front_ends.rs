@@ -220,6 +220,10 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
 
     job.diagnostics = warnings;
     let names = PortNames::of(&module);
+    module
+        .graphs
+        .iter_mut()
+        .for_each(|graph| graph.arena_offsets.clear());
     ops::adopt(&mut module);
     conform::fix_sizes(
         &mut module,

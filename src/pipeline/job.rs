@@ -2,6 +2,9 @@
 
 use super::{Options, platform};
 use crate::conform::Findings;
+use crate::error::error;
+use crate::kernels::Target;
+use anyhow::ensure;
 
 use crate::diagnostic::Diagnostic;
 use crate::ir::Module;
@@ -43,6 +46,13 @@ impl<'a> Job<'a> {
             laps: Vec::new(),
         };
         let platform = platform::platform_of(options)?;
+        ensure!(
+            options.arena_goal().is_none() || options.target == Some(Target::Micro),
+            error!(
+                InvalidOptions,
+                "--minimize-arena and --max-arena are for TFLite Micro\npass --target micro too"
+            )
+        );
         let quantization = platform::quantization_for(options, &platform)?;
         Ok(Job {
             options,

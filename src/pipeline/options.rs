@@ -1,6 +1,7 @@
 //! What a caller can choose.
 
 use crate::conform::Narrowing;
+use crate::memory::Goal;
 use crate::progress::Monitor;
 
 /// How to convert. Start from [`Options::default`] and set fields.
@@ -33,6 +34,12 @@ pub struct Options {
     pub target: Option<crate::Target>,
     /// The oldest release of the runtime that must run the model, such as `2.14`.
     pub min_runtime: Option<String>,
+    /// For TFLite Micro: makes the arena as small as it can, for up to a quarter more multiply-adds. No result changes.
+    pub minimize_arena: bool,
+    /// For TFLite Micro: the most bytes that the arena may have. No more work is added than it takes to fit.
+    pub max_arena: Option<u64>,
+    /// Names only the inputs and outputs, which makes the file smaller.
+    pub strip_names: bool,
     /// Describes the inputs and outputs inside the file, for MediaPipe Tasks.
     pub metadata: Option<crate::Metadata>,
     /// Stops optimizing after this many rewrites, and warns which was the last. Zero turns the optimizer off.
@@ -105,6 +112,16 @@ impl Options {
             Narrowing::LeaveToFlex
         } else {
             Narrowing::Refuse
+        }
+    }
+
+    pub(super) fn arena_goal(&self) -> Option<Goal> {
+        match self.max_arena {
+            Some(most) if self.minimize_arena => Some(Goal::SmallestWithin(most)),
+            Some(most) => Some(Goal::AtMost(most)),
+            None => self
+                .minimize_arena
+                .then_some(Goal::SmallestWithin(u64::MAX)),
         }
     }
 

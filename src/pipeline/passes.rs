@@ -8,6 +8,7 @@ use crate::diagnostic::diagnostic;
 use crate::error::{error, listed};
 use crate::ir::Module;
 use crate::kernels::Platform;
+use crate::memory;
 use crate::progress::Phase;
 use crate::tensor::DType;
 use crate::{ops, quantize, tflite};
@@ -42,7 +43,10 @@ const PASSES: &[Pass] = passes![
         guard_corners,
         restrict_quantized,
         check_limits,
-        guard_quirks, store_sparse, ],
+        guard_quirks, store_sparse,
+        shrink_arena,
+        strip_names,
+    ],
 ];
 
 /// Where a conversion stops.
@@ -285,5 +289,22 @@ fn store_sparse(module: &mut Module, job: &mut Job) -> Result<()> {
         );
         job.diagnostics.push(slow);
     }
+    Ok(())
+}
+
+/// No op may change after this, since the plan holds only for the ops as they are.
+fn shrink_arena(module: &mut Module, job: &mut Job) -> Result<()> {
+    let Some(goal) = job.options.arena_goal() else {
+        return Ok(());
+    };
+    let platform = &job.platform;
+    memory::shrink(module, goal, &|module| {
+        conform::guard_shared_memory(module, platform)?;
+        platform.check(module, |_| true)
+    })
+}
+
+fn strip_names(module: &mut Module, job: &mut Job) -> Result<()> {
+    module.omits_names = job.options.strip_names;
     Ok(())
 }

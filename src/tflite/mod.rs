@@ -36,3 +36,8 @@ fn options_slot(descriptor: &crate::schema::Table) -> u16 {
         BUILTIN_OPTIONS
     }
 }
+
+/// The metadata that holds TFLite Micro's offline plan: three words of which the last counts the tensors of all subgraphs,
+/// and then a word for each with its offset in the arena, or -1.
+const ARENA_PLAN: &str = "OfflineMemoryAllocation";
+const ARENA_PLAN_HEADER: usize = 3;

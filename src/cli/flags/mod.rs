@@ -29,6 +29,15 @@ pub struct ConversionFlags {
     /// Add what MediaPipe Tasks needs, such as labels and normalization: a file, or the JSON itself; '{}' gives defaults
     #[arg(long, value_name = "FILE.json", help_heading = "Shipping")]
     metadata: Option<PathBuf>,
+    /// With --target micro: make the arena as small as possible, for up to 25% more work and the same results
+    #[arg(long, help_heading = "Shipping")]
+    minimize_arena: bool,
+    /// With --target micro: do as little of that as makes the arena fit, as in 256KiB
+    #[arg(long, value_name = "BYTES", value_parser = values::parse_size, help_heading = "Shipping")]
+    max_arena: Option<u64>,
+    /// Name only the inputs and outputs, to save flash
+    #[arg(long, help_heading = "Shipping")]
+    strip_names: bool,
 }
 
 impl ConversionFlags {
@@ -41,6 +50,9 @@ impl ConversionFlags {
         } else {
             self.max_rewrites
         };
+        options.minimize_arena = self.minimize_arena;
+        options.max_arena = self.max_arena;
+        options.strip_names = self.strip_names;
         options.match_interface = self.interface.clone();
         options
     }

@@ -11,6 +11,7 @@ use super::archive;
 use super::table::{File, Table};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::unsupported;
+use crate::ir::Value;
 use crate::ir::{Attrs, CUSTOM_CODE, Module, STATED_VERSION};
 use crate::schema::{Code, slot};
 use anyhow::{Context, Result, ensure};
@@ -70,6 +71,9 @@ pub fn read(bytes: Bytes) -> Result<Contents> {
     for item in model.tables(slot::model::METADATA)? {
         let name = item.text(slot::metadata::NAME)?;
         let content = shared.buffer(item.scalar(slot::metadata::BUFFER, 0)?)?;
+        if name == super::ARENA_PLAN {
+            note_arena_offsets(module, &content, &tensor_values);
+        }
         module.metadata.push((name, content));
     }
     match archive::find(&file.bytes) {
@@ -80,6 +84,23 @@ pub fn read(bytes: Bytes) -> Result<Contents> {
         )),
     }
     Ok(contents)
+}
+
+/// `tensor_values` are by graph and tensor.
+fn note_arena_offsets(module: &mut Module, plan: &[u8], tensor_values: &[Vec<Value>]) {
+    let mut offsets = plan
+        .as_chunks()
+        .0
+        .iter()
+        .skip(super::ARENA_PLAN_HEADER)
+        .map(|&word| i32::from_le_bytes(word));
+    for (graph, values) in module.graphs.iter_mut().zip(tensor_values) {
+        let planned = values
+            .iter()
+            .zip(&mut offsets)
+            .filter_map(|(&value, offset)| Some((value, u64::try_from(offset).ok()?)));
+        graph.arena_offsets = planned.collect();
+    }
 }
 
 /// What all subgraphs refer to by index.

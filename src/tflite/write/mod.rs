@@ -34,7 +34,7 @@ const DERIVED_METADATA: [&str; 5] = [
     "min_runtime_version",
     "buffer_location",
     "model_control_dependencies",
-    "OfflineMemoryAllocation",
+    super::ARENA_PLAN,
     "debug_metadata",
 ];
 
@@ -48,6 +48,8 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
         out: FlatBufferBuilder::with_capacity(1 << 16),
         opcode_indices: versions.keys().cloned().zip(0..).collect(),
         buffers: Buffers::default(),
+        arena_offsets: Vec::new(),
+        omits_names: module.omits_names,
     };
     let mut lists = ModelLists::default();
     for (graph, entries) in module.graphs.iter().zip(module.entries_by_graph()) {
@@ -94,6 +96,9 @@ struct Writer {
     out: FlatBufferBuilder<'static>,
     opcode_indices: FxHashMap<Opcode, u32>,
     buffers: Buffers,
+    /// For each tensor so far.
+    arena_offsets: Vec<i32>,
+    omits_names: bool,
 }
 
 impl Writer {
@@ -251,6 +256,15 @@ impl Writer {
         let mut tables = vec![self.metadata("min_runtime_version", runtime.as_bytes())];
         if is_large {
             tables.push(self.metadata("buffer_location", b"outside flatbuffers"));
+        }
+        if self.arena_offsets.iter().any(|&offset| offset >= 0) {
+            let header: [i32; super::ARENA_PLAN_HEADER] = [
+                0,
+                module.graphs.len() as i32,
+                self.arena_offsets.len() as i32,
+            ];
+            let plan = Tensor::vector([&header[..], &self.arena_offsets].concat());
+            tables.push(self.metadata(super::ARENA_PLAN, &plan.bytes()));
         }
         for (name, content) in &module.metadata {
             if !DERIVED_METADATA.contains(&name.as_str()) {

@@ -13,6 +13,7 @@ use anyhow::Result;
 /// The index of an operand that is left out.
 const NO_TENSOR: i32 = -1;
 const OPEN_SIZE: i32 = -1;
+const UNPLANNED: i32 = -1;
 
 /// Each value's index among its subgraph's tensors.
 pub struct TensorIndices(Vec<i32>);
@@ -38,6 +39,10 @@ impl Writer {
         entry: Option<&Entry>,
     ) -> Result<(Vec<Table>, TensorIndices)> {
         let named = names::tensors(graph, entry);
+        let ports: rustc_hash::FxHashSet<_> = entry
+            .iter()
+            .flat_map(|_| graph.inputs.iter().chain(graph.outputs()))
+            .collect();
         let mut indices = vec![NO_TENSOR; graph.value_capacity()];
         let mut tensors = Vec::new();
         // The scales of blocks are tensors that no op reads. They follow the others.
@@ -63,8 +68,21 @@ impl Writer {
                 is_state: graph.is_state(*value),
                 sparse_block_len: graph.sparse_block_len(*value),
             };
-            tensors.push(self.tensor(graph.fact(*value), name, traits)?);
+            let is_named = !self.omits_names || ports.contains(value);
+            tensors.push(self.tensor(
+                graph.fact(*value),
+                if is_named { name } else { "" },
+                traits,
+            )?);
+            self.arena_offsets.push(
+                graph
+                    .arena_offsets
+                    .get(value)
+                    .map_or(UNPLANNED, |&offset| offset as i32),
+            );
         }
+        self.arena_offsets
+            .extend(scale_tensors.iter().map(|_| UNPLANNED));
         tensors.append(&mut scale_tensors);
         Ok((tensors, TensorIndices(indices)))
     }
@@ -91,7 +109,7 @@ impl Writer {
             .collect::<Result<_, _>>()?;
 
         let out = &mut self.out;
-        let name = out.create_string(name);
+        let name = (!name.is_empty()).then(|| out.create_string(name));
         // An open size starts as 1. Only the signature shows that it is open.
         let shape = out.create_vector_from_iter(
             sizes
@@ -104,7 +122,9 @@ impl Writer {
         Ok(table(out, |out| {
             out.push_slot_always(slot::tensor::SHAPE, shape);
             out.push_slot(slot::tensor::BUFFER, buffer, NO_DATA);
-            out.push_slot_always(slot::tensor::NAME, name);
+            if let Some(name) = name {
+                out.push_slot_always(slot::tensor::NAME, name);
+            }
             if let Some(signature) = signature {
                 out.push_slot_always(slot::tensor::SHAPE_SIGNATURE, signature);
             }

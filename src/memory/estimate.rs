@@ -6,9 +6,9 @@
 //!
 //! The records have their sizes on a 64-bit machine, which a smaller one never exceeds.
 
-use super::plan::{self, Buffer};
+use super::block::{self, Buffer};
 use super::timeline::{Lifetime, Timeline};
-use super::{MOST_BYTES, kernels, stored_bytes};
+use super::{MOST_BYTES, aligned, is_activation, kernels, stored_bytes};
 use crate::error::error;
 use crate::ir::{Graph, Module, Op, Value};
 use crate::schema::Code;
@@ -16,7 +16,6 @@ use crate::schema::keys::{CONTAINER, SHARED_NAME};
 use anyhow::{Result, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-const ALIGNMENT: u64 = 16;
 /// The allocators, in their larger form that records usage, and an arena that is not aligned.
 const FIXED: u64 = 640;
 const PER_GRAPH: u64 = 32;
@@ -35,36 +34,67 @@ const SPARE_REQUESTS: u64 = 12;
 const LIFETIME: u64 = 32;
 const PLACEMENT: u64 = 40;
 
+/// What each further op of these kinds adds, with its result and its settings.
+pub const SLICE_BYTES: u64 = 88 + PER_TENSOR;
+pub const PAD_BYTES: u64 = 152;
+pub const JOIN_BYTES: u64 = 176;
+
 pub fn arena_bytes(module: &Module) -> Result<u64> {
     let inventory = Inventory::of(module)?;
-
-    let tail =
-        record_bytes(module, &inventory) + kernel_bytes(module) + state_bytes(module, &inventory);
+    let tail = tail_bytes(module, &inventory);
     let loading = loading_bytes(module, &inventory);
-    let running = plan::extent(inventory.buffers);
-
+    let ends = inventory
+        .offsets()
+        .into_iter()
+        .zip(&inventory.buffers)
+        .map(|(offset, (_, buffer))| offset + buffer.bytes);
+    let running = ends.max().unwrap_or(0);
     let total = aligned(tail + loading.max(running));
     ensure!(
         total < MOST_BYTES,
-        error!(
-            Unsupported,
-            "--c-array: the model's tensors need more than 2 GiB"
-        )
+        error!(Unsupported, "the model's tensors need more than 2 GiB")
     );
     Ok(total)
 }
 
+/// The part of the arena that no activation can use.
+pub fn lasting_bytes(module: &Module) -> Result<u64> {
+    Ok(tail_bytes(module, &Inventory::of(module)?))
+}
+
+fn tail_bytes(module: &Module, inventory: &Inventory) -> u64 {
+    record_bytes(module, inventory) + kernel_bytes(module) + state_bytes(module, inventory)
+}
+
+/// What one more copy of an op adds to that, with its result.
+pub fn op_bytes(graph: &Graph, op: &Op) -> u64 {
+    PER_OP
+        + PER_TENSOR
+        + kernels::persistent(graph, op)
+            .into_iter()
+            .map(aligned)
+            .sum::<u64>()
+}
+
+/// The same for a copy with weights of its own, apart from what it keeps for each channel.
+pub fn op_bytes_for_any_channels(code: Code) -> u64 {
+    PER_OP + 3 * PER_TENSOR + kernels::records(code).into_iter().map(aligned).sum::<u64>()
+}
+
 /// What the interpreter finds in a model.
-struct Inventory {
+pub struct Inventory {
+    pub timeline: Timeline,
+    /// By buffer: where the file puts it.
+    planned: Vec<Option<u64>>,
     /// By graph.
     tensors: Vec<Vec<Value>>,
-    /// What the planner places: the activations, then the scratch buffers.
-    buffers: Vec<Buffer>,
+    /// What the planner places: the activations, then the scratch buffers. An activation has its graph and its value.
+    pub buffers: Vec<(Option<(usize, Value)>, Buffer)>,
     scratch_count: u64,
 }
 
 impl Inventory {
-    fn of(module: &Module) -> Result<Inventory> {
+    pub fn of(module: &Module) -> Result<Inventory> {
         let timeline = Timeline::of(module)?;
         let mut tensors = Vec::new();
         let mut buffers = Vec::new();
@@ -73,10 +103,10 @@ impl Inventory {
         for (index, graph) in module.graphs.iter().enumerate() {
             let values = tensors_in_file_order(module, index);
             for &value in &values {
-                if graph.as_constant(value).is_none() && !graph.is_state(value) {
-                    buffers.push(buffer(
-                        stored_bytes(graph, value),
-                        timeline.value(index, value),
+                if is_activation(graph, value) {
+                    buffers.push((
+                        Some((index, value)),
+                        buffer(stored_bytes(graph, value), timeline.value(index, value)),
                     ));
                 }
             }
@@ -84,19 +114,40 @@ impl Inventory {
 
             for (position, op) in graph.ops().enumerate() {
                 for bytes in kernels::scratch(graph, op) {
-                    scratch.push(buffer(bytes, timeline.op(index, position)));
+                    scratch.push((None, buffer(bytes, timeline.op(index, position))));
                 }
             }
         }
 
         let scratch_count = scratch.len() as u64;
-        buffers.retain(|buffer| buffer.bytes > 0);
+        buffers.retain(|(_, buffer)| buffer.bytes > 0);
         buffers.extend(scratch);
+        let offset_of = |(graph, value): (usize, Value)| {
+            module.graphs[graph].arena_offsets.get(&value).copied()
+        };
         Ok(Inventory {
+            timeline,
+            planned: buffers
+                .iter()
+                .map(|(tensor, _)| offset_of((*tensor)?))
+                .collect(),
             tensors,
             buffers,
             scratch_count,
         })
+    }
+
+    /// Where each buffer lies.
+    pub fn offsets(&self) -> Vec<u64> {
+        let buffers = self.buffers.iter().map(|&(_, buffer)| buffer);
+        block::place(
+            &self
+                .planned
+                .iter()
+                .copied()
+                .zip(buffers)
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn tensor_count(&self) -> u64 {
@@ -130,10 +181,6 @@ fn buffer(bytes: u64, lifetime: Lifetime) -> Buffer {
         first: lifetime.first,
         last: lifetime.last,
     }
-}
-
-fn aligned(bytes: u64) -> u64 {
-    bytes.min(MOST_BYTES).next_multiple_of(ALIGNMENT)
 }
 
 /// The interpreter's own bookkeeping.

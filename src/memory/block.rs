@@ -14,25 +14,40 @@ pub struct Buffer {
     pub last: usize,
 }
 
-/// The size of the block. The largest buffer goes first, and of equal ones the last listed. Each takes the lowest gap that
-/// is free for its lifetime.
-pub fn extent(mut buffers: Vec<Buffer>) -> u64 {
-    buffers.sort_by_key(|buffer| buffer.bytes);
-
-    let mut block = Block::for_steps(
-        buffers
-            .iter()
-            .map(|buffer| buffer.last + 1)
-            .max()
-            .unwrap_or(0),
-    );
-    let mut extent = 0;
-    for buffer in buffers.iter().rev() {
-        let offset = block.lowest_gap(buffer);
-        block.take(buffer, offset);
-        extent = extent.max(offset + buffer.bytes);
+/// The offset of each buffer. Those that have one keep it. Of the others the largest goes first, and of equal ones the last
+/// listed. Each takes the lowest gap that is free for its lifetime.
+pub fn place(buffers: &[(Option<u64>, Buffer)]) -> Vec<u64> {
+    let mut order: Vec<_> = (0..buffers.len()).collect();
+    order.sort_by_key(|&index| (buffers[index].0.is_some(), buffers[index].1.bytes));
+    let mut block = Block::for_buffers(buffers.iter().map(|(_, buffer)| buffer));
+    let mut offsets = vec![0; buffers.len()];
+    for index in order.into_iter().rev() {
+        let (given, buffer) = &buffers[index];
+        offsets[index] = given.unwrap_or_else(|| block.lowest_gap(buffer, 0));
+        block.take(buffer, offsets[index]);
     }
-    extent
+    offsets
+}
+
+/// How many addresses the buffers at these offsets take at each step.
+pub fn taken_by_step(placed: &[(u64, Buffer)]) -> Vec<u64> {
+    let mut block = Block::for_buffers(placed.iter().map(|(_, buffer)| buffer));
+    placed
+        .iter()
+        .for_each(|(offset, buffer)| block.take(buffer, *offset));
+    let first_step = block.nodes.len() / 2;
+    let taken_at = |leaf: usize| {
+        let mut taken = Addresses::default();
+        for node in ancestors(&[leaf]).into_iter().chain([leaf]) {
+            block.nodes[node]
+                .throughout
+                .0
+                .iter()
+                .for_each(|(&start, &end)| taken.add(start..end));
+        }
+        taken.0.iter().map(|(start, end)| end - start).sum()
+    };
+    (first_step..block.nodes.len()).map(taken_at).collect()
 }
 
 /// Which addresses are taken at which steps.
@@ -50,13 +65,18 @@ struct Node {
 }
 
 impl Block {
-    pub fn for_steps(count: usize) -> Block {
+    pub fn for_buffers<'a>(buffers: impl Iterator<Item = &'a Buffer>) -> Block {
+        Block::for_steps(buffers.map(|buffer| buffer.last + 1).max().unwrap_or(0))
+    }
+
+    fn for_steps(count: usize) -> Block {
         Block {
             nodes: vec![Node::default(); 2 * count.next_power_of_two()],
         }
     }
 
-    pub fn lowest_gap(&self, buffer: &Buffer) -> u64 {
+    /// From `offset` on.
+    pub fn lowest_gap(&self, buffer: &Buffer, mut offset: u64) -> u64 {
         let parts = self.parts(buffer);
         let within = parts.iter().map(|&node| &self.nodes[node].at_some_step);
         let around = ancestors(&parts)
@@ -64,7 +84,6 @@ impl Block {
             .map(|node| &self.nodes[node].throughout);
         let taken: Vec<_> = within.chain(around).collect();
 
-        let mut offset = 0;
         while let Some(end) = taken
             .iter()
             .filter_map(|own| own.end_of_overlap(offset..offset + buffer.bytes))
@@ -171,7 +190,7 @@ mod tests {
                     })
                 };
                 let lowest = (0..).find(is_free).unwrap();
-                assert_eq!(block.lowest_gap(&buffer), lowest);
+                assert_eq!(block.lowest_gap(&buffer, 0), lowest);
                 block.take(&buffer, lowest);
                 placed.push((lowest, buffer));
             }

@@ -1,7 +1,8 @@
 //! The memory that each of TFLite Micro's reference kernels asks for, on a 64-bit machine.
 
-use super::{DETECTION, count, stored_bytes};
+use super::{count, stored_bytes};
 use crate::flexbuffer::Flex;
+use crate::ir::DETECTION;
 use crate::ir::{CUSTOM_OPTIONS, Graph, Op, Value};
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, ADJ_Y};
@@ -40,7 +41,7 @@ pub fn persistent(graph: &Graph, op: &Op) -> Vec<u64> {
         .quantization(weights)
         .is_some_and(|stored| stored.is_per_channel());
 
-    let mut buffers = vec![parsed_options(op.code), record(op.code)];
+    let mut buffers = records(op.code).to_vec();
     match op.code {
         // The convolutions reserve these in float too.
         Code::Conv2d | Code::TransposeConv => {
@@ -64,6 +65,11 @@ pub fn persistent(graph: &Graph, op: &Op) -> Vec<u64> {
         _ => {}
     }
     buffers
+}
+
+/// Those of them that every op of its kind has.
+pub fn records(code: Code) -> [u64; 2] {
+    [parsed_options(code), record(code)]
 }
 
 fn parsed_options(code: Code) -> u64 {

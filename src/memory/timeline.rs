@@ -55,10 +55,7 @@ impl Timeline {
         while let Some(event) = pending.pop() {
             ensure!(
                 timeline.now < MOST_STEPS,
-                error!(
-                    Unsupported,
-                    "--c-array: the model has too many nested calls"
-                )
+                error!(Unsupported, "the model has too many nested calls")
             );
 
             match event {
