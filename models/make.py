@@ -1,14 +1,16 @@
 """Makes the sample models in this folder: python models/make.py"""
 
 import shutil
+import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+
+import keras
 
 HERE = Path(__file__).resolve().parent
 SIDE = 16
@@ -17,6 +19,15 @@ SEGMENTS = np.array(
     [(-1, -2, 1, -2), (1, -2, 1, 0), (1, 0, 1, 2), (-1, 2, 1, 2), (-1, 0, -1, 2), (-1, -2, -1, 0), (-1, 0, 1, 0)]
 )
 DIGITS = ["012345", "12", "01346", "01236", "1256", "02356", "023456", "012", "0123456", "012356"]
+
+RATE = 8000
+# The pitch of each whistled command, over its time from 0 to 1.
+WHISTLES: dict[str, Callable[[Any], Any]] = {
+    "up": lambda time: 1 + time,
+    "down": lambda time: 2 - time,
+    "stay": lambda time: 1.5 + 0 * time,
+    "warble": lambda time: 1.5 + 0.3 * np.sin(20 * time),
+}
 
 rng = np.random.default_rng(0)
 
@@ -38,10 +49,12 @@ def draw_digits(count: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     return np.stack([draw_digit(label) for label in labels]), labels
 
 
-def export(name: str, function: Callable[..., Any], shape: list[int | None], layers: object) -> None:
+def export(
+    name: str, function: Callable[..., Any], shape: list[int | None], layers: object, port: str = "image"
+) -> None:
     module = tf.Module()
     module.held = [weight.value for layer in tf.nest.flatten(layers) for weight in layer.weights]
-    module.serve = tf.function(function, input_signature=[tf.TensorSpec(shape, name="image")], autograph=False)
+    module.serve = tf.function(function, input_signature=[tf.TensorSpec(shape, name=port)], autograph=False)
     shutil.rmtree(HERE / name, ignore_errors=True)
     tf.saved_model.save(module, str(HERE / name), signatures=module.serve)
     (HERE / name / "fingerprint.pb").unlink()
@@ -59,7 +72,7 @@ def digits() -> None:
     images, labels = draw_digits(1000)
     model.fit(*draw_digits(12000), batch_size=64, epochs=5, validation_data=(images, labels), verbose=2)
     export("digits", lambda image: {"probabilities": model(image, training=False)}, [None, SIDE, SIDE, 1], model)
-        # A model that is not compiled leaves the optimizer's state out.
+    # A model that is not compiled leaves the optimizer's state out.
     keras.Model(model.inputs[0], {"probabilities": model.outputs[0]}, name="digits").save(HERE / "digits.keras")
     np.savez_compressed(HERE / "digits-test.npz", image=images, label=labels)
     np.savez_compressed(HERE / "digits-calibration.npz", image=draw_digits(100)[0])
@@ -121,7 +134,42 @@ def segnet() -> None:
     export("segnet", segment, [1, 16, 16, 3], [encode, middle, decode])
 
 
+def whistle(command: str) -> NDArray[np.float32]:
+    """Half a second of it, in noise."""
+    time = np.linspace(0, 1, RATE // 2)
+    phase = 2 * np.pi * np.cumsum(rng.uniform(500, 1200) * WHISTLES[command](time)) / RATE
+    loudness = rng.uniform(0.1, 0.6) * np.sin(np.pi * time) ** 0.5
+    return np.asarray(
+        np.nan_to_num(loudness) * np.sin(phase) + rng.normal(0, rng.uniform(0.01, 0.1), time.size), np.float32
+    )
+
+
+def log_mel(sound: Any) -> Any:
+    magnitudes = tf.abs(tf.signal.stft(sound, frame_length=128, frame_step=96))
+    bands = tf.signal.linear_to_mel_weight_matrix(24, 65, RATE, 300, 3000)
+    return tf.math.log(tf.matmul(magnitudes, bands) + 0.01)[..., None]
+
+
+def keywords() -> None:
+    """A keyword spotter that takes raw sound, trained on whistles, and a few of those as files."""
+    layers: list[Any] = [keras.Input((41, 24, 1)), keras.layers.Conv2D(32, 3, padding="same", activation="relu")]
+    layers += [keras.layers.SeparableConv2D(32, 3, strides=2, padding="same", activation="relu") for _ in range(3)]
+    model = keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(len(WHISTLES), "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    labels = rng.integers(0, len(WHISTLES), 3000)
+    sounds = np.stack([whistle(list(WHISTLES)[label]) for label in labels])
+    model.fit(log_mel(sounds).numpy(), labels, epochs=6, validation_split=0.1, verbose=2)
+    export("keywords", lambda sound: {"command": model(log_mel(sound))}, [1, RATE // 2], model, "sound")
+
+    (HERE / "keywords-sounds").mkdir(exist_ok=True)
+    for command in WHISTLES:
+        for take in range(4):
+            with wave.open(str(HERE / "keywords-sounds" / f"{command}-{take}.wav"), "wb") as file:
+                file.setparams((1, 2, RATE, 0, "NONE", ""))
+                file.writeframes((whistle(command).clip(-1, 1) * 32767).astype("<i2").tobytes())
+
+
 if __name__ == "__main__":
-    for make in (digits, ssd, segnet):
+    for make in (digits, ssd, segnet, keywords):
         keras.utils.set_random_seed(0)
         make()

@@ -99,7 +99,12 @@ def index_key(shape: Shape) -> Callable[[Any], tuple[Any, ...]]:
     """One of NumPy's mixtures of slices, index arrays and computed single indices."""
     kinds = [pick(["all", "all", "part", "array", "single"]) for _ in shape]
     kinds[some_axis(shape)] = "array"
-    entries = {"all": lambda i: slice(None), "part": lambda i: slice(0, 2), "array": lambda i: i, "single": lambda i: i[0]}
+    entries = {
+        "all": lambda i: slice(None),
+        "part": lambda i: slice(0, 2),
+        "array": lambda i: i,
+        "single": lambda i: i[0],
+    }
     return lambda i: tuple(entries[kind](i + axis) for axis, kind in enumerate(kinds))
 
 

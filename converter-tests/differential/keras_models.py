@@ -99,7 +99,9 @@ def activation(k: Any, x: Any) -> Any:
     return pick(
         [
             lambda: k.layers.Activation(pick(ACTIVATIONS[1:])),
-            lambda: k.layers.ReLU(max_value=pick([None, 0.7]), negative_slope=pick([0.0, 0.2]), threshold=pick([0, 0.3])),
+            lambda: k.layers.ReLU(
+                max_value=pick([None, 0.7]), negative_slope=pick([0.0, 0.2]), threshold=pick([0, 0.3])
+            ),
             lambda: k.layers.LeakyReLU(0.15),
             lambda: k.layers.ELU(0.6),
             lambda: k.layers.PReLU(shared_axes=pick([None, [1]])),

@@ -37,6 +37,15 @@ def run(path: Path, calls: list[Call], xnnpack: bool = True) -> list[Arrays]:
     return reply
 
 
+def tensor_bytes(path: Path, x: NDArray[Any], indices: list[int]) -> dict[int, bytes]:
+    """What these tensors hold after a run of the built-in kernels on the one input `x`."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path), experimental_preserve_all_tensors=True)
+    _call(interpreter, None, {"0": x})
+    return {index: interpreter.get_tensor(index).tobytes() for index in indices}
+
+
 def _check_declared(detail: dict[str, Any], value: NDArray[Any]) -> None:
     """Apps and delegates rely on declared shapes. An empty one may also mean an unknown rank."""
     declared = detail["shape_signature"].tolist()

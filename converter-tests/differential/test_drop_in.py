@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 
 import harness
-import keras
 import numpy as np
 import pytest
 import runtime
@@ -19,6 +18,8 @@ import tf2lite
 import tf_keras
 from ai_edge_litert.interpreter import Interpreter
 from harness import ROOT, normal, save, scratch_path, write_graph
+
+import keras
 
 DIGITS = str(ROOT / "models/digits")
 IMAGES = np.load(ROOT / "models/digits-calibration.npz")["image"]

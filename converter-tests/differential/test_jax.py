@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
+import tf2lite as package
 from harness import assert_close, convert, integers, normal, refusal, scratch_path
 from jax import export, lax
 from jax.experimental import jax2tf
-
-import tf2lite as package
 
 FORMS = ["bytecode", "text", "generic", "saved_model"]
 

@@ -373,3 +373,16 @@ def test_damaged_metadata_is_a_warning():
         assert inspected.returncode == 0 and tf2lite("diff", path, damaged).returncode in (0, 1), inspected.stderr
         warned += "cannot be read" in inspected.stdout
     assert warned > len(places) / 10
+
+
+def test_an_integer_count_becomes_the_float_that_mediapipe_reads():
+    def detector(image):
+        rows = tf.reshape(image, [1, 12, 4])
+        count = tf.reduce_sum(tf.cast(rows[..., 0] > 0, tf.int32), axis=1)
+        return {"boxes": rows, "scores": rows[..., 0], "classes": rows[..., 1], "count": count}
+
+    image = normal(1, 4, 4, 3)
+    converted = convert(save(detector, image), *described(CENTRED))
+    [got] = runtime.run(converted.path, [("serving_default", {"x0": image})])
+    assert got["count"].dtype == np.float32 and got["count"] == detector(image)["count"].numpy()
+    assert "MediaPipe" not in converted.warnings

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tflite_files
 from harness import check, normal
 
 FILTER = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 1, 1, 2)
@@ -64,3 +65,16 @@ def square_in_int64(x):
 @pytest.mark.parametrize("name", LARGE_PRODUCTS)
 def test_product_of_sizes_may_exceed_int32(name):
     check(LARGE_PRODUCTS[name], normal(3), shapes=[[None]], also=[[normal(65_536)], [normal(50_001)]])
+
+
+def test_a_file_allocates_as_it_is_stored():
+    weights = normal(3, 3, 2, 2)
+
+    def model(x):
+        return tf.nn.conv2d(tf.nn.max_pool2d(x, 2, 2, "VALID"), weights, 1, "VALID")
+
+    converted = check(model, normal(1, 9, 8, 2), shapes=[[None, None, None, 2]])
+    graph = tflite_files.load(converted.path).subgraphs[0]
+    image = graph.tensors[graph.inputs[0]]
+    assert list(image.shapeSignature) == [-1, -1, -1, 2]
+    assert image.shape[0] == 1 and min(image.shape[1:3]) >= 6

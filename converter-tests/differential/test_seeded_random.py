@@ -1,11 +1,12 @@
 """Random numbers that follow from a seed are TensorFlow's own."""
 
-import keras
 import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
 from harness import check, check_saved, convert, export_keras, freeze, normal, refusal, save
+
+import keras
 
 DRAWS = {
     "uniform": lambda shape, seed: tf.random.stateless_uniform(shape, seed, -2, 3),
@@ -54,3 +55,12 @@ def test_shuffle_permutes_rows_anew():
     first, second = runtime.run(convert(*freeze(tf.random.shuffle, x)).path, [(None, {"0": x})] * 2)
     assert sorted(first["0"].tolist()) == sorted(second["0"].tolist()) == x.tolist()
     assert x.tolist() != first["0"].tolist() != second["0"].tolist()
+
+
+@pytest.mark.parametrize("samples", [1, 5])
+def test_categorical_samples_are_tensorflows(samples):
+    def sample(logits, seed):
+        return tf.random.stateless_categorical(logits, samples, seed)
+
+    others = [[normal(3, 20), np.int32([seed, 9])] for seed in range(8)]
+    check(sample, normal(3, 20), np.int32([1, 2]), also=others)

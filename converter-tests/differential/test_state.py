@@ -1,10 +1,11 @@
 """Variables that signatures write, and hash tables."""
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import check_saved, compare, convert, integers, normal, refusal, save, scratch_path, tf2lite
+
+import keras
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)])
@@ -152,3 +153,18 @@ def test_assigning_to_a_slice():
 
     model = save(write, np.int32(0), row, holds=cache)
     check_saved(model, *({"x0": np.array(position, np.int32), "x1": normal(2, 3)} for position in (2, -1, 0)))
+
+
+def test_a_mutable_table_keeps_the_last_value_of_each_key():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, -1.0)
+    table.insert(np.int64([7, 2**40]), np.float32([0.5, 1.5]))
+
+    def model(keys, values):
+        before = table.lookup(keys)
+        table.insert(keys, values)
+        table.remove(keys[:1])
+        return {"before": before, "after": table.lookup(keys), "size": table.size()}
+
+    model = save(model, np.int64([0, 0, 0]), normal(3), holds=table)
+    calls = [[1, 7, 3], [3, 5, 5], [2**40, 5, 1], [2**40, 7, 3]]
+    check_saved(model, *({"x0": np.int64(keys), "x1": normal(3)} for keys in calls))

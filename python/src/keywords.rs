@@ -52,8 +52,9 @@ impl<'py> Keywords<'py> {
         self.finish((options, outputs))
     }
 
-    pub fn for_inspect(self) -> PyResult<Options> {
-        self.finish(self.source()?)
+    /// The options, and where to write the page.
+    pub fn for_inspect(self) -> PyResult<(Options, Option<PathBuf>)> {
+        self.finish((self.source()?, self.take("html")?))
     }
 
     pub fn for_verify(self) -> PyResult<CheckOptions> {
@@ -82,6 +83,7 @@ impl<'py> Keywords<'py> {
         options.feedback = self.take("feedback")?;
         options.allow_custom_ops = self.take("allow_custom_ops")?;
         options.allow_flex = self.take("allow_flex")?;
+        options.flex_ops = self.take("flex_ops")?;
         options.allow_narrowing = self.take("allow_narrowing")?;
         options.no_composites = self.take("no_composites")?;
         options.target = self.take_choice("target", Target::ALL, Target::name)?;

@@ -101,9 +101,13 @@ fn verify(
 #[pyfunction]
 fn inspect(py: Python, model: &Bound<PyAny>, keywords: Bound<PyDict>) -> PyResult<String> {
     let source = open(model)?;
-    let mut options = Keywords(keywords).for_inspect()?;
+    let (mut options, page) = Keywords(keywords).for_inspect()?;
     let job = Job::new(&mut options);
-    let inspection = job.run(py, None, || source.inspect(&options))?;
+    let inspection = job.run(py, None, || {
+        let inspection = source.inspect(&options)?;
+        page.map_or(Ok(()), |page| source.save_memory_page(&inspection, &page))?;
+        Ok(inspection)
+    })?;
     Ok(inspection.to_json())
 }
 

@@ -149,6 +149,7 @@ class TFLiteConverter:
         ops = names_of(self.target_spec.supported_ops if self.target_ops is None else self.target_ops)
         options = self._options | self._quantization(ops)
         options["allow_flex"] = "SELECT_TF_OPS" in ops
+        options["flex_ops"] = sorted(self.target_spec.experimental_select_user_tf_ops)
         options["allow_custom_ops"] = bool(self.allow_custom_ops)
         options["allow_narrowing"] = bool(self.allow_narrowing)
         options["min_snr"] = self.min_snr
@@ -160,7 +161,8 @@ class TFLiteConverter:
         settings = vars(self).items()
         names = [name for name, value in settings if name not in self._known and ALWAYS_SO.get(name, self) != value]
         extras = vars(self.target_spec).items()
-        names += [f"target_spec.{name}" for name, value in extras if value and not name.startswith("supported_")]
+        used = ("supported_", "experimental_select_user_tf_ops")
+        names += [f"target_spec.{name}" for name, value in extras if value and not name.startswith(used)]
         chosen = names_of(self.optimizations) | names_of(self.target_spec.supported_ops)
         chosen |= names_of(self.target_spec.supported_types)
         return names + sorted(chosen & {"EXPERIMENTAL_STABLEHLO_OPS", "bfloat16"})

@@ -103,7 +103,6 @@ def verify(source: Model, model: Model, *, real_runtimes: bool = False, **option
     """
     source, model = _native_model(source), _native_model(model)
     if real_runtimes:
-
         from . import _runtimes
 
         return _runtimes.verify(source, model, **options)

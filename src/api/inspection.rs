@@ -1,18 +1,26 @@
 //! Describing a model.
 
+use super::destinations::Destinations;
 use super::source::Form;
 use super::{Model, Report, Source};
 use crate::check::{self, OpCost};
 use crate::conform;
+use crate::error::ErrorKind;
 use crate::error::{Error, error};
+use crate::files::Delivery;
 use crate::ir::Module;
+use crate::kernels::Target;
 use crate::kernels::{Blocked, Obstacle, Platform};
+use crate::memory::Memory;
 use crate::pipeline::Original;
+use crate::pipeline::Outcome;
 use crate::pipeline::{self, Options, Threads, Until};
 use crate::tf::Outline;
+use crate::tflite;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::collections::BTreeMap;
+use std::path::Path;
 
 /// A form that models are stored in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +72,8 @@ pub struct Inspection {
     /// What keeps that file from running on the options' target and oldest runtime: nothing, if it runs. `None` if
     /// neither is set, or if the conversion fails for another reason.
     pub obstacles: Option<Vec<Obstacle>>,
+    /// With the target Micro: what the model takes there.
+    pub memory: Option<Memory>,
 }
 
 impl Inspection {
@@ -77,6 +87,7 @@ impl Inspection {
             likely_inputs: outline.likely_inputs,
             likely_outputs: outline.likely_outputs,
             obstacles: None,
+            memory: None,
         }
     }
 }
@@ -112,34 +123,51 @@ impl Source {
         let file = self.read(bytes)?;
         let module = &file.contents.module;
         let report = Report::new(module, file.bytes, file.contents.all_warnings());
-        Ok(Inspection {
+        let mut inspection = Inspection {
             costs: check::op_costs(module),
-            obstacles: Some(self.obstacles_in(module, platform, options)),
             ..Inspection::new(Format::Tflite, Ok(report), Outline::default())
-        })
+        };
+
+        let stored = conform::at_stored_sizes(module, platform);
+        let module = stored.as_ref().unwrap_or(module);
+        let mut obstacles = platform.obstacles(module, |_| true);
+        if obstacles.is_empty() {
+            inspection.memory = memory_of(module, options, || Ok(file.bytes));
+        } else {
+            let trial = self.run(options, Until::END);
+            note_fixes(&mut obstacles, &trial, platform);
+            let converted = trial.ok().and_then(|Outcome { module, .. }| {
+                memory_of(&module, options, || Ok(tflite::write(&module)?.len()))
+            });
+            inspection.memory = converted.map(|memory| Memory {
+                needs_converting: true,
+                ..memory
+            });
+        }
+        inspection.obstacles = Some(obstacles);
+        Ok(inspection)
     }
 
-    /// Those of the file as it is. A trial conversion tells which of them tf2lite can remove.
-    fn obstacles_in(
-        &self,
-        module: &Module,
-        platform: &Platform,
-        options: &Options,
-    ) -> Vec<Obstacle> {
-        let stored = conform::at_stored_sizes(module, platform);
-        let mut obstacles = platform.obstacles(stored.as_ref().unwrap_or(module), |_| true);
-        if obstacles.is_empty() {
-            return obstacles;
-        }
-        let Some(left) = obstacles_of(&self.run(options, Until::END)) else {
-            return obstacles;
+    /// Writes the page of the model's memory on TFLite Micro, which must be the options' target.
+    pub fn save_memory_page(&self, inspection: &Inspection, path: &Path) -> Result<(), Error> {
+        let mut destinations = Destinations::default();
+        destinations.sources.push(self);
+        destinations.writes("--html", Some(path));
+        destinations.check()?;
+        let missing = || {
+            Error::new(
+                ErrorKind::InvalidOptions,
+                "--html shows the memory of a model that runs on TFLite Micro\npass --target micro",
+            )
         };
-        for obstacle in &mut obstacles {
-            if !left.iter().any(|own| own.op == obstacle.op) {
-                obstacle.fix = format!("`tf2lite convert {}` rewrites it", platform.flags());
-            }
-        }
-        obstacles
+        let page = inspection
+            .memory
+            .as_ref()
+            .ok_or_else(missing)?
+            .to_html(&self.name.display().to_string());
+        let mut delivery = Delivery::default();
+        delivery.add_text(path, &page)?;
+        delivery.commit()
     }
 
     fn inspect_graph(
@@ -150,11 +178,15 @@ impl Source {
     ) -> Result<Inspection, Error> {
         let mut costs = Vec::new();
         let mut obstacles = None;
+        let mut memory = None;
         let model = threads.run(|| {
             let outcome = self.run(options, Until::END);
             obstacles = obstacles_of(&outcome);
             let outcome = outcome?;
             costs = check::op_costs(&outcome.module);
+            memory = memory_of(&outcome.module, options, || {
+                Ok(tflite::write(&outcome.module)?.len())
+            });
             Ok(Model::new(outcome, threads.clone(), self.stamps.clone())?
                 .report()
                 .clone())
@@ -170,6 +202,7 @@ impl Source {
         Ok(Inspection {
             costs,
             obstacles,
+            memory,
             ..Inspection::new(format, model, outline)
         })
     }
@@ -183,4 +216,25 @@ fn obstacles_of<T>(outcome: &Result<T>) -> Option<Vec<Obstacle>> {
             .downcast_ref::<Blocked>()
             .map(|blocked| blocked.0.clone()),
     }
+}
+
+/// A trial conversion tells which of a file's obstacles tf2lite can remove.
+fn note_fixes(obstacles: &mut [Obstacle], trial: &Result<Outcome>, platform: &Platform) {
+    let Some(left) = obstacles_of(trial) else {
+        return;
+    };
+    for obstacle in obstacles {
+        if !left.iter().any(|own| own.op == obstacle.op) {
+            obstacle.fix = format!("`tf2lite convert {}` rewrites it", platform.flags());
+        }
+    }
+}
+
+fn memory_of(
+    module: &Module,
+    options: &Options,
+    file_bytes: impl FnOnce() -> Result<u64>,
+) -> Option<Memory> {
+    options.target.filter(|&target| target == Target::Micro)?;
+    Memory::of(module, file_bytes().ok()?).ok()
 }

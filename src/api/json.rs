@@ -114,6 +114,7 @@ struct InspectionJson<'a> {
     runs_on_target: Option<bool>,
     obstacles: &'a [Obstacle],
     costs: &'a [OpCost],
+    memory: Option<&'a crate::memory::Memory>,
 }
 
 impl Inspection {
@@ -131,6 +132,7 @@ impl Inspection {
             runs_on_target: self.obstacles.as_ref().map(Vec::is_empty),
             obstacles: self.obstacles.as_deref().unwrap_or_default(),
             costs: &self.costs,
+            memory: self.memory.as_ref(),
         })
     }
 }

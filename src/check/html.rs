@@ -20,7 +20,7 @@ th { white-space: nowrap } td:first-child { min-width: 6rem }
 .verdict { font-weight: bold; padding: .5rem .8rem; border-left: .4rem solid #2f9e44; background: #8882 }
 .verdict.failed { border-color: #d9480f }
 svg { width: 100% } svg text { fill: currentColor; font-size: 12px } svg line { stroke: #8884 }
-polyline { fill: none; stroke: #3b7dd8 } circle { fill: #3b7dd8 } circle.low { fill: #d9480f }
+polyline { fill: none; stroke: #3b7dd8 } circle, rect { fill: #3b7dd8 } circle.low, rect.peak { fill: #d9480f }
 svg line.low { stroke: #d9480f; stroke-dasharray: 4 }";
 
 pub fn escape(text: &str) -> String {
@@ -40,10 +40,7 @@ impl Comparison {
 
     /// A self-contained page with the verdict, the outputs, the layers and the changes.
     pub fn to_html(&self) -> String {
-        let title = escape(&format!(
-            "Comparing {} with {}",
-            self.models[1], self.models[0]
-        ));
+        let title = format!("Comparing {} with {}", self.models[1], self.models[0]);
         let mut body = verdict(self) + &summary(self);
         body += &table(
             "Outputs",
@@ -57,11 +54,16 @@ impl Comparison {
             ["Kind", "Where", "What"],
             self.summed_changes().iter().map(change_row),
         );
-        format!(
-            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
-             <title>{title}</title>\n<style>\n{STYLE}\n</style>\n<h1>{title}</h1>\n{body}</html>\n"
-        )
+        page(&title, &body)
     }
+}
+
+pub fn page(title: &str, body: &str) -> String {
+    let title = escape(title);
+    format!(
+        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
+         <title>{title}</title>\n<style>\n{STYLE}\n</style>\n<h1>{title}</h1>\n{body}</html>\n"
+    )
 }
 
 fn verdict(comparison: &Comparison) -> String {
@@ -133,7 +135,7 @@ fn summary(comparison: &Comparison) -> String {
 }
 
 /// Nothing for no rows.
-fn table(
+pub fn table(
     title: &str,
     headings: [&str; 3],
     rows: impl ExactSizeIterator<Item = [String; 3]>,

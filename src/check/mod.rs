@@ -6,6 +6,7 @@ mod interface;
 mod json;
 mod layers;
 mod matching;
+mod memory_page;
 mod metadata;
 mod numeric;
 mod options;

@@ -3,6 +3,7 @@
 use super::flags::SourceFlags;
 use super::summary;
 use super::terminal::say;
+use crate::Memory;
 use crate::{Error, Format, Inspection, Obstacle, OpCost, Source};
 use std::path::PathBuf;
 
@@ -16,6 +17,9 @@ pub struct Arguments {
     /// Print the description as JSON
     #[arg(long, conflicts_with = "graph")]
     pub json: bool,
+    /// With --target micro: also write a page that shows the arena over time
+    #[arg(long, value_name = "FILE.html", conflicts_with = "graph")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     source: SourceFlags,
 }
@@ -23,14 +27,19 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, threads: Option<usize>) -> Result<(), Error> {
     let source = Source::open(&arguments.model)?;
     let options = arguments.source.options(threads);
-    let text = if arguments.graph {
-        source.graph_text(&options)?
-    } else if arguments.json {
-        source.inspect(&options)?.to_json() + "\n"
+    if arguments.graph {
+        say(&source.graph_text(&options)?);
+        return Ok(());
+    }
+    let inspection = source.inspect(&options)?;
+    if let Some(page) = &arguments.html {
+        source.save_memory_page(&inspection, page)?;
+    }
+    say(&if arguments.json {
+        inspection.to_json() + "\n"
     } else {
-        as_text(&source.inspect(&options)?)
-    };
-    say(&text);
+        as_text(&inspection)
+    });
     Ok(())
 }
 
@@ -54,6 +63,7 @@ fn as_text(inspection: &Inspection) -> String {
     if let Some(obstacles) = &inspection.obstacles {
         text += &target_verdict(obstacles);
     }
+    text.extend(inspection.memory.as_ref().map(memory_text));
     for warning in &report.warnings {
         text += &format!("warning: {warning}\n");
     }
@@ -113,4 +123,21 @@ fn target_verdict(obstacles: &[Obstacle]) -> String {
         .map(|obstacle| format!("  {obstacle}\n"))
         .collect();
     format!("it does not run on the target:\n{lines}")
+}
+
+fn memory_text(memory: &Memory) -> String {
+    const SHOWN_TENSORS: usize = 5;
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    const MOST_BARS: usize = 72;
+
+    let mut text = memory.summary();
+    for tensor in memory.peak.iter().take(SHOWN_TENSORS) {
+        text += &format!("  {:>9}  {}\n", tensor.bytes, tensor.name.escape_debug());
+    }
+    let top = memory.peak_step().map_or(0, |step| step.bytes) + 1;
+    let bars = memory
+        .highest_steps(MOST_BARS)
+        .into_iter()
+        .map(|step| BARS[(step.bytes * BARS.len() as u64 / top) as usize]);
+    text + &format!("over time: {}\n", String::from_iter(bars))
 }

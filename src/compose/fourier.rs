@@ -4,8 +4,10 @@
 //! is a transform of each in turn.
 
 mod axis;
+mod products;
 
 pub use axis::{forward, inverse};
+pub use products::half_spectrum_by_products;
 
 use super::prelude::*;
 use axis::{Length, Parts, map_parts};

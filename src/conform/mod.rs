@@ -16,6 +16,7 @@ mod rank;
 mod restrict;
 mod sizes;
 mod squaring;
+mod starting_sizes;
 mod unroll;
 
 pub use aliasing::guard_shared_memory;
@@ -27,6 +28,7 @@ pub use narrowing::{Narrowing, narrow, settle_narrowing};
 pub use restrict::{Floats, restrict, restrict_ideal_ops};
 pub use sizes::{at_stored_sizes, device_sizes, fix_sizes};
 pub use squaring::separate_factors;
+pub use starting_sizes::pick_starting_sizes;
 pub use unroll::unroll;
 
 use crate::diagnostic::Diagnostic;

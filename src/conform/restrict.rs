@@ -12,6 +12,7 @@ mod movement;
 mod quantized;
 mod reduce;
 mod shortcuts;
+mod spectra;
 
 pub(super) use indexing::overwrite;
 
@@ -103,6 +104,16 @@ pub fn restrict_ideal_ops(
     floats: Floats,
     diagnostics: &mut Vec<Diagnostic>,
 ) {
+    if platform.is_restricted() {
+        let effects = Effects::of(module);
+        for graph in &mut module.graphs {
+            let mark = graph.op_capacity();
+            spectra::compute_by_products(graph, platform);
+            if graph.op_capacity() > mark {
+                erase_unused(graph, &effects, 0);
+            }
+        }
+    }
     let is_due = |graph: &Graph, op: &Op| matches!(runtime_limit(graph, op), Some(Limit::DType(_)));
     restrict_where(module, platform, is_due, floats, diagnostics);
 }
@@ -136,7 +147,7 @@ fn restrict_where(
         }
         if graph.op_capacity() > graph_mark {
             shortcuts::take(graph, graph_mark, platform);
-            restrictor.erase_unused(graph, 0);
+            erase_unused(graph, &effects, 0);
         }
     }
     diagnostics.extend(back_in_float.warning(platform));
@@ -284,7 +295,7 @@ impl Restrictor<'_> {
             Vec::new(),
             Default::default(),
         );
-        self.erase_unused(graph, mark);
+        erase_unused(graph, self.effects, mark);
         let all_run = new_ops
             .into_iter()
             .all(|new| graph.is_erased(new) || self.make_run(graph, new));
@@ -292,17 +303,17 @@ impl Restrictor<'_> {
         graph.erase(holder);
         all_run.then_some(results)
     }
+}
 
-    /// Among the ops created since `mark`.
-    fn erase_unused(&self, graph: &mut Graph, mark: usize) {
-        let mut pending: Vec<_> = graph.ops_since(mark).collect();
-        while let Some(id) = pending.pop() {
-            let op = graph.op(id).clone();
-            let is_unused = id.index() >= mark && !graph.is_erased(id) && graph.is_unused(id);
-            if is_unused && self.effects.purity(&op) != Purity::Writes {
-                graph.erase(id);
-                pending.extend(op.inputs.iter().filter_map(|&input| graph.producer(input)));
-            }
+/// Among the ops created since `mark`.
+fn erase_unused(graph: &mut Graph, effects: &Effects, mark: usize) {
+    let mut pending: Vec<_> = graph.ops_since(mark).collect();
+    while let Some(id) = pending.pop() {
+        let op = graph.op(id).clone();
+        let is_unused = id.index() >= mark && !graph.is_erased(id) && graph.is_unused(id);
+        if is_unused && effects.purity(&op) != Purity::Writes {
+            graph.erase(id);
+            pending.extend(op.inputs.iter().filter_map(|&input| graph.producer(input)));
         }
     }
 }

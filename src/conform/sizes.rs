@@ -169,7 +169,7 @@ fn set_sizes(graph: &mut Graph, input: Value, sizes: &[i64]) -> Result<()> {
     Ok(())
 }
 
-fn propagate(module: &mut Module, index: usize, depth: usize) -> Result<()> {
+pub(super) fn propagate(module: &mut Module, index: usize, depth: usize) -> Result<()> {
     for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
         let op = module.graphs[index].op(id).clone();
         if matches!(op.code, Code::If | Code::While) && depth < MOST_NESTING {

@@ -3,6 +3,7 @@
 mod audio;
 mod detection;
 mod image;
+mod signal;
 
 use crate::error::unsupported;
 use crate::flexbuffer::Flex;
@@ -22,6 +23,17 @@ pub fn evaluate(op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         }
         ("MaxUnpooling2D", [values, indices]) => {
             Ok(vec![image::max_unpool(&options, values, indices)?])
+        }
+        ("Convolution2DTransposeBias", [x, filter, bias]) => {
+            image::transpose_conv(&options, x, filter, bias)
+        }
+        ("SignalWindow", [frames, weights]) => Ok(vec![signal::window(
+            &Flex::decode(&options)?,
+            frames,
+            weights,
+        )?]),
+        ("SignalEnergy", [spectrum]) => {
+            Ok(vec![signal::energy(&Flex::decode(&options)?, spectrum)?])
         }
         ("DenseImageWarp", [image, flow]) => Ok(vec![image::warp(image, flow)?]),
         ("AudioSpectrogram", [audio]) => {

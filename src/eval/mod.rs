@@ -15,6 +15,7 @@ mod random;
 mod resources;
 mod run;
 mod session;
+mod steppers;
 
 pub use agreement::{
     COLLAPSE_DB, Figure, Noise, OutputKind, OutputPair, Outputs, Standard, output_kinds, ratio_text,

@@ -3,8 +3,10 @@
 use super::frame::{Frame, as_real, as_stored};
 use super::in_place;
 use super::resources::Resources;
+use super::steppers;
 use super::{Evaluator, Observer, Random, custom, hybrid, integer, lasts};
 use crate::budget;
+use crate::ir::DECOMPOSITION_SUBGRAPH_INDEX;
 use crate::ir::{Graph, Op, Value};
 use crate::ops::{self, lstm};
 use crate::ops::{Class, Work};
@@ -164,6 +166,12 @@ impl<'e> Session<'e> {
             Code::If => self.branch(op, present(operands)?, observer),
             Code::While => self.repeat(op, present(operands)?, observer),
             Code::CallOnce => self.initialize(op, observer),
+            Code::StablehloComposite => self.call(
+                op.attrs.get(DECOMPOSITION_SUBGRAPH_INDEX),
+                present(operands)?,
+                observer,
+            ),
+            Code::Svdf | Code::Lstm => Ok(vec![self.step(index, op, operands)?]),
             Code::UnidirectionalSequenceLstm => Ok(vec![self.lstm(index, op, operands)?]),
             code if Resources::handles(code) => {
                 self.memory.resources.evaluate(op, &present(operands)?)
@@ -237,6 +245,31 @@ impl<'e> Session<'e> {
         let peak = self.cell_peaks.entry((index, cell)).or_default();
         *peak = peak.max(run.cell_peak);
         Ok(run.sequence)
+    }
+
+    /// The states are kept as real numbers.
+    fn step(&mut self, index: usize, op: &Op, operands: Vec<Option<Tensor>>) -> Result<Tensor> {
+        let graph = self.graph(index);
+        let mut operands = real_operands(graph, op, &operands);
+        let states: Vec<_> = steppers::states(op.code)
+            .filter_map(|position| Some((position, *op.inputs.get(position)?)))
+            .collect();
+        for &(position, value) in &states {
+            if let Some(state) = self.memory.states.get(&(index, value)) {
+                operands[position] = Some(state.clone());
+            }
+        }
+        let results = steppers::step(op.code, &op.attrs, &operands)?;
+        for (&(_, value), state) in states.iter().zip(&results[1..]) {
+            self.memory
+                .states
+                .insert((index, value), state.materialized());
+        }
+        Ok(as_stored(
+            graph,
+            *op.outputs.first().context("it has no result")?,
+            &results[0],
+        ))
     }
 
     fn integer_call<'a>(

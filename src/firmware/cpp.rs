@@ -1,7 +1,9 @@
 //! The text of the two C++ files. The array's file includes nothing, so it compiles whatever the header is called.
 
 use super::DETECTION;
+use crate::ir::ETHOS_U;
 use crate::ir::{Graph, Module, Value};
+use crate::kernels::Target;
 use crate::schema::Code;
 use crate::tflite::Opcode;
 use std::io::{self, Write};
@@ -66,16 +68,13 @@ fn custom_method(name: &str) -> Option<&str> {
     match name {
         DETECTION => Some("DetectionPostprocess"),
         "CIRCULAR_BUFFER" => Some("CircularBuffer"),
-        "ethos-u" => Some("EthosU"),
+        ETHOS_U => Some("EthosU"),
         "TFLM_DECODE" => Some("Decode"),
         _ => name
             .strip_prefix("Signal")
-            .filter(|rest| SIGNAL_OPS.split(' ').any(|op| op == *rest)),
+            .filter(|_| Target::Micro.device().custom_ops.contains(&name)),
     }
 }
-
-const SIGNAL_OPS: &str = "Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction \
-                          FilterBankSquareRoot Framer Irfft OverlapAdd PCAN Rfft Stacker Window";
 
 pub struct Header<'a> {
     pub prefix: &'a str,

@@ -9,6 +9,9 @@ pub const CUSTOM_CODE: Key<String> = Key::new("custom_code", 0);
 /// The bytes that a custom op's kernel reads.
 pub const CUSTOM_OPTIONS: Key<Bytes> = Key::new("custom_options", 0);
 
+/// The graph that computes a composite.
+pub const DECOMPOSITION_SUBGRAPH_INDEX: Key<i64> = Key::new("decomposition_subgraph_index", 0);
+
 /// Marks an op from a file that no row describes fully. It is written back as it is, and no pass may rely on its form.
 pub const OPAQUE: Key<bool> = Key::new("opaque", 0);
 /// The op version that a file gives an opaque or a quantized op. That of any other op follows from its types.

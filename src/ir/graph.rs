@@ -105,6 +105,10 @@ struct OpEntry {
 pub struct Graph {
     pub name: String,
     pub inputs: Vec<Value>,
+    /// Whether weights that the source has in few bits have been folded into wider constants.
+    pub has_widened_weights: bool,
+    /// What the file stores for the shapes of values with open sizes, where sizes of 1 would not do.
+    pub starting_shapes: rustc_hash::FxHashMap<Value, Vec<usize>>,
     /// Where TFLite Micro is to put values in its arena. Any change to the ops makes that wrong.
     pub arena_offsets: rustc_hash::FxHashMap<Value, u64>,
     values: Vec<ValueEntry>,
@@ -123,6 +127,8 @@ impl Graph {
         let mut graph = Graph {
             name: name.into(),
             inputs: Vec::new(),
+            has_widened_weights: false,
+            starting_shapes: Default::default(),
             arena_offsets: Default::default(),
             values: Vec::new(),
             entries: Vec::new(),
@@ -397,3 +403,6 @@ impl Graph {
         self.values[value.index()].name = Some(name);
     }
 }
+
+/// The custom op that holds what Vela has compiled for an NPU. Its commands have the addresses of its operands in them.
+pub const ETHOS_U: &str = "ethos-u";

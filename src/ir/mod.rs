@@ -9,10 +9,11 @@ mod types;
 
 pub(crate) use attrs::attrs;
 pub use attrs::{
-    Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, INTERMEDIATES, KEPT, OPAQUE, STATED_VERSION,
+    Attr, AttrType, Attrs, CUSTOM_CODE, CUSTOM_OPTIONS, DECOMPOSITION_SUBGRAPH_INDEX,
+    INTERMEDIATES, KEPT, OPAQUE, STATED_VERSION,
 };
 pub use dim::Dim;
-pub use graph::{DETECTION, Graph, Op, OpId, RESCALED, Value};
+pub use graph::{DETECTION, ETHOS_U, Graph, Op, OpId, RESCALED, Value};
 pub use module::{Entry, Module};
 pub use origin::Origin;
 pub use types::{Fact, MAX_TRACKED_ELEMENTS, Type, dims_of};

@@ -6,6 +6,7 @@ mod detection;
 use super::table::{Entry, Table, fine_sum, when};
 use super::{Device, Usage};
 use crate::ir::DETECTION;
+use crate::ir::ETHOS_U;
 use crate::ops::Limit;
 use crate::ops::{Roles, lstm};
 use crate::schema::Activation;
@@ -17,7 +18,25 @@ pub static DEVICE: Device = Device {
     flag: "micro",
     title: "TFLite Micro",
     kernels: Table(KERNELS),
-    custom_ops: &[DETECTION, "CIRCULAR_BUFFER", "ethos-u"],
+    custom_ops: &[
+        DETECTION,
+        "CIRCULAR_BUFFER",
+        ETHOS_U,
+        "SignalDelay",
+        "SignalEnergy",
+        "SignalFftAutoScale",
+        "SignalFilterBank",
+        "SignalFilterBankLog",
+        "SignalFilterBankSpectralSubtraction",
+        "SignalFilterBankSquareRoot",
+        "SignalFramer",
+        "SignalIrfft",
+        "SignalOverlapAdd",
+        "SignalPCAN",
+        "SignalRfft",
+        "SignalStacker",
+        "SignalWindow",
+    ],
     custom_limit: detection::limit,
     limit,
     has_floats: true,

@@ -69,7 +69,7 @@ pub struct Device {
     title: &'static str,
     kernels: Table,
     /// The custom ops that need no registering.
-    custom_ops: &'static [&'static str],
+    pub custom_ops: &'static [&'static str],
     /// A limit of their kernels.
     custom_limit: fn(&Usage) -> Option<Limit>,
     /// A limit that holds for every builtin.

@@ -1,5 +1,6 @@
 //! The verdict on a whole model: which ops do not run on a platform, why, and what to do.
 
+use super::Target;
 use super::usage::usages;
 use super::{Platform, Quirk, Release, Usage};
 use crate::diagnostic::{Diagnostic, diagnostic};
@@ -192,6 +193,9 @@ impl Platform {
             Limit::Hybrid | Limit::Quantized(_) => {
                 "convert the float model, and without --integer-only"
             }
+            Limit::DType(DType::I32) => "compute it in float32 in the model, or in the app",
+            Limit::DType(DType::F32) => "compute it in the app",
+            Limit::DType(_) if self.is_for(Target::Gpu) => "use float32 in the model",
             Limit::DType(_) => "use float32 or int32 in the model",
             Limit::Computed(_) => "make it a constant in the model",
             _ => {

@@ -73,7 +73,7 @@ impl Scope<'_, '_> {
         if lowering.is_none() && !has_rule && !self.allows_foreign(op) {
             return Err(Problem::UnknownOp {
                 op: op.clone(),
-                flex_has_it: self.cx.program.library.flex_has(op),
+                way_out: self.way_out(definition, items),
             });
         }
 

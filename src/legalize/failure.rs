@@ -16,11 +16,20 @@ pub enum Problem {
     /// The op has no lowering at all.
     UnknownOp {
         op: Arc<str>,
-        flex_has_it: bool,
+        way_out: WayOut,
     },
     Error(anyhow::Error),
     /// The node may be fine, but an input of it failed.
     Inherited,
+}
+
+/// How a node without a lowering could still get into a file. Each also allows the ones before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WayOut {
+    /// It deals in variables, tables or lists, or nothing tells what it returns.
+    None,
+    CustomOp,
+    Flex,
 }
 
 struct Failure {
@@ -77,15 +86,15 @@ impl Failures {
     pub fn report(&self) -> Result<()> {
         let mut errors = Vec::new();
         let mut unknown_ops = BTreeMap::<&str, Vec<&Origin>>::new();
-        let mut flex_has_all = true;
+        let mut common_way_out = WayOut::Flex;
         for Failure {
             origin, problem, ..
         } in self.needed()
         {
             match problem {
-                Problem::UnknownOp { op, flex_has_it } => {
+                Problem::UnknownOp { op, way_out } => {
                     unknown_ops.entry(op).or_default().push(origin);
-                    flex_has_all &= flex_has_it;
+                    common_way_out = common_way_out.min(*way_out);
                 }
                 Problem::Error(error) => errors.push(NodeError {
                     origin,
@@ -99,7 +108,7 @@ impl Failures {
 
         let mut lines = error_lines(&errors);
         if !unknown_ops.is_empty() {
-            lines.extend(unknown_op_lines(&unknown_ops, flex_has_all));
+            lines.extend(unknown_op_lines(&unknown_ops, common_way_out));
         }
         if lines.is_empty() {
             return Ok(());
@@ -129,7 +138,7 @@ fn error_lines(errors: &[NodeError]) -> Vec<String> {
     lines
 }
 
-fn unknown_op_lines(ops: &BTreeMap<&str, Vec<&Origin>>, flex_has_all: bool) -> Vec<String> {
+fn unknown_op_lines(ops: &BTreeMap<&str, Vec<&Origin>>, way_out: WayOut) -> Vec<String> {
     let mut lines = vec!["the model has ops that tf2lite cannot turn into TFLite builtins:".into()];
     for (op, origins) in ops {
         let count = origins.len();
@@ -137,11 +146,13 @@ fn unknown_op_lines(ops: &BTreeMap<&str, Vec<&Origin>>, flex_has_all: bool) -> V
         lines.push(printable(&format!("  {op} x{count}, first at '{first}'")));
     }
 
-    let mut advice = String::from("cut them off with --inputs and --outputs, or pass ");
-    if flex_has_all {
-        advice += "--allow-flex if the app has the Flex delegate, or ";
-    }
-    advice += "--allow-custom-ops if the app has kernels for them";
-    lines.push(advice);
+    let flags = match way_out {
+        WayOut::None => "",
+        WayOut::CustomOp => ", or pass --allow-custom-ops if the app has kernels for them",
+        WayOut::Flex => {
+            ", or pass --allow-flex if the app has the Flex delegate, or --allow-custom-ops if the app has kernels for them"
+        }
+    };
+    lines.push(format!("cut them off with --inputs and --outputs{flags}"));
     lines
 }

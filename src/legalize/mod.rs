@@ -37,6 +37,8 @@ use std::rc::Rc;
 pub struct Settings {
     pub allow_custom_ops: bool,
     pub allow_flex: bool,
+    /// Further ops that the app's Flex delegate has.
+    pub flex_ops: Vec<String>,
     pub composites: bool,
     pub rules: Vec<CustomOpRule>,
     /// Nodes whose lowering turned out not to run, and which leave as Flex or custom ops instead.

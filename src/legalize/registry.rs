@@ -90,6 +90,7 @@ const FAMILIES: &[Family] = &[
     ("JAX programs", super::xla_module::rows),
     ("Lists, arrays and stacks", state::list_rows),
     ("Variables", state::variable_rows),
+    ("Optimizers", state::optimizer_rows),
     ("Hash tables", state::table_rows),
     ("Arithmetic and logic", lower::math::rows),
     ("Activations", lower::activation::rows),

@@ -213,7 +213,7 @@ fn state_bytes(module: &Module, inventory: &Inventory) -> u64 {
     let mut bytes = 0;
     for (graph, values) in module.graphs.iter().zip(&inventory.tensors) {
         for &value in values {
-            if graph.is_state(value) {
+            if super::has_own_room(graph, value) {
                 bytes += aligned(stored_bytes(graph, value));
             }
         }

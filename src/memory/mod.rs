@@ -219,5 +219,10 @@ fn aligned(bytes: u64) -> u64 {
 
 /// Whether the tensor takes its turn in the arena. A constant is in flash, and a kernel's state has room of its own.
 fn is_activation(graph: &Graph, value: Value) -> bool {
-    value != Value::ABSENT && graph.as_constant(value).is_none() && !graph.is_state(value)
+    value != Value::ABSENT && graph.as_constant(value).is_none() && !has_own_room(graph, value)
+}
+
+/// An NPU's workspace is held as state too, but has a place among the activations.
+fn has_own_room(graph: &Graph, value: Value) -> bool {
+    graph.is_state(value) && !graph.arena_offsets.contains_key(&value)
 }

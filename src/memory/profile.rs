@@ -1,11 +1,12 @@
 //! What a model takes on TFLite Micro, for people to read.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::block::Buffer;
+use super::block::{self, Buffer};
 use super::estimate::{self, Inventory};
 use crate::ir::{Graph, Module, Value};
 
@@ -13,6 +14,8 @@ use crate::ir::{Graph, Module, Value};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Memory {
+    /// Whether these are the figures of a `.tflite` file after a conversion, since Micro cannot run it as it is.
+    pub needs_converting: bool,
     /// The size of the file.
     pub flash_bytes: u64,
     /// An arena that is large enough.
@@ -52,7 +55,12 @@ pub struct ArenaTensor {
 impl Memory {
     pub(crate) fn of(module: &Module, flash_bytes: u64) -> Result<Memory> {
         let inventory = Inventory::of(module)?;
-        let in_use = bytes_by_step(&inventory);
+        let placed: Vec<_> = inventory
+            .offsets()
+            .into_iter()
+            .zip(inventory.buffers.iter().map(|&(_, buffer)| buffer))
+            .collect();
+        let in_use = block::taken_by_step(&placed);
         let main = &module.graphs[0];
         let mut steps = Vec::new();
         for (position, op) in main.ops().enumerate() {
@@ -75,11 +83,12 @@ impl Memory {
         let peak_step = (0..in_use.len())
             .max_by_key(|&step| (in_use[step], Reverse(step)))
             .unwrap_or(0);
-        let alive = inventory
-            .buffers
-            .iter()
-            .filter(|(_, buffer)| (buffer.first..=buffer.last).contains(&peak_step));
+        let tensors = inventory.buffers.iter().map(|&(tensor, _)| tensor);
+        let alive = tensors
+            .zip(placed)
+            .filter(|(_, (_, buffer))| (buffer.first..=buffer.last).contains(&peak_step));
         Ok(Memory {
+            needs_converting: false,
             flash_bytes,
             arena_bytes: estimate::arena_bytes(module)?,
             lasting_bytes: estimate::lasting_bytes(module)?,
@@ -89,36 +98,45 @@ impl Memory {
         })
     }
 
+    /// At most `count` steps, each the highest of its neighbours.
+    pub fn highest_steps(&self, count: usize) -> Vec<&ArenaStep> {
+        let groups = self.steps.chunks(self.steps.len().div_ceil(count).max(1));
+        groups
+            .filter_map(|group| group.iter().max_by_key(|step| step.bytes))
+            .collect()
+    }
+
     /// The step with the most bytes.
     pub fn peak_step(&self) -> Option<&ArenaStep> {
         self.steps.iter().rev().max_by_key(|step| step.bytes)
     }
 }
 
-fn bytes_by_step(inventory: &Inventory) -> Vec<u64> {
-    let placed: Vec<_> = inventory
-        .offsets()
-        .into_iter()
-        .zip(inventory.buffers.iter().map(|&(_, buffer)| buffer))
-        .collect();
-    super::block::taken_by_step(&placed)
-}
-
-/// The stripes of one tensor are listed as one.
-fn by_name<'a>(
+/// The stripes of one tensor are listed as one, and the bytes that they share count once.
+fn by_name(
     module: &Module,
-    buffers: impl Iterator<Item = &'a (Option<(usize, Value)>, Buffer)>,
+    alive: impl Iterator<Item = (Option<(usize, Value)>, (u64, Buffer))>,
 ) -> Vec<ArenaTensor> {
-    let mut sizes = std::collections::BTreeMap::<String, u64>::new();
-    for (tensor, buffer) in buffers {
+    let mut places = BTreeMap::<String, Vec<_>>::new();
+    for (tensor, (offset, buffer)) in alive {
         let name = tensor.map_or("scratch".into(), |(graph, value)| {
             name_of(module, &module.graphs[graph], value)
         });
-        *sizes.entry(name).or_default() += buffer.bytes;
+        places.entry(name).or_default().push((
+            offset,
+            Buffer {
+                first: 0,
+                last: 0,
+                ..buffer
+            },
+        ));
     }
-    let mut tensors: Vec<_> = sizes
+    let mut tensors: Vec<_> = places
         .into_iter()
-        .map(|(name, bytes)| ArenaTensor { name, bytes })
+        .map(|(name, placed)| ArenaTensor {
+            name,
+            bytes: block::taken_by_step(&placed)[0],
+        })
         .collect();
     tensors.sort_by_key(|tensor| Reverse(tensor.bytes));
     tensors

@@ -10,10 +10,14 @@ use super::description::Description;
 use super::normalization::Normalization;
 use super::port::{Port, by_port};
 use super::request::Request;
+use super::request::Role;
 use super::{BUFFER, inputs, outputs, wire};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::error;
 use crate::ir::Module;
+use crate::ir::Origin;
+use crate::ops::Builder;
+use crate::tensor::DType;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -44,6 +48,30 @@ pub fn attach(
         .push((BUFFER.into(), wire::encode(&metadata).into()));
     module.archive = archive.finish()?;
     Ok(())
+}
+
+/// Casts a detector's integer count, since MediaPipe reads only floats.
+pub fn count_in_floats(module: &mut Module, request: &Request) -> Result<()> {
+    let position = count_position(module, request).with_context(|| request.origin.clone())?;
+    let Some(position) = position else {
+        return Ok(());
+    };
+    let graph = &mut module.graphs[module.entries[0].graph];
+    let mut results = graph.outputs().to_vec();
+    if !matches!(graph.dtype(results[position]), DType::I32 | DType::I64) {
+        return Ok(());
+    }
+    results[position] =
+        Builder::new(graph, Origin::default()).cast(results[position], DType::F32)?;
+    graph.set_outputs(&results);
+    Ok(())
+}
+
+fn count_position(module: &Module, request: &Request) -> Result<Option<usize>> {
+    let ports = Port::outputs(module);
+    let settings = by_port(&ports, &request.outputs)?;
+    let roles = outputs::roles(&ports, &settings, &descriptions(&Value::Null, ports.len()))?;
+    Ok(roles.iter().position(|&role| role == Some(Role::Count)))
 }
 
 fn buffer(module: &Module) -> Option<&Bytes> {

@@ -14,7 +14,7 @@ mod request;
 mod stored;
 mod wire;
 
-pub use compose::{attach, check_carried};
+pub use compose::{attach, check_carried, count_in_floats};
 pub use json::read_text;
 pub use request::Request;
 pub use stored::{Field, StoredMetadata};

@@ -145,7 +145,8 @@ fn declared_role(port: &Port, output: &Output) -> Result<Option<Role>> {
 }
 
 /// Either each role belongs to one output, or no output has any.
-fn roles(
+
+pub fn roles(
     ports: &[Port],
     settings: &[Output],
     descriptions: &[Description],

@@ -54,6 +54,8 @@ impl<'g> Builder<'g> {
         let facts = self.result_facts(code, inputs, &attrs)?;
         let mut facts = facts.with_context(|| format!("{code} needs declared types"))?;
         if !facts.is_empty() && facts.iter().all(|fact| fact.constant.is_some()) {
+            self.graph.has_widened_weights |=
+                code == Code::Cast && widens_weights(self.fact(inputs[0]), facts[0].ty.dtype);
             return Ok(facts.into_iter().map(|fact| self.add_value(fact)).collect());
         }
 
@@ -290,4 +292,14 @@ fn check_ranges(code: Code, attrs: &Attrs) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn widens_weights(source: &Fact, dtype: DType) -> bool {
+    const LEAST_ELEMENTS: usize = 1024;
+    let is_narrow = matches!(source.ty.dtype, DType::I8 | DType::U8 | DType::F16)
+        && dtype.size() > source.ty.dtype.size();
+    is_narrow
+        && source.constant.as_ref().is_some_and(|tensor| {
+            tensor.len() >= LEAST_ELEMENTS && tensor.splat_element().is_none()
+        })
 }

@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 pub const RULES: &[Rule] = rules![
     activate_before_moving: Relu | Relu6 | ReluN1To1,
-    adjust_channels_before_reshape: Add | Mul | Div,
+    activate_before_rounding: Relu,
+adjust_channels_before_reshape: Add | Mul | Div,
     scale_factor_of_product: Mul,
     join_reshapes_around_elementwise: Reshape,
 join_reshapes_around_softmax: Reshape,
@@ -64,6 +65,14 @@ fn activate_before_moving(b: &mut Builder, op: &Op) -> Option<Value> {
 
     let activated = b.with_first_operand(op, moves.start)?;
     moves.repeat_on(b, activated)
+}
+
+/// `relu(fake_quant(layer(x)))` → `fake_quant(relu(layer(x)))`, which is the same since zero is on every grid
+fn activate_before_rounding(b: &mut Builder, op: &Op) -> Option<Value> {
+    let rounding = b.solely_made_by(op.inputs[0], Code::FakeQuant)?;
+    require(b.can_take_activation(rounding.inputs[0]))?;
+    let activated = b.with_first_operand(op, rounding.inputs[0])?;
+    b.with_first_operand(&rounding, activated)
 }
 
 /// `reshape(layer(x)) + c` → `reshape(layer(x) + c)`, where `c` can fold into the layer

@@ -21,6 +21,7 @@ mod normalization;
 mod operands;
 mod padding;
 mod pattern;
+mod reads;
 mod reshapes;
 mod rewriter;
 mod sharing;
@@ -95,8 +96,14 @@ impl Optimizer {
     }
 
     /// Where several rules share a root, the earlier one is tried first.
-    fn simplifications(&self) -> Vec<&'static [Rule]> {
+    fn simplifications(&self, module: &Module) -> Vec<&'static [Rule]> {
         let [output_folds, input_folds] = weights::rules_for(self.rounding);
+        // Each signature may prepare its input in its own way, and would then get a copy of the weights.
+        let input_folds = if sharing::entries_share_weights(module) {
+            &[]
+        } else {
+            input_folds
+        };
         vec![
             algebra::RULES,
             logic::RULES,
@@ -120,7 +127,7 @@ impl Optimizer {
     fn simplify(&self, module: &mut Module, ops: Ops) {
         let effects = Effects::of(module);
         let rewriter = Rewriter::new(
-            &self.simplifications(),
+            &self.simplifications(module),
             &effects,
             ops == Ops::Runnable,
             &self.steps,
@@ -156,6 +163,9 @@ impl Optimizer {
         let merged_ops = self.steps.pass("merge_equal_ops", || {
             sharing::merge_equal_ops(graph, effects)
         });
-        shared_extents || merged_ops
+        let merged_reads = self
+            .steps
+            .pass("merge_reads", || reads::merge_reads(graph, effects));
+        shared_extents || merged_ops || merged_reads
     }
 }

@@ -1,5 +1,6 @@
 //! Computes equal values once.
 
+use crate::ir::Module;
 use crate::ir::{Attrs, Graph, Op, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
@@ -101,4 +102,21 @@ impl Hash for Computation {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.key().hash(state);
     }
+}
+
+/// Whether two signatures read one large constant, which the file would hold once.
+pub fn entries_share_weights(module: &Module) -> bool {
+    const LEAST_BYTES: usize = 16 << 10;
+    let mut readers = FxHashMap::default();
+    module.entries.len() > 1
+        && module.entries.iter().any(|entry| {
+            let graph = &module.graphs[entry.graph];
+            let constants = graph
+                .ops()
+                .flat_map(|op| &op.inputs)
+                .filter_map(|&input| graph.as_constant(input));
+            constants
+                .filter(|tensor| tensor.byte_len() >= LEAST_BYTES)
+                .any(|tensor| *readers.entry(tensor).or_insert(entry.graph) != entry.graph)
+        })
 }

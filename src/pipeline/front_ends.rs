@@ -5,10 +5,14 @@ use super::passes::{Until, run_until};
 use super::single_entry;
 use super::{Job, Options, Outcome};
 use crate::diagnostic::Diagnostic;
+use crate::error::unsupported;
 use crate::error::{ErrorKind, error, kind_of, listed};
+use crate::ir::ETHOS_U;
+use crate::ir::Graph;
 use crate::ir::{Module, Value};
 use crate::kernels::Platform;
 use crate::optimize::Steps;
+use crate::schema::Code;
 use crate::tf::{Located, Program, Selection, Shape};
 use crate::tflite::Contents;
 use crate::{conform, legalize, ops};
@@ -78,6 +82,7 @@ fn legalize_settings(options: &Options) -> legalize::Settings {
     legalize::Settings {
         allow_custom_ops: options.allow_custom_ops,
         allow_flex: options.allow_flex,
+        flex_ops: options.flex_ops.clone(),
         composites: !options.no_composites,
         rules: options.custom_op_rules.clone(),
         foreign_nodes: Default::default(),
@@ -219,6 +224,14 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
     )?;
 
     job.diagnostics = warnings;
+    if module
+        .graphs
+        .iter()
+        .flat_map(Graph::ops)
+        .any(|op| op.code == Code::Custom && op.name() == ETHOS_U)
+    {
+        return as_compiled(module, job);
+    }
     let names = PortNames::of(&module);
     module
         .graphs
@@ -235,6 +248,23 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
 
     run_until(&mut module, job, until)?;
     names.restore(&mut module);
+    Ok(module)
+}
+
+/// Vela's output holds only with its ops and its memory plan as they are.
+fn as_compiled(mut module: Module, job: &Job) -> Result<Module> {
+    let options = job.options;
+    let changes_numbers = options.quantize.is_some()
+        || options.input_type.is_some()
+        || options.output_type.is_some()
+        || options.sparse;
+    if changes_numbers || options.arena_goal().is_some() || !options.shapes.is_empty() {
+        unsupported!(
+            "Vela has compiled the model, so its ops, sizes and memory cannot change\nconvert the file that Vela was given"
+        );
+    }
+    job.platform.check(&module, |_| true)?;
+    module.omits_names = options.strip_names;
     Ok(module)
 }
 

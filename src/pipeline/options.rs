@@ -22,6 +22,8 @@ pub struct Options {
     pub allow_custom_ops: bool,
     /// Writes an op that has no builtin form as a Flex op, where the Flex delegate has it.
     pub allow_flex: bool,
+    /// Writes these ops as Flex ops: those that the app builds into its delegate, such as TensorFlow Text's.
+    pub flex_ops: Vec<String>,
     /// Computes float64 in float32, and int64 in int32, where the kernels lack the wide type and results may change.
     pub allow_narrowing: bool,
     /// Converts annotated functions through their bodies, instead of fusing each into one op.

@@ -11,7 +11,7 @@ use crate::kernels::Platform;
 use crate::memory;
 use crate::progress::Phase;
 use crate::tensor::DType;
-use crate::{ops, quantize, tflite};
+use crate::{metadata, ops, quantize, tflite};
 use anyhow::{Context, Result};
 
 struct Pass {
@@ -41,9 +41,10 @@ const PASSES: &[Pass] = passes![
         check_floats,
         quantize,
         guard_corners,
-        restrict_quantized,
+        restrict_quantized, float_count,
         check_limits,
         guard_quirks, store_sparse,
+        pick_sizes,
         shrink_arena,
         strip_names,
     ],
@@ -289,6 +290,18 @@ fn store_sparse(module: &mut Module, job: &mut Job) -> Result<()> {
         );
         job.diagnostics.push(slow);
     }
+    Ok(())
+}
+
+fn float_count(module: &mut Module, job: &mut Job) -> Result<()> {
+    let Some(described) = &job.options.metadata else {
+        return Ok(());
+    };
+    metadata::count_in_floats(module, &metadata::Request::read(described)?)
+}
+
+fn pick_sizes(module: &mut Module, _: &mut Job) -> Result<()> {
+    conform::pick_starting_sizes(module);
     Ok(())
 }
 

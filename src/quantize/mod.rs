@@ -26,6 +26,7 @@ mod plan;
 mod precisions;
 mod prepare;
 mod recipe;
+mod routes;
 mod scales;
 mod search;
 mod settings;

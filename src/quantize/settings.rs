@@ -63,7 +63,8 @@ impl Settings {
 
     /// Trained ranges are part of what a model computes, so they hold even with no mode.
     pub(super) fn would_change(&self, module: &Module) -> bool {
-        self.mode.is_some() || self.has_stated_input() || is_trained(module)
+        let was_narrow = module.graphs.iter().any(|graph| graph.has_widened_weights);
+        self.mode.is_some() || self.has_stated_input() || is_trained(module) || was_narrow
     }
 
     pub(super) fn is_per_tensor(&self, op: &Op) -> bool {

@@ -138,7 +138,20 @@ impl Program {
 
     /// The saved value of the variable that `node` stands for, if the checkpoint has one.
     pub fn saved_value(&self, node: &Node) -> Result<Option<Tensor>> {
-        let Some(saved) = self.bindings.get(&node.resource_name()) else {
+        self.saved_tensor(&node.resource_name())?
+            .map(|value| fitted(value, node))
+            .transpose()
+    }
+
+    /// The saved keys and values of the table that `node` stands for.
+    pub fn saved_table(&self, node: &Node) -> Result<Option<[Tensor; 2]>> {
+        let [keys, values] =
+            restore::TABLE_PARTS.map(|part| self.saved_tensor(&(node.resource_name() + part)));
+        Ok(keys?.zip(values?).map(Into::into))
+    }
+
+    fn saved_tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        let Some(saved) = self.bindings.get(name) else {
             return Ok(None);
         };
         let mut slot = self.checkpoint.borrow_mut();
@@ -146,8 +159,7 @@ impl Program {
             Some(checkpoint) => checkpoint,
             None => slot.insert(Checkpoint::open(self.folder.join("variables"))?),
         };
-        let value = saved.select(checkpoint.tensor(&saved.key)?)?;
-        fitted(value, node).map(Some)
+        saved.select(checkpoint.tensor(&saved.key)?).map(Some)
     }
 
     /// The checks that remain to be run on the values handed out so far.

@@ -43,6 +43,9 @@ fn span(text: &str, extent: usize) -> Option<Span> {
     (span.start.saturating_add(span.len) <= extent).then_some(span)
 }
 
+/// What follows a table's name, for its keys and for its values.
+pub const TABLE_PARTS: [&str; 2] = [":keys", ":values"];
+
 /// By the variable's resource name.
 pub type Bindings = FxHashMap<String, SavedAs>;
 
@@ -97,6 +100,15 @@ impl<'a> Tracer<'a> {
                         (self.trace(target)?, self.trace(value)?)
                     {
                         bindings.insert(name, saved);
+                    }
+                }
+                ("LookupTableImportV2", &[table, keys, values]) => {
+                    for (part, port) in TABLE_PARTS.into_iter().zip([keys, values]) {
+                        if let (Meaning::Variable(name), Meaning::Saved(saved)) =
+                            (self.trace(table)?, self.trace(port)?)
+                        {
+                            bindings.insert(name + part, saved);
+                        }
                     }
                 }
                 ("PartitionedCall" | "StatefulPartitionedCall", inputs) if depth < MAX_DEPTH => {
@@ -158,7 +170,9 @@ impl<'a> Tracer<'a> {
                     let slice = self.string(slices, port.output)?;
                     return Ok(Meaning::Saved(SavedAs { key, slice }));
                 }
-                _ if node.is_variable() => return Ok(Meaning::Variable(node.resource_name())),
+                _ if node.is_variable() || node.op.starts_with("Mutable") => {
+                    return Ok(Meaning::Variable(node.resource_name()));
+                }
                 _ => break,
             }
         }

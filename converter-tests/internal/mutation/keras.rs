@@ -23,7 +23,16 @@ fn keras_files() {
         extra_seeds("h5"),
     ]
     .concat();
-    fuzz("keras_files", 100, &seeds, damaged, super::convert_file);
+    // Damage to a part of an archive fails its checksum. Only the directory at the end has bytes that may change.
+    let mutate = |seed: &[u8], random: &mut Random| {
+        let kept = if random.below(2) == 0 {
+            0
+        } else {
+            seed.len().saturating_sub(256)
+        };
+        [&seed[..kept], &damaged(&seed[kept..], random)].concat()
+    };
+    fuzz("keras_files", 100, &seeds, mutate, super::convert_file);
 }
 
 #[test]

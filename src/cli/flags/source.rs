@@ -29,6 +29,9 @@ pub struct SourceFlags {
     /// Write ops that have no builtin form as Flex ops, which need the Flex delegate
     #[arg(long)]
     allow_flex: bool,
+    /// Write these ops as Flex ops, if the app builds them into its delegate, as it must TensorFlow Text's
+    #[arg(long, value_name = "OP,OP", value_delimiter = ',')]
+    flex_ops: Vec<String>,
     /// Compute float64 in float32, and int64 in int32, even where that may change results
     #[arg(long)]
     allow_narrowing: bool,
@@ -77,6 +80,7 @@ impl SourceFlags {
             feedback: self.feedback.clone(),
             allow_custom_ops: self.allow_custom_ops,
             allow_flex: self.allow_flex,
+            flex_ops: self.flex_ops.clone(),
             allow_narrowing: self.allow_narrowing,
             no_composites: self.no_composites,
             target: self.target.map(Target::from),

@@ -240,7 +240,7 @@ fn by_matrix(b: &mut Builder, z: Parts, len: usize) -> Result<Parts> {
 }
 
 /// The matrix `exp(-2πi row column / len)`.
-fn dft_matrix(b: &mut Builder, dtype: DType, shape: [usize; 2], len: usize) -> Parts {
+pub fn dft_matrix(b: &mut Builder, dtype: DType, shape: [usize; 2], len: usize) -> Parts {
     let real = b.constant(wave_matrix(libm::cos, shape, len).cast(dtype));
     let imaginary = b.constant(wave_matrix(libm::sin, shape, len).cast(dtype));
     [real, imaginary]
@@ -261,7 +261,7 @@ fn wave_matrix(wave: fn(f64) -> f64, [rows, columns]: [usize; 2], len: usize) ->
     Tensor::from_vec(&[rows, columns], entries)
 }
 
-fn apply_matrix(b: &mut Builder, x: Value, matrix: Value) -> Result<Value> {
+pub fn apply_matrix(b: &mut Builder, x: Value, matrix: Value) -> Result<Value> {
     // Refuses an unknown rank.
     b.rank(x)?;
     b.emit(

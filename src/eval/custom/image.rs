@@ -3,7 +3,9 @@
 use super::float_shape;
 use crate::flexbuffer::Flex;
 use crate::ir::Dim;
+use crate::ir::attrs;
 use crate::ops::Window;
+use crate::schema::Code;
 use crate::schema::Padding;
 use crate::tensor::{Tensor, checked_len};
 use anyhow::{Result, bail, ensure};
@@ -178,4 +180,51 @@ fn lower_neighbour(position: f32, extent: usize) -> (usize, f32) {
 
 fn lerp(from: f32, to: f32, fraction: f32) -> f32 {
     from + fraction * (to - from)
+}
+
+/// MediaPipe's transposed convolution. Its options are three ints: the padding, and the strides across and down.
+pub fn transpose_conv(
+    options: &[u8],
+    x: &Tensor,
+    filter: &Tensor,
+    bias: &Tensor,
+) -> Result<Vec<Tensor>> {
+    const SAME: i64 = 1;
+
+    let numbers: Vec<_> = options
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| i64::from(i32::from_le_bytes(word)))
+        .collect();
+    let [padding, across @ 1..1024, down @ 1..1024, ..] = numbers[..] else {
+        anyhow::bail!("its options must be a padding and two strides")
+    };
+    let [batch, height, width, _] = float_shape(x)?.map(|size| size as i64);
+    let [channels, rows, columns, _] = float_shape(filter)?.map(|size| size as i64);
+    let extent = |input: i64, size: i64, stride: i64| {
+        if padding == SAME {
+            input * stride
+        } else {
+            (input - 1) * stride + size
+        }
+    };
+    let shape = Tensor::vector(vec![
+        batch,
+        extent(height, rows, down),
+        extent(width, columns, across),
+        channels,
+    ])
+    .cast(crate::tensor::DType::I32);
+    let padding = if padding == SAME {
+        Padding::Same
+    } else {
+        Padding::Valid
+    };
+    let attrs = attrs![PADDING = padding, STRIDE_H = down, STRIDE_W = across];
+    crate::ops::evaluate(
+        Code::TransposeConv,
+        &attrs,
+        &[shape, filter.clone(), x.clone(), bias.clone()].map(Some),
+    )
 }

@@ -5,6 +5,7 @@ use crate::diagnostic::diagnostic;
 use crate::error::{listed, unsupported};
 use crate::flexbuffer::Flex;
 use crate::ir::{Type, Value};
+use crate::legalize::failure::WayOut;
 use crate::legalize::{Item, Scope};
 use crate::tensor::DType;
 use crate::tf::{self, proto};
@@ -42,7 +43,25 @@ impl Scope<'_, '_> {
     }
 
     fn takes_flex(&self, op: &str) -> bool {
-        self.cx.settings.allow_flex && self.cx.program.library.flex_has(op)
+        let settings = self.cx.settings;
+        settings.allow_flex && self.cx.program.library.flex_has(op)
+            || settings.flex_ops.iter().any(|own| own == op)
+    }
+
+    /// What [`Scope::emit_foreign`] could make of the node, if the options allowed it.
+    pub(in crate::legalize) fn way_out(&self, node: &tf::Node, items: &[Item]) -> WayOut {
+        let takes_tensors = items
+            .iter()
+            .all(|item| matches!(item, Item::Tensor(_) | Item::Failed(_)));
+        let gives_tensors = match self.cx.program.declared_types(node) {
+            Some(types) => types.iter().all(|ty| ty.dtype != DType::Resource),
+            None => node.attr::<DType>("T").is_ok(),
+        };
+        match takes_tensors && gives_tensors {
+            false => WayOut::None,
+            true if self.cx.program.library.flex_has(&node.op) => WayOut::Flex,
+            true => WayOut::CustomOp,
+        }
     }
 
     /// Emits `node` as a Flex op where that is allowed and Flex has its kernel, and else as a custom op.

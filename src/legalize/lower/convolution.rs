@@ -2,6 +2,7 @@
 //!
 //! A lowering reads the attributes, moves the channels last, and calls `compose`.
 
+mod filter_gradient;
 mod transposed;
 mod xla;
 
@@ -19,6 +20,12 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Conv2DBackpropInput", transposed::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
         one("Conv3DBackpropInputV2", transposed::lower::<3>),
         one("DepthwiseConv2dNativeBackpropInput", transposed::depthwise),
+        one("Conv2DBackpropFilter", filter_gradient::lower::<2>).ignoring(&["use_cudnn_on_gpu"]),
+        one("Conv3DBackpropFilterV2", filter_gradient::lower::<3>),
+        one(
+            "DepthwiseConv2dNativeBackpropFilter",
+            filter_gradient::depthwise,
+        ),
         one("FusedPadConv2D", fused_pad_conv),
         one("FusedResizeAndPadConv2D", fused_resize_and_pad_conv),
         one("XlaConv XlaConvV2", xla::lower).ignoring(&["precision_config", "LhsT", "RhsT"]),

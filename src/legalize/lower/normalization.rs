@@ -11,6 +11,10 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             batch_norm,
         )
         .ignoring(&["exponential_avg_factor"]),
+        several(
+            "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
+            batch_norm_gradient,
+        ),
         one("BatchNormWithGlobalNormalization", global_batch_norm),
         one("LRN", local_response_norm),
     ]
@@ -109,6 +113,45 @@ fn batch_norm(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         used.mean,
         used.variance,
         workspace,
+    ])
+}
+
+/// Gives the gradients of the input, the scale and the offset, and two results that only GPUs fill.
+fn batch_norm_gradient(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let [gradient, input, scale, mean, variance, ..] = *n.all_inputs() else {
+        bail!("it needs at least 5 inputs")
+    };
+    let x = b.cast(input, b.dtype(scale))?;
+    let mut gradient = b.cast(gradient, b.dtype(scale))?;
+    let axes = non_channel_axes(n, b.rank(x)?)?;
+    let variance = b.add(variance, f64::from(n.attr_or("epsilon", 1e-4f32)?))?;
+    let inverse_deviation = b.rsqrt(variance)?;
+    let factor = b.mul(scale, inverse_deviation)?;
+    let [mean, inverse_deviation, factor] =
+        [mean, inverse_deviation, factor].map(|vector| along_channels(b, n, x, vector));
+
+    let centred = b.sub(x, mean?)?;
+    let normalized = b.mul(centred, inverse_deviation?)?;
+    let products = b.mul(gradient, normalized)?;
+    let of_scale = b.reduce(Code::Sum, products, &axes, false)?;
+    let of_offset = b.reduce(Code::Sum, gradient, &axes, false)?;
+
+    // In training, each element also moves the batch's own mean and variance.
+    if n.attr_or("is_training", true)? {
+        let through_mean = b.reduce(Code::Mean, gradient, &axes, true)?;
+        let mean_product = b.reduce(Code::Mean, products, &axes, true)?;
+        let through_variance = b.mul(normalized, mean_product)?;
+        gradient = b.sub(gradient, through_mean)?;
+        gradient = b.sub(gradient, through_variance)?;
+    }
+    let of_x = b.mul(gradient, factor?)?;
+    let unused = b.constant(Tensor::zeros(b.dtype(scale), &[0]));
+    Ok(vec![
+        b.cast(of_x, b.dtype(input))?,
+        of_scale,
+        of_offset,
+        unused,
+        unused,
     ])
 }
 

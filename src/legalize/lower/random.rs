@@ -4,6 +4,7 @@
 //! made from those.
 
 mod philox;
+mod sampling;
 mod stateless;
 
 use super::prelude::*;
@@ -22,7 +23,7 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
         one("Multinomial", multinomial),
         one("RandomShuffle", shuffle),
     ];
-    [stateful, stateless::rows()].concat()
+    [stateful, stateless::rows(), sampling::rows()].concat()
 }
 
 fn seeds(n: &Node) -> Result<Attrs> {

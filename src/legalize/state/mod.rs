@@ -7,11 +7,13 @@ mod arrays;
 
 mod list;
 mod lists;
+mod optimizers;
 mod stacks;
 mod tables;
 mod variables;
 
 pub(super) use list::List;
+pub(super) use optimizers::rows as optimizer_rows;
 pub(super) use tables::rows as table_rows;
 pub(super) use variables::rows as variable_rows;
 
@@ -31,7 +33,7 @@ pub(super) fn list_rows() -> Vec<Lowering> {
 /// What shows only once the whole model has been seen. A model is lowered again until this stops changing.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Knowledge {
-    /// The variables that a signature writes. All others are constants.
+    /// The variables and tables that a signature writes. All others are constants.
     written: FxHashSet<String>,
     /// The shape that all of a stack's elements fit.
     stack_shapes: FxHashMap<Origin, Shape>,

@@ -1,5 +1,6 @@
-//! Static hash tables.
+//! Hash tables.
 
+mod mutable;
 mod text_file;
 
 use super::one_tensor;
@@ -11,7 +12,9 @@ use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};
 use crate::tensor::{DType, Tensor};
 use anyhow::{Result, bail, ensure};
+use mutable::Mutable;
 use rustc_hash::FxHashSet;
+use std::collections::BTreeMap;
 use text_file::TextFile;
 
 pub(in crate::legalize) fn rows() -> Vec<Lowering> {
@@ -29,7 +32,29 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
             "InitializeTableFromTextFile InitializeTableFromTextFileV2",
             import_file,
         ),
-        structural("LookupTableFind LookupTableFindV2", find),
+        structural(
+            "MutableHashTableV2 MutableHashTableOfTensorsV2 MutableDenseHashTableV2",
+            handle,
+        )
+        .ignoring(&[
+            "container",
+            "shared_name",
+            "use_node_name_sharing",
+            "value_shape",
+            "initial_num_buckets",
+            "max_load_factor",
+        ]),
+        structural("LookupTableInsertV2", |s, n| {
+            let [handle, keys, values] = n.items()?;
+            let [keys, values] = [s.tensor(keys)?, s.tensor(values)?];
+            written_table(s, handle)?.map_or(Ok(Vec::new()), |table| table.insert(s, keys, values))
+        }),
+        structural("LookupTableRemoveV2", |s, n| {
+            let [handle, keys] = n.items()?;
+            let keys = s.tensor(keys)?;
+            written_table(s, handle)?.map_or(Ok(Vec::new()), |table| table.remove(s, keys))
+        }),
+        structural("LookupTableFind  LookupTableFindV2", find),
         structural("LookupTableSize LookupTableSizeV2", size),
     ]
 }
@@ -37,6 +62,8 @@ pub(in crate::legalize) fn rows() -> Vec<Lowering> {
 #[derive(Default)]
 pub(super) struct Tables {
     all: Vec<Table>,
+    /// By index: for each that can change, its form, or `None` while a static table stands for it.
+    mutable: BTreeMap<usize, Option<Mutable>>,
     /// The failures of the init op. They are reported if a table that is needed turns out to be empty.
     pub init_failures: Vec<FailureId>,
 }
@@ -50,20 +77,45 @@ fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
         "a table cannot have keys of {key}"
     );
 
-    let tables = &mut s.cx.state.tables.all;
+    let tables = &s.cx.state.tables.all;
     if let Some(index) = tables.iter().position(|table| table.name == name) {
         return Ok(vec![Item::Table(index)]);
     }
 
     let index = tables.len();
-    tables.push(Table::new(name, index, key, value));
+    let mut table = Table::new(name, index, key, value);
+    if n.op().starts_with("Mutable") {
+        let mutable = Mutable::load(s, n, &mut table)?;
+        s.cx.state.tables.mutable.insert(index, mutable);
+    }
+    s.cx.state.tables.all.push(table);
     Ok(vec![Item::Table(index)])
 }
 
+/// Notes that a signature writes the table. `None` if that is news: the model is then lowered again.
+fn written_table(s: &mut Scope, handle: &Item) -> Result<Option<Mutable>> {
+    let state = &mut s.cx.state;
+    let name = state.tables.get_mut(handle)?.name.clone();
+    let can_change =
+        matches!(handle, Item::Table(index) if state.tables.mutable.contains_key(index));
+    if !can_change || state.is_initializing {
+        unsupported!("only a signature can write a table, and only a mutable one");
+    }
+    let is_news = state.knowledge.written.insert(name);
+    Ok(state.tables.as_mutable(handle).filter(|_| !is_news))
+}
+
 impl Tables {
+    fn as_mutable(&self, handle: &Item) -> Option<Mutable> {
+        let Item::Table(index) = handle else {
+            return None;
+        };
+        self.mutable.get(index)?.clone()
+    }
+
     fn get_mut(&mut self, handle: &Item) -> Result<&mut Table> {
         let Item::Table(index) = handle else {
-            unsupported!("its table is not a static hash table")
+            unsupported!("what it reads is not a table of the model")
         };
         Ok(&mut self.all[*index])
     }
@@ -89,7 +141,9 @@ fn import(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let keys = s.tensor(keys)?;
     let values = s.tensor(values)?;
     let state = &mut s.cx.state;
-
+    if matches!(handle, Item::Table(index) if state.tables.mutable.contains_key(index)) {
+        unsupported!("tf2lite cannot replace all of a mutable table\nuse its insert and remove");
+    }
     if let Some(keys) = s.b.as_constant(keys)
         && let Some(values) = s.b.as_constant(values)
     {
@@ -125,6 +179,9 @@ fn import_file(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn size(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [handle] = n.items()?;
+    if let Some(table) = s.cx.state.tables.as_mutable(handle) {
+        return table.size(s);
+    }
     let table = filled_table(s, handle)?;
     let Contents::Known { keys, .. } = &table.contents else {
         return one_tensor(table.emit_size(&mut s.b)?);
@@ -139,9 +196,12 @@ fn size(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn find(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let [handle, wanted, default] = n.items()?;
-    let table = filled_table(s, handle)?;
     let wanted = s.tensor(wanted)?;
     let default = s.tensor(default)?;
+    if let Some(table) = s.cx.state.tables.as_mutable(handle) {
+        return table.find(s, wanted, default);
+    }
+    let table = filled_table(s, handle)?;
     ensure!(
         s.b.dtype(wanted) == table.key && s.b.dtype(default) == table.value,
         "its operands do not match the table's dtypes"
@@ -156,6 +216,9 @@ impl Scope<'_, '_> {
     pub(super) fn initialize_tables(&mut self) -> Result<()> {
         for table in &self.cx.state.tables.all {
             table.initialize(&mut self.b)?;
+        }
+        for table in self.cx.state.tables.mutable.clone().into_values().flatten() {
+            table.initialize(self)?;
         }
         Ok(())
     }

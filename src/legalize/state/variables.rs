@@ -120,7 +120,7 @@ fn handle(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     Ok(vec![Item::Variable(index)])
 }
 
-fn variable_index(handle: &Item) -> Result<usize> {
+pub(super) fn variable_index(handle: &Item) -> Result<usize> {
     let Item::Variable(index) = handle else {
         unsupported!("what it writes to is not a variable of the model")
     };
@@ -266,7 +266,7 @@ impl Scope<'_, '_> {
     }
 
     /// A write by the init op emits nothing, and gives the variable its initial value.
-    fn write_variable(&mut self, index: usize, value: Value) -> Result<()> {
+    pub(super) fn write_variable(&mut self, index: usize, value: Value) -> Result<()> {
         if self.holds_already(index, value) {
             return Ok(());
         }

@@ -8,6 +8,7 @@ use crate::ir::{Attrs, Fact, Module, OpId, Type, Value};
 use crate::kernels::{Platform, Proposal, Quirk};
 use crate::ops::Roles;
 use crate::quantize::plan::{Form, OpPlan, Operand, Plan, Precision, Storage};
+use crate::quantize::routes;
 use crate::quantize::scales::{self, ZeroPoint};
 use crate::quantize::sites::{OpSite, Place, float_constant, sites};
 use crate::quantize::{Quantize, Settings, sums, whole_numbers};
@@ -297,15 +298,40 @@ impl<'a> Weights<'a> {
                 .and_then(if_restored);
             return packed.or_else(|| if_restored(in_bytes));
         }
-        let is_large_weights =
-            is_weights && real.len() >= LEAST_INTEGER_ELEMENTS && roles.states.is_empty();
-        match self.chooser.mode_of(site)? {
+        let is_large = real.len() >= LEAST_INTEGER_ELEMENTS && roles.states.is_empty();
+        let mode = self.chooser.mode_of(site);
+        if site.graph.has_widened_weights
+            && is_large
+            && is_weights
+            && let Some(storage) = lossless_forms(real, axis.unwrap_or(0)).find_map(if_restored)
+            && (storage != Storage::HALF || mode.is_none())
+        {
+            return Some(storage);
+        }
+
+        let is_passed_on = || {
+            real.rank() > 1
+                && routes::leads_to_weights(self.chooser.module, site.index, site.op, position)
+        };
+        let is_large_weights = is_large && (is_weights || is_passed_on());
+        let has_no_integer_kernel = matches!(site.op.code, Code::Conv3d | Code::Conv3dTranspose);
+        match mode? {
             Quantize::Float16
                 if real.len() >= LEAST_HALF_ELEMENTS && fits_half(site, real, is_weights) =>
             {
                 if_restored(Storage::HALF)
             }
-            Quantize::Dynamic | Quantize::Int4 if is_large_weights => {
+            Quantize::Float16 => None,
+            mode if is_large_weights
+                && (matches!(mode, Quantize::Dynamic | Quantize::Int4)
+                    || has_no_integer_kernel) =>
+            {
+                // A matrix that is passed on has its output channels last.
+                let axis = if is_weights {
+                    axis
+                } else {
+                    Some(real.rank() - 1)
+                };
                 let scales =
                     scales::symmetric(real, axis.filter(|_| !self.settings.per_tensor), DType::I8)?;
                 if_restored(Storage::new(DType::I8, scales))
@@ -323,6 +349,23 @@ impl<'a> Weights<'a> {
         };
         dequantize.kernel(self.platform).is_ok()
     }
+}
+
+/// The forms that hold the weights as they are, the smallest first. `axis` may have a scale for each index.
+fn lossless_forms(real: &Tensor, axis: usize) -> impl Iterator<Item = Storage> {
+    let on_grid = move |dtype| {
+        Some(Storage::new(
+            dtype,
+            scales::trained_grid(real, Some(axis), dtype, ZeroPoint::Any)?,
+        ))
+    };
+    let is_half = |_: &Storage| {
+        real.cast(DType::F16).cast(DType::F32).values::<f32>() == real.values::<f32>()
+    };
+    [DType::I4, DType::I8]
+        .into_iter()
+        .filter_map(on_grid)
+        .chain([Storage::HALF].into_iter().filter(is_half))
 }
 
 fn unchanged(site: OpSite) -> OpPlan {

@@ -45,6 +45,12 @@ pub fn prepare(
         diagnostics.push(warning.remedy("start from the float model"));
     }
 
+    if matches!(mode, Quantize::Dynamic | Quantize::Int4) {
+        super::routes::give_returned_weights_a_reader(
+            module,
+            super::choose::LEAST_INTEGER_ELEMENTS,
+        )?;
+    }
     let Some(dtype) = settings.activations() else {
         return balance::balance_raw_inputs(module, settings);
     };

@@ -3,9 +3,13 @@
 use super::{Contents, Shared, options, tensors};
 use crate::diagnostic::diagnostic;
 use crate::error::error;
+use crate::ir::CUSTOM_CODE;
+use crate::ir::ETHOS_U;
+use crate::ir::Type;
 use crate::ir::{Attrs, Fact, Graph, INTERMEDIATES, OpId, Origin, Value};
 use crate::schema::keys::{IN_DATA_TYPE, NEW_SHAPE, OUT_DATA_TYPE, OUT_TYPE};
 use crate::schema::{Code, slot};
+use crate::tensor::DType;
 use crate::tensor::Tensor;
 use crate::tflite::table::Table;
 use anyhow::{Context, Result, bail};
@@ -33,6 +37,11 @@ pub(super) fn read(
     };
 
     for index in subgraph.ints(slot::sub_graph::INPUTS)? {
+        // The official converter lists an input that a branch does not read as no tensor.
+        if index == NO_TENSOR {
+            reader.graph.add_input(Type::unranked(DType::F32));
+            continue;
+        }
         let input = reader.graph.add_input(reader.declared(index)?.ty);
         reader.bind(index, input)?;
     }
@@ -143,6 +152,9 @@ impl<'a> Reader<'a> {
     fn operator(&mut self, operator: Table) -> Result<()> {
         let (code, attrs) = self.opcode(operator)?;
         let mut attrs = options::read(self.shared.file, operator, code, attrs)?;
+        if attrs.get(CUSTOM_CODE) == ETHOS_U {
+            self.bind_workspaces(operator)?;
+        }
         let mut inputs = self.operands(operator)?;
 
         let mut outputs = operator.ints(slot::operator::OUTPUTS)?;
@@ -208,6 +220,24 @@ impl<'a> Reader<'a> {
             Ok(opcode) => Ok(opcode.clone()),
             Err(error) => Err(error!(Unsupported, "{error}")),
         }
+    }
+
+    /// The NPU works in operands that nothing has written. They are held as state, with their places in the arena.
+    fn bind_workspaces(&mut self, operator: Table) -> Result<()> {
+        for index in operator
+            .ints(slot::operator::INPUTS)?
+            .into_iter()
+            .filter(|&index| index != NO_TENSOR)
+        {
+            if self.data(self.table(index)?)?.is_empty()
+                && self.values[index as usize] == Value::ABSENT
+            {
+                let value = self.graph.add_value(self.declared(index)?);
+                self.graph.mark_state(value);
+                self.bind(index, value)?;
+            }
+        }
+        Ok(())
     }
 
     fn operands(&mut self, operator: Table) -> Result<Vec<Value>> {

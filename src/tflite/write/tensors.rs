@@ -29,6 +29,8 @@ impl TensorIndices {
 struct Traits {
     quantization: Option<Table>,
     is_state: bool,
+    starting_shape: Option<Vec<usize>>,
+
     sparse_block_len: Option<usize>,
 }
 
@@ -65,7 +67,8 @@ impl Writer {
             };
             let traits = Traits {
                 quantization,
-                is_state: graph.is_state(*value),
+                is_state: graph.is_state(*value) && !graph.arena_offsets.contains_key(value),
+                starting_shape: graph.starting_shapes.get(value).cloned(),
                 sparse_block_len: graph.sparse_block_len(*value),
             };
             let is_named = !self.omits_names || ports.contains(value);
@@ -91,6 +94,7 @@ impl Writer {
         let Traits {
             quantization,
             is_state,
+            starting_shape,
             sparse_block_len,
         } = traits;
         let mut sparsity = None;
@@ -110,11 +114,18 @@ impl Writer {
 
         let out = &mut self.out;
         let name = (!name.is_empty()).then(|| out.create_string(name));
-        // An open size starts as 1. Only the signature shows that it is open.
+        // An open size starts as 1, unless another has been picked. Only the signature shows that it is open.
+        let start = |axis: usize| {
+            starting_shape
+                .as_ref()
+                .and_then(|shape| shape.get(axis))
+                .map_or(1, |&size| size as i32)
+        };
         let shape = out.create_vector_from_iter(
             sizes
                 .iter()
-                .map(|&size| if size == OPEN_SIZE { 1 } else { size }),
+                .enumerate()
+                .map(|(axis, &size)| if size == OPEN_SIZE { start(axis) } else { size }),
         );
         let signature = sizes
             .contains(&OPEN_SIZE)

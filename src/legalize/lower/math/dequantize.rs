@@ -22,7 +22,7 @@ pub fn dequantize(b: &mut Builder, n: &Node) -> Result<Value> {
     let max = along_axis(b, max, x, axis)?;
     let range = Range::new(dtype, min, max);
 
-    let levels = b.cast(x, DType::F32)?;
+    let levels = levels_as_floats(b, x, n)?;
     let values = match n.text_or("mode", "MIN_COMBINED")?.as_str() {
         "SCALED" => range.symmetric(b, levels, narrow_range)?,
         "MIN_COMBINED" => range.affine(b, levels, Start::AtMin)?,
@@ -115,4 +115,29 @@ fn nearest_multiple(b: &mut Builder, x: Value, step: Value) -> Result<Value> {
     let step_is_zero = b.equal(step, 0.0)?;
     let multiple = b.mul(count, signed_step)?;
     b.select(step_is_zero, x, multiple)
+}
+
+/// An offset need not be a whole number of steps, and weights that were folded with it would lie on no grid that a file can
+/// store. So there they stay bytes, behind a DEQUANTIZE that folding leaves alone.
+fn levels_as_floats(b: &mut Builder, x: Value, n: &Node) -> Result<Value> {
+    const LEAST_ELEMENTS: usize = 1024;
+    let is_bytes = |tensor: &&Tensor| {
+        matches!(tensor.dtype(), DType::I8 | DType::U8) && tensor.len() >= LEAST_ELEMENTS
+    };
+    let has_any_offset = n.text_or("mode", "MIN_COMBINED")? == "MIN_COMBINED";
+    let Some(weights) = b
+        .as_constant(x)
+        .filter(is_bytes)
+        .filter(|_| has_any_offset)
+        .cloned()
+    else {
+        return b.cast(x, DType::F32);
+    };
+    let stored = b.constant(weights);
+    b.set_quantization(
+        stored,
+        crate::tensor::Quantization::per_tensor(1.0, 0).into(),
+    );
+    let ty = b.ty(x).with_dtype(DType::F32);
+    Ok(b.emit_declared(Code::Dequantize, &[stored], attrs![], vec![ty])?[0])
 }

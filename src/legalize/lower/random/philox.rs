@@ -51,15 +51,20 @@ impl Stream {
     pub fn blocks(&self, b: &mut Builder, word_count: Value) -> Result<Value> {
         let rounded_up = b.add(word_count, WORDS_PER_BLOCK - 1)?;
         let block_count = b.floor_div(rounded_up, WORDS_PER_BLOCK)?;
-        let counters = self.counters(b, block_count)?;
+        let numbers = b.iota(block_count)?;
+        let numbers = b.cast(numbers, DType::I64)?;
+        self.blocks_at(b, numbers)
+    }
+
+    /// The blocks whose numbers an int64 vector has.
+    pub fn blocks_at(&self, b: &mut Builder, numbers: Value) -> Result<Value> {
+        let counters = self.counters(b, numbers)?;
         scramble(b, counters, self.key)
     }
 
-    /// The first `count` counters, one to a row.
-    fn counters(&self, b: &mut Builder, count: Value) -> Result<Value> {
+    /// The counters that are `steps` on from the first, one to a row.
+    fn counters(&self, b: &mut Builder, steps: Value) -> Result<Value> {
         // A row is two int64 halves. The upper one stays: no stream is long enough to reach it.
-        let steps = b.iota(count)?;
-        let steps = b.cast(steps, DType::I64)?;
         let steps = b.expand_dims(steps, 1)?;
         let steps = b.pad(steps, &[[0, 0], [0, 1]])?;
 

@@ -15,6 +15,10 @@ const MANTISSA_STEPS: i64 = 1 << 23;
 pub fn rows() -> Vec<Lowering> {
     vec![
         several("StatelessRandomGetKeyCounter", key_and_counter),
+        one(
+            "StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2",
+            all_bits,
+        ),
         one("StatelessRandomGetAlg", |b, _| Ok(b.int(ALGORITHM_PHILOX))),
         one("StatelessRandomUniform StatelessRandomUniformV2", |b, n| {
             floats(b, n, uniform)
@@ -40,9 +44,9 @@ fn key_and_counter(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
 }
 
 /// The operands of a node that draws samples.
-struct Request<'n> {
+pub struct Request<'n> {
     shape: Value,
-    stream: Stream,
+    pub stream: Stream,
     /// Of the distribution.
     parameters: &'n [Value],
 }
@@ -76,22 +80,48 @@ impl<'n> Request<'n> {
         }
     }
 
-    /// `distribution` turns words into as many samples.
+    pub fn for_floats(b: &mut Builder, n: &'n Node) -> Result<Self> {
+        let dtype = n.attr_or("dtype", DType::F32)?;
+        if dtype != DType::F32 {
+            unsupported!(
+                "tf2lite draws seeded samples in float32, not {dtype}\ndraw float32 and cast it"
+            );
+        }
+        Request::of(b, n)
+    }
+
+    pub fn count(&self, b: &mut Builder) -> Result<Value> {
+        let shape = b.narrow_indices(self.shape)?;
+        b.reduce(Code::ReduceProd, shape, &[0], false)
+    }
+
+    /// `distribution` turns the generator's bits, read as `dtype`, into as many samples.
     fn draw(
         &self,
         b: &mut Builder,
+        dtype: DType,
         distribution: impl Fn(&mut Builder, Value) -> Result<Value>,
     ) -> Result<Value> {
-        let shape = b.narrow_indices(self.shape)?;
-        let count = b.reduce(Code::ReduceProd, shape, &[0], false)?;
-        let words = self.stream.blocks(b, count)?;
-        let samples = distribution(b, words)?;
+        let words_per_sample = dtype.size() as i64 / 4;
+        let count = self.count(b)?;
+        let word_count = b.mul(count, words_per_sample)?;
+        let mut words = self.stream.blocks(b, word_count)?;
+        if words_per_sample > 1 {
+            words = b.reshape_to(words, &[-1, words_per_sample])?;
+        }
+        let bits = b.bitcast(words, dtype)?;
+        let samples = distribution(b, bits)?;
+        self.shaped(b, samples)
+    }
 
-        // The last block may have given too many.
+    /// The last block may have given too many.
+    pub fn shaped(&self, b: &mut Builder, samples: Value) -> Result<Value> {
         let samples = b.flatten(samples)?;
         let begin = b.ints(&[0]);
+        let count = self.count(b)?;
         let size = b.vector(&[count])?;
         let samples = b.apply(Code::Slice, &[samples, begin, size])?;
+        let shape = b.narrow_indices(self.shape)?;
         b.reshape(samples, shape)
     }
 }
@@ -101,14 +131,18 @@ fn floats(
     n: &Node,
     distribution: fn(&mut Builder, Value) -> Result<Value>,
 ) -> Result<Value> {
-    let request = Request::of(b, n)?;
-    let dtype = n.attr_or("dtype", DType::F32)?;
-    if dtype != DType::F32 {
-        unsupported!(
-            "tf2lite draws seeded samples in float32, not {dtype}\ndraw float32 and cast it"
-        );
-    }
-    request.draw(b, distribution)
+    Request::for_floats(b, n)?.draw(b, DType::I32, distribution)
+}
+
+fn all_bits(b: &mut Builder, n: &Node) -> Result<Value> {
+    let dtype = n.attr_or("dtype", DType::U64)?;
+    let signed = match dtype {
+        DType::I32 | DType::U32 => DType::I32,
+        DType::I64 | DType::U64 => DType::I64,
+        _ => bail!("it cannot draw {dtype}"),
+    };
+    let bits = Request::of(b, n)?.draw(b, signed, |_, bits| Ok(bits))?;
+    b.bitcast(bits, dtype)
 }
 
 /// The low bits of each word, as a fraction below one.
@@ -119,7 +153,7 @@ fn uniform(b: &mut Builder, words: Value) -> Result<Value> {
 }
 
 /// The Box-Muller transform of each pair of words.
-fn normal(b: &mut Builder, words: Value) -> Result<Value> {
+pub fn normal(b: &mut Builder, words: Value) -> Result<Value> {
     /// Keeps the logarithm finite.
     const EPSILON: f64 = 1e-7;
 
@@ -146,13 +180,36 @@ fn integers(b: &mut Builder, n: &Node) -> Result<Value> {
         bail!("it needs a lower and an upper bound");
     };
     let dtype = b.dtype(low);
-    if dtype != DType::I32 {
-        unsupported!("tf2lite draws seeded integers in int32, not {dtype}\ndraw int32 and cast it");
+    if dtype == DType::I64 {
+        return request.draw(b, dtype, |b, bits| wrap_long_into_range(b, bits, low, high));
     }
-
+    ensure!(dtype == DType::I32, "it cannot draw {dtype}");
     let low = b.cast(low, DType::I64)?;
     let high = b.cast(high, DType::I64)?;
-    request.draw(b, |b, words| wrap_into_range(b, words, low, high))
+    request.draw(b, dtype, |b, words| wrap_into_range(b, words, low, high))
+}
+
+/// The bits count as unsigned. Where they are negative as an int64, they stand for 2⁶⁴ more.
+fn wrap_long_into_range(b: &mut Builder, bits: Value, low: Value, high: Value) -> Result<Value> {
+    let span = b.sub(high, low)?;
+    if b.fact(span).int().is_some_and(|span| span <= 0) {
+        unsupported!("its bounds must be less than 2⁶³ apart");
+    }
+    // Each sum of two remainders has the span taken off first, so that it cannot overflow.
+    let add_wrapping = |b: &mut Builder, x: Value, y: Value| {
+        let below = b.sub(x, span)?;
+        let sum = b.add(below, y)?;
+        b.floor_mod(sum, span)
+    };
+    let lowest = b.constant(Tensor::scalar(i64::MIN));
+    let lowest_remainder = b.floor_mod(lowest, span)?;
+    let half_range = b.sub(span, lowest_remainder)?;
+    let whole_range = add_wrapping(b, half_range, half_range)?;
+    let is_negative = b.less(bits, 0)?;
+    let correction = b.select(is_negative, whole_range, 0)?;
+    let remainder = b.floor_mod(bits, span)?;
+    let offsets = add_wrapping(b, remainder, correction)?;
+    b.add(low, offsets)
 }
 
 /// The bounds are int64, since the distance between them may not fit an int32.

@@ -10,6 +10,7 @@ use crate::legalize::lower::scatter::{counts, value_row_ids};
 pub fn rows() -> Vec<Lowering> {
     vec![
         one("RaggedTensorToTensor", to_dense).ignoring(&["num_row_partition_tensors"]),
+        several("RaggedTensorToSparse", to_sparse).ignoring(&["RAGGED_RANK"]),
         several("RaggedRange", range),
         several("RaggedGather", gather).ignoring(&["PARAMS_RAGGED_RANK", "OUTPUT_RAGGED_RANK"]),
     ]
@@ -86,11 +87,19 @@ fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
         indices = expand_rows(b, splits, indices, width)?;
     }
 
-    let value_extents = b.dim_values(values)?;
-    for (axis, &extent) in value_extents.iter().enumerate().skip(1) {
-        requested.ensure_unchanged(b, nested_splits.len() + axis, extent)?;
+    let mut values = values;
+    let mut value_extents = b.dim_values(values)?;
+    for axis in 1..value_extents.len() {
+        let natural = value_extents[axis];
+        value_extents[axis] = requested.extent(b, nested_splits.len() + axis, natural)?;
+        if value_extents[axis] != natural
+            && b.fact(value_extents[axis])
+                .int()
+                .is_none_or(|size| Some(size) != b.fact(natural).int())
+        {
+            values = resized(b, values, axis, value_extents[axis], default)?;
+        }
     }
-
     let values = append_default(b, values, value_extents, default)?;
     b.gather(values, indices, 0)
 }
@@ -144,16 +153,71 @@ impl RequestedShape {
             None => b.select(is_natural, natural, requested),
         }
     }
+}
 
-    fn ensure_unchanged(self, b: &mut Builder, axis: usize, natural: Value) -> Result<()> {
-        let extent = self.extent(b, axis, natural)?;
-        let size = b.fact(extent).int();
-        let is_same_size = size.is_some() && size == b.fact(natural).int();
-        if extent != natural && !is_same_size {
-            unsupported!("tf2lite pads and cuts only the ragged axes and the first");
-        }
-        Ok(())
+/// Cuts one axis of the values to `extent`, or pads it with the default.
+fn resized(
+    b: &mut Builder,
+    values: Value,
+    axis: usize,
+    extent: Value,
+    default: Value,
+) -> Result<Value> {
+    if b.ty(default).count() != Some(1) {
+        unsupported!(
+            "with a default that is no scalar, tf2lite pads and cuts only the ragged axes and the first"
+        );
     }
+    let mut extents = b.dim_values(values)?;
+    let natural = std::mem::replace(&mut extents[axis], b.int(1));
+    let shape = b.vector(&extents)?;
+    let default = b.reshape_to(default, &[])?;
+    let filler = b.broadcast_to(default, shape)?;
+    let extended = b.concat(&[values, filler], axis as i64)?;
+    let places = b.iota(extent)?;
+    let places = b.minimum(places, natural)?;
+    b.gather(extended, places, axis as i64)
+}
+
+/// Gives the coordinates of each element, the elements, and the shape that holds the longest rows.
+fn to_sparse(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let [ref ragged @ .., values] = *n.all_inputs() else {
+        bail!("it needs at least 2 inputs")
+    };
+    ensure!(!ragged.is_empty(), "it has no row partition");
+    let mut nested_splits: Vec<_> = ragged
+        .iter()
+        .map(|&splits| b.narrow_indices(splits))
+        .collect::<Result<_>>()?;
+    let split_count = b.dim(nested_splits[0], 0)?;
+    let mut shape = vec![b.sub(split_count, 1)?];
+    for &splits in &nested_splits {
+        shape.push(longest_row(b, splits)?);
+    }
+    shape.extend(&b.dim_values(values)?[1..]);
+    nested_splits.extend(uniform_splits(b, values)?);
+
+    // From the elements outwards: each one's place in its row, that row's place in its own, and so on.
+    let flat = b.flatten(values)?;
+    let count = b.dim(flat, 0)?;
+    let mut rows = b.iota(count)?;
+    let mut coordinates = Vec::new();
+    for splits in nested_splits.into_iter().rev() {
+        let inner_count = b.element(splits, -1)?;
+        let row_ids = value_row_ids(b, splits, inner_count)?;
+        let outer_rows = b.gather(row_ids, rows, 0)?;
+        let starts = b.gather(splits, outer_rows, 0)?;
+        coordinates.insert(0, b.sub(rows, starts)?);
+        rows = outer_rows;
+    }
+    coordinates.insert(0, rows);
+    let indices = b.pack(&coordinates, 1)?;
+    let shape = b.vector(&shape)?;
+    Ok(vec![
+        b.cast(indices, DType::I64)?,
+        flat,
+        b.cast(shape, DType::I64)?,
+    ])
 }
 
 /// The row for each index along the result's first axis. Padding takes the row after the last.
