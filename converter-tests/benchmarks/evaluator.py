@@ -1,7 +1,7 @@
 """Times tf2lite's evaluator and LiteRT on MobileNetV2, on one thread.
 
-`diff --numeric` compares every layer, but none inside a loop. So the evaluator gets the network as the body of a loop over
-a batch, and its time for one image follows from the difference between two batch sizes.
+`diff --numeric` compares every layer, but none inside a loop. So the evaluator gets the network as the body of a loop
+over a batch, and its time for one image follows from the difference between two batch sizes.
 """
 
 import subprocess

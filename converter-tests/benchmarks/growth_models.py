@@ -1,4 +1,4 @@
-"""The jobs of growth.py. Each function writes a model of a given size into a folder, and returns the job's arguments."""
+"""The jobs of growth.py. Each function writes a model of a given size into a folder, and returns the arguments."""
 
 import subprocess
 from pathlib import Path

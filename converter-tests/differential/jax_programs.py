@@ -1,6 +1,6 @@
 """Builds random JAX programs.
 
-A step takes a float array of at least two axes, draws its options, and gives a function of such an array and of a vector
+A step takes a float array of at least two axes, draws its options, and gives a function of such an array and a vector
 of integers, some of which are out of range as indices.
 """
 

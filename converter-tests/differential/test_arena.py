@@ -115,7 +115,7 @@ class Plan:
 
 
 def assert_safe(path, x):
-    """Two live tensors may overlap only where they hold the same bytes, or where an elementwise op replaces an operand."""
+    """Two live tensors may overlap only where they hold the same bytes, or where an op overwrites its operand."""
     plan = Plan(path)
     assert all(offset == -1 or offset % 16 == 0 for offset in plan.offsets)
     values = runtime.tensor_bytes(path, x, list(plan.first))

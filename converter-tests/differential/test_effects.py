@@ -61,7 +61,7 @@ def test_an_effect_behind_a_predicate_that_does_not_convert():
 def test_an_insert_into_a_table_that_nothing_reads():
     table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
     model = with_effect(lambda x, path: table.insert(tf.cast(x, tf.int64), x), holds=[table])
-    assert "LookupTableInsertV2" in refusal(model)
+    assert check_saved(model, {"x0": X, "x1": PATH}).ops["ASSIGN_VARIABLE"] > 0
 
 
 def test_checks_and_prints_go_with_all_that_only_they_need():

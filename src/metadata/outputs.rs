@@ -145,7 +145,6 @@ fn declared_role(port: &Port, output: &Output) -> Result<Option<Role>> {
 }
 
 /// Either each role belongs to one output, or no output has any.
-
 pub fn roles(
     ports: &[Port],
     settings: &[Output],

@@ -59,7 +59,11 @@ fn passed_on(module: &Module, index: usize, op: &Op, position: usize) -> Vec<(us
                 .flat_map(|(caller, graph)| graph.ops().map(move |op| (caller, op)));
             let callers = ops.filter(|(_, op)| op.callees().any(|(_, callee)| callee == index));
             callers
-                .filter_map(|(caller, op)| Some((caller, *op.outputs.get(position)?)))
+                .flat_map(|(caller, op)| match op.code {
+                    // The next iteration takes it in the same place.
+                    Code::While => passed_on(module, caller, op, position),
+                    _ => Vec::from_iter(op.outputs.get(position).map(|&result| (caller, result))),
+                })
                 .collect()
         }
         code if ops::only_moves(code) => op.outputs.iter().map(|&result| (index, result)).collect(),

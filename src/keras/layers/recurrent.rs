@@ -162,12 +162,12 @@ impl Scan<'_> {
 
     /// The output has the shape of the first of them.
     fn last_cell_state_count(&self) -> Result<usize> {
-        let cells = self
+        let mut cells = self
             .cell
             .children
             .iter()
             .filter(|child| child.attribute == "cells");
-        Ok(state_widths(cells.last().unwrap_or(self.cell))?.len())
+        Ok(state_widths(cells.next_back().unwrap_or(self.cell))?.len())
     }
 
     fn zero_states(&self, b: &mut Builder) -> Result<Vec<Value>> {

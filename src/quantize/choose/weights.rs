@@ -89,8 +89,11 @@ impl<'a> Weights<'a> {
         let mode = self.chooser.mode_of(layer.unwrap_or(site));
         let is_kept_float =
             self.settings.mode.is_some() && self.chooser.mode_of(site).and(mode).is_none();
-        if is_kept_float || !site.graph.is_ordinary(site.op) || self.carries_whole_numbers(site) {
+        if is_kept_float || !site.graph.is_ordinary(site.op) {
             return None;
+        }
+        if self.carries_whole_numbers(site) {
+            return self.whole_weights(site);
         }
 
         let Some(mode) = mode.filter(|&mode| mode != Quantize::Float16) else {
@@ -108,6 +111,28 @@ impl<'a> Weights<'a> {
     fn carries_whole_numbers(&self, site: OpSite) -> bool {
         let is_exact = |&value: &Value| self.chooser.exact.contains(&(site.index, value));
         site.op.inputs.iter().any(is_exact) && site.op.outputs.iter().any(is_exact)
+    }
+
+    /// Weights that the source stores as int8 can be restored to the last bit, so even an exact op may have them.
+    fn whole_weights(&self, site: OpSite) -> Option<OpPlan> {
+        let position = Roles::of(site.op)
+            .weights
+            .clone()
+            .next()
+            .filter(|_| site.graph.has_widened_weights)?;
+        let value = *site.op.inputs.get(position)?;
+        let real = float_constant(site.graph, value)
+            .filter(|real| real.len() >= LEAST_INTEGER_ELEMENTS)?;
+        let is_int8 = |&weight: &f32| f32::from(weight as i8) == weight;
+        let storage = Storage::new(DType::I8, Quantization::per_tensor(1.0, 0));
+        if !real.values::<f32>().iter().all(is_int8)
+            || !self.can_restore(&storage, site.graph.fact(value))
+        {
+            return None;
+        }
+        let mut plan = unchanged(site);
+        plan.operands[position] = Operand::Restored(storage);
+        Some(plan)
     }
 
     fn hybrid(&self, site: OpSite, mode: Quantize) -> Option<OpPlan> {

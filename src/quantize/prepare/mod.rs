@@ -3,6 +3,7 @@
 mod balance;
 mod long_rows;
 mod mean_square;
+mod planes;
 mod substitute;
 
 pub use substitute::substitute_op;

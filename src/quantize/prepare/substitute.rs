@@ -1,6 +1,6 @@
 //! Replaces ops that have no integer kernel, or no safe one, by equal ones that have.
 
-use super::{long_rows, mean_square};
+use super::{long_rows, mean_square, planes};
 use crate::ir::{Graph, Op, OpId, Value, attrs};
 use crate::kernels::{Platform, Quirk, runtime_limit};
 use crate::ops::{self, Builder, Class};
@@ -162,6 +162,7 @@ fn equal_form(
         {
             return long_rows::with_last_axis(b, op);
         }
+        (Code::Conv3d, _) => return planes::flat_convolutions(b, op),
         (Code::ReluN1To1, &[x]) if is_int16 => b.clamp(x, -1.0, 1.0)?,
         (Code::Relu0To1, &[x]) if is_int16 => b.clamp(x, 0.0, 1.0)?,
         _ => return Ok(None),

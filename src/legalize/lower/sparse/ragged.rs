@@ -89,15 +89,13 @@ fn to_dense(b: &mut Builder, n: &Node) -> Result<Value> {
 
     let mut values = values;
     let mut value_extents = b.dim_values(values)?;
-    for axis in 1..value_extents.len() {
-        let natural = value_extents[axis];
-        value_extents[axis] = requested.extent(b, nested_splits.len() + axis, natural)?;
-        if value_extents[axis] != natural
-            && b.fact(value_extents[axis])
-                .int()
-                .is_none_or(|size| Some(size) != b.fact(natural).int())
-        {
-            values = resized(b, values, axis, value_extents[axis], default)?;
+    for (axis, extent) in value_extents.iter_mut().enumerate().skip(1) {
+        let natural = *extent;
+        *extent = requested.extent(b, nested_splits.len() + axis, natural)?;
+        let known = b.fact(*extent).int();
+        let is_natural = *extent == natural || known.is_some() && known == b.fact(natural).int();
+        if !is_natural {
+            values = resized(b, values, axis, *extent, default)?;
         }
     }
     let values = append_default(b, values, value_extents, default)?;
