@@ -16,6 +16,7 @@ import runtime
 import tensorflow as tf
 import tf2lite
 import tf_keras
+import tflite_files
 from ai_edge_litert.interpreter import Interpreter
 from harness import ROOT, normal, save, scratch_path, write_graph
 
@@ -427,3 +428,36 @@ def test_a_keras_model_keeps_the_order_of_its_inputs_and_so_do_its_samples(k):
     converter.optimizations = [tf2lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: ([normal(1, 6), normal(1, 4)] for _ in range(8))
     assert input_widths(converter.convert()) == [6, 4]
+
+
+def test_the_analyzer_prints_ops_and_a_verdict_for_the_gpu(capsys):
+    content = tf2lite.convert(DIGITS, shape=[1, 16, 16, 1]).content
+    tf2lite.experimental.Analyzer.analyze(model_content=content, gpu_compatibility=True)
+    printed = capsys.readouterr().out
+    assert "CONV_2D" in printed and "takes every op" in printed
+    assert tf2lite.experimental.OpResolverType.BUILTIN_REF and callable(tf2lite.experimental.load_delegate)
+
+
+def test_the_debugger_measures_layers_and_keeps_denied_ops_in_float():
+    converter = tf2lite.TFLiteConverter.from_saved_model(DIGITS)
+    converter.optimizations = [tf2lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([image[None]] for image in IMAGES[:16])
+    debugger = tf2lite.experimental.QuantizationDebugger(
+        converter=converter,
+        debug_dataset=converter.representative_dataset,
+        debug_options=tf2lite.experimental.QuantizationDebugOptions(denylisted_ops=["CONV_2D"]),
+    )
+    debugger.run()
+    assert 15 < min(layer["snr_db"] for layer in debugger.layer_statistics.values()) < 80
+    path = scratch_path(".tflite")
+    path.write_bytes(debugger.get_nondebug_quantized_model())
+    assert {types[1] for types in tflite_files.operand_types(path, "CONV_2D")} == {"FLOAT32"}
+
+
+def test_an_official_default_can_be_read_and_set_without_a_warning():
+    converter = tf2lite.TFLiteConverter.from_saved_model(DIGITS)
+    converter.enable_debug = converter.enable_debug
+    converter._experimental_strict_qdq = True
+    with pytest.warns() as caught:
+        converter.convert()
+    assert [str(warning.message) for warning in caught] == ["_experimental_strict_qdq has no effect in tf2lite"]

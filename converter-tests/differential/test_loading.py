@@ -367,7 +367,7 @@ def test_a_failure_keeps_the_earlier_result(model):
         (".pb", b"\n\n<!DOCTYPE html><html></html>", "raw file"),
         (".onnx", b"\x08\x07\x12\x07pytorch", "ONNX"),
         (".pb", b"\x08\x07\x12\x07pytorch", "not a TensorFlow model"),
-        (".h5", b"\x89HDF\r\n\x1a\n", "export"),
+        (".h5", b"\x89HDF\r\n\x1a\n", "damaged"),
         (".json", b'{"format": "graph-model"}', "JSON"),
         (".tar.gz", gzip.compress(b"model", mtime=0), "unpack"),
         (".zip", b"PK\x03\x04\x14\x00", "unpack"),
@@ -424,7 +424,7 @@ def test_huge_constants():
 
     assert convert(added([100_000_000, 1, 1])).path.stat().st_size < 10_000
     assert_refused(added([1 << 40, 1, 1]), "node 'c'", "limit")
-    assert_refused(added([2_000_000_000], "float_val: [1, 2]"), "node 'c'", "limit")
+    assert_refused(added([2_000_000_000], "float_val: [1, 2]"), "node 'c'", "--budget")
     assert_refused(added([1] * 50_000), "node 'c'", "limit of 254")
 
 
@@ -451,7 +451,9 @@ def test_operands_that_list_too_many_axes(op, inputs, count):
 
 
 def test_every_unsupported_op_is_counted():
-    chain = node("a", "Warp", "x") + node("b", "Relu", "a") + node("c", "Warp", "b") + node("d", "Blur", "c")
+    typed = {"T": "type: DT_FLOAT"}
+    chain = node("a", "Warp", "x", **typed) + node("b", "Relu", "a")
+    chain += node("c", "Warp", "b", **typed) + node("d", "Blur", "c", **typed)
     message = assert_refused(write(INPUT + chain + node("e", "Unused", "x")), flags=["--outputs", "d"])
     assert "Warp x2, first at 'a'" in message and "Blur x1" in message and "--allow-custom-ops" in message
     assert "Unused" not in message

@@ -54,3 +54,8 @@ def test_every_flag_in_the_manual_exists():
     known = set(re.findall(r"--[a-z-]+", " ".join(helps)))
     for page in set(MANUAL) - {ROOT / "docs/migrating.md"}:
         assert set(re.findall(r"`(--[a-z-]+)[ `]", page.read_text())) <= known, page.name
+
+
+def test_the_common_flags_fit_on_a_screen():
+    lines = subprocess.check_output([BINARY, "convert", "-h"], text=True).splitlines()
+    assert len(lines) <= 24 and any("--quantize" in line for line in lines)

@@ -1,4 +1,4 @@
-"""Converts TensorFlow models to TFLite, without TensorFlow.
+"""Converts TensorFlow, Keras and JAX models to TFLite, without TensorFlow.
 
 New code calls `convert`, `diff`, `inspect` and `verify`. In an existing script, `import tf2lite as lite` serves in
 place of `tf.lite`.
@@ -7,6 +7,7 @@ place of `tf.lite`.
 import importlib
 from typing import Any
 
+from . import experimental
 from ._converter import TFLiteConverter
 from ._functions import Converted, convert, diff, inspect, verify
 from ._native import ConverterError
@@ -23,6 +24,7 @@ __all__ = [
     "constants",
     "convert",
     "diff",
+    "experimental",
     "inspect",
     "verify",
 ]

@@ -10,23 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from . import _export, _jax, _keras_files
+from ._attributes import ALWAYS_SO, DEFAULTS
 from ._functions import Model, convert, inspect
 from ._settings import OpsSet, TargetSpec, name_of, names_of
 
 INT16_OPS = OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8.name
-# tf2lite always behaves as these values ask, so they call for no warning.
-ALWAYS_SO = {
-    "experimental_new_converter": True,
-    "experimental_new_quantizer": True,
-    "experimental_enable_resource_variables": True,
-    "_experimental_lower_tensor_list_ops": True,
-    "_experimental_default_to_single_batch_in_tensor_list_ops": False,
-    "unfold_batchmatmul": False,
-    "change_concat_input_ranges": False,
-    "reorder_across_fake_quant": False,
-    "exclude_conversion_metadata": True,
-    "output_format": "TFLITE",
-}
 # Options of `convert`, and the attributes that set them.
 PER_TENSOR = {
     "per_tensor": "_experimental_disable_per_channel",
@@ -51,6 +39,7 @@ class TFLiteConverter:
         self.feedback: dict[str, str] | None = None
         self._experimental_disable_per_channel = False
         self._experimental_disable_per_channel_quantization_for_dense_layers = False
+                self._experimental_sparsify_model = False
         self.inference_type: Any = None
         self.quantized_input_stats: Mapping[str, tuple[float, float]] = {}
         self.default_ranges_stats: tuple[float, float] | None = None
@@ -59,8 +48,8 @@ class TFLiteConverter:
         self._known = {*vars(self), "_known"}
 
     def __getattr__(self, name: str) -> Any:
-        if name in ALWAYS_SO:
-            return ALWAYS_SO[name]
+                if name in ALWAYS_SO or name in DEFAULTS:
+            return (DEFAULTS | ALWAYS_SO)[name]
         raise AttributeError(f"'TFLiteConverter' object has no attribute '{name}'")
 
     @classmethod
@@ -143,9 +132,13 @@ class TFLiteConverter:
         report = inspect(self._model, allow_custom_ops=True, allow_narrowing=True, **self._options)["model"]
         return [tensor["name"] for tensor in report["signatures"][0]["inputs"]] if report else []
 
-    def convert(self) -> bytes:
+        def convert(self) -> bytes:
+        return convert(self._model, **self._convert_options()).content or b""
+
+    def _convert_options(self) -> dict[str, Any]:
+
         for name in self._without_effect():
-            warnings.warn(f"{name} has no effect in tf2lite", stacklevel=2)
+            warnings.warn(f"{name} has no effect in tf2lite", stacklevel=3)
         ops = names_of(self.target_spec.supported_ops if self.target_ops is None else self.target_ops)
         options = self._options | self._quantization(ops)
         options["allow_flex"] = "SELECT_TF_OPS" in ops
@@ -153,13 +146,15 @@ class TFLiteConverter:
         options["allow_custom_ops"] = bool(self.allow_custom_ops)
         options["allow_narrowing"] = bool(self.allow_narrowing)
         options["min_snr"] = self.min_snr
-        options["sparse"] = "EXPERIMENTAL_SPARSITY" in names_of(self.optimizations)
+        options["sparse"] = self._experimental_sparsify_model or "EXPERIMENTAL_SPARSITY" in names_of(self.optimizations)
+
         options["feedback"] = self.feedback
-        return convert(self._model, **options).content or b""
+        return options
 
     def _without_effect(self) -> list[str]:
         settings = vars(self).items()
-        names = [name for name, value in settings if name not in self._known and ALWAYS_SO.get(name, self) != value]
+        idle = DEFAULTS | ALWAYS_SO
+        names = [name for name, value in settings if name not in self._known and idle.get(name, self) != value]
         extras = vars(self.target_spec).items()
         used = ("supported_", "experimental_select_user_tf_ops")
         names += [f"target_spec.{name}" for name, value in extras if value and not name.startswith(used)]
@@ -179,7 +174,7 @@ class TFLiteConverter:
         if "quantize" in options:
             options |= {option: bool(getattr(self, attribute)) for option, attribute in PER_TENSOR.items()}
         for name in self._idle_settings(options):
-            warnings.warn(f"{name} has no effect with these settings", stacklevel=3)
+            warnings.warn(f"{name} has no effect with these settings", stacklevel=4)
         return options
 
     def _mode(self, ops: set[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anyw
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884 }
 h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
-th { white-space: nowrap } td:first-child { min-width: 6rem }
+th { overflow-wrap: normal } td:first-child { min-width: 9rem }
 .verdict { font-weight: bold; padding: .5rem .8rem; border-left: .4rem solid #2f9e44; background: #8882 }
 .verdict.failed { border-color: #d9480f }
 svg { width: 100% } svg text { fill: currentColor; font-size: 12px } svg line { stroke: #8884 }

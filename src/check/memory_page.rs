@@ -63,11 +63,14 @@ impl Memory {
             self.arena_bytes, self.lasting_bytes
         );
         text.extend(self.peak_step().map(|step| {
+            let name = match step.name.as_str() {
+                "" => String::new(),
+                name => format!(" '{}'", name.escape_debug()),
+            };
             format!(
-                "peak: {} bytes of tensors, at {} '{}'\n",
+                "peak: {} bytes of tensors, at {}{name}\n",
                 step.bytes,
-                step.op.escape_debug(),
-                step.name.escape_debug()
+                step.op.escape_debug()
             )
         }));
         text

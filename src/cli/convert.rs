@@ -19,7 +19,7 @@ const SHOWN_WARNINGS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A SavedModel's folder, a Keras file, a frozen graph or a .tflite file
+    /// A SavedModel's folder, a Keras file, StableHLO, a frozen graph or a .tflite file
     model: PathBuf,
     /// The file to write [default: the model's name with .tflite, in the current folder]
     #[arg(short, long, alias = "output", value_name = "FILE")]

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A SavedModel's folder, a Keras file, a frozen graph or a .tflite file
+    /// A SavedModel's folder, a Keras file, StableHLO, a frozen graph or a .tflite file
     model: PathBuf,
     /// Print every op, as text that also suits `git diff`
     #[arg(long)]

@@ -3,6 +3,7 @@
 mod compare;
 mod convert;
 mod flags;
+mod help;
 mod inspect;
 mod ops;
 mod progress;
@@ -11,13 +12,13 @@ mod terminal;
 mod tflite_convert;
 
 use crate::{Error, ErrorKind};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::ffi::OsString;
 use std::path::Path;
 use terminal::{check_all_said, complain, say, warn};
 
 const EXAMPLES: &str = "Examples:
-  tf2lite convert saved_model/ -o model.tflite
+  tf2lite convert model.keras -o model.tflite
   tf2lite convert saved_model/ --quantize int8 --calibration samples.npz
   tf2lite diff old.tflite new.tflite --numeric";
 
@@ -28,7 +29,7 @@ const WRONG_USAGE: u8 = 2;
 /// For a check, 1 means that the models differ.
 const CANNOT_COMPARE: u8 = 2;
 
-/// Converts TensorFlow models to TFLite.
+/// Converts TensorFlow, Keras and JAX models to TFLite.
 #[derive(Parser)]
 #[command(name = "tf2lite", version, after_help = EXAMPLES)]
 struct Arguments {
@@ -41,11 +42,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Convert a SavedModel, a Keras file or a frozen graph to a .tflite file, or optimize and quantize such a file
+    /// Convert a model to a .tflite file, or optimize and quantize such a file
+    #[command(display_order = 0)]
     Convert(Box<convert::Arguments>),
     /// Show how two models differ; exits 0 for the same, 1 for different, 2 for trouble
     Diff(compare::DiffArguments),
-    /// Describe a model, and for a TensorFlow one whether it converts
+    /// Describe a model, and tell whether it converts
     Inspect(inspect::Arguments),
     /// Run a .tflite file against its source; exits 0 if they agree, 1 if not, 2 for trouble
     Verify(compare::VerifyArguments),
@@ -62,9 +64,16 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         std::panic::set_hook(Box::new(|_| {}));
     }
     match own_arguments(arguments) {
-        Ok(arguments) => run(Arguments::parse_from(arguments)),
+        Ok(arguments) => run(parsed(arguments)),
         Err(message) => exit_code(Err(Error::new(ErrorKind::InvalidOptions, message)), false),
     }
+}
+
+/// Exits on wrong usage, and after printing help.
+fn parsed(arguments: Vec<OsString>) -> Arguments {
+    let command = Arguments::command().mut_subcommand("convert", help::with_common_flags_first);
+    Arguments::from_arg_matches(&command.get_matches_from(arguments))
+        .unwrap_or_else(|cause| cause.exit())
 }
 
 /// The arguments, with those of `tflite_convert` translated.

@@ -32,12 +32,10 @@ pub fn check_all_said() -> Result<(), Error> {
 
 /// Whether `path` leads to where standard output goes.
 pub fn is_standard_output(path: &Path) -> bool {
-    #[cfg(unix)]
-    if let (Ok(own), Ok(out)) = (path.metadata(), Path::new("/dev/stdout").metadata()) {
-        use std::os::unix::fs::MetadataExt;
-        return (own.dev(), own.ino()) == (out.dev(), out.ino());
+    match (path.metadata(), Path::new("/dev/stdout").metadata()) {
+        (Ok(own), Ok(out)) => crate::files::is_same_file(&own, &out),
+        _ => false,
     }
-    false
 }
 
 /// Prints a line to standard error.

@@ -7,7 +7,6 @@ mod composed;
 mod general;
 mod transposed;
 
-pub use composed::by_planes;
 pub use general::General;
 pub use transposed::{transposed, transposed_in_any_rank};
 
@@ -108,7 +107,7 @@ pub fn conv_3d(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<3>) ->
     let channels = known_dim(b, x, 4);
     let filter_inputs = known_dim(b, filter, 3);
     if group_count(channels, filter_inputs) > 1 {
-        return by_planes(b, x, filter, sliding);
+        return composed::by_planes(b, x, filter, sliding);
     }
 
     let (x, padding) = sliding.border.apply(b, x, 0.0)?;

@@ -3,5 +3,7 @@
 mod reading;
 mod writing;
 
+#[cfg(feature = "cli")]
+pub use reading::is_same_file;
 pub use reading::{Stamps, map};
 pub use writing::Delivery;

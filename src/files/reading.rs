@@ -18,6 +18,12 @@ fn map_or_read(path: &Path) -> io::Result<Bytes> {
 
     let file = File::open(path)?;
     let metadata = file.metadata()?;
+    // Windows cannot replace a file while it is mapped, and a model may be converted onto itself.
+    let may_be_replaced =
+        cfg!(windows) && path.extension().is_some_and(|ending| ending == "tflite");
+    if may_be_replaced && metadata.is_file() {
+        return fs::read(path).map(Bytes::from);
+    }
     if metadata.is_file() && metadata.len() > 0 {
         // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
         // program that maps its input, it relies on no other process rewriting the file meanwhile. `Stamps` tells if one has.
@@ -67,12 +73,12 @@ impl Stamps {
 }
 
 #[cfg(unix)]
-fn is_same_file(first: &Metadata, second: &Metadata) -> bool {
+pub fn is_same_file(first: &Metadata, second: &Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
     (first.dev(), first.ino()) == (second.dev(), second.ino())
 }
 
 #[cfg(not(unix))]
-fn is_same_file(first: &Metadata, second: &Metadata) -> bool {
+pub fn is_same_file(first: &Metadata, second: &Metadata) -> bool {
     first.created().ok() == second.created().ok()
 }

@@ -6,10 +6,10 @@
 
 use super::failure::{FailureId, Problem};
 use super::{Item, Scope};
-use crate::error::{error, unsupported};
+use crate::error::{error, printable, unsupported};
 use crate::ir::Origin;
 use crate::tf::{self, Function, FunctionRef, Port};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 
@@ -197,12 +197,13 @@ impl Scope<'_, '_> {
     fn finish(&mut self, frame: &mut Frame, node: usize) -> Result<()> {
         self.cx.lowered_nodes += 1;
         check_size(self.cx.lowered_nodes)?;
-        crate::budget::check()?;
 
         let definition = &frame.function.nodes[node];
         let inputs = self.items(frame, &definition.inputs);
         self.b.origin = frame.origin(node);
         let outcome = self.lower_node(definition, &inputs);
+        crate::budget::check()
+            .with_context(|| format!("node '{}'", printable(&definition.name)))?;
 
         if let Some(inner_nodes) = &mut self.cx.inner_nodes {
             let results = match &outcome {

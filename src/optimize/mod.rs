@@ -32,8 +32,9 @@ mod windows;
 pub use steps::Steps;
 pub use weights::Rounding;
 
-use crate::ir::{Graph, Module};
+use crate::ir::{Graph, Module, Value};
 use crate::ops::Effects;
+use crate::schema::Code;
 use rewriter::{Rewriter, Rule};
 
 /// Real graphs settle in two or three rounds. The bound keeps the time linear for all others.
@@ -52,6 +53,26 @@ enum Ops {
     Ideal,
     /// Only ops within their kernels' limits.
     Runnable,
+}
+
+/// What a graph has to share. A walk over a large graph is slow, so those that would find nothing are left out.
+#[derive(Clone, Copy, Default)]
+struct Contents {
+    has_open_sizes: bool,
+    has_reads: bool,
+}
+
+impl Contents {
+    fn of(graph: &Graph) -> Contents {
+        let mut contents = Contents::default();
+        let is_open =
+            |value: Value| graph.fact(value).partial.is_some() || graph.ty(value).count().is_none();
+        for op in graph.ops() {
+            contents.has_open_sizes |= op.outputs.iter().copied().any(is_open);
+            contents.has_reads |= op.code == Code::ReadVariable;
+        }
+        contents
+    }
 }
 
 impl Optimizer {
@@ -147,25 +168,29 @@ impl Optimizer {
 
     /// Sharing and rewriting each give the other more to do.
     fn settle(&self, graph: &mut Graph, rewriter: &Rewriter, effects: &Effects) {
-        self.share(graph, effects);
+        let contents = Contents::of(graph);
+        self.share(graph, effects, contents);
         for round in 1..=MOST_ROUNDS {
-            if !rewriter.run(graph) || round == MOST_ROUNDS || !self.share(graph, effects) {
+            if !rewriter.run(graph) || round == MOST_ROUNDS || !self.share(graph, effects, contents)
+            {
                 return;
             }
         }
     }
 
     /// Returns whether anything changed.
-    fn share(&self, graph: &mut Graph, effects: &Effects) -> bool {
-        let shared_extents = self
-            .steps
-            .pass("share_extents", || extents::share_extents(graph));
+    fn share(&self, graph: &mut Graph, effects: &Effects, contents: Contents) -> bool {
+        let shared_extents = contents.has_open_sizes
+            && self
+                .steps
+                .pass("share_extents", || extents::share_extents(graph));
         let merged_ops = self.steps.pass("merge_equal_ops", || {
             sharing::merge_equal_ops(graph, effects)
         });
-        let merged_reads = self
-            .steps
-            .pass("merge_reads", || reads::merge_reads(graph, effects));
+        let merged_reads = contents.has_reads
+            && self
+                .steps
+                .pass("merge_reads", || reads::merge_reads(graph, effects));
         shared_extents || merged_ops || merged_reads
     }
 }

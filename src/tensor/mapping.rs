@@ -42,16 +42,24 @@ pub fn release(bytes: &[u8]) {
         .filter_map(Weak::upgrade)
         .find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr()));
     drop(known);
-    #[cfg(unix)]
     if let Some(mapping) = holder {
-        let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
-        // SAFETY: the mapping is read-only and backed by a file, so a dropped page comes back with the same content.
-        // Failing to drop one only costs memory.
-        let _ = unsafe {
-            mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len())
-        };
+        drop_pages(&mapping, bytes);
     }
 }
+
+#[cfg(unix)]
+fn drop_pages(mapping: &Mmap, bytes: &[u8]) {
+    let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
+    // SAFETY: the mapping is read-only and backed by a file, so a dropped page comes back with the same content.
+    // Failing to drop one only costs memory.
+    let _ = unsafe {
+        mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, bytes.len())
+    };
+}
+
+/// Windows trims the pages of a mapped file by itself.
+#[cfg(not(unix))]
+fn drop_pages(_: &Mmap, _: &[u8]) {}
 
 impl Tensor {
     /// Calls [`release`] on the data that the tensor is made from.

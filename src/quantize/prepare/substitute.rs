@@ -162,7 +162,7 @@ fn equal_form(
         {
             return long_rows::with_last_axis(b, op);
         }
-        (Code::Conv3d, _) => return planes::flat_convolutions(b, op),
+        (Code::Conv3d, _) => return planes::flat_convolution(b, op),
         (Code::ReluN1To1, &[x]) if is_int16 => b.clamp(x, -1.0, 1.0)?,
         (Code::Relu0To1, &[x]) if is_int16 => b.clamp(x, 0.0, 1.0)?,
         _ => return Ok(None),

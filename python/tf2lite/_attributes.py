@@ -1,0 +1,63 @@
+"""The official converter's attributes that change nothing in tf2lite. Any other value for one gives a warning."""
+
+from typing import Any
+
+# tf2lite always behaves as these values ask, so they call for no warning.
+ALWAYS_SO: dict[str, Any] = {
+    "experimental_new_converter": True,
+    "experimental_new_quantizer": True,
+    "experimental_enable_resource_variables": True,
+    "_experimental_lower_tensor_list_ops": True,
+    "_experimental_default_to_single_batch_in_tensor_list_ops": False,
+    "unfold_batchmatmul": False,
+    "change_concat_input_ranges": False,
+    "reorder_across_fake_quant": False,
+    "exclude_conversion_metadata": True,
+    "canonicalizing_inf_as_min_max_float": False,
+    "output_format": "TFLITE",
+}
+
+# These steer the insides of the official converter. Scripts may still read them.
+DEFAULTS: dict[str, Any] = {
+    "experimental_new_dynamic_range_quantizer": True,
+    "drop_control_dependency": True,
+    "_experimental_fold_fp16_resource_casts": True,
+    "_experimental_enable_composite_direct_lowering": True,
+    "legalize_custom_tensor_list_ops": False,
+    "experimental_use_stablehlo_quantizer": False,
+    "serialize_debug_metadata": False,
+    "enable_debug": False,
+    "dump_graphviz_video": False,
+    "_experimental_use_buffer_offset": False,
+    "_experimental_calibrate_only": False,
+    "_experimental_unfold_large_splat_constant": False,
+    "_experimental_enable_dynamic_update_slice": False,
+    "_experimental_preserve_assert_op": False,
+    "_experimental_guarantee_all_funcs_one_use": False,
+    "_experimental_low_bit_qat": False,
+    "_experimental_allow_all_select_tf_ops": False,
+    "_experimental_variable_quantization": False,
+    "_experimental_disable_fuse_mul_and_fc": False,
+    "_experimental_reduce_type_precision": False,
+    "_experimental_strict_qdq": False,
+    "_experimental_unsafe_fuse_dynamic_shaped_broadcast": False,
+    "_experimental_unsafe_single_batch_rank_reduction": False,
+    "experimental_stablehlo_quantizer_config": None,
+    "_experimental_full_integer_quantization_bias_type": None,
+    "_experimental_tf_quantization_mode": None,
+    "_experimental_quantization_options": None,
+    "_experimental_qdq_conversion_mode": None,
+    "model_origin_framework": None,
+    "saved_model_dir": None,
+    "ir_dump_dir": None,
+    "ir_dump_pass_regex": None,
+    "ir_dump_func_regex": None,
+    "enable_timing": None,
+    "print_ir_before": None,
+    "print_ir_after": None,
+    "print_ir_module_scope": None,
+    "elide_elementsattrs_if_larger": None,
+    "debug_dir": None,
+    "dump_graphviz_dir": None,
+    "conversion_summary_dir": None,
+}
