@@ -39,7 +39,7 @@ class TFLiteConverter:
         self.feedback: dict[str, str] | None = None
         self._experimental_disable_per_channel = False
         self._experimental_disable_per_channel_quantization_for_dense_layers = False
-                self._experimental_sparsify_model = False
+        self._experimental_sparsify_model = False
         self.inference_type: Any = None
         self.quantized_input_stats: Mapping[str, tuple[float, float]] = {}
         self.default_ranges_stats: tuple[float, float] | None = None
@@ -48,7 +48,7 @@ class TFLiteConverter:
         self._known = {*vars(self), "_known"}
 
     def __getattr__(self, name: str) -> Any:
-                if name in ALWAYS_SO or name in DEFAULTS:
+        if name in ALWAYS_SO or name in DEFAULTS:
             return (DEFAULTS | ALWAYS_SO)[name]
         raise AttributeError(f"'TFLiteConverter' object has no attribute '{name}'")
 
@@ -132,11 +132,10 @@ class TFLiteConverter:
         report = inspect(self._model, allow_custom_ops=True, allow_narrowing=True, **self._options)["model"]
         return [tensor["name"] for tensor in report["signatures"][0]["inputs"]] if report else []
 
-        def convert(self) -> bytes:
+    def convert(self) -> bytes:
         return convert(self._model, **self._convert_options()).content or b""
 
     def _convert_options(self) -> dict[str, Any]:
-
         for name in self._without_effect():
             warnings.warn(f"{name} has no effect in tf2lite", stacklevel=3)
         ops = names_of(self.target_spec.supported_ops if self.target_ops is None else self.target_ops)
@@ -147,7 +146,6 @@ class TFLiteConverter:
         options["allow_narrowing"] = bool(self.allow_narrowing)
         options["min_snr"] = self.min_snr
         options["sparse"] = self._experimental_sparsify_model or "EXPERIMENTAL_SPARSITY" in names_of(self.optimizations)
-
         options["feedback"] = self.feedback
         return options
 
