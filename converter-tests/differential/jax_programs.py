@@ -32,7 +32,7 @@ def elementwise(shape: Shape) -> Function:
     smooth += [jnp.sin, jnp.arctan, jnp.arcsinh, jax.scipy.special.erf, lambda x: nn.gelu(x, approximate=False)]
     function = pick(smooth)
     bias = normal(*[size if flag() else 1 for size in shape[number(0, len(shape)) :]])
-    combine = pick([jnp.add, jnp.multiply, jnp.maximum, lambda x, y: jnp.where(x > y, x, -y)])
+    combine: Any = pick([jnp.add, jnp.multiply, jnp.maximum, lambda x, y: jnp.where(x > y, x, -y)])
     return lambda x, _: combine(function(x), bias)
 
 
@@ -46,7 +46,7 @@ def along_axis(shape: Shape) -> Function:
 
 def reduction(shape: Shape) -> Function:
     axes = tuple(shuffled(len(shape))[: number(1, 2)])
-    function = pick([jnp.sum, jnp.mean, jnp.max, jnp.min, jnp.var, nn.logsumexp])
+    function: Any = pick([jnp.sum, jnp.mean, jnp.max, jnp.min, jnp.var, nn.logsumexp])
     return lambda x, _: x - 0.5 * function(x, axis=axes, keepdims=True)
 
 
@@ -74,7 +74,9 @@ def convolution(shape: Shape) -> Function:
     numbers = lax.ConvDimensionNumbers(roles, tuple(range(len(shape))), tuple(shuffled(len(shape))))
     strides, spread, dilations = ([pick([1, 1, 2]) for _ in range(rank)] for _ in range(3))
     padding = [(number(2, 3), number(0, 2)) for _ in range(rank)]
-    return lambda x, _: lax.conv_general_dilated(x, kernel, strides, padding, spread, dilations, numbers, groups)
+    return lambda x, _: lax.conv_general_dilated(
+        x, jnp.asarray(kernel), strides, padding, spread, dilations, numbers, groups
+    )
 
 
 def windows(shape: Shape) -> Function:
@@ -99,7 +101,7 @@ def index_key(shape: Shape) -> Callable[[Any], tuple[Any, ...]]:
     """One of NumPy's mixtures of slices, index arrays and computed single indices."""
     kinds = [pick(["all", "all", "part", "array", "single"]) for _ in shape]
     kinds[some_axis(shape)] = "array"
-    entries = {
+    entries: dict[str, Callable[[Any], Any]] = {
         "all": lambda i: slice(None),
         "part": lambda i: slice(0, 2),
         "array": lambda i: i,
@@ -126,7 +128,7 @@ def batched_slices(shape: Shape) -> Function:
     def one(row: Any, start: Any) -> Any:
         return lax.dynamic_update_slice_in_dim(row, lax.dynamic_slice_in_dim(row, start, size) * 2, start + 1, 0)
 
-    return lambda x, i: jax.vmap(one)(x, jnp.resize(i, shape[0]))
+    return lambda x, i: jax.vmap(one)(x, jnp.resize(i, shape[:1]))
 
 
 def control(shape: Shape) -> Function:

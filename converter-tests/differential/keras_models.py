@@ -16,6 +16,10 @@ ACTIVATIONS = [None, "relu", "relu6", "tanh", "sigmoid", "elu", "selu", "gelu", 
 ACTIVATIONS += ["hard_sigmoid", "softmax", "mish"]
 
 
+def build_one(makers: list[Callable[[], Any]]) -> Any:
+    return pick(makers)()
+
+
 def spatial(x: Any) -> list[int]:
     return list(x.shape[1:-1])
 
@@ -84,7 +88,7 @@ def upsampling(k: Any, x: Any) -> Any:
 def normalization(k: Any, x: Any) -> Any:
     options = {"center": flag(), "scale": flag(), "epsilon": pick([1e-3, 0.1])}
     axis = pick([-1, 1])
-    return pick(
+    return build_one(
         [
             lambda: k.layers.BatchNormalization(axis=axis, **options),
             lambda: k.layers.LayerNormalization(axis=axis, **options),
@@ -92,11 +96,11 @@ def normalization(k: Any, x: Any) -> Any:
             lambda: k.layers.Normalization(mean=np.arange(x.shape[-1]), variance=1.0 + np.arange(x.shape[-1])),
             lambda: k.layers.Rescaling(0.5, offset=-1.0),
         ]
-    )()(x)
+    )(x)
 
 
 def activation(k: Any, x: Any) -> Any:
-    return pick(
+    return build_one(
         [
             lambda: k.layers.Activation(pick(ACTIVATIONS[1:])),
             lambda: k.layers.ReLU(
@@ -109,7 +113,7 @@ def activation(k: Any, x: Any) -> Any:
             lambda: k.layers.Dropout(0.5),
             lambda: k.layers.GaussianNoise(1.0),
         ]
-    )()(x)
+    )(x)
 
 
 def dense(k: Any, x: Any) -> Any:
@@ -135,7 +139,7 @@ def permuted(k: Any, x: Any) -> Any:
 
 
 def operators(k: Any, x: Any) -> Any:
-    return pick([lambda: x[:, ::-1], lambda: x[:, ::2, :], lambda: x[:, :2] * 2 - 1, lambda: abs(x) / (x * x + 1)])()
+    return build_one([lambda: x[:, ::-1], lambda: x[:, ::2, :], lambda: x[:, :2] * 2 - 1, lambda: abs(x) / (x * x + 1)])
 
 
 def recurrent(k: Any, x: Any) -> Any:
@@ -149,13 +153,13 @@ def recurrent(k: Any, x: Any) -> Any:
 
 
 def attention(k: Any, x: Any) -> Any:
-    layer = pick(
+    layer = build_one(
         [
             lambda: k.layers.MultiHeadAttention(number(1, 3), number(2, 4), value_dim=pick([None, 3]), use_bias=flag()),
             lambda: k.layers.Attention(use_scale=flag(), score_mode=pick(["dot", "concat"])),
             lambda: k.layers.AdditiveAttention(use_scale=flag()),
         ]
-    )()
+    )
     inputs = [x, x] if isinstance(layer, k.layers.MultiHeadAttention) else [[x, x]]
     return layer(*inputs, use_causal_mask=flag())
 

@@ -451,7 +451,7 @@ def test_the_debugger_measures_layers_and_keeps_denied_ops_in_float():
     assert 15 < min(layer["snr_db"] for layer in debugger.layer_statistics.values()) < 80
     path = scratch_path(".tflite")
     path.write_bytes(debugger.get_nondebug_quantized_model())
-    assert {types[1] for types in tflite_files.operand_types(path, "CONV_2D")} == {"FLOAT32"}
+    assert {types[1] for types in tflite_files.operand_types(path, "CONV_2D")} == {"float32"}
 
 
 def test_an_official_default_can_be_read_and_set_without_a_warning():

@@ -179,3 +179,12 @@ def test_an_unrolled_backward_layer_is_masked_as_keras_masks_it(k):
     layer = k.layers.Bidirectional(k.layers.GRU(3, return_sequences=True, unroll=True))
     model = k.Sequential([k.Input((5,), dtype="int32"), k.layers.Embedding(9, 4, mask_zero=True), layer])
     check(model, saved(model), np.array([[3, 1, 4, 0, 0]], np.int32))
+
+
+def test_an_input_that_names_an_inner_layer_is_refused():
+    def edit(model):
+        model["config"]["input_layers"] = model["config"]["output_layers"]
+        return model
+
+    x = keras.Input([3])
+    assert "no input layer" in refusal(rewritten(saved(keras.Model(x, keras.layers.Dense(2)(x))), edit))

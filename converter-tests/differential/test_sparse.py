@@ -104,3 +104,22 @@ def test_greedy_ctc(merge_repeated, blank):
 
     also = [[normal(7, 2, 3), np.int32([7, 4])]]
     check(function, normal(20, 3, 3), np.int32([20, 0, 11]), shapes=[[None, None, 3], [None]], also=also)
+
+
+@pytest.mark.parametrize("inner", [(), (2,)], ids=str)
+def test_a_function_mapped_over_ragged_rows(inner):
+    def model(values, lengths):
+        rows = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        return tf.map_fn(lambda row: tf.reduce_sum(tf.exp(row)), rows, fn_output_signature=tf.float32)
+
+    runs = [[normal(sum(lengths), *inner), np.int64(lengths)] for lengths in ([2, 0, 3], [1, 4, 2, 0], [1])]
+    check(model, *runs[0], shapes=[[None, *inner], [None]], also=runs[1:])
+
+
+def test_a_mapped_function_that_gives_ragged_rows():
+    def model(x):
+        rows = tf.map_fn(lambda row: row[row > 0], x, fn_output_signature=tf.RaggedTensorSpec([None], tf.float32, 0))
+        return rows.values, rows.row_splits
+
+    x = np.float32([[1, -2, 3], [-1, -1, -1], [4, 5, 6]])
+    check(model, x, shapes=[[None, 3]], also=[[x[::-1]], [x[:1]]])

@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
-from . import _runtimes
 from ._converter import TFLiteConverter
 from ._functions import convert, diff, inspect
 
@@ -97,6 +94,8 @@ class QuantizationDebugger:
         writer.writerows({"tensor_name": name, **row} for name, row in self.layer_statistics.items())
 
     def _save_samples(self, folder: Path) -> None:
+        import numpy as np
+
         names = self._converter.get_input_arrays()
         for number, sample in enumerate(self._dataset()):
             arrays = sample if isinstance(sample, Mapping) else dict(zip(names, sample, strict=True))
@@ -106,5 +105,7 @@ class QuantizationDebugger:
 def __getattr__(name: str) -> Any:
     """What goes with the interpreter comes from the runtime that is installed."""
     if name in ("load_delegate", "OpResolverType"):
+        from . import _runtimes
+
         return getattr(sys.modules[_runtimes.interpreter_class().__module__], name)
     raise AttributeError(f"module 'tf2lite.experimental' has no attribute '{name}'")

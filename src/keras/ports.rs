@@ -313,6 +313,13 @@ impl<'a> Part<'a> {
         lower_tensorflow_op: LowerTensorFlowOp,
     ) -> Result<(DType, Vec<i64>)> {
         let before = self.model.part(&[], std::slice::from_ref(&layer.name))?;
+        ensure!(
+            before
+                .inputs
+                .iter()
+                .all(|(_, tensor)| matches!(self.layer_of(*tensor).kind, Kind::Input)),
+            "one of the model's inputs is no input layer\nsave or download the model again"
+        );
         let module = before.import(
             &before.input_ports(lower_tensorflow_op)?,
             lower_tensorflow_op,

@@ -4,7 +4,7 @@
 //! `values` and `shape`. The lowerings work on the entries, and never build the dense tensor.
 
 mod ctc;
-mod ragged;
+pub(in crate::legalize) mod ragged;
 
 use super::prelude::*;
 use super::scatter::{counts, invert_permutation};

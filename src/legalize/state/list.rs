@@ -31,6 +31,8 @@ pub struct List {
     /// The type of the elements, as declared.
     element: Type,
     content: Content,
+    /// Whether TensorFlow holds it as a vector of variants, and not behind a list's handle.
+    is_vector: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,9 +56,13 @@ pub struct Concatenation {
 impl List {
     /// A list of `len` elements that are not written yet.
     pub fn reserve(b: &Builder, element: Type, len: Value) -> Result<List> {
-        if element.dtype == DType::Variant {
-            unsupported!("a list of lists has no dense form");
-        }
+        // What the variants hold shows at the first write.
+        let element = if element.dtype == DType::Variant {
+            Type::unranked(DType::Variant)
+        } else {
+            element
+        };
+
         let known_len = b.fact(len).int();
         ensure!(
             known_len.is_none_or(|len| len >= 0),
@@ -67,7 +73,11 @@ impl List {
             Some(len @ 0..=MOST_SEPARATE) => Content::Separate(vec![None; len as usize]),
             _ => Content::Unwritten { len },
         };
-        Ok(List { element, content })
+        Ok(List {
+            element,
+            content,
+            is_vector: false,
+        })
     }
 
     /// A list of the rows of `buffer`.
@@ -77,12 +87,52 @@ impl List {
             "a scalar cannot be split into a list"
         );
         let content = Content::Dense(Dense::even(buffer));
-        Ok(List { element, content })
+        Ok(List {
+            element,
+            content,
+            is_vector: false,
+        })
+    }
+
+    /// A list of the rows of a ragged tensor.
+    pub fn from_splits(b: &mut Builder, values: Value, splits: Value) -> Result<List> {
+        let content = Content::Dense(Dense::ragged(b, values, splits)?);
+        Ok(List {
+            element: Type::unranked(b.dtype(values)),
+            content,
+            is_vector: false,
+        })
+    }
+
+    pub fn as_vector(&self, is_vector: bool) -> List {
+        List {
+            is_vector,
+            ..self.clone()
+        }
+    }
+
+    pub fn is_vector(&self) -> bool {
+        self.is_vector
+    }
+
+    /// A list of variants takes the dtype of what they hold.
+    fn holding(&self, dtype: DType) -> List {
+        match self.dtype() {
+            DType::Variant => List {
+                element: Type::unranked(dtype),
+                ..self.clone()
+            },
+            _ => self.clone(),
+        }
     }
 
     pub fn of_values(element: Type, values: Vec<Value>) -> List {
         let content = Content::Separate(values.into_iter().map(Some).collect());
-        List { element, content }
+        List {
+            element,
+            content,
+            is_vector: false,
+        }
     }
 
     /// Adds what an op says of the elements' shape.
@@ -90,7 +140,7 @@ impl List {
         let merged = self.element.merge(element);
         List {
             element: merged.unwrap_or_else(|| self.element.clone()),
-            content: self.content.clone(),
+            ..self.clone()
         }
     }
 
@@ -98,7 +148,7 @@ impl List {
     pub fn join(&self, other: &List) -> Option<List> {
         Some(List {
             element: self.element.join(&other.element)?,
-            content: self.content.clone(),
+            ..self.clone()
         })
     }
 
@@ -106,6 +156,7 @@ impl List {
         List {
             element: self.element.clone(),
             content,
+            is_vector: self.is_vector,
         }
     }
 
@@ -175,11 +226,12 @@ impl List {
 
     /// This portable list in a form that [covers](Self::covers) `layout`, which may be of another graph.
     pub fn covering(&self, b: &mut Builder, layout: &Layout) -> Result<List> {
-        let dense = match &self.content {
+        let list = self.holding(layout.element.dtype);
+        let dense = match &list.content {
             Content::Dense(dense) => dense.tracking(b, &layout.uneven)?,
-            _ => self.blank(b, layout)?,
+            _ => list.blank(b, layout)?,
         };
-        Ok(self.with_dense(dense))
+        Ok(list.with_dense(dense))
     }
 
     /// A buffer for a list without content. An extent that nothing here tells is 1, and a write widens it.
@@ -307,6 +359,9 @@ impl List {
 impl List {
     /// `grows` lets an index past the end lengthen the list.
     pub fn set(&self, b: &mut Builder, index: Value, value: Value, grows: bool) -> Result<List> {
+        if self.dtype() == DType::Variant && b.dtype(value) != DType::Variant {
+            return self.holding(b.dtype(value)).set(b, index, value, grows);
+        }
         ensure!(
             self.element.merge(b.ty(value)).is_some(),
             "a list of {} cannot hold {}",

@@ -21,7 +21,7 @@ pub(super) fn rows() -> Vec<Lowering> {
         structural("TensorListSetItem", set_item),
         structural("TensorListPushBack", push_back),
         structural("TensorListPopBack", pop_back),
-        structural("TensorListStack", stack),
+        structural("TensorListStack", stack).ignoring(&["num_elements"]),
         structural("TensorListGather", gather),
         structural("TensorListConcat TensorListConcatV2", concat).ignoring(&["element_shape"]),
         structural("TensorListSplit", split),
@@ -40,6 +40,9 @@ fn reserve(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 }
 
 fn empty(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    if holds_variants(n)? {
+        unsupported!("a list of lists has no dense form");
+    }
     let [shape, _max_num_elements] = s.tensors(n.items()?)?;
     let zero = s.b.int(0);
     let element = element_type(&s.b, shape, n.attr("element_dtype")?);
@@ -47,6 +50,10 @@ fn empty(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 }
 
 fn from_tensor(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    if holds_variants(n)? {
+        let rows = as_list(n.all_items().first())?;
+        return one_list(rows.as_vector(false));
+    }
     let [rows, shape] = s.tensors(n.items()?)?;
     let element = element_type(&s.b, shape, s.b.dtype(rows));
     one_list(List::from_tensor(&s.b, element, rows)?)
@@ -54,11 +61,17 @@ fn from_tensor(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn get_item(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (list, [index, shape]) = operands(s, n)?;
+    if holds_variants(n)? {
+        return one_tensor(list.get(&mut s.b, index)?);
+    }
     let list = with_element_shape(&s.b, &list, shape);
     one_tensor(list.get(&mut s.b, index)?)
 }
 
 fn set_item(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
+    if let [_, _, Item::List(_)] = n.all_items() {
+        unsupported!("a list of lists has no dense form");
+    }
     let (list, [index, value]) = operands(s, n)?;
     let grows = n.flag("resize_if_index_out_of_bounds")?;
     one_list(list.set(&mut s.b, index, value, grows)?)
@@ -77,6 +90,9 @@ fn pop_back(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
 
 fn stack(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (list, [shape]) = operands(s, n)?;
+    if holds_variants(n)? {
+        return one_list(list.as_vector(true));
+    }
     let list = with_element_shape(&s.b, &list, shape);
     let stacked = list.stack(&mut s.b)?;
 
@@ -145,6 +161,11 @@ fn element_shape(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     let (list, []) = operands(s, n)?;
     let shape = list.element_shape(&mut s.b);
     one_tensor(s.b.cast(shape, n.attr("shape_type")?)?)
+}
+
+/// The shape that such a node states is the variant's, not that of the row inside.
+fn holds_variants(n: &Node) -> Result<bool> {
+    Ok(n.attr_or("element_dtype", DType::F32)? == DType::Variant)
 }
 
 /// The list, and the tensors after it.

@@ -8,6 +8,7 @@ mod arrays;
 mod list;
 mod lists;
 mod optimizers;
+mod ragged_rows;
 mod stacks;
 mod tables;
 mod variables;
@@ -27,7 +28,13 @@ use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(super) fn list_rows() -> Vec<Lowering> {
-    [lists::rows(), arrays::rows(), stacks::rows()].concat()
+    [
+        lists::rows(),
+        arrays::rows(),
+        ragged_rows::rows(),
+        stacks::rows(),
+    ]
+    .concat()
 }
 
 /// What shows only once the whole model has been seen. A model is lowered again until this stops changing.

@@ -16,7 +16,7 @@ pub fn rows() -> Vec<Lowering> {
     ]
 }
 
-fn splits_from_lengths(b: &mut Builder, lengths: Value) -> Result<Value> {
+pub(in crate::legalize) fn splits_from_lengths(b: &mut Builder, lengths: Value) -> Result<Value> {
     let from_zero = b.pad(lengths, &[[1, 0]])?;
     let axis = b.int(0);
     b.apply(Code::Cumsum, &[from_zero, axis])

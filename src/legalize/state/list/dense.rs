@@ -42,6 +42,37 @@ impl Dense {
         }
     }
 
+    /// The rows of `values` that lie between `splits`.
+    pub fn ragged(b: &mut Builder, values: Value, splits: Value) -> Result<Dense> {
+        let splits = b.narrow_indices(splits)?;
+        let split_count = b.dim(splits, 0)?;
+        let count = b.sub(split_count, 1)?;
+        let rows = b.iota(count)?;
+        let next_rows = b.add(rows, 1)?;
+        let starts = b.gather(splits, rows, 0)?;
+        let ends = b.gather(splits, next_rows, 0)?;
+        let lengths = b.sub(ends, starts)?;
+
+        // Every row may be empty, but the buffer's are not, and they read one value past the last.
+        let with_zero = b.pad(lengths, &[[0, 1]])?;
+        let longest = b.reduce(Code::ReduceMax, with_zero, &[0], false)?;
+        let width = b.maximum(longest, 1)?;
+        let mut amounts = vec![[0, 0]; b.rank(values)?];
+        ensure!(!amounts.is_empty(), "a scalar has no rows");
+        amounts[0] = [0, 1];
+        let padded = b.pad(values, &amounts)?;
+
+        let columns = b.iota(width)?;
+        let starts = b.expand_dims(starts, 1)?;
+        let places = b.add(starts, columns)?;
+        let value_count = b.dim(values, 0)?;
+        let places = b.minimum(places, value_count)?;
+        Ok(Dense {
+            buffer: b.gather(padded, places, 0)?,
+            uneven: BTreeMap::from([(FIRST_ELEMENT_AXIS, b.add(lengths, 1)?)]),
+        })
+    }
+
     /// Nothing is written yet. `extents` are those of the buffer.
     pub fn blank(
         b: &mut Builder,
