@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tflite_files
 from consumers import micro
-from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save, save_data
+from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save, save_data, tf2lite
 
 INF, NAN, LARGEST = np.inf, np.nan, np.finfo(np.float32).max
 m = tf.math
@@ -291,3 +292,13 @@ def test_unstacking_many_pieces_that_are_empty_only_at_run_time(has_rank, axis, 
     for x in runs:
         pieces = {str(i): piece for i, piece in enumerate(unstack(x))}
         compare(converted.path, [(None, {"0": x})], [pieces])
+
+
+def test_a_select_that_lacks_an_operand_causes_no_panic():
+    def drop_operand(model):
+        for op in tflite_files.ops_named(model, "SELECT") + tflite_files.ops_named(model, "SELECT_V2"):
+            op.inputs = op.inputs[:2]
+
+    whole = convert(*freeze(lambda x: tf.sign(1 / tf.where(x > 0, x, tf.sin(x))), normal(4))).path
+    done = tf2lite("convert", tflite_files.edited(whole, drop_operand), "-o", whole)
+    assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr

@@ -49,9 +49,13 @@ impl Survey {
         let contents = contents::analyze(module);
         let attention = attention::analyze(module, &contents);
         let rounds = |graph: &Graph| {
-            graph
-                .ops()
-                .any(|op| op.code == Code::Dequantize && graph.as_constant(op.inputs[0]).is_none())
+            graph.ops().any(|op| {
+                op.code == Code::Dequantize
+                    && op
+                        .inputs
+                        .iter()
+                        .any(|&input| graph.as_constant(input).is_none())
+            })
         };
         Survey {
             contents,
@@ -139,7 +143,9 @@ fn substitute(graph: &mut Graph, id: OpId, result: Value) {
 }
 
 fn producer(graph: &Graph, value: Value) -> Option<&Op> {
-    graph.producer(value).map(|id| graph.op(id).as_ref())
+    let op = graph.op(graph.producer(value)?);
+    // An opaque op may even lack operands.
+    (!op.is_opaque()).then_some(op)
 }
 
 /// A constant, also one that is stored in float16.

@@ -223,6 +223,7 @@ fn result_of(graph: &Graph, op: &Op, known: &GraphContents) -> Contents {
     };
     match op.code {
         Dequantize => Contents::any(Cause::Never),
+        Cast | Mul | Sub if op.is_opaque() => Contents::any(Cause::Distant),
         Cast if graph.dtype(op.inputs[0]) == DType::Bool => operand(0).within(0.0, 1.0),
         Cast if graph.dtype(op.inputs[0]).is_float() => operand(0).may_be_infinite(Cause::Accident),
         Cast => Contents::any(Cause::Never),
@@ -311,16 +312,21 @@ fn copy(graph: &Graph, op: &Op, operands: &[Value], known: &GraphContents) -> Co
 
 /// `x` in a safe divisor such as `x == 0 ? 1 : x`.
 fn chosen_unless_zero(graph: &Graph, op: &Op) -> Option<Value> {
-    if !matches!(op.code, Code::Select | Code::SelectV2) || op.inputs[1] == op.inputs[2] {
+    let (Code::Select | Code::SelectV2, &[condition, if_true, if_false]) =
+        (op.code, &op.inputs[..])
+    else {
         return None;
-    }
-    let test = producer(graph, op.inputs[0])?;
+    };
+    let test = producer(graph, condition).filter(|_| if_true != if_false)?;
+    let [tested, bound] = test.inputs[..] else {
+        return None;
+    };
     let chosen = match test.code {
-        Code::NotEqual | Code::Greater | Code::Less => op.inputs[1],
-        Code::Equal | Code::LessEqual | Code::GreaterEqual => op.inputs[2],
+        Code::NotEqual | Code::Greater | Code::Less => if_true,
+        Code::Equal | Code::LessEqual | Code::GreaterEqual => if_false,
         _ => return None,
     };
-    (test.inputs[0] == chosen && number(graph, test.inputs[1]) == Some(0.0)).then_some(chosen)
+    (tested == chosen && number(graph, bound) == Some(0.0)).then_some(chosen)
 }
 
 /// Whether the second operand reduces the first, as in the steps of a softmax.
