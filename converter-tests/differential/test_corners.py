@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tflite_files
 from consumers import micro
-from harness import assert_close, check, check_saved, compare, convert, freeze, normal, save, save_data, tf2lite
+from harness import assert_close, check, check_saved, compare, convert, freeze, normal, refusal, save, save_data
 
 INF, NAN, LARGEST = np.inf, np.nan, np.finfo(np.float32).max
 m = tf.math
@@ -294,11 +294,10 @@ def test_unstacking_many_pieces_that_are_empty_only_at_run_time(has_rank, axis, 
         compare(converted.path, [(None, {"0": x})], [pieces])
 
 
-def test_a_select_that_lacks_an_operand_causes_no_panic():
+def test_a_select_that_lacks_an_operand_is_refused():
     def drop_operand(model):
         for op in tflite_files.ops_named(model, "SELECT") + tflite_files.ops_named(model, "SELECT_V2"):
             op.inputs = op.inputs[:2]
 
     whole = convert(*freeze(lambda x: tf.sign(1 / tf.where(x > 0, x, tf.sin(x))), normal(4))).path
-    done = tf2lite("convert", tflite_files.edited(whole, drop_operand), "-o", whole)
-    assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
+    assert "cannot have 2 operands" in refusal(tflite_files.edited(whole, drop_operand))

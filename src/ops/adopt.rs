@@ -2,9 +2,10 @@
 //! opaque, and stay as the file has them.
 
 use super::verify::check_quantized;
-use super::{Builder, RealOp, Site, known_row};
+use super::{Builder, Class, RealOp, Site, known_row};
 use crate::ir::{Fact, Graph, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
 use crate::schema::Code;
+use anyhow::{Result, ensure};
 
 pub fn adopt(module: &mut Module) {
     for graph in &mut module.graphs {
@@ -12,6 +13,25 @@ pub fn adopt(module: &mut Module) {
             adopt_op(graph, id);
         }
     }
+}
+
+/// Refuses an op that no runtime would take. A layer is left alone, since its kernel may know forms that its row does not.
+pub fn check_operand_counts(module: &Module) -> Result<()> {
+    for op in module.graphs.iter().flat_map(Graph::ops) {
+        let is_simple = matches!(
+            op.code,
+            Code::Pad | Code::Padv2 | Code::MirrorPad | Code::Select | Code::SelectV2
+        );
+        let row = known_row(op.code).filter(|row| row.class != Class::Other || is_simple);
+        let count = op.inputs.len();
+        ensure!(
+            row.is_none_or(|row| row.arity.contains(&count)),
+            "{}: {} cannot have {count} operands\nconvert or download the model again",
+            op.origin,
+            op.code
+        );
+    }
+    Ok(())
 }
 
 fn adopt_op(graph: &mut Graph, id: OpId) {

@@ -38,7 +38,7 @@ mod state;
 mod verify;
 mod work;
 
-pub use adopt::adopt;
+pub use adopt::{adopt, check_operand_counts};
 pub use arithmetic_cost::multiply_adds;
 pub use builder::Builder;
 pub use control::Effects;

@@ -237,6 +237,7 @@ fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Module
         .graphs
         .iter_mut()
         .for_each(|graph| graph.arena_offsets.clear());
+    ops::check_operand_counts(&module)?;
     ops::adopt(&mut module);
     conform::fix_sizes(
         &mut module,
