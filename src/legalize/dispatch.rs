@@ -21,7 +21,7 @@ impl Scope<'_, '_> {
         let lowering = if self.cx.program.library.has_function(&definition.op) {
             Some(registry::direct_call())
         } else {
-            registry::find(&definition.op)
+            registry::find(&definition.op).filter(|_| !super::state::wraps_strings(definition))
         };
 
         let problem = match self.try_lower(lowering, definition, items) {

@@ -15,6 +15,7 @@ mod variables;
 
 pub(super) use list::List;
 pub(super) use optimizers::rows as optimizer_rows;
+pub(super) use ragged_rows::wraps_strings;
 pub(super) use tables::rows as table_rows;
 pub(super) use variables::rows as variable_rows;
 

@@ -20,6 +20,14 @@ pub(super) fn rows() -> Vec<Lowering> {
     ]
 }
 
+/// No list holds strings, so such a node has no lowering, whatever its inputs turn out to be.
+pub fn wraps_strings(node: &tf::Node) -> bool {
+    matches!(
+        &*node.op,
+        "RaggedTensorToVariant" | "RaggedTensorFromVariant"
+    ) && node.attr("Tvalues").ok() == Some(DType::String)
+}
+
 fn wrap(s: &mut Scope, n: &Node) -> Result<Vec<Item>> {
     match (n.flag("batched_input")?, n.all_items()) {
         (false, [row]) => one_tensor(s.tensor(row)?),
