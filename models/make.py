@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-
-import keras
 
 HERE = Path(__file__).resolve().parent
 SIDE = 16

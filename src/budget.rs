@@ -13,7 +13,8 @@ use crate::error::{Error, ErrorKind};
 use crate::progress::Cancellation;
 use anyhow::Result;
 use std::cell::OnceCell;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 const CONSTANT_BYTES: u64 = 512 << 20;

@@ -220,4 +220,5 @@ macro_rules! unsupported {
     ($($message:tt)*) => { return Err($crate::error::error!(Unsupported, $($message)*)) };
 }
 
-pub(crate) use {error, unsupported};
+pub(crate) use error;
+pub(crate) use unsupported;

@@ -1,7 +1,8 @@
 //! The vocabulary of TFLite: op codes, option fields and enums, generated from `schema/`.
 
 use crate::tensor::DType;
-use std::{fmt, marker::PhantomData};
+use std::fmt;
+use std::marker::PhantomData;
 
 pub use generated::*;
 

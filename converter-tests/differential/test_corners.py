@@ -301,3 +301,12 @@ def test_a_select_that_lacks_an_operand_is_refused():
 
     whole = convert(*freeze(lambda x: tf.sign(1 / tf.where(x > 0, x, tf.sin(x))), normal(4))).path
     assert "cannot have 2 operands" in refusal(tflite_files.edited(whole, drop_operand))
+
+
+def test_a_concatenation_with_an_absent_operand_is_refused():
+    def leave_out_operand(model):
+        (op,) = tflite_files.ops_named(model, "CONCATENATION")
+        op.inputs = [op.inputs[0], -1]
+
+    whole = convert(*freeze(lambda x: tf.concat([x, tf.sin(x)], 0), normal(4))).path
+    assert "CONCATENATION lacks operand 1" in refusal(tflite_files.edited(whole, leave_out_operand))

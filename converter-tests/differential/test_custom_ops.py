@@ -150,6 +150,7 @@ def test_an_unknown_op_keeps_every_kind_of_attribute():
     node.attr["sizes"].list.i.extend([1, -2, 300])
     node.attr["names"].list.s.extend([b"a", b"bc"])
     assert "Acme x1" in refusal(write_graph(graph), *flags, "--allow-flex")
+    assert convert(write_graph(graph), *flags, "--flex-ops", "Acme").ops == {"FlexAcme": 1}
     converted = convert(write_graph(graph), *flags, "--allow-custom-ops")
     expected = dict(T=0, big=5 << 32, gain=0.25, label="left", on=True, sizes=[1, -2, 300], names=["a", "bc"])
     assert flexbuffers.Loads(custom_options(converted.path.read_bytes())["Acme"]) == expected

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import harness
+import keras
 import numpy as np
 import pytest
 import runtime
@@ -19,8 +20,6 @@ import tf_keras
 import tflite_files
 from ai_edge_litert.interpreter import Interpreter
 from harness import ROOT, normal, save, scratch_path, write_graph
-
-import keras
 
 DIGITS = str(ROOT / "models/digits")
 IMAGES = np.load(ROOT / "models/digits-calibration.npz")["image"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
-from harness import BINARY, convert, normal, refusal, save, save_data, scratch_path, tf2lite
+from harness import BINARY, ROOT, convert, normal, refusal, save, save_data, scratch_path, tf2lite
 from quantizing import both_ways, fixed, flags_for, snr
 
 KEY = "serving_default"
@@ -401,3 +401,50 @@ def test_a_state_that_grows_starts_from_the_data():
 )
 def test_feedback_that_does_not_fit_is_refused(links, words):
     assert words in refusal(stream(0.9)[1], "--verify", *(f"--feedback={link}" for link in links))
+
+
+# What the verdict is based on.
+
+
+def offset_model():
+    """Its inputs lie around 100, far from any seeded ones."""
+    weights, samples = normal(8, 4), 100 + normal(32, 8)
+    return save(lambda x: {"y": tf.nn.relu(x - 90) @ weights}, samples[:1]), samples
+
+
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_a_calibrated_model_is_verified_on_its_samples(is_piped):
+    source, samples = offset_model()
+    data = save_data(x0=samples, weights_of_samples=np.ones((32, 4), np.float32))
+    flags = ["--quantize", "int8", "--calibration", "/dev/stdin" if is_piped else data, "--verify"]
+    out = scratch_path(".tflite")
+    done = subprocess.run([BINARY, "convert", source, "-o", out, *flags], input=data.read_bytes(), capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+    printed = float(done.stdout.split(b"verified y: ")[1].split()[0])
+    on_samples = figures("verify", source, out, "--data", save_data(x0=samples))["y"]["snr_db"]
+    assert printed == pytest.approx(on_samples, abs=0.1)
+
+
+def test_a_calibrated_model_need_not_be_accurate_on_noise():
+    flags = flags_for("int16x8", ROOT / "models/digits-calibration.npz")
+    verified = convert(ROOT / "models/digits", *flags, "--verify")
+    assert status("verify", ROOT / "models/digits", verified.path) == 1
+
+
+def test_each_output_is_called_what_the_gate_finds():
+    source, samples = offset_model()
+    command = ["verify", source, int8(source, samples).path, "--data", save_data(x0=samples)]
+    assert "y: agrees" in tf2lite(*command).stdout
+    assert "y: differs" in tf2lite(*command, "--min-snr", 90).stdout
+
+
+def test_the_only_input_takes_the_only_array_whatever_its_name():
+    source, samples = offset_model()
+    named = int8(source, samples).path
+    unnamed = save_data(images=samples, label=np.zeros(32, np.int32))
+    assert convert(source, *flags_for("int8", unnamed)).path.read_bytes() == named.read_bytes()
+    assert status("verify", source, named, "--data", unnamed) == 0
+
+    ambiguous = save_data(train=samples, test=samples)
+    assert "no array for input 'x0'" in tf2lite("verify", source, named, "--data", ambiguous).stderr

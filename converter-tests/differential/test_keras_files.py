@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import harness
+import keras
 import keras_models
 import numpy as np
 import pytest
@@ -12,8 +13,6 @@ import runtime
 import tensorflow as tf
 import tf_keras
 from harness import assert_close, convert, normal, refusal, scratch_path
-
-import keras
 
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 

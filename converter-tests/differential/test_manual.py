@@ -57,5 +57,7 @@ def test_every_flag_in_the_manual_exists():
 
 
 def test_the_common_flags_fit_on_a_screen():
-    lines = subprocess.check_output([BINARY, "convert", "-h"], text=True).splitlines()
-    assert len(lines) <= 24 and any("--quantize" in line for line in lines)
+    narrow = os.environ | {"COLUMNS": "80"}
+    lines = subprocess.check_output([BINARY, "convert", "-h"], text=True, env=narrow).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    assert any("--quantize" in line for line in lines)

@@ -82,3 +82,19 @@ def test_an_input_that_is_rewritten_meanwhile_gives_no_file(tmp_path, part):
         file.flush()
         samples.write(save_data(x0=np.ones((4, 8))).read_bytes())
     assert f"{part} has changed" in process.communicate()[1] and process.returncode == 1 and not out.exists()
+
+
+@pytest.mark.parametrize("part", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
+def test_an_input_that_is_cut_short_meanwhile_is_an_error_and_no_signal(tmp_path, part):
+    weights = tf.Variable(normal(256, 256))
+    bias = normal(256, 256)
+    source = save(lambda x: x @ weights @ bias, normal(1, 256), holds=weights)
+    pipe, out = tmp_path / "samples.npz", tmp_path / "m.tflite"
+    os.mkfifo(pipe)
+    command = [BINARY, "convert", source, "-o", out, "--quantize", "int8", "--calibration", pipe]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    with pipe.open("wb") as samples:
+        (source / part).write_bytes(b"")
+        samples.write(save_data(x0=normal(4, 256)).read_bytes())
+    assert f"{part} has changed" in process.communicate()[1]
+    assert process.returncode == 1 and list(tmp_path.iterdir()) == [pipe]

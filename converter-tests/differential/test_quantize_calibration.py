@@ -59,7 +59,7 @@ def test_bad_calibration_data_is_an_error_that_names_the_input():
     x = np.load(CALIBRATION)["image"][:2]
     for arrays in (
         {},
-        {"imgae": x},
+        {"imgae": x, "other": x},
         {"image": x[:0]},
         {"image": x[:, 1:]},
         {"image": x * np.nan},

@@ -1,12 +1,11 @@
 """Random numbers that follow from a seed are TensorFlow's own."""
 
+import keras
 import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
 from harness import check, check_saved, convert, export_keras, freeze, normal, refusal, save
-
-import keras
 
 DRAWS = {
     "uniform": lambda shape, seed: tf.random.stateless_uniform(shape, seed, -2, 3),

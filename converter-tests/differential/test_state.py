@@ -1,11 +1,10 @@
 """Variables that signatures write, and hash tables."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import check_saved, compare, convert, integers, normal, refusal, save, scratch_path, tf2lite
-
-import keras
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)])

@@ -16,13 +16,18 @@ def load(path: Path) -> Any:
     return schema.ModelT.InitFromPackedBuf(bytearray(path.read_bytes()), 0)
 
 
+def saved(model: Any) -> Path:
+    builder, path = flatbuffers.Builder(), scratch_path(".tflite")
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+    return path
+
+
 def edited(path: Path, edit: Callable[[Any], object]) -> Path:
     """A copy of the file, after `edit` has changed its unpacked form."""
-    model, builder, copy = load(path), flatbuffers.Builder(), scratch_path(".tflite")
+    model = load(path)
     edit(model)
-    builder.Finish(model.Pack(builder), b"TFL3")
-    copy.write_bytes(builder.Output())
-    return copy
+    return saved(model)
 
 
 def ops_named(model: Any, name: str, subgraph: int = 0) -> list[Any]:

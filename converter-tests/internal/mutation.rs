@@ -4,6 +4,7 @@
 mod damage;
 mod graphs;
 mod keras;
+mod tflite;
 mod trials;
 
 use super::random::Random;
@@ -11,7 +12,7 @@ use crate::data::Batch;
 use crate::error::{Error, ErrorKind};
 use crate::flexbuffer::Flex;
 use crate::tf::{Located, proto};
-use crate::{Options, Source, Stage, text};
+use crate::{CheckOptions, Options, Quantize, Source, Stage, Target, text};
 use bytes::Bytes;
 use damage::damaged;
 use prost::Message;
@@ -23,6 +24,8 @@ use zip::CompressionMethod;
 
 const LARGEST_SEED: u64 = 64 << 10;
 const LARGEST_STORED_MODEL: u64 = 16 << 20;
+/// An unoptimized build would take minutes to spend the whole budget on an endless loop.
+const SMALL_BUDGET: f64 = 0.002;
 const SEGNET: &str = "models/segnet";
 const SSD: &str = "models/ssd";
 const TEXT_GRAPH: &str = include_str!("mutation/seed.pbtxt");
@@ -100,18 +103,61 @@ fn masked_checksum(bytes: &[u8]) -> u32 {
 
 #[test]
 fn tflite_files() {
+    fuzz(
+        "tflite_files",
+        300,
+        &tflite_seeds(),
+        damaged,
+        convert_tflite,
+    );
+}
+
+#[test]
+fn tflite_structure() {
+    fuzz(
+        "tflite_structure",
+        300,
+        &tflite_seeds(),
+        tflite::mutated,
+        convert_tflite,
+    );
+}
+
+fn tflite_seeds() -> Vec<Vec<u8>> {
     let converted = |source: Source| source.convert(&Options::default()).unwrap().to_bytes();
     let mut seeds = extra_seeds("tflite");
     seeds.push(converted(Source::from_bytes(TEXT_GRAPH.into()).unwrap()));
     for model in [SEGNET, SSD] {
         seeds.push(converted(Source::open(model).unwrap()));
     }
+    seeds
+}
 
-    fuzz("tflite_files", 300, &seeds, damaged, |bytes| {
-        let source = Source::from_bytes(bytes)?;
-        source.graph_text(&Options::default())?;
-        store(&source, &Options::default())
-    });
+/// What else is done with a file follows from its bytes, so that a kept input shows its fault again.
+fn convert_tflite(bytes: Vec<u8>) -> Result<(), Error> {
+    let variant = crc32fast::hash(&bytes) % 8;
+    let source = Source::from_bytes(bytes)?;
+    let mut options = Options::default();
+    source.graph_text(&options)?;
+    match variant {
+        0 => options.quantize = Some(Quantize::Dynamic),
+        1 => {
+            options.target = Some(Target::Micro);
+            options.minimize_arena = true;
+        }
+        2 => return source.inspect(&options).map(drop),
+        3 => {
+            options.budget = Some(SMALL_BUDGET);
+            let check = CheckOptions {
+                numeric: true,
+                source: options,
+                ..CheckOptions::default()
+            };
+            return crate::diff(&source, &source, &check).map(drop);
+        }
+        _ => {}
+    }
+    store(&source, &options)
 }
 
 #[test]

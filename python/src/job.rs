@@ -10,8 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
-use tf2lite::{Array, Calibration, Cancellation, DType, Error};
-use tf2lite::{Options, Phase, Progress};
+use tf2lite::{Array, Calibration, Cancellation, DType, Error, Options, Phase, Progress};
 
 /// How often the calling thread looks for a signal.
 const POLLING: Duration = Duration::from_millis(50);

@@ -10,7 +10,6 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyIterator};
 use std::ffi::OsString;
 use std::path::PathBuf;
-
 use tf2lite::{Error, ErrorKind, Model, Source};
 
 pyo3::create_exception!(

@@ -14,6 +14,7 @@ use crate::ir::Module;
 use crate::pipeline::{self, Options, Stage, Threads, Until, platform_of};
 use crate::progress::Phase;
 use anyhow::Result;
+use std::fmt;
 use std::path::PathBuf;
 
 /// How to compare two models. Start from [`CheckOptions::default`] and set fields.
@@ -42,13 +43,24 @@ pub struct CheckOptions {
     pub max_growth: Option<f64>,
     /// Also writes the comparison to this file, as a page.
     pub html: Option<PathBuf>,
+    pub(crate) samples: Samples,
+}
+
+/// Inputs that a conversion has already read. They serve where there is no `data`.
+#[derive(Clone, Default)]
+pub(crate) struct Samples(pub Vec<Batch>);
+
+impl fmt::Debug for Samples {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} batches", self.0.len())
+    }
 }
 
 impl CheckOptions {
     /// `module` is the first model, whose input media files are made for.
     fn batches(&self, module: &Module, comparison: &mut Comparison) -> Result<Vec<Batch>> {
         let Some(path) = &self.data else {
-            return Ok(Vec::new());
+            return Ok(self.samples.0.clone());
         };
         let preprocessing = pipeline::preprocessing(&self.source, module)?;
         DataFiles::at(path, module, &preprocessing, &mut comparison.warnings)?.read_all()
@@ -66,7 +78,9 @@ impl CheckOptions {
         destinations.writes("--html", self.html.as_deref());
         destinations.check()?;
 
-        let threads = Threads::new(&self.source, sources[0].bytes() + sources[1].bytes())?;
+        let [first, second] = sources;
+        let stamps = first.stamps.joined(&second.stamps);
+        let threads = Threads::new(&self.source, first.bytes() + second.bytes(), stamps)?;
         threads.run(|| {
             self.check_gates()?;
             let models = sources.map(|source| printable(&source.name.to_string_lossy()));
@@ -176,7 +190,7 @@ fn compare_with_source(
         .module;
     let data = Data {
         batches: &options.batches(&legalized, comparison)?,
-        uses_expected_outputs: true,
+        uses_expected_outputs: options.data.is_some(),
         ranks_layers: options.html.is_some(),
         shapes: &[],
         feedback: &options.source.feedback,

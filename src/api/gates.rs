@@ -6,6 +6,22 @@ use crate::error::error;
 use crate::eval::{Figure, Standard};
 use anyhow::{Result, ensure};
 
+/// A bound on each output's figures.
+struct Gate {
+    /// What is said of an output that fails it.
+    fault: String,
+    fails: Box<dyn Fn(&Agreement) -> bool>,
+}
+
+impl Gate {
+    fn new(fault: String, fails: impl Fn(&Agreement) -> bool + 'static) -> Gate {
+        Gate {
+            fault,
+            fails: Box::new(fails),
+        }
+    }
+}
+
 impl CheckOptions {
     pub(super) fn check_gates(&self) -> Result<()> {
         let gates = [
@@ -40,7 +56,7 @@ impl CheckOptions {
         gates.iter().any(Option::is_some)
     }
 
-    pub(super) fn diff_failures(&self, comparison: &Comparison) -> Result<Vec<String>> {
+    pub(super) fn diff_failures(&self, comparison: &mut Comparison) -> Result<Vec<String>> {
         let mut failures = Vec::new();
         let has_gates = !self.only.is_empty() || self.gates_results() || self.max_growth.is_some();
         let changes = comparison.changes.iter();
@@ -62,10 +78,10 @@ impl CheckOptions {
     }
 
     /// An output that no gate covers must be as close as the models' types let it be.
-    pub(super) fn verify_failures(&self, comparison: &Comparison) -> Result<Vec<String>> {
+    pub(super) fn verify_failures(&self, comparison: &mut Comparison) -> Result<Vec<String>> {
         let mut failures = self.result_failures(comparison)?;
         let failed = worst(comparison, |output| {
-            !self.covers(output) && !comparison.agrees(output)
+            output.passes_gates.is_none() && !comparison.agrees(output)
         });
         failures.extend(failed.map(|output| {
             let least_db = comparison.expected_snr_db;
@@ -86,17 +102,32 @@ impl CheckOptions {
             || has_numbers && self.max_accuracy_drop.and(output.accuracy).is_some()
     }
 
-    fn result_failures(&self, comparison: &Comparison) -> Result<Vec<String>> {
+    /// Also notes in each output how it has fared.
+    fn result_failures(&self, comparison: &mut Comparison) -> Result<Vec<String>> {
         self.check_gates_apply(&comparison.outputs)?;
-        let mut failures = Vec::new();
-        let mut gate = |fault: String, fails: &dyn Fn(&Agreement) -> bool| {
-            failures.extend(worst(comparison, fails).map(|output| self.failure(output, &fault)));
-        };
+        let gates = self.result_gates();
+        for output in &mut comparison.outputs {
+            let fails = gates.iter().any(|gate| (gate.fails)(output));
+            if fails || self.covers(output) {
+                output.passes_gates = Some(!fails);
+            }
+        }
 
+        let failure = |gate: &Gate| {
+            let output = worst(comparison, &gate.fails)?;
+            Some(self.failure(output, &gate.fault))
+        };
+        Ok(gates.iter().filter_map(failure).collect())
+    }
+
+    fn result_gates(&self) -> Vec<Gate> {
+        // An output that could not be compared has none of the figures.
+        let is_unrelated = |output: &Agreement| output.snr_db == f64::NEG_INFINITY;
+
+        let mut gates = Vec::new();
         if let Some(least) = self.min_snr_db {
-            gate(format!("is below {least} dB"), &|output| {
-                output.snr_db < least
-            });
+            let fault = format!("is below {least} dB");
+            gates.push(Gate::new(fault, move |output| output.snr_db < least));
         }
         if let Some(least) = self.min_agreement {
             let floor = Standard::Stated {
@@ -104,24 +135,24 @@ impl CheckOptions {
                 agreement: Some(least),
             };
             let fault = format!("agrees less than {}%", 100.0 * least as f32);
-            gate(fault, &|output| output.figure.excess(floor) > 1.0);
+            gates.push(Gate::new(fault, move |output| {
+                output.figure.excess(floor) > 1.0
+            }));
         }
-        // An output that could not be compared has none of the figures.
-        let is_unrelated = |output: &Agreement| output.snr_db == f64::NEG_INFINITY;
         if let Some(most) = self.max_divergence {
-            let diverges = |output: &Agreement| output.kl_divergence.is_some_and(|own| own > most);
-            gate(format!("diverges by more than {most}"), &|output| {
-                is_unrelated(output) || diverges(output)
-            });
+            let fault = format!("diverges by more than {most}");
+            gates.push(Gate::new(fault, move |output| {
+                is_unrelated(output) || output.kl_divergence.is_some_and(|own| own > most)
+            }));
         }
         if let Some(most) = self.max_accuracy_drop {
-            let drops = |[before, after]: [f64; 2]| 100.0 * (before - after) > most + 1e-9;
+            let drops = move |[before, after]: [f64; 2]| 100.0 * (before - after) > most + 1e-9;
             let fault = format!("has lost more than {most} points of accuracy");
-            gate(fault, &|output| {
+            gates.push(Gate::new(fault, move |output| {
                 is_unrelated(output) || output.accuracy.is_some_and(drops)
-            });
+            }));
         }
-        Ok(failures)
+        gates
     }
 
     /// A gate that no output has a figure for would let everything pass.
@@ -151,11 +182,12 @@ impl CheckOptions {
     }
 
     fn failure(&self, output: &Agreement, fault: &str) -> String {
-        let hint = if self.data.is_none() && output.max_error.is_finite() {
-            " on seeded inputs; --data gives real ones"
-        } else {
-            ""
-        };
+        let hint =
+            if self.data.is_none() && self.samples.0.is_empty() && output.max_error.is_finite() {
+                " on seeded inputs; --data gives real ones"
+            } else {
+                ""
+            };
         format!("output {} {fault}: {}{hint}", output.name, output.summary())
     }
 }

@@ -4,19 +4,14 @@ use super::destinations::Destinations;
 use super::source::Form;
 use super::{Model, Report, Source};
 use crate::check::{self, OpCost};
-use crate::conform;
-use crate::error::ErrorKind;
-use crate::error::{Error, error};
+use crate::error::{Error, ErrorKind, error};
 use crate::files::Delivery;
 use crate::ir::Module;
-use crate::kernels::Target;
-use crate::kernels::{Blocked, Obstacle, Platform};
+use crate::kernels::{Blocked, Obstacle, Platform, Target};
 use crate::memory::Memory;
-use crate::pipeline::Original;
-use crate::pipeline::Outcome;
-use crate::pipeline::{self, Options, Threads, Until};
+use crate::pipeline::{self, Options, Original, Outcome, Threads, Until};
 use crate::tf::Outline;
-use crate::tflite;
+use crate::{conform, tflite};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::collections::BTreeMap;
@@ -96,7 +91,7 @@ impl Source {
     /// Describes the model. For a TensorFlow one, that includes whether it converts with `options`.
     pub fn inspect(&self, options: &Options) -> Result<Inspection, Error> {
         let platform = pipeline::platform_of(options).map_err(Error::from_internal)?;
-        let threads = Threads::new(options, self.bytes())?;
+        let threads = self.threads(options)?;
         let mut inspection = match &self.form {
             Form::Tflite(bytes) => threads.run(|| self.inspect_file(bytes, &platform, options))?,
             Form::Original(original) => self.inspect_graph(original, options, &threads)?,
@@ -187,9 +182,7 @@ impl Source {
             memory = memory_of(&outcome.module, options, || {
                 Ok(tflite::write(&outcome.module)?.len())
             });
-            Ok(Model::new(outcome, threads.clone(), self.stamps.clone())?
-                .report()
-                .clone())
+            Ok(Model::new(outcome, threads.clone())?.report().clone())
         });
 
         let outline = threads.run(|| original.outline(&options.tags))?;

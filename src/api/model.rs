@@ -1,8 +1,9 @@
 //! A converted model, and the ways to store it.
 
 use super::Report;
+use crate::data::Batch;
 use crate::error::{Error, error};
-use crate::files::{Delivery, Stamps};
+use crate::files::Delivery;
 use crate::firmware::CArray;
 use crate::pipeline::{Outcome, Threads};
 use crate::tflite::{self, Image};
@@ -17,10 +18,10 @@ pub struct Model {
     report: Report,
     /// As JSON, if it was asked for.
     pub(super) recipe: Option<String>,
+    /// Calibration samples, if they were asked for.
+    pub(super) samples: Vec<Batch>,
     /// Those that converted it, which also compute its weights.
-    threads: Threads,
-    /// The files that its weights are read from.
-    pub(super) inputs: Stamps,
+    pub(super) threads: Threads,
 }
 
 impl fmt::Debug for Model {
@@ -32,11 +33,12 @@ impl fmt::Debug for Model {
 }
 
 impl Model {
-    pub(super) fn new(outcome: Outcome, threads: Threads, inputs: Stamps) -> anyhow::Result<Model> {
+    pub(super) fn new(outcome: Outcome, threads: Threads) -> anyhow::Result<Model> {
         let Outcome {
             module,
             diagnostics,
             quantized,
+            samples,
             mut timings,
         } = outcome;
         let (image, mut report) = rayon::join(
@@ -58,8 +60,8 @@ impl Model {
             image,
             report,
             recipe: quantized.recipe.map(|recipe| recipe.to_json()),
+            samples,
             threads,
-            inputs,
         })
     }
 
@@ -84,17 +86,16 @@ impl Model {
                 |mut pipe| image.write_in_order(&mut pipe),
             )?)
         })?;
-        self.inputs.check_unchanged()?;
         others.commit()
     }
 
     /// Streams the file to `writer`.
     pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
         let written = self.image.write_in_order(&mut writer);
+        self.threads.inputs.check_unchanged()?;
         written
             .context("cannot write the model")
-            .map_err(Error::from_internal)?;
-        self.inputs.check_unchanged()
+            .map_err(Error::from_internal)
     }
 
     /// The model as C++ for TensorFlow Lite for Microcontrollers, to be saved at `path`, such as `model.cc`. It fails
@@ -112,11 +113,19 @@ impl Model {
     }
 
     /// The whole file in memory.
+    ///
+    /// # Panics
+    ///
+    /// If an input file was cut short while it was read. [`write_to`](Self::write_to) returns an error instead.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.image.len() as usize);
         self.image
             .write_in_order(&mut bytes)
             .expect("writing to memory cannot fail");
+        assert!(
+            !self.threads.inputs.have_lost_content(),
+            "an input file has been cut short"
+        );
         bytes
     }
 }

@@ -1,5 +1,6 @@
 //! A whole conversion, as the command makes it: from a source to checked files.
 
+use super::checks::Samples;
 use super::destinations::Destinations;
 use super::source::Form;
 use super::{CheckOptions, Model, Source};
@@ -29,7 +30,7 @@ pub struct Outputs {
     pub recipe: Option<PathBuf>,
     /// Runs the model against its unoptimized source first, and writes it only if they agree.
     pub verify: bool,
-    /// The inputs, and perhaps the expected outputs, to verify on. By default they are seeded.
+    /// The inputs, and perhaps the expected outputs, to verify on. By default it runs on seeded inputs, and then on any calibration samples.
     pub data: Option<PathBuf>,
 }
 
@@ -65,17 +66,13 @@ impl Source {
         let extras = Extras {
             recipe: outputs.recipe.is_some(),
             layer_effects: outputs.html.is_some(),
+            samples: outputs.verify && outputs.data.is_none(),
         };
-        let model = self.convert(&Options {
+        let mut model = self.convert(&Options {
             extras,
             ..options.clone()
         })?;
-        if outputs.recipe.is_some() && model.recipe.is_none() {
-            return Err(Error::new(
-                ErrorKind::InvalidOptions,
-                "--save-recipe needs --quantize",
-            ));
-        }
+        check_has_extras(&model, outputs)?;
         let c_array = outputs
             .c_array
             .as_ref()
@@ -83,12 +80,6 @@ impl Source {
             .transpose()?;
         if let Some(array) = &c_array {
             array.check_header_path()?;
-        }
-        if outputs.html.is_some() && model.report().accuracy.is_none() {
-            return Err(Error::new(
-                ErrorKind::InvalidOptions,
-                "--html needs --calibration\n`tf2lite verify --html` measures the other modes",
-            ));
         }
 
         let begin = |phase| {
@@ -100,7 +91,7 @@ impl Source {
         let mut verified = Comparison::default();
         if outputs.verify {
             begin(Phase::Verifying)?;
-            let outcome = self.verify_model(&model, options, outputs);
+            let outcome = self.verify_model(&mut model, options, outputs);
             // The page tells why verification fails.
             if let (Err(_), Some(page), Some(accuracy)) =
                 (&outcome, &outputs.html, &model.report().accuracy)
@@ -194,7 +185,7 @@ impl Source {
 
     fn verify_model(
         &self,
-        model: &Model,
+        model: &mut Model,
         options: &Options,
         outputs: &Outputs,
     ) -> Result<Comparison, Error> {
@@ -202,23 +193,51 @@ impl Source {
             progress: None,
             ..options.clone()
         };
-        let check = CheckOptions {
+        let mut check = CheckOptions {
             source,
             data: outputs.data.clone(),
             ..CheckOptions::default()
         };
-        let comparison = super::verify(self, &Source::from_bytes(model.to_bytes())?, &check)?;
-        let Some(failure) = comparison.failures.first() else {
-            return Ok(comparison);
-        };
-
-        let mut problem = diagnostic!(FailsVerification, "the model fails --verify: {failure}");
-        if let Some(layer) = &comparison.first_divergence {
-            problem.message += &format!("\nit parts from its source at {layer}");
-            problem = problem.about(layer);
+        let mut bytes = Vec::new();
+        model.write_to(&mut bytes)?;
+        let file = Source::from_bytes(bytes)?;
+        let comparison = super::verify(self, &file, &check)?;
+        if model.samples.is_empty() {
+            return passed(comparison);
         }
-        Err(problem.error(ErrorKind::Unsupported))
+
+        // Seeded inputs try other sizes, so they must run. But they may rightly lie outside the calibrated ranges, unless the user has stated those.
+        let has_broken_output = comparison.worst_snr_db() == f64::NEG_INFINITY;
+        if has_broken_output || !options.input_ranges.is_empty() {
+            passed(comparison)?;
+        }
+        check.samples = Samples(std::mem::take(&mut model.samples));
+        passed(super::verify(self, &file, &check)?)
     }
+}
+
+fn passed(comparison: Comparison) -> Result<Comparison, Error> {
+    let Some(failure) = comparison.failures.first() else {
+        return Ok(comparison);
+    };
+    let mut problem = diagnostic!(FailsVerification, "the model fails --verify: {failure}");
+    if let Some(layer) = &comparison.first_divergence {
+        problem.message += &format!("\nit parts from its source at {layer}");
+        problem = problem.about(layer);
+    }
+    Err(problem.error(ErrorKind::Unsupported))
+}
+
+/// Only some conversions make a recipe or a page.
+fn check_has_extras(model: &Model, outputs: &Outputs) -> Result<(), Error> {
+    let problem = if outputs.recipe.is_some() && model.recipe.is_none() {
+        "--save-recipe needs --quantize"
+    } else if outputs.html.is_some() && model.report().accuracy.is_none() {
+        "--html needs --calibration\n`tf2lite verify --html` measures the other modes"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::InvalidOptions, problem))
 }
 
 fn save_together(model: &Model, c_array: Option<&CArray>, outputs: &Outputs) -> Result<(), Error> {
@@ -236,6 +255,7 @@ fn save_together(model: &Model, c_array: Option<&CArray>, outputs: &Outputs) -> 
     match &outputs.model {
         Some(path) => model.save_with(path, delivery),
         None => model
+            .threads
             .inputs
             .check_unchanged()
             .and_then(|()| delivery.commit()),

@@ -5,8 +5,7 @@ use crate::diagnostic::diagnostic;
 use crate::error::{Error, ErrorKind, kind_of};
 use crate::ir::Module;
 use crate::metadata::{self, Request};
-use crate::pipeline::Original;
-use crate::pipeline::{self, Input, Options, Outcome, Stage, Threads, Until};
+use crate::pipeline::{self, Input, Options, Original, Outcome, Stage, Threads, Until};
 use crate::tflite::{self, Contents};
 use crate::{files, text};
 use anyhow::{Context, Result};
@@ -42,11 +41,11 @@ impl fmt::Debug for Source {
 
 impl Source {
     /// Opens a SavedModel's folder, the folder above a single versioned export, or a model's file. The form is told by
-    /// content. The files are mapped, not read, and must not change while the source or a model made from it is in use.
+    /// content. The files are mapped, not read, and it is an error if they change while the source or a model made from it is in use.
     pub fn open(path: impl AsRef<Path>) -> Result<Source, Error> {
         let open = |path: &Path| {
             let file = Original::main_file(path)?;
-            let mut stamps = files::Stamps::default();
+            let mut stamps = files::Stamps::new();
             stamps.add(&file);
             let source = Source::new(path.into(), files::map(&file)?, file)?;
             if let Form::Original(original) = &source.form {
@@ -75,7 +74,7 @@ impl Source {
         Ok(Source {
             name,
             form,
-            stamps: files::Stamps::default(),
+            stamps: files::Stamps::new(),
         })
     }
 
@@ -87,6 +86,11 @@ impl Source {
         };
         // A source from memory or from a pipe has no stamps.
         self.stamps.bytes().max(main.len() as u64)
+    }
+
+    /// Those of a job that reads this source alone.
+    pub(super) fn threads(&self, options: &Options) -> Result<Threads, Error> {
+        Threads::new(options, self.bytes(), self.stamps.clone())
     }
 
     /// Whether `path` is one of the source's own files, which storing a model there would destroy.
@@ -101,7 +105,7 @@ impl Source {
 
     /// Converts the graph. The weights are not computed until the [`Model`] is stored.
     pub fn convert(&self, options: &Options) -> Result<Model, Error> {
-        let threads = Threads::new(options, self.bytes())?;
+        let threads = self.threads(options)?;
         threads.run(|| self.model(options, &threads))
     }
 
@@ -116,13 +120,13 @@ impl Source {
     }
 
     fn dump_until(&self, options: &Options, until: Until) -> Result<String, Error> {
-        Threads::new(options, self.bytes())?
+        self.threads(options)?
             .run(|| Ok(text::print(&self.run(options, until)?.module)))
     }
 
     /// The text of the `.tflite` file that this source is, or converts to. It too is for people to read.
     pub fn graph_text(&self, options: &Options) -> Result<String, Error> {
-        let threads = Threads::new(options, self.bytes())?;
+        let threads = self.threads(options)?;
         threads.run(|| {
             Ok(text::print(
                 &self.as_file(options, &threads)?.contents.module,
@@ -186,7 +190,7 @@ impl Source {
         } else if let Some(described) = described {
             metadata::check_carried(&described, &outcome.module)?;
         }
-        Model::new(outcome, threads.clone(), self.stamps.clone())
+        Model::new(outcome, threads.clone())
     }
 
     /// The source's own module, if `converted` has task metadata from it.

@@ -4,7 +4,6 @@ use super::{Agreement, Change, Comparison, plot};
 use crate::error::Error;
 use crate::eval::ratio_text;
 use crate::files;
-
 use std::path::Path;
 
 /// Longer tables are cut, so that the page stays usable for any model.

@@ -87,7 +87,8 @@ impl Memory {
         let y = |bytes: u64| BOTTOM - HEIGHT * bytes as f64 / top as f64;
         let mut shapes = String::new();
         for bytes in (0..=GRIDLINES).map(|line| top * line / GRIDLINES) {
-            let (y, kilobytes) = (y(bytes), bytes as f64 / 1e3);
+            let y = y(bytes);
+            let kilobytes = bytes as f64 / 1e3;
             shapes += &format!(
                 "<line x1=\"{LEFT}\" x2=\"900\" y1=\"{y:.1}\" y2=\"{y:.1}\"/><text x=\"0\" y=\"{y:.1}\" dy=\"4\">{kilobytes:.1} kB</text>\n"
             );
@@ -96,7 +97,8 @@ impl Memory {
         let width = WIDTH / bars.len() as f64;
         for (index, step) in bars.into_iter().enumerate() {
             let class = if step.bytes == top { "peak" } else { "" };
-            let (x, y) = (LEFT + width * index as f64, y(step.bytes));
+            let x = LEFT + width * index as f64;
+            let y = y(step.bytes);
             let title = escape(&format!(
                 "{} '{}': {} bytes",
                 step.op, step.name, step.bytes

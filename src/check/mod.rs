@@ -68,6 +68,11 @@ impl Comparison {
             <= 1.0
     }
 
+    /// The gates decide for an output that any applies to, and [`agrees`](Self::agrees) for the others.
+    pub fn accepts(&self, output: &Agreement) -> bool {
+        output.passes_gates.unwrap_or_else(|| self.agrees(output))
+    }
+
     /// The layers whose effect on the outputs is known, the most harmful first.
     pub fn layers_by_effect(&self) -> Vec<&Agreement> {
         let mut layers: Vec<_> = self
@@ -182,6 +187,8 @@ pub struct Agreement {
     pub cosine: Option<f64>,
     /// For a layer, if a page was asked for: the ratio in decibels that the outputs would have with its own error alone.
     pub effect_db: Option<f64>,
+    /// For an output that a gate applies to: whether it passes all such gates.
+    pub passes_gates: Option<bool>,
     pub(crate) figure: Figure,
 }
 
@@ -199,6 +206,7 @@ impl Agreement {
             accuracy: figure.classes.and_then(|classes| classes.accuracy),
             cosine: figure.cosine,
             effect_db: None,
+            passes_gates: None,
             figure,
         }
     }

@@ -191,7 +191,7 @@ fn print_results(comparison: &Comparison) {
     }
     for output in &comparison.outputs {
         let name = &output.name;
-        let verdict = if comparison.agrees(output) {
+        let verdict = if comparison.accepts(output) {
             "agrees"
         } else {
             "differs"
@@ -206,7 +206,7 @@ fn print_results(comparison: &Comparison) {
         let differs = comparison
             .outputs
             .iter()
-            .any(|output| !comparison.agrees(output));
+            .any(|output| !comparison.accepts(output));
         let event = if differs {
             "the models part"
         } else {

@@ -42,7 +42,7 @@ pub struct Arguments {
     /// Run the result against the unoptimized source, and write nothing if they differ
     #[arg(long)]
     verify: bool,
-    /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs]
+    /// Inputs, and perhaps expected outputs, for --verify [default: seeded inputs, and any calibration samples]
     #[arg(long, value_name = "FILE.npz", requires = "verify")]
     data: Option<PathBuf>,
     #[command(flatten)]

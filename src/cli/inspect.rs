@@ -3,8 +3,7 @@
 use super::flags::SourceFlags;
 use super::summary;
 use super::terminal::say;
-use crate::Memory;
-use crate::{Error, Format, Inspection, Obstacle, OpCost, Source};
+use crate::{Error, Format, Inspection, Memory, Obstacle, OpCost, Source};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]

@@ -36,7 +36,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
     /// How many threads to use [default: one per core]
-    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(long, global = true, value_name = "N", hide_short_help = true, display_order = 900, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
 }
 

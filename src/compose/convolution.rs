@@ -5,9 +5,11 @@
 
 mod composed;
 mod general;
+mod planes;
 mod transposed;
 
 pub use general::General;
+pub use planes::Planes;
 pub use transposed::{transposed, transposed_in_any_rank};
 
 use super::prelude::*;

@@ -1,7 +1,6 @@
 //! A variable that lives in the runtime, behind VAR_HANDLE, READ_VARIABLE and ASSIGN_VARIABLE.
 
-use crate::ir::{Graph, Module, OpId, Origin};
-use crate::ir::{Type, Value, attrs};
+use crate::ir::{Graph, Module, OpId, Origin, Type, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::DType;

@@ -187,8 +187,12 @@ fn refine(graph: &mut Graph, id: OpId, op: &Op) -> Result<()> {
     // A small integer result may become a constant, which later shapes depend on.
     let is_settled =
         |&output: &Value| graph.ty(output).shape().is_some() && !graph.dtype(output).is_integer();
-    if op.outputs.iter().all(is_settled) || ops::known_row(op.code).is_none() {
+    if ops::known_row(op.code).is_none() {
         return Ok(());
+    }
+    if op.outputs.iter().all(is_settled) {
+        // A file may fix the sizes of a result that in truth follow an input's.
+        return ops::check_against_row(graph, op);
     }
 
     let inputs: Vec<_> = op

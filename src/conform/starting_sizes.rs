@@ -3,11 +3,10 @@
 //! Most apps allocate a model as it is stored, before they resize it. Sizes of 1 do not get past a pooling or a split into
 //! frames, so larger ones are tried, the smallest first, until every tensor has elements.
 
-use rustc_hash::FxHashMap;
-
 use super::sizes::propagate;
 use crate::ir::{Dim, Graph, Module, Value};
 use crate::ops::{self, Site};
+use rustc_hash::FxHashMap;
 
 const LARGEST_POWER: u32 = 10;
 /// Each trial infers the whole graph again.

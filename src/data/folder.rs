@@ -1,10 +1,11 @@
 //! The files that a path to data stands for.
 
 use super::media::{self, MediaReader, Preprocessing};
+use super::names::name_lone_array;
 use super::{Batch, Batches, Columns};
 use crate::diagnostic::Diagnostic;
 use crate::error::error;
-use crate::ir::Module;
+use crate::ir::{Entry, Module};
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,6 +19,8 @@ pub struct DataFiles {
     /// `None` for arrays.
     media: Option<Arc<MediaReader>>,
     is_folder: bool,
+    /// The model's signature, if it has only one.
+    entry: Option<Entry>,
 }
 
 impl DataFiles {
@@ -55,6 +58,10 @@ impl DataFiles {
             files: candidates.into(),
             media,
             is_folder,
+            entry: match &module.entries[..] {
+                [only] => Some(only.clone()),
+                _ => None,
+            },
         })
     }
 
@@ -65,7 +72,7 @@ impl DataFiles {
             let file = &own.files[position];
             let columns = match &own.media {
                 Some(reader) => reader.read(file).map(Columns::from),
-                None => Columns::open(file),
+                None => Columns::open(file).map(|columns| Columns(own.named(columns.0))),
             };
             if own.is_folder {
                 columns.with_context(|| file.display().to_string())
@@ -79,11 +86,18 @@ impl DataFiles {
         let read = |file: &PathBuf| {
             let batch = match &self.media {
                 Some(reader) => reader.read(file),
-                None => Batch::read(file),
+                None => Batch::read(file).map(|batch| Batch(self.named(batch.0))),
             };
             batch.with_context(|| file.display().to_string())
         };
         self.files.iter().map(read).collect()
+    }
+
+    fn named<T>(&self, mut arrays: Vec<(String, T)>) -> Vec<(String, T)> {
+        if let Some(entry) = &self.entry {
+            name_lone_array(&mut arrays, entry);
+        }
+        arrays
     }
 }
 

@@ -97,3 +97,26 @@ fn find_input<'a, T>(arrays: &'a [(String, T)], entry: &Entry, name: &str) -> Op
     let position = called(arrays, spellings(entry, INPUT_PREFIX, name)).next()?;
     Some(&arrays[position].1)
 }
+
+/// Gives the only input its array, whatever that is called, if no other array could be meant.
+pub fn name_lone_array<T>(arrays: &mut [(String, T)], entry: &Entry) {
+    let [input] = &entry.inputs[..] else {
+        return;
+    };
+    if input_array(arrays, entry, 0).is_ok() {
+        return;
+    }
+    let results: Vec<_> = entry
+        .outputs
+        .iter()
+        .flat_map(|output| result_arrays(arrays, entry, output))
+        .collect();
+    let could_be_input = |&position: &usize| {
+        let name = &arrays[position].0;
+        !results.contains(&position) && !is_labels(name, entry) && !is_marked_as_result(name)
+    };
+    let candidates: Vec<_> = (0..arrays.len()).filter(could_be_input).collect();
+    if let [only] = candidates[..] {
+        arrays[only].0 = format!("{INPUT_PREFIX}{input}");
+    }
+}

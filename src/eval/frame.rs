@@ -3,7 +3,6 @@
 use super::{Evaluator, Observer};
 use crate::budget;
 use crate::ir::{Graph, Op, Value};
-
 use crate::tensor::{DType, Quantization, Tensor};
 use anyhow::{Context, Result};
 

@@ -1,15 +1,11 @@
 //! Runs a module's graphs op by op, and keeps what lasts from one run to the next.
 
 use super::frame::{Frame, as_real, as_stored};
-use super::in_place;
 use super::resources::Resources;
-use super::steppers;
-use super::{Evaluator, Observer, Random, custom, hybrid, integer, lasts};
+use super::{Evaluator, Observer, Random, custom, hybrid, in_place, integer, lasts, steppers};
 use crate::budget;
-use crate::ir::DECOMPOSITION_SUBGRAPH_INDEX;
-use crate::ir::{Graph, Op, Value};
-use crate::ops::{self, lstm};
-use crate::ops::{Class, Work};
+use crate::ir::{DECOMPOSITION_SUBGRAPH_INDEX, Graph, Op, Value};
+use crate::ops::{self, Class, Work, lstm};
 use crate::schema::Code;
 use crate::schema::keys::*;
 use crate::tensor::Tensor;
@@ -17,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
 const MAX_DEPTH: usize = 200;
+/// What it costs to check an op's operands and to pass on its results, however small they are.
+const STEPS_PER_OP: u64 = 2;
 
 /// What a model keeps from one run to the next. By default it is freshly loaded.
 #[derive(Clone, Default)]
@@ -134,7 +132,7 @@ impl<'e> Session<'e> {
                 let written = new.map(Tensor::len).sum();
                 (results, written)
             };
-        self.spend(1 + work.steps(written as u64))?;
+        self.spend(STEPS_PER_OP + work.steps(written as u64))?;
         Ok(results)
     }
 

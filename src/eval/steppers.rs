@@ -1,18 +1,22 @@
 //! The recurrent builtins of older models, which take one step a call: SVDF and LSTM. They run on real numbers.
 
-use std::ops::Range;
-
-use anyhow::{Context, Result, bail, ensure};
-
 use crate::error::unsupported;
 use crate::ir::{Attrs, attrs};
 use crate::ops::{self, activate};
 use crate::schema::keys::{CELL_CLIP, FUSED_ACTIVATION_FUNCTION, PROJ_CLIP, RANK};
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Span, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+use std::ops::Range;
 
 /// The LSTM's operands. Each group has those of the input, forget, cell and output gate; the cell gate has no peephole.
 mod lstm {
+    /// The order of the gates among the weights and biases.
+    pub const INPUT_GATE: usize = 0;
+    pub const FORGET_GATE: usize = 1;
+    pub const CELL_GATE: usize = 2;
+    pub const OUTPUT_GATE: usize = 3;
+
     pub const INPUT_WEIGHTS: usize = 1;
     pub const RECURRENT_WEIGHTS: usize = 5;
     pub const PEEPHOLES: [Option<usize>; 4] = [Some(9), Some(10), None, Some(11)];
@@ -155,12 +159,12 @@ impl Lstm<'_> {
         let cell = self.operand(lstm::CELL_STATE)?;
         let sigmoid =
             |gate, cell: &Tensor| apply(Code::Logistic, attrs![], &[&self.gate(gate, cell)?]);
-        let kept_share = sigmoid(1, cell)?;
+        let kept_share = sigmoid(lstm::FORGET_GATE, cell)?;
         let new_share = match self.optional(lstm::INPUT_WEIGHTS) {
-            Some(_) => sigmoid(0, cell)?,
+            Some(_) => sigmoid(lstm::INPUT_GATE, cell)?,
             None => combine(Code::Sub, &Tensor::scalar(1f32), &kept_share)?,
         };
-        let candidate = squash(&self.gate(2, cell)?, activation)?;
+        let candidate = squash(&self.gate(lstm::CELL_GATE, cell)?, activation)?;
         let cell = combine(
             Code::Add,
             &combine(Code::Mul, &kept_share, cell)?,
@@ -168,7 +172,11 @@ impl Lstm<'_> {
         )?;
         let cell = clipped(cell, self.attrs.get(CELL_CLIP))?;
 
-        let mut output = combine(Code::Mul, &sigmoid(3, &cell)?, &squash(&cell, activation)?)?;
+        let mut output = combine(
+            Code::Mul,
+            &sigmoid(lstm::OUTPUT_GATE, &cell)?,
+            &squash(&cell, activation)?,
+        )?;
         if let Some(projection) = self.optional(lstm::PROJECTION) {
             let projected = plus_optional(
                 dense(&output, projection)?,

@@ -1,8 +1,7 @@
 //! The text of the two C++ files. The array's file includes nothing, so it compiles whatever the header is called.
 
 use super::DETECTION;
-use crate::ir::ETHOS_U;
-use crate::ir::{Graph, Module, Value};
+use crate::ir::{ETHOS_U, Graph, Module, Value};
 use crate::kernels::Target;
 use crate::schema::Code;
 use crate::tflite::Opcode;

@@ -1,7 +1,8 @@
 //! Where an op came from, for messages and tensor names.
 
 use crate::error::printable;
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::Arc;
 
 /// A node of the source model, and the chain of calls that led to it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -126,7 +126,7 @@ const GROUPS: &[Group] = &[
     ("Images", layers::image::rows),
     ("Sound", layers::audio::rows),
     ("Categories", layers::categorical::rows),
-    ("Only for training", layers::training::rows),
+    ("Dropout, augmentation and masking", layers::training::rows),
     ("Arithmetic and logic", functions::elementwise::rows),
     ("Reductions", functions::reduction::rows),
     ("Shapes", functions::shape::rows),

@@ -5,8 +5,7 @@
 use super::table::{Entry, Table, when};
 use super::{Device, Usage};
 use crate::ir::DETECTION;
-use crate::ops::Limit;
-use crate::ops::{axis_index, lstm};
+use crate::ops::{Limit, axis_index, lstm};
 use crate::schema::Code::{self, *};
 use crate::schema::Numbered;
 use crate::schema::keys::*;

@@ -5,10 +5,8 @@ mod detection;
 
 use super::table::{Entry, Table, fine_sum, when};
 use super::{Device, Usage};
-use crate::ir::DETECTION;
-use crate::ir::ETHOS_U;
-use crate::ops::Limit;
-use crate::ops::{Roles, lstm};
+use crate::ir::{DETECTION, ETHOS_U};
+use crate::ops::{Limit, Roles, lstm};
 use crate::schema::Activation;
 use crate::schema::Code::*;
 use crate::schema::keys::*;

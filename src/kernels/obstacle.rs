@@ -1,8 +1,7 @@
 //! The verdict on a whole model: which ops do not run on a platform, why, and what to do.
 
-use super::Target;
 use super::usage::usages;
-use super::{Platform, Quirk, Release, Usage};
+use super::{Platform, Quirk, Release, Target, Usage};
 use crate::diagnostic::{Diagnostic, diagnostic};
 use crate::error::{ErrorKind, printable};
 use crate::ir::{Module, Op, Type};

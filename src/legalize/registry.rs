@@ -123,7 +123,7 @@ const FAMILIES: &[Family] = &[
 static LOWERINGS: LazyLock<FxHashMap<&str, Lowering>> = LazyLock::new(|| {
     let mut lowerings = FxHashMap::default();
     for lowering in FAMILIES.iter().flat_map(|(_, rows)| rows()) {
-        for op in lowering.ops.split(' ') {
+        for op in lowering.ops.split_whitespace() {
             let earlier = lowerings.insert(op, lowering);
             assert!(earlier.is_none(), "{op} has two lowerings");
         }
@@ -146,7 +146,7 @@ pub fn supported_ops() -> Vec<(&'static str, Vec<&'static str>)> {
     for &(title, rows) in FAMILIES {
         let mut ops = Vec::new();
         for lowering in rows() {
-            ops.extend(lowering.ops.split(' '));
+            ops.extend(lowering.ops.split_whitespace());
         }
         ops.sort_unstable();
         families.push((title, ops));

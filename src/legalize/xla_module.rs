@@ -1,8 +1,5 @@
 //! XlaCallModule, the one op that holds a whole JAX program. `stablehlo` lowers it.
 
-use anyhow::{Context as _, Result};
-use bytes::Bytes;
-
 use super::node::Node;
 use super::registry::{Lowering, structural};
 use super::{Context, Item, Scope};
@@ -12,6 +9,8 @@ use crate::ops::Builder;
 use crate::stablehlo::{self, Host, Program};
 use crate::tensor::DType;
 use crate::tf::FunctionRef;
+use anyhow::{Context as _, Result};
+use bytes::Bytes;
 
 /// Those of the calling convention that TensorFlow itself takes.
 const VERSIONS: std::ops::RangeInclusive<i64> = 4..=10;

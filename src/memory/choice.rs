@@ -3,15 +3,13 @@
 //! Pieces lower the peak, but each costs records that last, and stripes repeat work. For one limit on the peak, a walk
 //! along the ops finds the ways to stay below it that no other beats in both costs. That is done for a range of limits.
 
-use std::ops::Range;
-
-use rayon::prelude::*;
-
 use super::copier::Copier;
 use super::schedule::Schedule;
 use super::{groups, stripes};
 use crate::ir::Graph;
 use crate::ops::multiply_adds;
+use rayon::prelude::*;
+use std::ops::Range;
 
 /// Of the model's multiply-adds.
 const MOST_EXTRA_WORK: f64 = 0.25;

@@ -1,12 +1,10 @@
 //! Builds a graph from another, op by op or in pieces.
 
-use std::ops::Range;
-
-use rustc_hash::FxHashMap;
-
 use crate::ir::{Attrs, Dim, Fact, Graph, Op, OpId, Type, Value, attrs};
 use crate::schema::Code;
 use crate::tensor::Tensor;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// Micro's CONCATENATION takes no more.
 pub const MOST_JOINED: usize = 10;

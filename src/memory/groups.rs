@@ -3,9 +3,6 @@
 //! That repeats no work, but the whole input stays alive, and joining the groups takes room for the result twice. So it
 //! pays where a wide layer is followed by a stride or a pooling. Liberis and Lane, "Pex" (2022).
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use super::choice::{Cut, Offer};
 use super::copier::{Copier, MOST_JOINED, with_extent};
 use super::schedule::{Schedule, bytes_of};
@@ -13,6 +10,8 @@ use super::{estimate, is_activation, sharing};
 use crate::ir::{Fact, Graph, Op, Value};
 use crate::schema::Code;
 use crate::tensor::{Quantization, Span};
+use std::ops::Range;
+use std::sync::Arc;
 
 const MOST_OPS: usize = 8;
 

@@ -2,8 +2,7 @@
 
 use super::{count, stored_bytes};
 use crate::flexbuffer::Flex;
-use crate::ir::DETECTION;
-use crate::ir::{CUSTOM_OPTIONS, Graph, Op, Value};
+use crate::ir::{CUSTOM_OPTIONS, DETECTION, Graph, Op, Value};
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, ADJ_Y};
 use crate::tensor::DType;

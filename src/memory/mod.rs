@@ -18,16 +18,15 @@ mod sharing;
 mod stripes;
 mod timeline;
 
-use anyhow::Result;
-use rayon::prelude::*;
-
 use crate::diagnostic::diagnostic;
 use crate::error::ErrorKind;
 use crate::ir::{Graph, Module, Value};
 use crate::tensor::DType;
+use anyhow::Result;
 use choice::Choice;
 pub use estimate::{arena_bytes, variables};
 pub use profile::{ArenaStep, ArenaTensor, Memory};
+use rayon::prelude::*;
 use schedule::Schedule;
 
 /// Micro keeps sizes and offsets in an `int`.

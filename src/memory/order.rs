@@ -4,15 +4,13 @@
 //! set, only that with the lowest peak is continued, as in Liberis and Lane, "Neural networks on microcontrollers: saving
 //! memory at inference via operator reordering" (2019). Of the sets of one size only the best few are, to keep this linear.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::hash::BuildHasher;
-use std::rc::Rc;
-
-use rustc_hash::{FxBuildHasher, FxHashSet};
-
 use super::schedule::{Schedule, Step, distinct_operands};
 use crate::ir::{Module, Value};
 use crate::ops::{Effects, Purity};
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
+use std::rc::Rc;
 
 /// The sets that are continued, times the ops of the graph.
 const MOST_STATES: usize = 40_000;

@@ -4,14 +4,12 @@
 //! the search is over orders: a few that suit stripes, and then changes to the best, which move a cluster that ends at the
 //! top to an earlier turn. Buffers that Micro places itself, such as scratch space, take part so that they find a gap.
 
-use std::cmp::Reverse;
-
-use anyhow::Result;
-
 use super::block::Block;
 use super::estimate::Inventory;
 use super::sharing::{self, Member};
 use crate::ir::{Module, Value};
+use anyhow::Result;
+use std::cmp::Reverse;
 
 /// The placements of a buffer that are spent on changes to the best order.
 const EFFORT: usize = 40_000;

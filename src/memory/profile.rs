@@ -1,14 +1,12 @@
 //! What a model takes on TFLite Micro, for people to read.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use anyhow::Result;
-use serde::Serialize;
-
 use super::block::{self, Buffer};
 use super::estimate::{self, Inventory};
 use crate::ir::{Graph, Module, Value};
+use anyhow::Result;
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 /// The memory that a model takes on TFLite Micro with the reference kernels.
 #[derive(Clone, Debug, Serialize)]

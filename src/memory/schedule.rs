@@ -1,9 +1,8 @@
 //! A graph's ops in one order, and how many bytes of tensors are alive at each.
 
-use std::sync::Arc;
-
 use super::{aligned, is_activation, kernels, sharing, stored_bytes};
 use crate::ir::{Graph, Op, Value};
+use std::sync::Arc;
 
 pub struct Schedule<'g> {
     pub graph: &'g Graph,

@@ -4,14 +4,13 @@
 //! part within its concatenation. Also, an elementwise op can write over an operand that nothing needs any more. Tensors
 //! that share in these ways form a cluster, in which each has a fixed place.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-
 use super::block::Buffer;
 use super::{ALIGNMENT, count, is_activation, stored_bytes};
 use crate::ir::{Graph, Op, Value};
 use crate::ops::axis_index;
 use crate::schema::Code;
 use crate::schema::keys::AXIS;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Two clusters are compared member by member before an op in place joins them.
 const MOST_PAIRS: usize = 1 << 14;
@@ -121,21 +120,21 @@ pub fn clusters(graph: &Graph, buffers: &[(Value, Buffer)]) -> Vec<Vec<Member>> 
         outermost: FxHashMap::default(),
         enclosed: FxHashSet::default(),
     };
+    // Nothing has checked an opaque op's shapes.
+    let known_ops = || graph.ops().filter(|op| !op.is_opaque());
+    for op in known_ops().filter(|op| is_reshape(op)) {
+        sharing.reshape(op);
+    }
     // A slice that is a part of a join gains more from lying there than from lying in its source.
-    graph
-        .ops()
-        .filter(|op| is_reshape(op))
-        .for_each(|op| sharing.reshape(op));
-    graph
-        .ops()
-        .filter(|op| is_plain_join(graph, op))
-        .for_each(|op| sharing.join(op));
-    for op in graph.ops() {
+    for op in known_ops().filter(|op| is_plain_join(graph, op)) {
+        sharing.join(op);
+    }
+    for op in known_ops() {
         if let Some(start) = run_start(graph, op) {
             sharing.enclose(op.output(), op.inputs[0], start);
         }
     }
-    for op in graph.ops() {
+    for op in known_ops() {
         replaceable_operands(graph, op).any(|operand| sharing.replace(operand, op.output()));
     }
 

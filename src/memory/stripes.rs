@@ -10,12 +10,11 @@ mod rows;
 
 use std::ops::Range;
 
+use super::schedule::Schedule;
+use crate::ir::{Op, Value};
 pub use emit::emit;
 pub use forecast::Offers;
 use rows::{Piece, RowRule, Rows};
-
-use super::schedule::Schedule;
-use crate::ir::{Op, Value};
 
 #[derive(Clone, Copy)]
 pub struct Cut {

@@ -1,11 +1,12 @@
 //! Checks a file's ops against the rows. Those that a row describes fully become ops like any other. The rest are marked
 //! opaque, and stay as the file has them.
 
+use super::row::{Results, Row};
 use super::verify::check_quantized;
-use super::{Builder, Class, RealOp, Site, known_row};
-use crate::ir::{Fact, Graph, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
+use super::{Builder, RealOp, Site, fold, known_row};
+use crate::ir::{Fact, Graph, INTERMEDIATES, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
 use crate::schema::Code;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 pub fn adopt(module: &mut Module) {
     for graph in &mut module.graphs {
@@ -15,22 +16,42 @@ pub fn adopt(module: &mut Module) {
     }
 }
 
-/// Refuses an op that no runtime would take. A layer is left alone, since its kernel may know forms that its row does not.
+/// Refuses an op that no runtime would take. So a pass may rely on the operands and the result that an op's row requires,
+/// even if the op is opaque.
 pub fn check_operand_counts(module: &Module) -> Result<()> {
-    for op in module.graphs.iter().flat_map(Graph::ops) {
-        let is_simple = matches!(
-            op.code,
-            Code::Pad | Code::Padv2 | Code::MirrorPad | Code::Select | Code::SelectV2
-        );
-        let row = known_row(op.code).filter(|row| row.class != Class::Other || is_simple);
-        let count = op.inputs.len();
-        ensure!(
-            row.is_none_or(|row| row.arity.contains(&count)),
-            "{}: {} cannot have {count} operands\nconvert or download the model again",
-            op.origin,
-            op.code
-        );
+    for graph in &module.graphs {
+        for op in graph.ops() {
+            if let Err(fault) = check_counts(graph, op) {
+                bail!(
+                    "{}: {fault}\nconvert or download the model again",
+                    op.origin
+                );
+            }
+        }
     }
+    Ok(())
+}
+
+fn check_counts(graph: &Graph, op: &Op) -> Result<()> {
+    let Some(row) = known_row(op.code) else {
+        return Ok(());
+    };
+    row.check_arity(&Site::of(graph, op))?;
+
+    let results = op
+        .outputs
+        .len()
+        .saturating_sub(op.attrs.get(INTERMEDIATES) as usize);
+    let has_wrong_results = match row.infer {
+        Some(Results::One(_)) => results != 1,
+        Some(Results::Several(_)) => results == 0,
+        None => false,
+    };
+    ensure!(
+        !has_wrong_results,
+        "{} cannot have {results} results",
+        op.code
+    );
     Ok(())
 }
 
@@ -94,7 +115,10 @@ fn inferred_facts(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
         .iter()
         .map(|fact| fact.ty.dtype)
         .eq(site.outputs.iter().map(|ty| ty.dtype));
-    if !has_declared_dtypes || row.exceeded_limit(&site).is_some() {
+    if !has_declared_dtypes
+        || row.exceeded_limit(&site).is_some()
+        || !fits_row_when_folded(row, &site)
+    {
         return None;
     }
     Some(
@@ -104,6 +128,21 @@ fn inferred_facts(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
             .map(|(fact, declared)| combined(fact, declared))
             .collect(),
     )
+}
+
+/// An operand such as an axis may be computed, and yet known. The row checks it only once it is a constant.
+fn fits_row_when_folded(row: &Row, site: &Site) -> bool {
+    let folded = |fact: &Fact| match &fact.partial {
+        Some(elements) => fold::fact_from(&fact.ty, Some(elements.clone())),
+        None => fact.clone(),
+    };
+    let facts: Vec<_> = site.inputs.iter().map(|fact| fact.map(folded)).collect();
+    let site = Site {
+        attrs: site.attrs,
+        inputs: facts.iter().map(Option::as_ref).collect(),
+        outputs: site.outputs.clone(),
+    };
+    row.infer(&site).is_ok()
 }
 
 fn combined(inferred: &Fact, declared: &Type) -> Fact {

@@ -8,7 +8,8 @@ use super::{Site, axis_index};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::AXIS;
-use crate::tensor::{DType::*, Element, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Element, Tensor};
 use anyhow::{Result, ensure};
 
 // The operands of FILL.

@@ -1,8 +1,7 @@
 //! Works out at conversion time whatever can be known of an op's results.
 
-use super::Work;
 use super::row::{Class, Elements, Purity, Row};
-use super::{Site, elementwise};
+use super::{Site, Work, elementwise};
 use crate::budget;
 use crate::error::{ErrorKind, kind_of};
 use crate::ir::{Attrs, Fact, MAX_TRACKED_ELEMENTS, Type};
@@ -56,7 +55,7 @@ fn partial_results(row: &Row, site: &Site) -> Option<Vec<Elements>> {
     }
 }
 
-fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
+pub(super) fn fact_from(ty: &Type, partial: Option<Elements>) -> Fact {
     let known: Option<Vec<i64>> = partial
         .as_ref()
         .and_then(|elements| elements.iter().map(|e| (*e)?.value()).collect());

@@ -12,7 +12,8 @@ use crate::error::unsupported;
 use crate::ir::Type;
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, BATCH_DIMS};
-use crate::tensor::{DType::*, Tensor, row_major_strides};
+use crate::tensor::DType::*;
+use crate::tensor::{Tensor, row_major_strides};
 use anyhow::{Context, Result, bail, ensure};
 
 // The operands of GATHER and GATHER_ND.

@@ -8,7 +8,8 @@ use super::{Site, axis_index};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::AXIS;
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::{Context, Result};
 
 pub fn rows() -> Vec<Row> {

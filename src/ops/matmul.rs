@@ -11,7 +11,8 @@ use super::{Site, broadcast_dims};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, ADJ_Y, KEEP_NUM_DIMS};
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
 

@@ -7,7 +7,8 @@ use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::{ALPHA, BETA, BIAS, BLOCK_SIZE, RADIUS};
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 
 /// The least norm that L2_NORMALIZATION divides by.

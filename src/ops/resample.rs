@@ -12,7 +12,8 @@ use super::shapes::may_equal;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::{ALIGN_CORNERS, HALF_PIXEL_CENTERS};
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 
 const IMAGE: usize = 0;

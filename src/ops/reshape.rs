@@ -9,7 +9,8 @@ use crate::error::unsupported;
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
 use crate::schema::keys::{OUT_TYPE, SQUEEZE_DIMS};
-use crate::tensor::{DType::*, Tensor, check_rank};
+use crate::tensor::DType::*;
+use crate::tensor::{Tensor, check_rank};
 use anyhow::{Result, ensure};
 
 const INPUT: usize = 0;

@@ -51,7 +51,7 @@ pub(super) type Elements = Vec<Option<Dim>>;
 
 pub struct Row {
     pub code: Code,
-    /// Operands past the least number may be absent.
+    /// Operands past the least number may be absent, unless all of them are data.
     pub arity: RangeInclusive<usize>,
     /// The operands that hold the data, as opposed to shapes, axes and indices. They share one dtype.
     pub data: Range<usize>,
@@ -235,13 +235,22 @@ impl Row {
     }
 
     pub fn check_arity(&self, site: &Site) -> Result<()> {
-        let has_required = (0..*self.arity.start()).all(|index| site.has(index));
+        let count = site.arity();
         ensure!(
-            self.arity.contains(&site.arity()) && has_required,
-            "{} cannot take {} operands",
-            self.code,
-            site.arity()
+            self.arity.contains(&count),
+            "{} cannot have {count} operands",
+            self.code
         );
+
+        let takes_a_list = self.data.end == MANY;
+        let required = if takes_a_list {
+            count
+        } else {
+            *self.arity.start()
+        };
+        for index in 0..required {
+            ensure!(site.has(index), "{} lacks operand {index}", self.code);
+        }
         Ok(())
     }
 

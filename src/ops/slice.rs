@@ -14,7 +14,8 @@ use super::operands::same_rank_type;
 use super::row::{Class, Limit, Row, version_if};
 use crate::ir::{Dim, Type};
 use crate::schema::Code;
-use crate::tensor::{DType::*, Span, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Span, Tensor};
 use anyhow::{Result, ensure};
 
 /// In all but the newest runtimes. A strided slice's new axes count too.

@@ -56,7 +56,11 @@ fn check_op(module: &Module, graph: &Graph, op: &Op, is_defined: &[bool]) -> Res
         op.callees().all(|(_, callee)| callee < module.graphs.len()),
         "it runs a graph that does not exist"
     );
+    check_against_row(graph, op)
+}
 
+/// Its operands must suit it, and give the results that it has.
+pub fn check_against_row(graph: &Graph, op: &Op) -> Result<()> {
     if op.is_opaque() {
         Ok(())
     } else if graph.is_quantized(op) {

@@ -1,8 +1,7 @@
 //! Moves elementwise ops ahead of data movement, to where they fuse or let two reshapes meet.
 
 use super::layer::Layer;
-use super::operands::SAFE_RANK;
-use super::operands::is_reshape;
+use super::operands::{SAFE_RANK, is_reshape};
 use super::pattern::{is_elementwise, require};
 use super::reshapes::permutation;
 use super::rewriter::{Rule, rules};

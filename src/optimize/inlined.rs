@@ -4,14 +4,13 @@
 //! differ between releases. So the rule asks only for the outline, a few ranges with arithmetic in each, and then
 //! evaluates the ops on a fine grid.
 
-use rustc_hash::FxHashMap;
-
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
 use crate::ir::{Op, Value};
 use crate::ops::{self, Builder};
 use crate::schema::Code;
 use crate::tensor::Tensor;
+use rustc_hash::FxHashMap;
 
 pub const RULES: &[Rule] = rules![erfc: SelectV2];
 

@@ -1,11 +1,9 @@
 //! Recognises normalizations that exporters spell out, and shortens those that have no builtin.
 
-use super::operands::is_reshape;
-use super::operands::{SAFE_RANK, equivalent_orders};
+use super::operands::{SAFE_RANK, equivalent_orders, is_reshape};
 use super::pattern::{both_orders, is_near, require};
 use super::rewriter::{Rule, rules};
-use crate::ir::Dim;
-use crate::ir::{Op, Value, attrs};
+use crate::ir::{Dim, Op, Value, attrs};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::schema::keys::{BETA, KEEP_DIMS};

@@ -1,11 +1,10 @@
 //! Reads a variable once between writes.
 
-use rustc_hash::FxHashMap;
-
 use crate::ir::{Graph, Op, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
 use crate::schema::keys::{CONTAINER, SHARED_NAME};
+use rustc_hash::FxHashMap;
 
 /// Returns whether any read was dropped.
 pub fn merge_reads(graph: &mut Graph, effects: &Effects) -> bool {

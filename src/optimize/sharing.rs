@@ -1,7 +1,6 @@
 //! Computes equal values once.
 
-use crate::ir::Module;
-use crate::ir::{Attrs, Graph, Op, Value};
+use crate::ir::{Attrs, Graph, Module, Op, Value};
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization};

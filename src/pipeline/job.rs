@@ -2,17 +2,15 @@
 
 use super::{Options, platform};
 use crate::conform::Findings;
-use crate::error::error;
-use crate::kernels::Target;
-use anyhow::ensure;
-
+use crate::data::Batch;
 use crate::diagnostic::Diagnostic;
+use crate::error::error;
 use crate::ir::Module;
-use crate::kernels::Platform;
+use crate::kernels::{Platform, Target};
 use crate::optimize::{Optimizer, Steps};
 use crate::progress::Monitor;
 use crate::quantize::{self};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::time::{Duration, Instant};
 
 pub struct Job<'a> {
@@ -28,6 +26,8 @@ pub struct Job<'a> {
     pub diagnostics: Vec<Diagnostic>,
     pub findings: Findings,
     pub quantized: quantize::Findings,
+    /// Calibration samples, if the options ask for them.
+    pub samples: Vec<Batch>,
     pub timings: Timings,
 }
 
@@ -36,6 +36,8 @@ pub struct Outcome {
     pub module: Module,
     pub diagnostics: Vec<Diagnostic>,
     pub quantized: quantize::Findings,
+    /// Calibration samples, if the options ask for them.
+    pub samples: Vec<Batch>,
     pub timings: Timings,
 }
 
@@ -66,6 +68,7 @@ impl<'a> Job<'a> {
             diagnostics: Vec::new(),
             findings: Findings::default(),
             quantized: Default::default(),
+            samples: Vec::new(),
             timings,
         })
     }
@@ -75,6 +78,7 @@ impl<'a> Job<'a> {
             module,
             diagnostics: self.diagnostics,
             quantized: self.quantized,
+            samples: self.samples,
             timings: self.timings,
         }
     }

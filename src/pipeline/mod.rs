@@ -10,6 +10,7 @@ mod platform;
 mod recipe;
 mod sequel;
 mod single_entry;
+mod tflite_file;
 mod threads;
 
 pub use calibration::{Array, Calibration, Normalization, preprocessing};

@@ -98,11 +98,13 @@ pub struct Options {
     pub(crate) extras: Extras,
 }
 
-/// What the quantizer works out only for a caller who will store it.
+/// What the quantizer gives only to a caller who will use it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extras {
     pub recipe: bool,
     pub layer_effects: bool,
+    /// The first calibration samples, to verify on.
+    pub samples: bool,
 }
 
 impl Options {

@@ -1,9 +1,8 @@
 //! A model in the form that its framework has saved, before any front end has read it.
 
 use crate::compose::ports::SIGNATURE_KEY;
-use crate::keras;
-use crate::stablehlo;
 use crate::tf::{self, Located, Outline};
+use crate::{keras, stablehlo};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use std::path::{Path, PathBuf};

@@ -8,10 +8,9 @@ use crate::diagnostic::diagnostic;
 use crate::error::{error, listed};
 use crate::ir::Module;
 use crate::kernels::Platform;
-use crate::memory;
 use crate::progress::Phase;
 use crate::tensor::DType;
-use crate::{metadata, ops, quantize, tflite};
+use crate::{memory, metadata, ops, quantize, tflite};
 use anyhow::{Context, Result};
 
 struct Pass {
@@ -226,7 +225,10 @@ fn check_floats(module: &mut Module, job: &mut Job) -> Result<()> {
 fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
     let samples = job.options.calibration.as_ref();
     let samples = samples.map(|own| own.source(module, job.options, &mut job.diagnostics));
-    let samples = samples.transpose()?;
+    let mut samples = samples.transpose()?;
+    if let Some(samples) = &mut samples {
+        samples.is_kept = job.options.extras.samples;
+    }
     let context = quantize::Context {
         settings: &job.quantization,
         platform: &job.platform,
@@ -239,6 +241,10 @@ fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
         },
     };
     job.quantized = quantize::quantize(module, &context, &mut job.diagnostics)?;
+
+    if let Some(samples) = samples.filter(|samples| samples.is_kept) {
+        job.samples = samples.opening()?;
+    }
     Ok(())
 }
 

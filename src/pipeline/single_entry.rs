@@ -3,14 +3,12 @@
 use super::job::Job;
 use super::original::load_keras;
 use super::passes::{Until, run_until};
-use crate::compose::ports::InputPort;
-use crate::compose::ports::SIGNATURE_KEY;
+use crate::compose::ports::{InputPort, SIGNATURE_KEY};
 use crate::diagnostic::diagnostic;
 use crate::error::{error, listed, printable, suggestion};
 use crate::ir::Module;
 use crate::legalize::lower_lone_node;
-use crate::stablehlo;
-use crate::{conform, keras};
+use crate::{conform, keras, stablehlo};
 use anyhow::{Context, Result, ensure};
 
 /// For each input, the sizes that replace its own, if any.

@@ -3,6 +3,7 @@
 use super::Options;
 use crate::budget::Budget;
 use crate::error::{Error, ErrorKind, error};
+use crate::files::Stamps;
 use anyhow::Result;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use std::any::Any;
@@ -16,11 +17,13 @@ const DEEP_STACK_BYTES: usize = 256 << 20;
 pub struct Threads {
     pool: Arc<ThreadPool>,
     budget: Arc<Budget>,
+    /// The files that the job reads its models from.
+    pub inputs: Stamps,
 }
 
 impl Threads {
     /// `source_bytes` is the size of the models that the job reads.
-    pub fn new(options: &Options, source_bytes: u64) -> Result<Threads, Error> {
+    pub fn new(options: &Options, source_bytes: u64, inputs: Stamps) -> Result<Threads, Error> {
         let factor = options.budget.unwrap_or(1.0);
         if factor.is_nan() || factor <= 0.0 {
             return Err(Error::new(
@@ -43,6 +46,7 @@ impl Threads {
             Ok(pool) => Ok(Threads {
                 pool: pool.into(),
                 budget,
+                inputs,
             }),
             Err(cause) => Err(Error::new(
                 ErrorKind::Io,
@@ -68,6 +72,8 @@ impl Threads {
         let outcome = outcomes
             .swap_remove(0)
             .expect("the first thread has run the work");
+        // A file that has changed is the cause of whatever else went wrong.
+        self.inputs.check_unchanged()?;
         match (
             self.budget.take_refusal(),
             outcome.map_err(Error::from_internal),

@@ -1,10 +1,9 @@
 //! Finds the weights that reach their layer only by way of a loop, a branch or a slice.
 
-use rustc_hash::FxHashSet;
-
 use crate::ir::{Graph, Module, Op, OpId, Value, attrs};
 use crate::ops::{self, Builder, Roles};
 use crate::schema::Code;
+use rustc_hash::FxHashSet;
 
 /// How many values are followed from one constant.
 const MOST_VALUES: usize = 64;

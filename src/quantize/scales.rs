@@ -3,7 +3,6 @@
 pub mod four_bits;
 
 use crate::tensor::{DType, Quantization, Span, Tensor, release};
-
 use rayon::prelude::*;
 
 const CHUNK_ELEMENTS: usize = 128 << 10;

@@ -1,13 +1,11 @@
 //! The attributes of an op.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
-
 use super::program::Type;
 use crate::error::{printable, unsupported};
 use crate::tensor::{DType, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use std::sync::Arc;
 
 /// No list of sizes or axes is longer: it has at most two entries for each axis.
 const MOST_INTS: usize = 512;

@@ -9,11 +9,10 @@ mod entries;
 mod tables;
 mod versions;
 
-use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
-
 use super::program::{Id, Location, MOST_NESTING, Op, Program, Region};
 use crate::error::{ErrorKind, kind_of};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use cursor::Cursor;
 use entries::Entries;
 use tables::{Tables, format};

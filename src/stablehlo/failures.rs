@@ -1,16 +1,13 @@
 //! Collects the ops that could not be lowered, to report them together.
 
-use super::program::Location;
-use std::collections::BTreeMap;
-use std::fmt;
-
-use anyhow::Result;
-use rustc_hash::FxHashSet;
-
 use super::attr::Attr;
-use super::program::{Op, Program};
+use super::program::{Location, Op, Program};
 use super::registry;
 use crate::error::{Error, ErrorKind, kind_of, printable};
+use anyhow::Result;
+use rustc_hash::FxHashSet;
+use std::collections::BTreeMap;
+use std::fmt;
 
 /// Problems beyond these are counted, not spelled out.
 const SHOWN: usize = 3;

@@ -3,20 +3,17 @@
 //! An op that fails gives no results, and neither do those that read them, so one conversion can report every problem.
 //! Every result is checked against the type that the program declares for it.
 
-use super::program::Location;
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
 use super::array::Array;
 use super::attr::held_as;
 use super::call::Call;
 use super::failures::{Failures, Inherited};
-use super::program::{Id, Op, Program, Region, Type};
+use super::program::{Id, Location, Op, Program, Region, Type};
 use super::registry::{self, Lower};
 use crate::compose::prelude::*;
 use crate::error::printable;
 use crate::ir::{self, Module};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 /// Of calls and regions together.
 const MOST_DEPTH: usize = 500;

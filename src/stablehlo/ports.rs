@@ -1,17 +1,14 @@
 //! A file that holds just a StableHLO module, and the inputs and outputs of its `main`.
 
-use super::program::Id;
-use std::path::PathBuf;
-
-use bytes::Bytes;
-use rustc_hash::FxHashSet;
-
 use super::attr::Attr;
-use super::program::{Op, Program, Type};
+use super::program::{Id, Op, Program, Type};
 use super::{bytecode, import, text};
 use crate::compose::ports::{InputPort, SIGNATURE_KEY};
 use crate::compose::prelude::*;
 use crate::ir::{Entry, Graph, Module, Origin};
+use bytes::Bytes;
+use rustc_hash::FxHashSet;
+use std::path::PathBuf;
 
 pub struct File {
     pub path: PathBuf,

@@ -1,14 +1,12 @@
 //! An MLIR module, the same whether it was read from bytecode or from text.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
-use rustc_hash::{FxHashMap, FxHashSet};
-
 use super::attr::{Attr, Attrs};
 use crate::error::{printable, unsupported};
 use crate::tensor::DType;
+use anyhow::{Context, Result, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 /// Of regions, of attributes and of types.
 pub const MOST_NESTING: usize = 64;

@@ -1,14 +1,12 @@
 //! The table of StableHLO's ops: a row per lowering, gathered from the families.
 
-use std::sync::LazyLock;
-
-use rustc_hash::FxHashMap;
-
 use super::array::Array;
 use super::call::Call;
 use super::import::Importer;
 use super::lower;
 use crate::compose::prelude::*;
+use rustc_hash::FxHashMap;
+use std::sync::LazyLock;
 
 type Structural = for<'p> fn(&mut Importer<'p, '_>, &mut Builder, &Call<'p>) -> Result<Vec<Array>>;
 

@@ -10,15 +10,13 @@ mod locations;
 mod scanner;
 mod types;
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
-use rustc_hash::FxHashMap;
-
 use super::attr::Attr;
 use super::program::{Id, Location, Op, Program, Region, Type};
 use crate::error::printable;
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
 use scanner::Scanner;
+use std::sync::Arc;
 
 /// How much of a file is looked at to tell whether it is MLIR.
 const SNIFFED_BYTES: usize = 1 << 16;

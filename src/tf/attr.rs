@@ -1,6 +1,7 @@
 //! Typed reading of a node's attributes.
 
-use super::proto::{self, AttrEntry, attr_value::Value};
+use super::proto::attr_value::Value;
+use super::proto::{self, AttrEntry};
 use super::tensor;
 use crate::ir::Type;
 use crate::tensor::{DType, Tensor};

@@ -5,7 +5,8 @@
 //! towards "no": equal results from different graphs are not recognized.
 
 use super::library::Library;
-use super::proto::{AttrEntry, attr_value::Value};
+use super::proto::AttrEntry;
+use super::proto::attr_value::Value;
 use super::{Function, Node, Port, Signature};
 use rustc_hash::{FxHashMap, FxHashSet};
 

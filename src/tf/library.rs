@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use std::{cell::RefCell, sync::Arc};
+use std::cell::RefCell;
+use std::sync::Arc;
 
 /// More results than any real node has.
 const MAX_RESULTS: i64 = 1 << 20;

@@ -11,6 +11,9 @@ use std::io::{self, Write};
 /// Small enough to stay in a core's cache between being computed and being written.
 const CHUNK_BYTES: usize = 512 << 10;
 
+/// The whole source of a transposed matrix is in memory while it is written. So from this size on, all threads work on one.
+const LARGE_BLOB_BYTES: usize = 32 << 20;
+
 pub struct Image {
     pub(super) head: Vec<u8>,
     /// In file order.
@@ -23,17 +26,21 @@ pub(super) struct Blob {
     pub tensor: Tensor,
 }
 
+impl Blob {
+    fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
+        (0..file_len(&self.tensor))
+            .step_by(CHUNK_BYTES)
+            .map(move |start| Chunk { blob: self, start })
+    }
+
+    fn is_large(&self) -> bool {
+        self.tensor.byte_len() >= LARGE_BLOB_BYTES
+    }
+}
+
 impl Image {
     pub fn len(&self) -> u64 {
         self.len
-    }
-
-    fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
-        self.blobs.iter().flat_map(|blob| {
-            (0..file_len(&blob.tensor))
-                .step_by(CHUNK_BYTES)
-                .map(move |start| Chunk { blob, start })
-        })
     }
 
     pub fn write_in_order(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -41,7 +48,7 @@ impl Image {
 
         let mut position = self.head.len() as u64;
         let mut scratch = Vec::new();
-        for chunk in self.chunks() {
+        for chunk in self.blobs.iter().flat_map(Blob::chunks) {
             write_zeros(out, chunk.offset() - position)?;
             chunk.with_bytes(&mut scratch, |bytes| out.write_all(bytes))?;
             position = chunk.offset() + chunk.len() as u64;
@@ -54,12 +61,19 @@ impl Image {
         file.set_len(self.len)?;
         write_at(file, &self.head, 0)?;
 
-        let chunks: Vec<_> = self.chunks().collect();
-        chunks
-            .par_iter()
-            .try_for_each_init(Vec::new, |scratch, chunk| {
-                chunk.with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset()))
-            })
+        let write = |scratch: &mut Vec<u8>, chunk: &Chunk| {
+            chunk.with_bytes(scratch, |bytes| write_at(file, bytes, chunk.offset()))
+        };
+        for group in self.blobs.chunk_by(|a, b| !a.is_large() && !b.is_large()) {
+            let chunks: Vec<_> = group.iter().flat_map(Blob::chunks).collect();
+            chunks.par_iter().try_for_each_init(Vec::new, write)?;
+            // A blob's last chunk may have been written before its others.
+            group
+                .iter()
+                .filter(|blob| blob.is_large())
+                .for_each(|blob| blob.tensor.release());
+        }
+        Ok(())
     }
 }
 

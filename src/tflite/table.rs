@@ -91,7 +91,7 @@ impl<'a> Table<'a> {
     pub const BEFORE_FIRST_SLOT: u16 = 2;
 
     /// The field's position in the file, if it is set.
-    fn field(&self, slot: u16) -> Result<Option<usize>> {
+    pub fn field(&self, slot: u16) -> Result<Option<usize>> {
         if slot + SLOT_BYTES > self.vtable_len {
             return Ok(None);
         }
@@ -130,7 +130,7 @@ impl<'a> Table<'a> {
     }
 
     /// Where a vector's elements start, and their number. A missing vector is empty.
-    fn span(&self, slot: u16) -> Result<(usize, usize)> {
+    pub fn span(&self, slot: u16) -> Result<(usize, usize)> {
         let Some(at) = self.field(slot)? else {
             return Ok((0, 0));
         };

@@ -1,7 +1,8 @@
 //! Changes to a decoded graph that leave it a valid protobuf, so that they reach the lowerings.
 
 use super::{Random, pick};
-use crate::tf::proto::{self, attr_value::Value};
+use crate::tf::proto::attr_value::Value;
+use crate::tf::proto::{self};
 use prost::Message;
 use std::sync::LazyLock;
 

@@ -1,15 +1,13 @@
 //! Damage to Keras files. An archive's checksums would hide the readers behind it, so its parts are also damaged in a
 //! folder.
 
-use std::fs;
-use std::io::{Cursor, Read};
-
-use serde_json::{Value, json};
-
 use super::damage::damaged;
 use super::trials::fuzz;
 use super::{Random, extra_seeds, pick, store};
 use crate::{Options, Source};
+use serde_json::{Value, json};
+use std::fs;
+use std::io::{Cursor, Read};
 
 const SAMPLE: &[u8] = include_bytes!("../../../models/digits.keras");
 const CONFIG: &str = "config.json";

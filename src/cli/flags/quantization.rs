@@ -12,7 +12,7 @@ pub struct QuantizationFlags {
     #[arg(long, value_name = "MODE")]
     quantize: Option<Mode>,
     /// Samples of real input: an .npz or .npy file, or a folder of them or of JPEG, PNG or WAV files
-    #[arg(long, value_name = "FILE.npz")]
+    #[arg(long, value_name = "DATA")]
     calibration: Option<PathBuf>,
     /// For image and sound files: the model gets (value - MEAN) / STD. Either may be a list, with a number per channel
     #[arg(long, value_name = "MEAN/STD", value_parser = parse_normalization, allow_hyphen_values = true)]

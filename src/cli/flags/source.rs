@@ -11,8 +11,8 @@ pub struct SourceFlags {
     /// Tensors that become the outputs [default: the signature's, or the only result]
     #[arg(long, value_name = "C,D", value_delimiter = ',')]
     outputs: Vec<String>,
-    /// The shape of an input; -1 leaves a size open, and the only input needs no name. Repeatable
-    #[arg(long, value_name = "NAME=1,224,224,3", value_parser = parse_shape, allow_hyphen_values = true)]
+    /// The shape of an input, such as image=1,224,224,3; -1 leaves a size open, and the only input needs no name. Repeatable
+    #[arg(long, value_name = "[NAME=]SIZES", value_parser = parse_shape, allow_hyphen_values = true)]
     shape: Vec<(String, Vec<i64>)>,
     /// A signature to convert. Repeatable [default: all]
     #[arg(long, value_name = "KEY")]

@@ -37,10 +37,8 @@ impl Addressing {
         let (paired, own) = start_axes.split_at(self.operand_batch_axes.len());
 
         let [before, addressed, after] = self.around_addressed(b, &extents, sizes);
-        let x = b.transpose(
-            x,
-            &[&self.operand_batch_axes[..], &before, &addressed, &after].concat(),
-        )?;
+        let order = [&self.operand_batch_axes[..], &before, &addressed, &after].concat();
+        let x = b.transpose(x, &order)?;
         let axis = paired.len() + before.len();
         let merged = merge_axes(b, x, axis, addressed.len())?;
         let indices = self.flat_indices(b, starts, &addressed, &extents, sizes)?;
@@ -50,26 +48,17 @@ impl Addressing {
             attrs![AXIS = axis as i64, BATCH_DIMS = paired.len() as i64],
         )?;
 
-        let kept = |axes: &[usize]| {
-            axes.iter()
-                .copied()
-                .filter(|&axis| !self.is_left_out(axis))
-                .map(Axis::Operand)
-                .collect::<Vec<_>>()
-        };
-        arrange(
-            b,
-            windows,
-            &[
-                paired,
-                &kept(&before),
-                own,
-                &kept(&addressed),
-                &kept(&after),
-            ]
-            .concat(),
-            &wanted,
-        )
+        let before = self.kept_axes(&before);
+        let addressed = self.kept_axes(&addressed);
+        let after = self.kept_axes(&after);
+        let found = [paired, &before, own, &addressed, &after].concat();
+        arrange(b, windows, &found, &wanted)
+    }
+
+    /// Those of these axes of the operand that the result has.
+    fn kept_axes(&self, axes: &[usize]) -> Vec<Axis> {
+        let kept = axes.iter().filter(|&&axis| !self.is_left_out(axis));
+        kept.copied().map(Axis::Operand).collect()
     }
 
     fn gather_one(

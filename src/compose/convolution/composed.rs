@@ -3,10 +3,9 @@
 //! A convolution is a sum over the taps of its filter, so it can be cut into smaller ones whose results are added: a 2-D
 //! convolution for each plane of a 3-D filter, or a matrix product for each single tap.
 
-use super::{conv_2d, group_count, known_dim, per_group};
+use super::{Planes, conv_2d, group_count, known_dim, per_group};
 use crate::compose::prelude::*;
-use crate::compose::windows::Border;
-use crate::compose::windows::{Sliding, TAP_AXIS, Windows, filter_size, pad_spatial};
+use crate::compose::windows::{Border, Sliding, TAP_AXIS, Windows, filter_size};
 
 /// Each term of a sum over a filter's taps costs a few ops.
 const MOST_TERMS: i64 = 4096;
@@ -33,29 +32,14 @@ fn sum_of(
 
 /// A 2-D convolution per plane of the filter, since only those kernels know groups.
 pub fn by_planes(b: &mut Builder, x: Value, filter: Value, sliding: Sliding<3>) -> Result<Value> {
-    let [batch, depth, height, width, channels] = b.dim_values(x)?[..] else {
-        bail!("the input must have five axes")
-    };
     let [filter_depth] = filter_size(b, filter)?;
-    let geometry = sliding.geometry(b, 0, depth, filter_depth)?;
-    let output_depth = geometry.window_count;
-
-    let padded = pad_spatial(b, x, &[geometry.padding], 0.0)?;
-    let output_planes = b.iota(output_depth)?;
-    let starts = b.mul(output_planes, sliding.strides[0])?;
-    let image_count = b.mul(batch, output_depth)?;
-
+    let planes = Planes::new(b, x, &sliding, filter_depth)?;
     let y = sum_of(b, filter_depth, |b, plane| {
-        let input_planes = b.add(starts, plane * sliding.dilations[0])?;
         let filter_plane = b.element(filter, plane)?;
-        let images = b.gather(padded, input_planes, 1)?;
-        let images = b.reshape_by(images, &[image_count, height, width, channels])?;
+        let images = planes.met_by(b, plane)?;
         conv_2d(b, images, filter_plane, within_plane(sliding))
     })?;
-
-    let mut extents = vec![batch, output_depth];
-    extents.extend(&b.dim_values(y)?[1..]);
-    b.reshape_by(y, &extents)
+    planes.as_volumes(b, y)
 }
 
 /// Leaves out the depth.

@@ -4,8 +4,7 @@ use super::{one, reshaped, shaped_as, sizes};
 use crate::conform::{Replacement, dtype, expand, rank};
 use crate::ir::{Attr, Attrs, Op, Value};
 use crate::kernels::Usage;
-use crate::ops::Limit;
-use crate::ops::{self, Builder, Class, Purity, Site};
+use crate::ops::{self, Builder, Class, Limit, Purity, Site};
 use crate::schema::keys::{
     BEGIN_MASK, ELLIPSIS_MASK, END_MASK, FUSED_ACTIVATION_FUNCTION, NEW_AXIS_MASK, SHRINK_AXIS_MASK,
 };

@@ -2,13 +2,12 @@
 //!
 //! What reads the spectrum takes its magnitude or one of its parts, and matrix products can give those as real tensors.
 
-use anyhow::Result;
-
 use crate::compose::fourier;
 use crate::ir::{Graph, Op, Value};
 use crate::kernels::Platform;
 use crate::ops::Builder;
 use crate::schema::Code;
+use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 /// Leaves the transforms themselves unused.

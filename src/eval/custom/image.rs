@@ -2,11 +2,9 @@
 
 use super::float_shape;
 use crate::flexbuffer::Flex;
-use crate::ir::Dim;
-use crate::ir::attrs;
+use crate::ir::{Dim, attrs};
 use crate::ops::Window;
-use crate::schema::Code;
-use crate::schema::Padding;
+use crate::schema::{Code, Padding};
 use crate::tensor::{Tensor, checked_len};
 use anyhow::{Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian};

@@ -1,10 +1,9 @@
 //! The ops of TFLite Micro's audio front end that keep no state.
 
-use anyhow::{Result, ensure};
-
 use super::number;
 use crate::flexbuffer::Flex;
 use crate::tensor::{DType, Tensor};
+use anyhow::{Result, ensure};
 
 fn integers(tensor: &Tensor, dtype: DType) -> Result<Vec<i64>> {
     ensure!(tensor.dtype() == dtype, "an operand must be {dtype}");

@@ -214,69 +214,94 @@ fn look_up(b: &mut Builder, call: &Call) -> Result<Value> {
     let most_tokens = call.optional::<i32>("max_tokens")?.filter(|_| is_padded);
     call.refuse("sparse")?;
     if call.flag("invert")? {
-        let mask_entry = vocabulary
-            .mask_token
-            .clone()
-            .map(|token| [Tensor::scalar(0i64), token]);
-        ensure!(
-            call.text_or("output_mode", "int")? == "int",
-            "an inverted lookup must give indices"
-        );
-        return find(
-            b,
-            call,
-            x,
-            [vocabulary.indices(), vocabulary.tokens],
-            mask_entry,
-            vocabulary.unknown_token,
-        );
+        return tokens_of(b, call, x, vocabulary);
     }
 
-    // Outside `int`, the mask's index is one that no class has.
-    let mask_index = if vocabulary.first_unknown > 0 {
-        0
-    } else {
-        i64::from(i32::MAX)
-    };
-    let mask_entry = vocabulary
-        .mask_token
-        .clone()
-        .map(|token| [token, Tensor::scalar(mask_index)]);
-    let default = if vocabulary.unknown_count == 1 {
-        vocabulary.first_unknown
-    } else {
-        MISSING
-    };
-    let mut indices = find(
-        b,
-        call,
-        x,
-        [vocabulary.tokens.clone(), vocabulary.indices()],
-        mask_entry,
-        Tensor::scalar(default),
-    )?;
+    let mut indices = indices_of(b, call, x, &vocabulary)?;
     if vocabulary.unknown_count > 1 {
         if hashes_integers || b.dtype(x) == DType::String {
             unsupported!(
                 "it hashes unknown tokens, which no builtin op does\ngive it one index for them, or look them up in the app"
             );
         }
-        let numbers = b.cast(x, DType::I64)?;
-        let bucket = b.floor_mod(numbers, vocabulary.unknown_count)?;
-        let bucket = b.add(bucket, vocabulary.first_unknown)?;
-        let is_missing = b.equal(indices, MISSING)?;
-        indices = b.select(is_missing, bucket, indices)?;
+        indices = with_missing_in_buckets(b, x, indices, &vocabulary)?;
     }
 
-    let depth = most_tokens.map_or(
-        vocabulary.first_token() + vocabulary.tokens.len() as i64,
-        i64::from,
-    );
+    let token_count = vocabulary.first_token() + vocabulary.tokens.len() as i64;
+    let depth = most_tokens.map_or(token_count, i64::from);
     let y = encoded(b, call, indices, depth, "int")?;
     match call.optional_weight(b, "idf_weights", call.float_dtype())? {
         Some(weights) => b.mul(y, weights),
         None => Ok(y),
     }
+}
+
+fn tokens_of(
+    b: &mut Builder,
+    call: &Call,
+    indices: Value,
+    vocabulary: Vocabulary,
+) -> Result<Value> {
+    ensure!(
+        call.text_or("output_mode", "int")? == "int",
+        "an inverted lookup must give indices"
+    );
+    let entries = [vocabulary.indices(), vocabulary.tokens];
+    let mask_entry = vocabulary
+        .mask_token
+        .map(|token| [Tensor::scalar(0i64), token]);
+    find(
+        b,
+        call,
+        indices,
+        entries,
+        mask_entry,
+        vocabulary.unknown_token,
+    )
+}
+
+/// An unknown token gets `MISSING`, unless there is just one index for such tokens.
+fn indices_of(
+    b: &mut Builder,
+    call: &Call,
+    tokens: Value,
+    vocabulary: &Vocabulary,
+) -> Result<Value> {
+    // Outside `int`, the mask's index is one that no class has.
+    let mask_index = if vocabulary.first_unknown > 0 {
+        0
+    } else {
+        i64::from(i32::MAX)
+    };
+    let mask_token = vocabulary.mask_token.clone();
+    let mask_entry = mask_token.map(|token| [token, Tensor::scalar(mask_index)]);
+    let default = if vocabulary.unknown_count == 1 {
+        vocabulary.first_unknown
+    } else {
+        MISSING
+    };
+    let entries = [vocabulary.tokens.clone(), vocabulary.indices()];
+    find(
+        b,
+        call,
+        tokens,
+        entries,
+        mask_entry,
+        Tensor::scalar(default),
+    )
+}
+
+fn with_missing_in_buckets(
+    b: &mut Builder,
+    tokens: Value,
+    indices: Value,
+    vocabulary: &Vocabulary,
+) -> Result<Value> {
+    let numbers = b.cast(tokens, DType::I64)?;
+    let bucket = b.floor_mod(numbers, vocabulary.unknown_count)?;
+    let bucket = b.add(bucket, vocabulary.first_unknown)?;
+    let is_missing = b.equal(indices, MISSING)?;
+    b.select(is_missing, bucket, indices)
 }
 
 fn index_dtype(call: &Call) -> DType {

@@ -16,8 +16,11 @@ pub fn rows() -> Vec<Row> {
     let cell = |names, step: fn(&mut Builder, &Call) -> Result<Step>| {
         layer(names, step)
             .taking("x states")
-            .weights(|layer| Layer::those_present(&[("kernel", true), ("recurrent_kernel", true), ("bias", layer.flag("use_bias", true))]))
-            .ignoring("units filters use_bias unit_forget_bias dropout recurrent_dropout implementation use_cudnn input_dim input_length")
+            .weights(cell_weights)
+            .ignoring(
+                "units filters use_bias unit_forget_bias dropout recurrent_dropout \
+                 implementation use_cudnn input_dim input_length",
+            )
     };
     vec![
         cell("SimpleRNNCell", simple),
@@ -26,6 +29,15 @@ pub fn rows() -> Vec<Row> {
         cell("ConvLSTM1DCell ConvLSTM2DCell ConvLSTM3DCell", conv_lstm),
         layer("StackedRNNCells", stacked).taking("x states"),
     ]
+}
+
+fn cell_weights(cell: &Layer) -> Vec<&'static str> {
+    let has_bias = cell.flag("use_bias", true);
+    Layer::those_present(&[
+        ("kernel", true),
+        ("recurrent_kernel", true),
+        ("bias", has_bias),
+    ])
 }
 
 pub struct Step {

@@ -26,6 +26,9 @@ pub fn rows() -> Vec<Row> {
         widened("GroupNormalization", group_norm)
             .weights(scale_and_offset)
             .ignoring("center scale"),
+        layer("LayerScale", layer_scale)
+            .weights(|_| vec!["gamma"])
+            .ignoring("init_values projection_dim"),
         layer("RMSNormalization", |b, call| in_float32(b, call, rms_norm))
             .weights(|_| vec!["gamma"]),
         widened("UnitNormalization", |b, call, x| {
@@ -287,4 +290,10 @@ fn rescale(b: &mut Builder, call: &Call) -> Result<Value> {
         .unwrap_or_else(|| b.zero_like(x));
     let scaled = b.mul(x, scale)?;
     b.add(scaled, offset)
+}
+
+fn layer_scale(b: &mut Builder, call: &Call) -> Result<Value> {
+    let x = call.float_input(b)?;
+    let gamma = call.weight(b, "gamma")?;
+    b.mul(x, gamma)
 }

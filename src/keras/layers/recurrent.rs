@@ -33,22 +33,7 @@ struct Scan<'a> {
 fn recurrent(b: &mut Builder, call: &Call) -> Result<Arg> {
     let cell = call.layer.child("cell").context("it has no cell")?;
     let has_channels_first = cell.options.get("data_format").text() == Some("channels_first");
-    let is_time_major = call.flag("time_major")?;
-
-    // Keras 2 lists the initial states after the sequence.
-    let mut inputs = values_in(call.arg("x"))?;
-    inputs.extend(values_in(call.arg("initial_state"))?);
-    for (position, input) in inputs.iter_mut().enumerate() {
-        *input = b.cast(*input, call.float_dtype())?;
-        if has_channels_first {
-            let channel_axis = if position == 0 { 2 } else { 1 };
-            *input = b.move_axis(
-                *input,
-                axis_index(channel_axis, b.rank(*input)?)?,
-                b.rank(*input)? - 1,
-            )?;
-        }
-    }
+    let inputs = inputs_with_channels_last(b, call, has_channels_first)?;
     let (&x, given_states) = inputs.split_first().context("it has no input")?;
     ensure!(
         b.rank(x)? >= 3,
@@ -56,64 +41,74 @@ fn recurrent(b: &mut Builder, call: &Call) -> Result<Arg> {
         b.ty(x)
     );
 
-    let mask = call.mask(b)?;
-    let in_step_order = |b: &mut Builder, sequence| {
-        ensure!(b.rank(sequence)? >= 2, "its mask must have two axes");
-        let sequence = if is_time_major {
-            sequence
-        } else {
-            b.move_axis(sequence, 1, 0)?
-        };
-        if call.flag("go_backwards")? {
-            reversed(b, sequence, 0)
-        } else {
-            Ok(sequence)
-        }
-    };
     // Keras clears the outputs of an unrolled layer afterwards, by a mask that it does not reverse.
     let clears_masked = call.flag("zero_output_for_mask")?;
     let clears_afterwards = ["unroll", "go_backwards", "return_sequences"]
         .iter()
         .all(|option| call.layer.flag(option, false));
+    let mask = call.mask(b)?;
     let scan = Scan {
         call,
         cell,
-        sequence: in_step_order(b, x)?,
-        mask: mask.map(|mask| in_step_order(b, mask)).transpose()?,
+        sequence: in_step_order(b, call, x)?,
+        mask: mask.map(|mask| in_step_order(b, call, mask)).transpose()?,
         clears_masked: clears_masked && !clears_afterwards,
         keeps_every_step: call.flag("return_sequences")?,
     };
     let mut result = scan.run_from(b, given_states)?;
     if let Some(step_mask) = scan.mask.filter(|_| clears_masked && clears_afterwards) {
-        let mut mask = reversed(b, step_mask, 0)?;
-        while b.rank(mask)? < b.rank(result.output)? {
-            mask = b.expand_dims(mask, -1)?;
-        }
-        result.output = b.select(mask, result.output, 0.0)?;
+        let mask = reversed(b, step_mask, 0)?;
+        result.output = cleared_where_masked(b, result.output, mask)?;
     }
+    let result = scan.in_layout_of_input(b, result, has_channels_first)?;
 
-    if scan.keeps_every_step && !is_time_major {
-        result.output = b.move_axis(result.output, 0, 1)?;
-    }
-    if has_channels_first {
-        result.output = b.move_axis(
-            result.output,
-            b.rank(result.output)? - 1,
-            1 + usize::from(scan.keeps_every_step),
-        )?;
-        for state in &mut result.states {
-            *state = b.move_axis(*state, b.rank(*state)? - 1, 1)?;
-        }
-    }
+    let passes_mask = scan.keeps_every_step && call.version() < Version::Keras3_16;
     let output = Arg::from(Masked {
         value: result.output,
-        mask: mask.filter(|_| scan.keeps_every_step && call.version() < Version::Keras3_16),
+        mask: mask.filter(|_| passes_mask),
     });
-    Ok(if call.flag("return_state")? {
-        Arg::List(vec![output, result.states.into()])
-    } else {
-        output
-    })
+    if call.flag("return_state")? {
+        return Ok(Arg::List(vec![output, result.states.into()]));
+    }
+    Ok(output)
+}
+
+/// The sequence, and then any initial states. Keras 2 lists them all under `x`.
+fn inputs_with_channels_last(
+    b: &mut Builder,
+    call: &Call,
+    has_channels_first: bool,
+) -> Result<Vec<Value>> {
+    let mut inputs = values_in(call.arg("x"))?;
+    inputs.extend(values_in(call.arg("initial_state"))?);
+    for (position, input) in inputs.iter_mut().enumerate() {
+        *input = b.cast(*input, call.float_dtype())?;
+        if has_channels_first {
+            let rank = b.rank(*input)?;
+            let channel_axis = axis_index(if position == 0 { 2 } else { 1 }, rank)?;
+            *input = b.move_axis(*input, channel_axis, rank - 1)?;
+        }
+    }
+    Ok(inputs)
+}
+
+/// Puts time first, and the first step to be taken at its start.
+fn in_step_order(b: &mut Builder, call: &Call, mut sequence: Value) -> Result<Value> {
+    ensure!(b.rank(sequence)? >= 2, "its mask must have two axes");
+    if !call.flag("time_major")? {
+        sequence = b.move_axis(sequence, 1, 0)?;
+    }
+    if call.flag("go_backwards")? {
+        sequence = reversed(b, sequence, 0)?;
+    }
+    Ok(sequence)
+}
+
+fn cleared_where_masked(b: &mut Builder, output: Value, mut mask: Value) -> Result<Value> {
+    while b.rank(mask)? < b.rank(output)? {
+        mask = b.expand_dims(mask, -1)?;
+    }
+    b.select(mask, output, 0.0)
 }
 
 pub fn reversed(b: &mut Builder, x: Value, axis: i64) -> Result<Value> {
@@ -122,6 +117,26 @@ pub fn reversed(b: &mut Builder, x: Value, axis: i64) -> Result<Value> {
 }
 
 impl Scan<'_> {
+    fn in_layout_of_input(
+        &self,
+        b: &mut Builder,
+        mut result: Step,
+        has_channels_first: bool,
+    ) -> Result<Step> {
+        if self.keeps_every_step && !self.call.flag("time_major")? {
+            result.output = b.move_axis(result.output, 0, 1)?;
+        }
+        if has_channels_first {
+            let last_axis = b.rank(result.output)? - 1;
+            let channel_axis = if self.keeps_every_step { 2 } else { 1 };
+            result.output = b.move_axis(result.output, last_axis, channel_axis)?;
+            for state in &mut result.states {
+                *state = b.move_axis(*state, b.rank(*state)? - 1, 1)?;
+            }
+        }
+        Ok(result)
+    }
+
     /// With no `given` states, it starts from zeros, or from where a stateful layer has stopped.
     fn run_from(&self, b: &mut Builder, given: &[Value]) -> Result<Step> {
         let zeros = self.zero_states(b)?;

@@ -2,24 +2,28 @@
 
 use crate::keras::prelude::*;
 
+const NOISE: &str = "Dropout SpatialDropout1D SpatialDropout2D SpatialDropout3D AlphaDropout \
+    GaussianDropout GaussianNoise ActivityRegularization Identity";
+const AUGMENTATIONS: &str = "AugMix CutMix Equalization MixUp Mosaic RandAugment RandomBrightness \
+    RandomColorDegeneration RandomColorJitter RandomContrast RandomElasticTransform RandomErasing \
+    RandomFlip RandomGaussianBlur RandomGrayscale RandomHeight RandomHue RandomInvert \
+    RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness \
+    RandomShear RandomTranslation RandomWidth RandomZoom Solarization StochasticDepth";
+
 pub fn rows() -> Vec<Row> {
     vec![
-        layer("Dropout SpatialDropout1D SpatialDropout2D SpatialDropout3D AlphaDropout GaussianDropout GaussianNoise ActivityRegularization Identity", |b, call| {
-            call.ignore_options();
-            call.input(b)
-        }).passing_mask(),
-        layer("AugMix CutMix Equalization MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter \
-             RandomContrast RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHeight \
-             RandomHue RandomInvert RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness \
-             RandomShear RandomTranslation RandomWidth RandomZoom Solarization StochasticDepth", augmentation),
+        layer(NOISE, unchanged).passing_mask(),
+        layer(AUGMENTATIONS, augmentation),
         layer("Masking", masking),
-        layer("LayerScale", |b, call| {
-            let x = call.float_input(b)?;
-            let gamma = call.weight(b, "gamma")?;
-            b.mul(x, gamma)
-        }).weights(|_| vec!["gamma"]).ignoring("init_values projection_dim"),
-        op("StopGradient Copy", "stop_gradient identity", |b, call| call.input(b)),
+        op("StopGradient Copy", "stop_gradient identity", |b, call| {
+            call.input(b)
+        }),
     ]
+}
+
+fn unchanged(b: &mut Builder, call: &Call) -> Result<Value> {
+    call.ignore_options();
+    call.input(b)
 }
 
 pub fn augmentation(b: &mut Builder, call: &Call) -> Result<Value> {

@@ -15,7 +15,8 @@ use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tf::{Function, FunctionRef};
 use anyhow::{Context, Result, ensure};
-use std::{rc::Rc, sync::Arc};
+use std::rc::Rc;
+use std::sync::Arc;
 
 /// Lowers one side of a conditional, from its arguments to its results.
 type Branch<'a> = &'a dyn Fn(&mut Scope, &[Item]) -> Result<Vec<Item>>;

@@ -6,7 +6,8 @@ use crate::ops::Builder;
 use crate::tensor::DType;
 use crate::tf::proto::AttrEntry;
 use crate::tf::{FromAttr, Shape, require_attr};
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::Arc;
 
 type Handler = dyn Fn(&OpCall) -> Result<CustomOp, String> + Send + Sync;
 

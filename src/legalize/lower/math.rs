@@ -4,8 +4,7 @@ mod cast;
 mod dequantize;
 
 use super::prelude::*;
-use crate::compose::bits;
-use crate::compose::math;
+use crate::compose::{bits, math};
 use crate::legalize::registry::{self, Lower};
 use crate::ops::broadcast_dims;
 

@@ -3,14 +3,13 @@
 //! The first operands of each are variables: the weights, and what the optimizer remembers of them. A sparse form takes the
 //! same step for some rows, one after the other, since a row may be named twice.
 
-use anyhow::{Result, bail};
-
 use crate::compose::loops::{Loop, write_entry};
 use crate::ir::Value;
 use crate::legalize::node::Node;
 use crate::legalize::registry::{Lowering, structural};
 use crate::legalize::{Item, Scope};
 use crate::ops::Builder;
+use anyhow::{Result, bail};
 
 /// From the variables and the other operands to the variables' new values.
 type Step<const V: usize, const N: usize> =
@@ -280,17 +279,68 @@ fn normalized_velocity(
     accelerate(b, velocity, momentum, push)
 }
 
-/// The rate, with the averages' bias towards their start at zero taken out. The powers are those of the two decays.
-fn unbiased_rate(
-    b: &mut Builder,
+/// The operands of Adam and of AMSGrad.
+struct Adam {
+    /// The two decays, to the power of the step's number.
+    first_power: Value,
+    second_power: Value,
     rate: Value,
-    [first_power, second_power]: [Value; 2],
-) -> Result<Value> {
-    let first = b.sub(1.0, first_power)?;
-    let second = b.sub(1.0, second_power)?;
-    let root = b.sqrt(second)?;
-    let scaled = b.mul(rate, root)?;
-    b.div(scaled, first)
+    first_decay: Value,
+    second_decay: Value,
+    epsilon: Value,
+    gradient: Value,
+}
+
+impl Adam {
+    fn of(operands: [Value; 7]) -> Adam {
+        let [
+            first_power,
+            second_power,
+            rate,
+            first_decay,
+            second_decay,
+            epsilon,
+            gradient,
+        ] = operands;
+        Adam {
+            first_power,
+            second_power,
+            rate,
+            first_decay,
+            second_decay,
+            epsilon,
+            gradient,
+        }
+    }
+
+    fn next_mean(&self, b: &mut Builder, mean: Value) -> Result<Value> {
+        blend(b, mean, self.gradient, self.first_decay)
+    }
+
+    fn next_squares(&self, b: &mut Builder, squares: Value) -> Result<Value> {
+        blend_square(b, squares, self.gradient, self.second_decay)
+    }
+
+    fn next_weights(
+        &self,
+        b: &mut Builder,
+        weights: Value,
+        mean: Value,
+        squares: Value,
+    ) -> Result<Value> {
+        let direction = over_root(b, mean, squares, self.epsilon)?;
+        let rate = self.unbiased_rate(b)?;
+        descend(b, weights, rate, direction)
+    }
+
+    /// The rate, with the averages' bias towards their start at zero taken out.
+    fn unbiased_rate(&self, b: &mut Builder) -> Result<Value> {
+        let first = b.sub(1.0, self.first_power)?;
+        let second = b.sub(1.0, self.second_power)?;
+        let root = b.sqrt(second)?;
+        let scaled = b.mul(self.rate, root)?;
+        b.div(scaled, first)
+    }
 }
 
 fn adam(
@@ -299,25 +349,16 @@ fn adam(
     [weights, mean, squares]: [Value; 3],
     operands: [Value; 7],
 ) -> Result<[Value; 3]> {
-    let [
-        first_power,
-        second_power,
-        rate,
-        first_decay,
-        second_decay,
-        epsilon,
-        gradient,
-    ] = operands;
-    let mean = blend(b, mean, gradient, first_decay)?;
-    let squares = blend_square(b, squares, gradient, second_decay)?;
+    let adam = Adam::of(operands);
+    let mean = adam.next_mean(b, mean)?;
+    let squares = adam.next_squares(b, squares)?;
     let ahead = if n.flag("use_nesterov")? {
-        blend(b, mean, gradient, first_decay)?
+        adam.next_mean(b, mean)?
     } else {
         mean
     };
-    let direction = over_root(b, ahead, squares, epsilon)?;
-    let rate = unbiased_rate(b, rate, [first_power, second_power])?;
-    Ok([descend(b, weights, rate, direction)?, mean, squares])
+    let weights = adam.next_weights(b, weights, ahead, squares)?;
+    Ok([weights, mean, squares])
 }
 
 fn amsgrad(
@@ -326,26 +367,12 @@ fn amsgrad(
     [weights, mean, squares, highest]: [Value; 4],
     operands: [Value; 7],
 ) -> Result<[Value; 4]> {
-    let [
-        first_power,
-        second_power,
-        rate,
-        first_decay,
-        second_decay,
-        epsilon,
-        gradient,
-    ] = operands;
-    let mean = blend(b, mean, gradient, first_decay)?;
-    let squares = blend_square(b, squares, gradient, second_decay)?;
+    let adam = Adam::of(operands);
+    let mean = adam.next_mean(b, mean)?;
+    let squares = adam.next_squares(b, squares)?;
     let highest = b.maximum(highest, squares)?;
-    let direction = over_root(b, mean, highest, epsilon)?;
-    let rate = unbiased_rate(b, rate, [first_power, second_power])?;
-    Ok([
-        descend(b, weights, rate, direction)?,
-        mean,
-        squares,
-        highest,
-    ])
+    let weights = adam.next_weights(b, weights, mean, highest)?;
+    Ok([weights, mean, squares, highest])
 }
 
 fn ada_max(

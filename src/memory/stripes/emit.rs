@@ -1,7 +1,5 @@
 //! Writes a run's stripes as ops.
 
-use std::ops::Range;
-
 use super::rows::{Piece, RowRule};
 use super::{Cut, Run, Stripe};
 use crate::ir::{Op, Value, attrs};
@@ -9,6 +7,7 @@ use crate::memory::copier::{Copier, with_extent};
 use crate::memory::schedule::Schedule;
 use crate::schema::keys::{NEW_SHAPE, PADDING};
 use crate::schema::{Code, Padding};
+use std::ops::Range;
 
 /// `is_upwards` runs the last stripe first.
 pub fn emit(

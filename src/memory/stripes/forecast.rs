@@ -100,19 +100,20 @@ impl<'a> Offers<'a> {
         let untouched = self.schedule.before[start]
             - bytes_of(self.schedule.graph, freed.map(|lane| lane.value));
 
-        let mut tally = Tally::default();
+        let mut usage = Usage::default();
         for (number, stripe) in stripes.iter().enumerate() {
-            tally.add_stripe(run, costs, stripe, stripes.get(number + 1));
+            let next = stripes.get(number + 1);
+            usage.add_stripe(&Passage { run, stripe, next }, costs);
         }
         let result_count = stripes[0].parts.iter().flatten().count() as u64;
         let joins = result_count * (cut.count as u64).div_ceil(MOST_JOINED as u64 - 1);
         Some(Offer {
             ops: start..start + run.ops.len(),
             cut: choice::Cut::Stripes(cut),
-            peak: untouched + tally.peak,
-            extra_records: tally.records + joins * estimate::JOIN_BYTES
+            peak: untouched + usage.peak,
+            extra_records: usage.records + joins * estimate::JOIN_BYTES
                 - costs.iter().map(|cost| cost.records).sum::<u64>(),
-            extra_work: tally
+            extra_work: usage
                 .work
                 .saturating_sub(costs.iter().map(|cost| cost.work).sum()),
         })
@@ -121,97 +122,149 @@ impl<'a> Offers<'a> {
 
 /// What the stripes so far have taken.
 #[derive(Default)]
-struct Tally {
-    /// Of the parts of results that are done.
+struct Usage {
+    /// The bytes of the parts of results that are done.
     finished: u64,
     peak: u64,
     records: u64,
     work: u64,
 }
 
-impl Tally {
-    fn add_stripe(&mut self, run: &Run, costs: &[Cost], stripe: &Stripe, next: Option<&Stripe>) {
-        let op_count = run.ops.len();
-        // What a lane holds while this stripe needs it, and what it holds afterwards.
-        let holding = |index: usize| {
-            let Lane { rows, outlives, .. } = &run.lanes[index];
-            match index < op_count {
-                true if stripe.parts[index].as_ref() == Some(&stripe.held[index]) => {
-                    [rows.bytes(&stripe.held[index]); 2]
-                }
-                true => [rows.bytes(&stripe.held[index]), 0],
-                false if *outlives => [0, 0],
-                false => [Some(stripe), next].map(|own| {
-                    own.map_or(0, |own| rows.bytes(&(own.held[index].start..rows.count)))
-                }),
-            }
-        };
-        let mut alive: u64 = (op_count..run.lanes.len())
-            .map(|index| holding(index)[0])
-            .sum();
-        self.records += (run.lanes.len() - op_count) as u64 * estimate::SLICE_BYTES;
+/// One stripe on its way through the ops of a run.
+struct Passage<'a> {
+    run: &'a Run<'a>,
+    stripe: &'a Stripe,
+    next: Option<&'a Stripe>,
+}
 
-        for (index, (piece, cost)) in stripe.pieces.iter().zip(costs).enumerate() {
-            let (op, rule) = run.ops[index];
-            let result = &run.lanes[index];
-            let mut copies = 0;
-            let mut spent = 0;
-            let mut takes_over = false;
-            for (number, &source) in run.sources[index].iter().enumerate() {
-                let lane = &run.lanes[source];
-                if piece.reads != stripe.held[source] {
-                    self.records += estimate::SLICE_BYTES;
-                    copies += if lane
-                        .rows
-                        .is_aligned(piece.reads.start - stripe.held[source].start)
-                    {
-                        0
-                    } else {
-                        lane.rows.bytes(&piece.reads)
-                    };
-                }
-                if lane.last_op == index && !run.sources[index][..number].contains(&source) {
-                    let [now, later] = holding(source);
-                    spent += now - later;
-                    takes_over |= later == 0
-                        && now > 0
-                        && (sharing::is_reshape(op) || cost.replaceable.contains(&lane.value));
-                }
-            }
+/// The bytes that a lane holds while a stripe needs it, and afterwards.
+struct Holding {
+    now: u64,
+    later: u64,
+}
 
-            let written = result.rows.bytes(&piece.makes);
-            let share = |whole: u64| {
-                (u128::from(whole) * (piece.makes.end - piece.makes.start) as u128
-                    / result.rows.count as u128) as u64
+/// What it takes for an op to read its part of its operands.
+#[derive(Default)]
+struct Reading {
+    slices: u64,
+    copied_bytes: u64,
+    freed_bytes: u64,
+    /// Whether the result can take an operand's place.
+    is_in_place: bool,
+}
+
+impl Passage<'_> {
+    fn holding(&self, index: usize) -> Holding {
+        let Lane { rows, outlives, .. } = &self.run.lanes[index];
+        let held = &self.stripe.held[index];
+        if index < self.run.ops.len() {
+            let now = rows.bytes(held);
+            let is_kept = self.stripe.parts[index].as_ref() == Some(held);
+            return Holding {
+                now,
+                later: if is_kept { now } else { 0 },
             };
-            let needed = if takes_over { 0 } else { written } + aligned(share(cost.scratch));
-            let highest = match rule.padded_bytes(piece, &run.lanes[run.sources[index][0]].rows) {
-                Some(padded) => {
-                    self.records += estimate::PAD_BYTES;
-                    alive + padded + copies.max(needed.saturating_sub(spent))
-                }
-                None => alive + copies + needed,
-            };
-            self.peak = self.peak.max(self.finished + highest);
-            self.records += cost.records;
-            self.work += share(cost.work);
-            alive = alive + written - spent;
+        }
+        if *outlives {
+            return Holding { now: 0, later: 0 };
+        }
+        let rest_from = |stripe: &Stripe| rows.bytes(&(stripe.held[index].start..rows.count));
+        Holding {
+            now: rest_from(self.stripe),
+            later: self.next.map_or(0, rest_from),
+        }
+    }
 
-            if let Some(part) = stripe.parts[index]
-                .as_ref()
-                .filter(|&part| *part != piece.makes)
-            {
-                self.records += estimate::SLICE_BYTES;
-                alive += result.rows.bytes(part);
-                self.peak = self.peak.max(self.finished + alive);
-                alive -= if result.last_op == index { written } else { 0 };
+    fn reading(&self, index: usize, cost: &Cost) -> Reading {
+        let (op, _) = self.run.ops[index];
+        let reads = &self.stripe.pieces[index].reads;
+        let sources = &self.run.sources[index];
+
+        let mut reading = Reading::default();
+        for (number, &source) in sources.iter().enumerate() {
+            let lane = &self.run.lanes[source];
+            let held = &self.stripe.held[source];
+            if reads != held {
+                reading.slices += 1;
+                if !lane.rows.is_aligned(reads.start - held.start) {
+                    reading.copied_bytes += lane.rows.bytes(reads);
+                }
+            }
+            if lane.last_op == index && !sources[..number].contains(&source) {
+                let Holding { now, later } = self.holding(source);
+                reading.freed_bytes += now - later;
+                let can_replace = sharing::is_reshape(op) || cost.replaceable.contains(&lane.value);
+                reading.is_in_place |= can_replace && now > 0 && later == 0;
             }
         }
-        self.finished += run
-            .lanes
-            .iter()
-            .zip(&stripe.parts)
-            .filter_map(|(lane, part)| Some(lane.rows.bytes(part.as_ref()?)))
-            .sum::<u64>();
+        reading
+    }
+}
+
+impl Usage {
+    fn add_stripe(&mut self, passage: &Passage, costs: &[Cost]) {
+        let lanes = &passage.run.lanes;
+        let inputs = passage.run.ops.len()..lanes.len();
+        self.records += inputs.len() as u64 * estimate::SLICE_BYTES;
+
+        let mut alive = inputs.map(|index| passage.holding(index).now).sum();
+        for (index, cost) in costs.iter().enumerate() {
+            alive = self.add_op(passage, index, cost, alive);
+            alive = self.add_part(passage, index, alive);
+        }
+        for (lane, part) in lanes.iter().zip(&passage.stripe.parts) {
+            self.finished += part.as_ref().map_or(0, |part| lane.rows.bytes(part));
+        }
+    }
+
+    /// `alive` are the stripe's bytes before the op. Returns those after it.
+    fn add_op(&mut self, passage: &Passage, index: usize, cost: &Cost, alive: u64) -> u64 {
+        let run = passage.run;
+        let piece = &passage.stripe.pieces[index];
+        let rows = &run.lanes[index].rows;
+        let row_count = (piece.makes.end - piece.makes.start) as u128;
+        let share = |whole: u64| (u128::from(whole) * row_count / rows.count as u128) as u64;
+
+        let reading = passage.reading(index, cost);
+        let written = rows.bytes(&piece.makes);
+        let mut needed = aligned(share(cost.scratch));
+        if !reading.is_in_place {
+            needed += written;
+        }
+
+        let (_, rule) = run.ops[index];
+        let operand_rows = &run.lanes[run.sources[index][0]].rows;
+        let added = match rule.padded_bytes(piece, operand_rows) {
+            Some(padded) => {
+                self.records += estimate::PAD_BYTES;
+                let net_needed = needed.saturating_sub(reading.freed_bytes);
+                padded + reading.copied_bytes.max(net_needed)
+            }
+            None => reading.copied_bytes + needed,
+        };
+        self.peak = self.peak.max(self.finished + alive + added);
+        self.records += cost.records + reading.slices * estimate::SLICE_BYTES;
+        self.work += share(cost.work);
+        alive + written - reading.freed_bytes
+    }
+
+    /// Counts the slice that cuts the stripe's own rows out of an op's result, if there is one.
+    fn add_part(&mut self, passage: &Passage, index: usize, alive: u64) -> u64 {
+        let made = &passage.stripe.pieces[index].makes;
+        let Some(part) = passage.stripe.parts[index]
+            .as_ref()
+            .filter(|&part| part != made)
+        else {
+            return alive;
+        };
+        let result = &passage.run.lanes[index];
+        let with_part = alive + result.rows.bytes(part);
+        self.records += estimate::SLICE_BYTES;
+        self.peak = self.peak.max(self.finished + with_part);
+        if result.last_op == index {
+            with_part - result.rows.bytes(made)
+        } else {
+            with_part
+        }
     }
 }

@@ -1,13 +1,12 @@
 //! Which rows of its operands an op needs for some rows of its result.
 
-use std::ops::Range;
-
 use crate::ir::{Dim, Graph, Op, Value};
 use crate::memory::{ALIGNMENT, aligned, is_activation, stored_bytes};
 use crate::ops::{self, Class, Window, axis_index};
 use crate::schema::keys::{ALIGN_CORNERS, AXIS, FILTER_HEIGHT, FILTER_WIDTH, KEEP_DIMS};
 use crate::schema::{Code, Padding};
 use crate::tensor::DType;
+use std::ops::Range;
 
 /// Micro slices and joins no tensor with more.
 const MOST_AXES: usize = 4;
@@ -317,7 +316,8 @@ fn sliding(graph: &Graph, op: &Op, axis: usize) -> Option<Sliding> {
 
 fn transposed(graph: &Graph, op: &Op, source: Rows, result: Rows) -> Option<Kind> {
     let window = windows(graph, op)?[result.axis - 1];
-    let (stride, reach) = (window.stride, window.reach()?);
+    let stride = window.stride;
+    let reach = window.reach()?;
     let overhang = (reach - stride).max(0);
     let (cropped, tail) = if window.padding == Padding::Same {
         (overhang / 2, 0)

@@ -6,7 +6,8 @@ use crate::ops::shapes::{axis_indices, may_equal};
 use crate::ops::{Class, Limit, Row, Site, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{BATCH_DIM, SEQ_DIM};
-use crate::tensor::{DType::*, Span, Tensor, row_major_strides};
+use crate::tensor::DType::*;
+use crate::tensor::{Span, Tensor, row_major_strides};
 use anyhow::{Result, ensure};
 
 const INPUT: usize = 0;

@@ -8,7 +8,8 @@ use crate::ops::row::version_if;
 use crate::ops::{Class, Row, Site};
 use crate::schema::keys::MODE;
 use crate::schema::{Code, MirrorPadMode};
-use crate::tensor::{DType::*, Span, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Span, Tensor};
 use anyhow::{Result, ensure};
 
 const INPUT: usize = 0;
@@ -70,10 +71,12 @@ fn infer_pad(s: &Site) -> Result<Type> {
 }
 
 /// The constant amounts before and after each axis.
-fn paddings(s: &Site) -> Vec<[i64; 2]> {
+fn paddings(s: &Site) -> Result<Vec<[i64; 2]>> {
+    // Inference has checked them only if it could tell the result's shape.
+    s.output_shape()?;
     let amounts = s.tensor(PADDINGS).values::<i64>();
     let (pairs, _) = amounts.as_chunks();
-    pairs.to_vec()
+    Ok(pairs.to_vec())
 }
 
 fn eval_pad(s: &Site) -> Result<Tensor> {
@@ -84,7 +87,7 @@ fn eval_pad(s: &Site) -> Result<Tensor> {
     };
 
     let mut x = s.tensor(INPUT).clone();
-    for (axis, [before, after]) in paddings(s).into_iter().enumerate() {
+    for (axis, [before, after]) in paddings(s)?.into_iter().enumerate() {
         if before == 0 && after == 0 {
             continue;
         }
@@ -127,7 +130,7 @@ fn eval_mirror_pad(s: &Site) -> Result<Tensor> {
     let offset = mirror_offset(s);
 
     let mut x = s.tensor(INPUT).clone();
-    for (axis, [before, after]) in paddings(s).into_iter().enumerate() {
+    for (axis, [before, after]) in paddings(s)?.into_iter().enumerate() {
         let last = x.shape()[axis] as i64 - 1;
         let head = x.narrowed(axis, backwards(before - 1 + offset, before));
         let tail = x.narrowed(axis, backwards(last - offset, after));

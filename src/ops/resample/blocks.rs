@@ -6,7 +6,8 @@ use crate::ops::row::version_if;
 use crate::ops::shapes::{AroundAxis, is_negative, may_equal, split_evenly};
 use crate::ops::{Class, Limit, Row, Site};
 use crate::schema::Code;
-use crate::tensor::{DType::*, Span, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Span, Tensor};
 use anyhow::{Result, ensure};
 
 const INPUT: usize = 0;

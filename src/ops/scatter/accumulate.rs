@@ -8,7 +8,8 @@ use crate::ops::operands::{index_dims, listed_type, may_be_single, single_extent
 use crate::ops::shapes::shapes_may_equal;
 use crate::ops::{Limit, Row, Site};
 use crate::schema::Code;
-use crate::tensor::{DType::*, Element, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Element, Tensor};
 use anyhow::{Context, Result, ensure};
 
 // The operands of SCATTER_ND.

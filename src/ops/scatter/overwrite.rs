@@ -8,7 +8,8 @@ use crate::ops::row::version_if;
 use crate::ops::shapes::{may_equal, may_fit_into, shapes_may_equal};
 use crate::ops::{Class, Limit, Row, Site};
 use crate::schema::Code;
-use crate::tensor::{DType, DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 

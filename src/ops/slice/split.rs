@@ -6,7 +6,8 @@ use crate::ops::shapes::{may_equal, without_axis};
 use crate::ops::{Class, Limit, Row, Site, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, NUM, NUM_SPLITS};
-use crate::tensor::{DType::*, Span, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::{Span, Tensor};
 use anyhow::{Result, ensure};
 
 /// More results than any real op has.

@@ -8,7 +8,8 @@ use crate::ops::row::{Elements, version_if};
 use crate::ops::{Class, Limit, Row, Site};
 use crate::schema::Code;
 use crate::schema::keys::{ELLIPSIS_MASK, END_MASK, NEW_AXIS_MASK, SHRINK_AXIS_MASK};
-use crate::tensor::{DType::*, Tensor};
+use crate::tensor::DType::*;
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 
 pub fn row() -> Row {

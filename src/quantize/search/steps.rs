@@ -50,7 +50,8 @@ impl Allowance {
     /// What is left after a step from the rung `from`, if it is enough.
     fn after(self, ladders: &Ladders, from: usize, step: Step) -> Option<Allowance> {
         let rungs = &ladders.all[step.ladder].rungs;
-        let (old, new) = (&rungs[from], &rungs[step.rung]);
+        let old = &rungs[from];
+        let new = &rungs[step.rung];
         Some(Allowance {
             bytes: self
                 .bytes

@@ -1,7 +1,6 @@
 //! Moves the sizes of channels from one layer's results into the next layers' weights.
 
 use super::View;
-
 use super::groups::{Group, Source, group_around};
 use super::noise::{Grid, NoiseModel, Rounded, rounding_mode};
 use crate::ir::{OpId, Value, attrs};
@@ -10,7 +9,6 @@ use crate::quantize::draft::Draft;
 use crate::quantize::observe::{Channels, Range, quantile};
 use crate::quantize::scales;
 use crate::quantize::sites::{Located, OpSite, sites};
-
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
 use anyhow::Result;

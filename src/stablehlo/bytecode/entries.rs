@@ -1,12 +1,11 @@
 //! Decodes attributes, types and locations when they are first needed. Each starts with a code that its dialect defines.
 
-use anyhow::{Context, Result, bail, ensure};
-
 use super::cursor::Cursor;
 use super::tables::{Entry, Tables};
 use crate::stablehlo::attr::{Attr, Attrs};
 use crate::stablehlo::program::{Location, MOST_NESTING, Type};
 use crate::tensor::DType;
+use anyhow::{Context, Result, bail, ensure};
 
 const DIRECTIONS: &[&str] = &["EQ", "NE", "GE", "GT", "LE", "LT"];
 const COMPARISONS: &[&str] = &["NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"];

@@ -1,14 +1,12 @@
 //! The sections of a file, split into their entries.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
-
 use super::MAGIC;
 use super::cursor::Cursor;
 use super::versions::OpKind;
 use crate::error::{printable, unsupported};
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use std::sync::Arc;
 
 /// The first format that has each feature.
 pub mod format {

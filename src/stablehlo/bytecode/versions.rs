@@ -1,8 +1,7 @@
 //! VHLO's ops. Each is one of StableHLO's, with a version at the end of its name.
 
-use std::sync::Arc;
-
 use anyhow::{Result, ensure};
+use std::sync::Arc;
 
 const MOST_NAME_BYTES: usize = 256;
 

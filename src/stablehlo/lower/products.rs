@@ -2,8 +2,9 @@
 
 use super::slicing::{ends_in, pad_or_crop, spread};
 use crate::compose::convolution::General;
+use crate::compose::einsum::einsum;
+use crate::compose::fourier;
 use crate::compose::windows::image_dims;
-use crate::compose::{einsum::einsum, fourier};
 use crate::stablehlo::prelude::*;
 
 pub fn rows() -> Vec<Row> {

@@ -1,12 +1,10 @@
 //! Attributes.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
-
 use super::Parser;
 use crate::error::printable;
 use crate::stablehlo::attr::{Attr, Attrs};
+use anyhow::{Context, Result, ensure};
+use std::sync::Arc;
 
 const ELIDED: &str = "its value is elided: the text does not hold the weights\nprint the module whole, as `lowered.as_text()` does";
 

@@ -2,11 +2,10 @@
 //!
 //! Most are a loose list of operands and `keyword = value` pairs, and then their types. Those with regions differ more.
 
-use anyhow::{Context, Result, bail, ensure};
-
 use super::{Draft, Parser};
 use crate::stablehlo::attr::Attr;
 use crate::stablehlo::program::{Location, Op, Region, Type};
+use anyhow::{Context, Result, bail, ensure};
 
 /// The attribute that a keyword stands for.
 fn attribute_name<'a>(op: &str, keyword: &'a str) -> &'a str {

@@ -1,12 +1,11 @@
 //! Constants: `dense<[1.5, 2.0]> : tensor<2xf32>`.
 
-use anyhow::{Context, Result, ensure};
-
 use super::Parser;
 use crate::error::printable;
 use crate::stablehlo::attr::Attr;
 use crate::stablehlo::program::Type;
 use crate::tensor::{DType, Tensor};
+use anyhow::{Context, Result, ensure};
 
 impl<'a> Parser<'a> {
     pub(super) fn dense(&mut self) -> Result<Attr> {

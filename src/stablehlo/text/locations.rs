@@ -1,10 +1,9 @@
 //! `loc(...)`: where in the user's program an op comes from.
 
-use anyhow::Result;
-use rustc_hash::FxHashMap;
-
 use super::scanner::Scanner;
 use crate::stablehlo::program::Location;
+use anyhow::Result;
+use rustc_hash::FxHashMap;
 
 pub type Aliases<'a> = FxHashMap<&'a str, Location>;
 

@@ -1,11 +1,9 @@
 //! The tokens of MLIR's text. `//` starts a comment.
 
-use std::str::FromStr;
-
-use anyhow::{Context, Result, bail, ensure};
-
 use crate::error::printable;
 use crate::stablehlo::program::MOST_NESTING;
+use anyhow::{Context, Result, bail, ensure};
+use std::str::FromStr;
 
 #[derive(Clone)]
 pub struct Scanner<'a> {

@@ -1,11 +1,10 @@
 //! Types, as in `tensor<?x3xf32>`.
 
-use anyhow::{Context, Result};
-
 use super::Parser;
 use crate::stablehlo::attr::{Attr, Attrs};
 use crate::stablehlo::program::Type;
 use crate::tensor::DType;
+use anyhow::{Context, Result};
 
 fn dtype_named(name: &str) -> Option<DType> {
     use DType::*;

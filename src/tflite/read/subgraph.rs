@@ -3,14 +3,12 @@
 use super::{Contents, Shared, options, tensors};
 use crate::diagnostic::diagnostic;
 use crate::error::error;
-use crate::ir::CUSTOM_CODE;
-use crate::ir::ETHOS_U;
-use crate::ir::Type;
-use crate::ir::{Attrs, Fact, Graph, INTERMEDIATES, OpId, Origin, Value};
+use crate::ir::{
+    Attrs, CUSTOM_CODE, ETHOS_U, Fact, Graph, INTERMEDIATES, OpId, Origin, Type, Value,
+};
 use crate::schema::keys::{IN_DATA_TYPE, NEW_SHAPE, OUT_DATA_TYPE, OUT_TYPE};
 use crate::schema::{Code, slot};
-use crate::tensor::DType;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use crate::tflite::table::Table;
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;

@@ -1,10 +1,8 @@
 //! Transposed convolutions, which TensorFlow spells as the gradient of a convolution's input.
 
 use crate::compose::convolution::{dilate, emit_depthwise, known_dim, transposed};
-use crate::compose::windows::Sliding;
-use crate::compose::windows::{Border, crop_spatial, filter_size, pad_spatial};
-use crate::legalize::lower::layout::Layout;
-use crate::legalize::lower::layout::image_extents_in;
+use crate::compose::windows::{Border, Sliding, crop_spatial, filter_size, pad_spatial};
+use crate::legalize::lower::layout::{Layout, image_extents_in};
 use crate::legalize::lower::prelude::*;
 use crate::schema::Padding;
 

@@ -1,7 +1,6 @@
 //! Ops that look at every window of an image.
 
-use crate::compose::windows::patches;
-use crate::compose::windows::{Sliding, TAP_AXIS, Windows, filter_size};
+use crate::compose::windows::{Sliding, TAP_AXIS, Windows, filter_size, patches};
 use crate::legalize::lower::layout::Layout;
 use crate::legalize::lower::prelude::*;
 

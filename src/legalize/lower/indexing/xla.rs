@@ -1,15 +1,14 @@
 //! XLA's gather, which models converted from JAX use.
 
-use anyhow::Result;
-use bytes::Bytes;
-use prost::Message;
-
 use crate::compose::addressing::Addressing;
 use crate::compose::slicing::clamp_bounds;
 use crate::compose::windows::extents_in;
 use crate::ir::Value;
 use crate::legalize::node::Node;
 use crate::ops::Builder;
+use anyhow::Result;
+use bytes::Bytes;
+use prost::Message;
 
 /// The tags are those of XLA's `GatherDimensionNumbers`.
 #[derive(Message)]

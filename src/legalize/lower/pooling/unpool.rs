@@ -5,8 +5,7 @@
 
 use super::NodeWindow;
 use crate::compose::windows::{Sliding, TAP_AXIS, Windows};
-use crate::legalize::lower::layout::Layout;
-use crate::legalize::lower::layout::image_extents_in;
+use crate::legalize::lower::layout::{Layout, image_extents_in};
 use crate::legalize::lower::prelude::*;
 
 /// In three dimensions, TensorFlow takes every pixel that is this close to its window's maximum for a maximum.

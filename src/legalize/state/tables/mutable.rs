@@ -3,8 +3,6 @@
 //! One that no signature writes is a static table, with the contents of the checkpoint. The runtime's tables cannot change,
 //! so any other is a pair of variables: its keys, and a row of values for each. A lookup compares with every key.
 
-use anyhow::{Context, Result, ensure};
-
 use crate::compose::lookup::Table;
 use crate::compose::state::Cell;
 use crate::error::unsupported;
@@ -16,6 +14,7 @@ use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
 use crate::tf::Shape;
+use anyhow::{Context, Result, ensure};
 
 #[derive(Clone)]
 pub struct Mutable {

@@ -24,64 +24,99 @@ pub(super) fn pooled(
         return Ok(None);
     }
 
-    // The kernels want an axis for the batch and one for the channels. Where no axis is left for that, they get a new one.
-    let rank = spans.len();
-    let mut idle = (0..rank).filter(|&axis| spans[axis].is_idle(b));
-    let batch = idle.next();
-    let channels = idle.next_back();
-    let spatial: Vec<_> = (0..rank)
-        .filter(|&axis| ![batch, channels].contains(&Some(axis)))
-        .collect();
-    if !(1..=MOST_SPATIAL_AXES).contains(&spatial.len()) {
+    let axes = Axes::of(b, spans);
+    if !(1..=MOST_SPATIAL_AXES).contains(&axes.spatial.len()) {
         return Ok(None);
     }
 
-    let dims = b.dims(x)?;
-    let needs_extents = combiner == Combiner::Add;
-    let is_same = spatial.iter().all(|&axis| {
-        pads_as_same(b, &spans[axis], dims[axis])
-            && (!needs_extents || dims[axis].value().is_some())
-    });
-    let is_same = is_same
-        && spatial
-            .iter()
-            .any(|&axis| spans[axis].known_padding(b) != Some([0, 0]));
-    if !is_same {
+    let padding = kernel_padding(b, x, combiner, spans, &axes.spatial)?;
+    if padding == Padding::Valid {
         let filler = b.scalar_like(x, combiner.neutral());
         x = padded(b, x, filler, spans)?;
     }
 
-    let order: Vec<_> = batch
-        .into_iter()
-        .chain(spatial.iter().copied())
-        .chain(channels)
-        .collect();
-    let added_axes: Vec<_> = [(batch, 0), (channels, -1)]
-        .into_iter()
-        .filter(|(own, _)| own.is_none())
-        .map(|(_, axis)| axis)
-        .collect();
-    let image = b.transpose(x, &order)?;
-    let image = added_axes
-        .iter()
-        .try_fold(image, |image, &axis| b.expand_dims(image, axis))?;
-    let spans: Vec<_> = spatial.iter().map(|&axis| spans[axis]).collect();
-    let pooled = pool(
-        b,
-        image,
-        combiner,
-        &spans,
-        if is_same {
-            Padding::Same
-        } else {
-            Padding::Valid
-        },
-    )?;
+    let image = axes.to_image(b, x)?;
+    let spans: Vec<_> = axes.spatial.iter().map(|&axis| spans[axis]).collect();
+    let pooled = pool(b, image, combiner, &spans, padding)?;
+    axes.restored(b, pooled).map(Some)
+}
 
-    let pooled = b.squeeze(pooled, &added_axes)?;
-    let mut back: Vec<_> = (0..rank).collect();
-    back.sort_by_key(|&place| order[place]);
-    b.transpose(pooled, &back).map(Some)
+/// The kernels want an axis for the batch and one for the channels. Where no axis is left for that, they get a new one.
+struct Axes {
+    batch: Option<usize>,
+    spatial: Vec<usize>,
+    channels: Option<usize>,
+}
+
+impl Axes {
+    fn of(b: &Builder, spans: &[Span]) -> Axes {
+        let mut idle = (0..spans.len()).filter(|&axis| spans[axis].is_idle(b));
+        let batch = idle.next();
+        let channels = idle.next_back();
+        let is_spatial = |&axis: &usize| ![batch, channels].contains(&Some(axis));
+        Axes {
+            batch,
+            spatial: (0..spans.len()).filter(is_spatial).collect(),
+            channels,
+        }
+    }
+
+    fn order(&self) -> Vec<usize> {
+        [
+            self.batch.as_slice(),
+            &self.spatial,
+            self.channels.as_slice(),
+        ]
+        .concat()
+    }
+
+    fn added(&self) -> Vec<i64> {
+        let mut added = Vec::new();
+        if self.batch.is_none() {
+            added.push(0);
+        }
+        if self.channels.is_none() {
+            added.push(-1);
+        }
+        added
+    }
+
+    fn to_image(&self, b: &mut Builder, x: Value) -> Result<Value> {
+        let mut image = b.transpose(x, &self.order())?;
+        for axis in self.added() {
+            image = b.expand_dims(image, axis)?;
+        }
+        Ok(image)
+    }
+
+    fn restored(&self, b: &mut Builder, image: Value) -> Result<Value> {
+        let squeezed = b.squeeze(image, &self.added())?;
+        let order = self.order();
+        let mut back: Vec<_> = (0..order.len()).collect();
+        back.sort_by_key(|&place| order[place]);
+        b.transpose(squeezed, &back)
+    }
+}
+
+/// SAME if the kernel can do the padding that there is. For a sum that takes known extents, to count each window's elements.
+fn kernel_padding(
+    b: &Builder,
+    x: Value,
+    combiner: Combiner,
+    spans: &[Span],
+    spatial: &[usize],
+) -> Result<Padding> {
+    let dims = b.dims(x)?;
+    let needs_extents = combiner == Combiner::Add;
+    let suits_kernel = |&axis: &usize| {
+        pads_as_same(b, &spans[axis], dims[axis])
+            && (!needs_extents || dims[axis].value().is_some())
+    };
+    let is_padded = |&axis: &usize| spans[axis].known_padding(b) != Some([0, 0]);
+    if spatial.iter().all(suits_kernel) && spatial.iter().any(is_padded) {
+        return Ok(Padding::Same);
+    }
+    Ok(Padding::Valid)
 }
 
 fn pads_as_same(b: &Builder, span: &Span, extent: Dim) -> bool {

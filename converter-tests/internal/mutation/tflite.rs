@@ -1,0 +1,123 @@
+//! Changes to a `.tflite` file that leave it a valid flatbuffer, so that they reach the passes.
+
+use super::{Random, pick};
+use crate::schema::{Code, slot};
+use crate::tflite::table::{File, Table};
+use anyhow::Result;
+use bytes::Bytes;
+
+const WORD_BYTES: usize = 4;
+const SMALL_WORDS: [i32; 8] = [-1, 0, 1, 2, 3, 5, 64, -7];
+const TENSOR_TYPES: usize = 19;
+/// Constants up to this size are shapes, axes and the like.
+const SMALL_BUFFER_BYTES: usize = 32;
+/// Fields of an op's options beyond these are left alone.
+const OPTION_SLOTS: [u16; 6] = [4, 6, 8, 10, 12, 14];
+
+/// Bytes to write at a position in the file.
+struct Edit {
+    at: usize,
+    bytes: Vec<u8>,
+}
+
+pub fn mutated(seed: &[u8], random: &mut Random) -> Vec<u8> {
+    let file = File::new(Bytes::copy_from_slice(seed));
+    let model = file.root().unwrap();
+    let mut bytes = seed.to_vec();
+    for _ in 0..1 + random.below(2) {
+        for edit in random_edits(model, random).unwrap() {
+            bytes[edit.at..][..edit.bytes.len()].copy_from_slice(&edit.bytes);
+        }
+    }
+    bytes
+}
+
+fn random_edits(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
+    let subgraph = *pick(&model.tables(slot::model::SUBGRAPHS)?, random);
+    let tensors = subgraph.tables(slot::sub_graph::TENSORS)?;
+    let operators = subgraph.tables(slot::sub_graph::OPERATORS)?;
+    if operators.is_empty() {
+        return Ok(Vec::new());
+    }
+    let tensor = *pick(&tensors, random);
+    let operator = *pick(&operators, random);
+    let word = *pick(&SMALL_WORDS, random);
+    let tensor_index = random.below(tensors.len() + 1) as i32 - 1;
+
+    let edit = match random.below(12) {
+        0 | 1 => in_list(operator, slot::operator::INPUTS, tensor_index, random)?,
+        2 => in_list(operator, slot::operator::OUTPUTS, tensor_index, random)?,
+        3 | 4 => in_list(tensor, slot::tensor::SHAPE, word, random)?,
+        5 => in_list(tensor, slot::tensor::SHAPE_SIGNATURE, word, random)?,
+        6 => in_field(
+            tensor,
+            slot::tensor::TYPE,
+            &[random.below(TENSOR_TYPES) as u8],
+        )?,
+        7 => in_options(operator, word, random)?,
+        8 => in_small_buffer(model, word, random)?,
+        _ => return another_op(model, random),
+    };
+    Ok(Vec::from_iter(edit))
+}
+
+/// Sets one word of a list, or shortens it.
+fn in_list(table: Table, slot: u16, word: i32, random: &mut Random) -> Result<Option<Edit>> {
+    let (start, len) = table.span(slot)?;
+    if len == 0 {
+        return Ok(None);
+    }
+    let index = random.below(len);
+    Ok(Some(match random.below(3) {
+        0 => word_at(start - WORD_BYTES, index as i32),
+        _ => word_at(start + WORD_BYTES * index, word),
+    }))
+}
+
+fn word_at(at: usize, word: i32) -> Edit {
+    Edit {
+        at,
+        bytes: word.to_le_bytes().into(),
+    }
+}
+
+fn in_field(table: Table, slot: u16, bytes: &[u8]) -> Result<Option<Edit>> {
+    Ok(table.field(slot)?.map(|at| Edit {
+        at,
+        bytes: bytes.into(),
+    }))
+}
+
+fn in_options(operator: Table, word: i32, random: &mut Random) -> Result<Option<Edit>> {
+    match operator.table(slot::operator::BUILTIN_OPTIONS)? {
+        Some(options) => in_field(options, *pick(&OPTION_SLOTS, random), &[word as u8]),
+        None => Ok(None),
+    }
+}
+
+fn in_small_buffer(model: Table, word: i32, random: &mut Random) -> Result<Option<Edit>> {
+    let buffer = *pick(&model.tables(slot::model::BUFFERS)?, random);
+    let (start, len) = buffer.span(slot::buffer::DATA)?;
+    let is_small = (WORD_BYTES..=SMALL_BUFFER_BYTES).contains(&len);
+    Ok(is_small.then(|| word_at(start + WORD_BYTES * random.below(len / WORD_BYTES), word)))
+}
+
+/// A file holds an op's number twice, and the larger one counts.
+fn another_op(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
+    let opcode = *pick(&model.tables(slot::model::OPERATOR_CODES)?, random);
+    let number = random.below(Code::all().count()) as i32;
+    let short_number = number.min(i8::MAX.into()) as u8;
+    let edits = [
+        in_field(
+            opcode,
+            slot::operator_code::BUILTIN_CODE,
+            &number.to_le_bytes(),
+        )?,
+        in_field(
+            opcode,
+            slot::operator_code::DEPRECATED_BUILTIN_CODE,
+            &[short_number],
+        )?,
+    ];
+    Ok(edits.into_iter().flatten().collect())
+}
