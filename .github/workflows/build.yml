@@ -24,6 +24,9 @@ jobs:
           python-version: "3.11"
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
       - run: sudo apt-get update && sudo apt-get install --yes libegl1 libgles2 libgl1
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: .ci/run
 
   desktop:

@@ -12,12 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from conversion import BINARY, build
-
-import keras
 
 IMAGE = (1, 224, 224, 3)
 FEW, MANY = 2, 22
