@@ -131,6 +131,7 @@ fn common_slips_are_named() {
     let misspelt = DIGITS.trim_end_matches('s');
     for (arguments, code, words) in [
         (&[DIGITS][..], 2, "try: tf2lite convert"),
+        (&["convert", DIGITS, "new.tflite"], 2, "with -o"),
         (&["convert", misspelt], 1, "did you mean 'digits'?"),
         (
             &["convert", DIGITS, "-o", "missing/new.tflite"],

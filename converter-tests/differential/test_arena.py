@@ -189,7 +189,7 @@ def test_a_limit_out_of_reach_names_the_smallest_arena_and_the_peak(wide_then_na
     plain, _ = wide_then_narrow
     smallest = memory(convert(plain, *MICRO, "--minimize-arena").path)
     message = refusal(plain, *MICRO, "--max-arena", "10kB")
-    assert str(smallest["arena_bytes"]) in message and "'x0'" in message
+    assert str(smallest["arena_bytes"]) in message and "'x0'" in message and "\\n" not in message
     assert "--target micro" in refusal(plain, "--minimize-arena")
 
 

@@ -448,3 +448,14 @@ def test_the_only_input_takes_the_only_array_whatever_its_name():
 
     ambiguous = save_data(train=samples, test=samples)
     assert "no array for input 'x0'" in tf2lite("verify", source, named, "--data", ambiguous).stderr
+
+
+def test_verifying_takes_only_some_of_many_samples():
+    """All of them in one run would go past this budget."""
+    weights, samples = normal(64, 512), normal(8000, 64)
+    source = save(lambda x: {"y": tf.reduce_sum(tf.tanh(x @ weights), 1)}, samples[:1], shapes=[[None, 64]])
+    assert int8(source, samples, "--verify", "--budget", 0.003).report["calibration_samples"] == len(samples)
+
+
+def test_a_gate_in_percent_may_have_its_sign():
+    assert status("diff", ROOT / "models/digits", ROOT / "models/digits", "--max-growth", "1%") == 0

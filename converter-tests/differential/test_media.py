@@ -134,3 +134,15 @@ def test_a_recording_of_doubles_behind_a_chunk_of_odd_length():
     chunks += b"data" + struct.pack("<I", 8 * len(samples)) + np.float64(samples).tobytes()
     content = b"RIFF" + struct.pack("<I", 4 + len(chunks)) + b"WAVE" + chunks
     assert largest_error(folder_with(a_wav=content), [samples.ravel()]) < 1e-6
+
+
+def test_constants_for_pixels_up_to_one_are_refused_with_the_right_ones():
+    flags = ["--quantize", "int8", "--calibration", folder_with(a_png=png(PIXELS))]
+    assert "--normalize 127.50/51.00" in refusal(DIGITS, *flags, "--normalize", "0.5/0.2")
+
+
+def test_metadata_states_the_normalization_of_the_pictures():
+    flags = ["--quantize", "int8", "--calibration", folder_with(a_png=png(PIXELS)), "--min-snr", -100]
+    by_flag = convert(DIGITS, *flags, "--normalize", "0/255", "--metadata", "{}")
+    by_keys = convert(DIGITS, *flags, "--metadata", '{"mean": 0, "std": 255}')
+    assert by_flag.path.read_bytes() == by_keys.path.read_bytes()

@@ -98,3 +98,17 @@ def test_an_input_that_is_cut_short_meanwhile_is_an_error_and_no_signal(tmp_path
         samples.write(save_data(x0=normal(4, 256)).read_bytes())
     assert f"{part} has changed" in process.communicate()[1]
     assert process.returncode == 1 and list(tmp_path.iterdir()) == [pipe]
+
+
+def test_a_check_of_a_file_that_is_cut_short_meanwhile_leaves_no_page(tmp_path):
+    weights = normal(256, 256)
+    source = save(lambda x: x @ weights, normal(1, 256))
+    model, pipe = convert(source).path, tmp_path / "samples.npz"
+    os.mkfifo(pipe)
+    command = [BINARY, "verify", source, model, "--data", pipe, "--html", tmp_path / "page.html"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    with pipe.open("wb") as samples:
+        model.write_bytes(b"")
+        samples.write(save_data(x0=normal(1, 256)).read_bytes())
+    assert "has changed" in process.communicate()[1]
+    assert process.returncode == 2 and list(tmp_path.iterdir()) == [pipe]

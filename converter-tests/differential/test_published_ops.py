@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 import runtime
+import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from consumers import vela
 from flatbuffers import flexbuffers
-from harness import ROOT, compare, convert, normal, refusal, save_data, scratch_path, tf2lite
-from tflite_files import saved
+from harness import ROOT, compare, convert, freeze, normal, refusal, save_data, scratch_path, tf2lite
+from tflite_files import edited, ops_named, saved
 
 OPS, OPTIONS = schema.BuiltinOperator, schema.BuiltinOptions
 ABSENT = -1
@@ -150,3 +151,26 @@ def test_a_constant_with_far_too_many_paddings_is_no_internal_error():
     writer.graph.tensors[paddings].type = schema.TensorType.INT32
     writer.last_op(OPS.PAD, [writer.weights(3), paddings], [3])
     assert "fault in tf2lite" not in tf2lite("convert", saved(writer.model), "-o", scratch_path(".tflite")).stderr
+
+
+def test_a_convolution_without_a_bias_is_kept():
+    """TFLite Micro's kernel takes it."""
+    writer = Writer()
+    op = writer.last_op(OPS.CONV_2D, [writer.input(1, 4, 4, 2), writer.weights(3, 1, 1, 2)], [1, 4, 4, 3])
+    op.builtinOptionsType, op.builtinOptions = OPTIONS.Conv2DOptions, schema.Conv2DOptionsT()
+    op.builtinOptions.strideH = op.builtinOptions.strideW = 1
+    assert convert(saved(writer.model)).ops == {"CONV_2D": 1}
+
+
+def test_transposes_do_not_cancel_across_an_op_that_contradicts_its_result():
+    def compare_instead(model):
+        (op,) = ops_named(model, "MAXIMUM")
+        opcode = model.operatorCodes[op.opcodeIndex]
+        opcode.builtinCode = opcode.deprecatedBuiltinCode = OPS.GREATER
+
+    def swapped(x):
+        return tf.transpose(x, [1, 0])
+
+    source = freeze(lambda x, y: swapped(tf.maximum(swapped(x), swapped(y))), normal(2, 3), normal(2, 3))
+    damaged = edited(convert(*source, "--no-optimize").path, compare_instead)
+    assert convert(damaged).ops == {"TRANSPOSE": 3, "GREATER": 1}

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import BINARY, convert, freeze, normal, refusal, save_data
+from harness import BINARY, convert, freeze, normal, refusal, save, save_data
 from harness import scratch_path as scratch
 from quantizing import (
     CALIBRATION,
@@ -128,3 +128,9 @@ def test_a_terminal_shows_a_bar():
         process.kill()
     os.close(ours)
     assert re.search(rb"\[#* *\] \d+/20000 samples", shown), shown
+
+
+def test_a_nameless_array_for_two_inputs_gets_the_way_to_save_both():
+    source = save(lambda x, y: x + y, normal(1, 4), normal(1, 4))
+    lone = saved(".npy", lambda path: np.save(path, normal(8, 4)))
+    assert "numpy.savez(FILE, x0=..., x1=...)" in refusal(source, *flags_for("int8", lone))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check, integers, normal, rng
+from harness import check, freeze, integers, normal, refusal, rng
 
 
 def holed(*shape):
@@ -123,3 +123,10 @@ def test_a_mapped_function_that_gives_ragged_rows():
 
     x = np.float32([[1, -2, 3], [-1, -1, -1], [4, 5, 6]])
     check(model, x, shapes=[[None, 3]], also=[[x[::-1]], [x[:1]]])
+
+
+def test_ragged_values_without_an_axis_are_refused():
+    def coordinates(values):
+        return tf.raw_ops.RaggedTensorToSparse(rt_nested_splits=[tf.constant([0, 1])], rt_dense_values=values)[0]
+
+    assert "must have an axis" in refusal(*freeze(coordinates, normal(1), shapes=[None]), "--shape", "x0=")

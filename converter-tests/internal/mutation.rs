@@ -319,6 +319,10 @@ fn store(source: &Source, options: &Options) -> Result<(), Error> {
 
     let stored = Source::from_bytes(model.to_bytes())?;
     if let Err(error) = stored.dump(&Options::default(), Stage::Legalize) {
+        // Under a cap on memory, the threads of earlier trials may leave no room for new ones.
+        if error.kind() == ErrorKind::Io {
+            return Err(error);
+        }
         let message = format!("the result does not read back: {error}");
         return Err(Error::new(ErrorKind::Internal, message));
     }

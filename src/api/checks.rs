@@ -81,7 +81,7 @@ impl CheckOptions {
         let [first, second] = sources;
         let stamps = first.stamps.joined(&second.stamps);
         let threads = Threads::new(&self.source, first.bytes() + second.bytes(), stamps)?;
-        threads.run(|| {
+        let comparison = threads.run(|| {
             self.check_gates()?;
             let models = sources.map(|source| printable(&source.name.to_string_lossy()));
             let mut comparison = Comparison {
@@ -91,11 +91,12 @@ impl CheckOptions {
             self.source.monitor().report(Phase::Verifying, 0, None)?;
             compare(&mut comparison, &threads)?;
             budget::check()?;
-            if let Some(page) = &self.html {
-                comparison.save_html(page)?;
-            }
             Ok(comparison)
-        })
+        })?;
+        if let Some(page) = &self.html {
+            comparison.save_html(page)?;
+        }
+        Ok(comparison)
     }
 }
 

@@ -175,7 +175,7 @@ impl CheckOptions {
             self.max_accuracy_drop.is_none() || outputs.iter().any(|own| own.accuracy.is_some()),
             error!(
                 InvalidOptions,
-                "--max-accuracy-drop: no output has labels that fit it\ngive --data an array 'label' with one class for each sample, counted from 0"
+                "--max-accuracy-drop: no output has labels that fit it\ngive --data an .npz file with the inputs and an array 'label', with one class for each sample, counted from 0"
             )
         );
         Ok(())

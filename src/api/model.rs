@@ -5,6 +5,7 @@ use crate::data::Batch;
 use crate::error::{Error, error};
 use crate::files::Delivery;
 use crate::firmware::CArray;
+use crate::ir::Graph;
 use crate::pipeline::{Outcome, Threads};
 use crate::tflite::{self, Image};
 use anyhow::{Context, ensure};
@@ -20,6 +21,7 @@ pub struct Model {
     pub(super) recipe: Option<String>,
     /// Calibration samples, if they were asked for.
     pub(super) samples: Vec<Batch>,
+    pub(super) has_integer_activations: bool,
     /// Those that converted it, which also compute its weights.
     pub(super) threads: Threads,
 }
@@ -38,7 +40,6 @@ impl Model {
             module,
             diagnostics,
             quantized,
-            samples,
             mut timings,
         } = outcome;
         let (image, mut report) = rayon::join(
@@ -51,6 +52,7 @@ impl Model {
         if let Some(accuracy) = quantized.accuracy {
             report.add_accuracy(accuracy);
         }
+        let has_integer_activations = module.graphs.iter().any(computes_quantized_tensors);
         // Freeing a large graph takes about as long as writing it, and nothing has to wait for that.
         rayon::spawn(move || drop(module));
 
@@ -60,7 +62,8 @@ impl Model {
             image,
             report,
             recipe: quantized.recipe.map(|recipe| recipe.to_json()),
-            samples,
+            samples: quantized.samples,
+            has_integer_activations,
             threads,
         })
     }
@@ -91,8 +94,8 @@ impl Model {
 
     /// Streams the file to `writer`.
     pub fn write_to(&self, mut writer: impl Write) -> Result<(), Error> {
-        let written = self.image.write_in_order(&mut writer);
-        self.threads.inputs.check_unchanged()?;
+        let write = || self.image.write_in_order(&mut writer);
+        let written = self.threads.inputs.guard(write)?;
         written
             .context("cannot write the model")
             .map_err(Error::from_internal)
@@ -116,16 +119,17 @@ impl Model {
     ///
     /// # Panics
     ///
-    /// If an input file was cut short while it was read. [`write_to`](Self::write_to) returns an error instead.
+    /// If one of the source's files has been written to since it was opened. [`write_to`](Self::write_to) returns an error instead.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.image.len() as usize);
-        self.image
-            .write_in_order(&mut bytes)
-            .expect("writing to memory cannot fail");
-        assert!(
-            !self.threads.inputs.have_lost_content(),
-            "an input file has been cut short"
-        );
+        if let Err(error) = self.write_to(&mut bytes) {
+            panic!("{error}");
+        }
         bytes
     }
+}
+
+fn computes_quantized_tensors(graph: &Graph) -> bool {
+    let mut results = graph.ops().flat_map(|op| &op.outputs);
+    results.any(|&result| graph.ty(result).is_quantized())
 }

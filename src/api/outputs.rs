@@ -96,6 +96,7 @@ impl Source {
             if let (Err(_), Some(page), Some(accuracy)) =
                 (&outcome, &outputs.html, &model.report().accuracy)
             {
+                model.threads.inputs.check_unchanged()?;
                 accuracy.save_html(page)?;
             }
             verified = outcome?;
@@ -206,9 +207,12 @@ impl Source {
             return passed(comparison);
         }
 
-        // Seeded inputs try other sizes, so they must run. But they may rightly lie outside the calibrated ranges, unless the user has stated those.
+        // Seeded inputs try other sizes, so the model must run on them. But they may rightly overflow calibrated ranges,
+        // unless the user has said what the inputs span.
+        let has_calibrated_ranges =
+            options.input_ranges.is_empty() && model.has_integer_activations;
         let has_broken_output = comparison.worst_snr_db() == f64::NEG_INFINITY;
-        if has_broken_output || !options.input_ranges.is_empty() {
+        if has_broken_output || !has_calibrated_ranges {
             passed(comparison)?;
         }
         check.samples = Samples(std::mem::take(&mut model.samples));

@@ -5,7 +5,9 @@ use crate::diagnostic::diagnostic;
 use crate::error::{Error, ErrorKind, kind_of};
 use crate::ir::Module;
 use crate::metadata::{self, Request};
-use crate::pipeline::{self, Input, Options, Original, Outcome, Stage, Threads, Until};
+use crate::pipeline::{
+    self, Input, Normalization, Options, Original, Outcome, Stage, Threads, Until,
+};
 use crate::tflite::{self, Contents};
 use crate::{files, text};
 use anyhow::{Context, Result};
@@ -43,20 +45,22 @@ impl Source {
     /// Opens a SavedModel's folder, the folder above a single versioned export, or a model's file. The form is told by
     /// content. The files are mapped, not read, and it is an error if they change while the source or a model made from it is in use.
     pub fn open(path: impl AsRef<Path>) -> Result<Source, Error> {
+        let mut stamps = files::Stamps::new();
+        let opening = stamps.clone();
         let open = |path: &Path| {
             let file = Original::main_file(path)?;
-            let mut stamps = files::Stamps::new();
             stamps.add(&file);
             let source = Source::new(path.into(), files::map(&file)?, file)?;
             if let Form::Original(original) = &source.form {
-                original
-                    .side_files()
-                    .into_iter()
-                    .for_each(|file| stamps.add(&file));
+                for file in original.side_files() {
+                    stamps.add(&file);
+                }
             }
             Ok(Source { stamps, ..source })
         };
-        open(path.as_ref()).map_err(Error::from_internal)
+        opening
+            .guard(|| open(path.as_ref()))?
+            .map_err(Error::from_internal)
     }
 
     /// A model of one file that is in memory.
@@ -180,7 +184,10 @@ impl Source {
         }
 
         let described = self.described_module(&outcome.module)?;
-        if let Some(request) = request {
+        if let Some(mut request) = request {
+            if let Some(Normalization { mean, std }) = &options.normalization {
+                request.assume_normalization(mean, std, &outcome.module);
+            }
             metadata::attach(
                 &mut outcome.module,
                 described.as_ref(),

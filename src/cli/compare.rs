@@ -1,7 +1,7 @@
 //! `tf2lite diff` and `tf2lite verify`
 
 use super::flags::SourceFlags;
-use super::flags::values::{parse_normalization, parse_share};
+use super::flags::values::{parse_normalization, parse_percent, parse_share};
 use super::terminal::{say, warn};
 use crate::{Change, ChangeKind, CheckOptions, Comparison, Error, Normalization, Options, Source};
 use anstyle::{AnsiColor, Style};
@@ -36,7 +36,7 @@ struct CommonFlags {
     #[arg(long, value_name = "NATS")]
     max_divergence: Option<f64>,
     /// Fail if the second model is this many percentage points less accurate on the labels in --data
-    #[arg(long, value_name = "POINTS", allow_negative_numbers = true)]
+    #[arg(long, value_name = "POINTS", value_parser = parse_percent, allow_negative_numbers = true)]
     max_accuracy_drop: Option<f64>,
     /// Also write the result as a page, which ranks the layers by their effect on the outputs
     #[arg(long, value_name = "FILE")]
@@ -61,7 +61,7 @@ pub struct DiffArguments {
     #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kind_names())]
     only: Vec<String>,
     /// Fail if the file grows by more than this
-    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent, allow_negative_numbers = true)]
     max_growth: Option<f64>,
     #[command(flatten)]
     common: CommonFlags,
@@ -129,11 +129,11 @@ pub fn verify(arguments: &VerifyArguments, threads: Option<usize>) -> Result<boo
     let source = Source::open(&arguments.source)?;
     let model = Source::open(&arguments.model)?;
     let comparison = crate::verify(&source, &model, &arguments.common.options(threads))?;
-    announce(
-        &comparison,
-        arguments.json,
-        "the model agrees with its source",
-    );
+    let success = match arguments.common.data {
+        Some(_) => "the model agrees with its source",
+        None => "the model agrees with its source on seeded inputs",
+    };
+    announce(&comparison, arguments.json, success);
     Ok(comparison.passed())
 }
 

@@ -95,6 +95,16 @@ fn own_arguments(arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
             model.escape_debug()
         ));
     }
+    if let [_, command, model, out, ..] = &arguments[..]
+        && command == "convert"
+        && Path::new(model).exists()
+        && Path::new(out)
+            .extension()
+            .is_some_and(|ending| ending == "tflite")
+        && !out.to_string_lossy().starts_with('-')
+    {
+        return Err("convert takes one model\nname the file to write with -o".into());
+    }
     Ok(arguments)
 }
 

@@ -24,7 +24,7 @@ pub use rows::{Rows, keeps_rows_apart, takes_vectors, try_rows};
 pub use source::{Opener, SampleSource};
 
 use crate::files;
-use crate::ir::{Graph, Type, Value};
+use crate::ir::{Entry, Graph, Type, Value};
 use crate::tensor::{DType, Tensor};
 use anyhow::Result;
 use std::path::Path;
@@ -36,6 +36,15 @@ pub struct Batch(pub Vec<(String, Tensor)>);
 pub type Batches<'a> = Box<dyn Iterator<Item = Result<Columns>> + 'a>;
 
 impl Batch {
+    /// The inputs of one run, which serve only that signature.
+    pub fn of_inputs(entry: &Entry, inputs: &[Tensor]) -> Batch {
+        let names = entry
+            .inputs
+            .iter()
+            .map(|input| names::most_particular_name(entry, input));
+        Batch(names.zip(inputs.iter().cloned()).collect())
+    }
+
     pub fn read(path: &Path) -> Result<Batch> {
         npy::arrays(files::map(path)?).map(Batch)
     }

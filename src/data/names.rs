@@ -26,6 +26,10 @@ fn spellings(entry: &Entry, prefix: &str, name: &str) -> Vec<String> {
     spellings
 }
 
+pub fn most_particular_name(entry: &Entry, input: &str) -> String {
+    spellings(entry, INPUT_PREFIX, input).swap_remove(0)
+}
+
 /// The positions of the arrays that have one of these names, in the names' order.
 fn called<T>(arrays: &[(String, T)], names: Vec<String>) -> impl Iterator<Item = usize> {
     let position = |name: String| arrays.iter().position(|(own, _)| *own == name);
@@ -85,11 +89,19 @@ pub fn input_array<'a, T>(
     }
 
     let names = || arrays.iter().map(|(own, _)| own.as_str());
+    let found = match arrays {
+        [(own, _)] if own.is_empty() => "one without a name".into(),
+        _ => listed(names()) + &suggestion(name, names()),
+    };
+    let keywords: Vec<_> = entry
+        .inputs
+        .iter()
+        .map(|input| format!("{}=...", printable(input)))
+        .collect();
     bail!(
-        "it has no array for input '{}', but has {}{}",
+        "it has no array for input '{}', but has {found}\nsave an array for each input in one file, as with numpy.savez(FILE, {})",
         printable(name),
-        listed(names()),
-        suggestion(name, names())
+        keywords.join(", ")
     )
 }
 

@@ -16,8 +16,6 @@ pub struct SampleSource {
     open: Opener,
     /// Whether opening it again gives the same samples.
     can_reopen: bool,
-    /// Whether a check reads them again after the conversion.
-    pub is_kept: bool,
     spool: OnceLock<Arc<Mutex<Spool>>>,
 }
 
@@ -27,7 +25,6 @@ impl SampleSource {
             name,
             open,
             can_reopen,
-            is_kept: false,
             spool: OnceLock::new(),
         }
     }
@@ -37,47 +34,18 @@ impl SampleSource {
         &self.name
     }
 
-    /// For a reader that no other part of the conversion follows.
+    /// For a reader that no other follows.
     pub fn read_once(&self) -> Batches<'static> {
-        if self.is_kept {
-            self.read()
-        } else {
-            self.read_without_keeping()
-        }
-    }
-
-    fn read_without_keeping(&self) -> Batches<'static> {
         match self.spool.get() {
             Some(spool) => replay(spool.clone()),
             None => (self.open)(),
         }
     }
 
-    /// The batches from the start, until there are enough for a check.
-    pub fn opening(&self) -> Result<Vec<Batch>> {
-        const ENOUGH_BYTES: usize = 64 << 20;
-
-        let mut batches = Vec::new();
-        let mut bytes = 0;
-        for columns in self.read_without_keeping() {
-            let batch = columns?.into_batch()?;
-            bytes += batch
-                .0
-                .iter()
-                .map(|(_, array)| array.byte_len())
-                .sum::<usize>();
-            batches.push(batch);
-            if bytes >= ENOUGH_BYTES {
-                break;
-            }
-        }
-        Ok(batches)
-    }
-
     /// A later reader gets the batches that this one has taken.
     pub fn read(&self) -> Batches<'static> {
         if self.can_reopen || self.spool.get().is_some() {
-            return self.read_without_keeping();
+            return self.read_once();
         }
         let spool = self.spool.get_or_init(Default::default).clone();
         Box::new((self.open)().map(move |columns| {

@@ -8,6 +8,9 @@ use std::fmt::Display;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Maps a regular file, and reads anything else, such as a pipe.
 pub fn map(path: &Path) -> Result<Bytes> {
@@ -27,8 +30,9 @@ fn map_or_read(path: &Path) -> io::Result<Bytes> {
         return fs::read(path).map(Bytes::from);
     }
     if metadata.is_file() && metadata.len() > 0 {
-        // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. If another process
-        // rewrites the file meanwhile, `Stamps` tells so, and all that was read from it is thrown away.
+        // SAFETY: the mapping is read-only, and tf2lite replaces files by renaming, never in place. Like every
+        // program that maps its input, it relies on no other process rewriting the file meanwhile. For a model's files,
+        // `Stamps` tells if one has.
         let mapping = unsafe { memmap2::Mmap::map(&file)? };
         return match Watch::new(&mapping) {
             Some(watch) => Ok(Bytes::from_owner(Watched {
@@ -60,27 +64,36 @@ impl AsRef<[u8]> for Watched {
 #[derive(Clone)]
 pub struct Stamps {
     files: Vec<(PathBuf, Metadata)>,
-    earlier_losses: usize,
+    /// One for each source: whether a mapping was lost while it was being read. Its copies share it.
+    may_hold_zeros: Vec<Arc<AtomicBool>>,
 }
 
 impl Stamps {
     pub fn new() -> Stamps {
         Stamps {
             files: Vec::new(),
-            earlier_losses: truncation::losses(),
+            may_hold_zeros: vec![Arc::default()],
         }
     }
 
     pub fn joined(&self, other: &Stamps) -> Stamps {
         Stamps {
             files: [&self.files[..], &other.files].concat(),
-            earlier_losses: self.earlier_losses.min(other.earlier_losses),
+            may_hold_zeros: [&self.may_hold_zeros[..], &other.may_hold_zeros].concat(),
         }
     }
 
-    /// Whether any mapped file, be it one of these or not, has been cut short since these were opened.
-    pub fn have_lost_content(&self) -> bool {
-        truncation::losses() != self.earlier_losses
+    /// Runs `work`, which reads these files and perhaps others. What it gives counts only if none has changed.
+    pub fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
+        let earlier_losses = truncation::losses();
+        let outcome = work();
+        // The handler cannot tell whose mapping it was, so every job that ran at that moment must fail.
+        if truncation::losses() != earlier_losses {
+            for flag in &self.may_hold_zeros {
+                flag.store(true, Relaxed);
+            }
+        }
+        self.check_unchanged().map(|()| outcome)
     }
 
     pub fn add(&mut self, path: &Path) {
@@ -106,7 +119,7 @@ impl Stamps {
                 return Err(changed(path.display()));
             }
         }
-        if self.have_lost_content() {
+        if self.may_hold_zeros.iter().any(|flag| flag.load(Relaxed)) {
             return Err(changed("an input file"));
         }
         Ok(())

@@ -78,7 +78,7 @@ fn install_handler() -> libc::sigaction {
 }
 
 /// When it returns, the read that failed is tried again.
-extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() }.addr();
     if MAPPINGS
@@ -88,10 +88,31 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_
         return;
     }
     if let Some(earlier) = EARLIER_HANDLER.get() {
-        // SAFETY: both calls are safe in a handler, and `earlier` came from the kernel.
-        unsafe {
-            libc::sigaction(signal, earlier, std::ptr::null_mut());
-            libc::raise(signal);
+        pass_on(earlier, signal, info, context);
+    }
+}
+
+fn pass_on(
+    earlier: &libc::sigaction,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    type Detailed = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+    type Plain = extern "C" fn(c_int);
+
+    // SAFETY: `earlier` came from the kernel, and its flags tell which signature its handler has. `sigaction` and `raise`
+    // may be called in a handler.
+    unsafe {
+        match earlier.sa_sigaction {
+            libc::SIG_DFL | libc::SIG_IGN => {
+                libc::sigaction(signal, earlier, std::ptr::null_mut());
+                libc::raise(signal);
+            }
+            handler if earlier.sa_flags & libc::SA_SIGINFO != 0 => {
+                std::mem::transmute::<usize, Detailed>(handler)(signal, info, context);
+            }
+            handler => std::mem::transmute::<usize, Plain>(handler)(signal),
         }
     }
 }

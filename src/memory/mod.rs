@@ -19,7 +19,7 @@ mod stripes;
 mod timeline;
 
 use crate::diagnostic::diagnostic;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, first_few, printable};
 use crate::ir::{Graph, Module, Value};
 use crate::tensor::DType;
 use anyhow::Result;
@@ -174,21 +174,17 @@ fn too_large(smallest: &Attempt, most: u64) -> Result<anyhow::Error> {
     let tensors: Vec<_> = memory
         .peak
         .iter()
-        .map(|tensor| format!("'{}' ({} bytes)", tensor.name, tensor.bytes))
+        .map(|tensor| format!("'{}' ({} bytes)", printable(&tensor.name), tensor.bytes))
         .collect();
     let problem = diagnostic!(
         TooLarge,
         "the model does not fit --max-arena {most}: the smallest arena reached is {} bytes, with {} for Micro's own records\nat its peak it holds {}",
         smallest.bytes,
         memory.lasting_bytes,
-        crate::error::first_few(&tensors)
+        first_few(&tensors)
     );
     let remedy = "raise --max-arena, quantize with int8 inputs and outputs, or give the model a smaller input";
-    Ok(problem
-        .remedy(remedy)
-        .printable()
-        .error(ErrorKind::Unsupported)
-        .into())
+    Ok(problem.remedy(remedy).error(ErrorKind::Unsupported).into())
 }
 
 /// How many elements a tensor has in the file, where an open size is 1.

@@ -46,7 +46,7 @@ pub fn describe(
     Ok(())
 }
 
-fn is_image(port: &Port) -> bool {
+pub(super) fn is_image(port: &Port) -> bool {
     matches!(port.sizes()[..], [_, _, _, 1 | 3 | 4])
         && matches!(
             port.dtype(),

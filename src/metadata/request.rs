@@ -1,9 +1,12 @@
 //! The user's JSON and label files, checked as far as they can be without the model.
 
+use super::inputs::is_image;
 use super::json::{Node, read_text};
+use super::port::Port;
 use super::{Metadata, Origin};
 use crate::data::Preprocessing;
 use crate::error::{error, printable};
+use crate::ir::Module;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use std::path::Path;
@@ -105,6 +108,10 @@ pub struct Output {
     pub box_order: Option<Given<[usize; 4]>>,
 }
 
+fn takes_only_an_image(module: &Module) -> bool {
+    matches!(&Port::inputs(module)[..], [only] if is_image(only))
+}
+
 impl Request {
     /// What it says of the model's one input that takes images or sound.
     pub fn preprocessing(&self) -> Preprocessing {
@@ -120,6 +127,32 @@ impl Request {
             sample_rate: inputs.find_map(|input| Some(input.sample_rate.as_ref()?.value)),
             ..Preprocessing::default()
         }
+    }
+
+    /// States how the pictures of the calibration were read, for a model whose only input is an image. Keys that are given come first.
+    pub fn assume_normalization(&mut self, mean: &[f32], std: &[f32], module: &Module) {
+        let named = self.inputs.iter().map(|given| &given.value.1);
+        let is_described = |input: &Input| {
+            let is_other_content = input
+                .content
+                .as_ref()
+                .is_some_and(|given| given.value != Content::Image);
+            is_other_content
+                || input.mean.is_some()
+                || input.std.is_some()
+                || input.sample_rate.is_some()
+        };
+        if named.chain([&self.any_input]).any(is_described) || !takes_only_an_image(module) {
+            return;
+        }
+        let given = |value: &[f32]| {
+            Some(Given {
+                key: "--normalize".into(),
+                value: value.to_vec(),
+            })
+        };
+        self.any_input.mean = given(mean);
+        self.any_input.std = given(std);
     }
 
     pub fn read(Metadata(origin): &Metadata) -> Result<Request> {

@@ -1,7 +1,7 @@
 //! Checks a file's ops against the rows. Those that a row describes fully become ops like any other. The rest are marked
 //! opaque, and stay as the file has them.
 
-use super::row::{Results, Row};
+use super::row::Row;
 use super::verify::check_quantized;
 use super::{Builder, RealOp, Site, fold, known_row};
 use crate::ir::{Fact, Graph, INTERMEDIATES, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
@@ -16,8 +16,8 @@ pub fn adopt(module: &mut Module) {
     }
 }
 
-/// Refuses an op that no runtime would take. So a pass may rely on the operands and the result that an op's row requires,
-/// even if the op is opaque.
+/// Refuses an op that no runtime would take. So a pass may rely on a first result, and on the operands that an op's row
+/// requires other than a bias, even if the op is opaque.
 pub fn check_operand_counts(module: &Module) -> Result<()> {
     for graph in &module.graphs {
         for op in graph.ops() {
@@ -36,20 +36,21 @@ fn check_counts(graph: &Graph, op: &Op) -> Result<()> {
     let Some(row) = known_row(op.code) else {
         return Ok(());
     };
-    row.check_arity(&Site::of(graph, op))?;
+    let site = Site::of(graph, op);
+    // Some kernels can do without a bias that the row requires.
+    let bias = row.roles.biases.start;
+    let lacks_only_bias = row.roles.axes.is_some()
+        && row.roles.input.is_some()
+        && (bias..=bias + 1).contains(&site.arity())
+        && (0..bias).all(|index| site.has(index));
+    if !lacks_only_bias {
+        row.check_arity(&site)?;
+    }
 
-    let results = op
-        .outputs
-        .len()
-        .saturating_sub(op.attrs.get(INTERMEDIATES) as usize);
-    let has_wrong_results = match row.infer {
-        Some(Results::One(_)) => results != 1,
-        Some(Results::Several(_)) => results == 0,
-        None => false,
-    };
+    let intermediates = op.attrs.get(INTERMEDIATES) as usize;
     ensure!(
-        !has_wrong_results,
-        "{} cannot have {results} results",
+        row.infer.is_none() || op.outputs.len() > intermediates,
+        "{} has no result",
         op.code
     );
     Ok(())

@@ -57,7 +57,7 @@ pub use scatter::updated_slice;
 pub use shapes::{axis_index, broadcast_dims};
 pub use site::Site;
 pub use slice::{Step, piece_count, slice_steps};
-pub use verify::{check_against_row, verify};
+pub use verify::{check_against_row, first_contradiction, verify};
 pub use work::Work;
 
 use crate::error::unsupported;

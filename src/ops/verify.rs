@@ -1,6 +1,6 @@
 //! Checks the invariants of the IR, so that a faulty pass stops the conversion instead of reaching a file.
 
-use super::{RealOp, Site, row};
+use super::{RealOp, Site, known_row, row};
 use crate::error::error;
 use crate::ir::{Graph, Module, Op, OpId, Type, Value};
 use anyhow::{Result, ensure};
@@ -22,6 +22,17 @@ pub fn verify(module: &Module) -> Result<()> {
         )
     );
     Ok(())
+}
+
+/// The first op of a file whose tensors, as declared, do not fit it. The runtime may yet run it at other sizes.
+pub fn first_contradiction(module: &Module) -> Option<String> {
+    let contradiction = |graph: &Graph, op: &Op| {
+        known_row(op.code)?;
+        let problem = check_against_row(graph, op).err()?;
+        Some(format!("{}: {problem:#}", op.origin))
+    };
+    let in_graph = |graph: &Graph| graph.ops().find_map(|op| contradiction(graph, op));
+    module.graphs.iter().find_map(in_graph)
 }
 
 fn problems(module: &Module, graph: &Graph) -> Vec<String> {

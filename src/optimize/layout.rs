@@ -178,6 +178,7 @@ fn is_free(graph: &Graph, value: Value) -> bool {
 
 /// The operands whose axes follow the result's, if the op can work on `rank` axes in another order.
 fn reorderable_operands(graph: &Graph, op: &Op, rank: usize) -> Option<Range<usize>> {
+    require(graph.is_ordinary(op))?;
     let data_operands = match op.code {
         Code::Concatenation => 0..op.inputs.len(),
         Code::Pad | Code::Padv2 | Code::MirrorPad | Code::Slice | Code::SplitV => 0..1,

@@ -2,7 +2,6 @@
 
 use super::{Options, platform};
 use crate::conform::Findings;
-use crate::data::Batch;
 use crate::diagnostic::Diagnostic;
 use crate::error::error;
 use crate::ir::Module;
@@ -26,8 +25,6 @@ pub struct Job<'a> {
     pub diagnostics: Vec<Diagnostic>,
     pub findings: Findings,
     pub quantized: quantize::Findings,
-    /// Calibration samples, if the options ask for them.
-    pub samples: Vec<Batch>,
     pub timings: Timings,
 }
 
@@ -36,8 +33,6 @@ pub struct Outcome {
     pub module: Module,
     pub diagnostics: Vec<Diagnostic>,
     pub quantized: quantize::Findings,
-    /// Calibration samples, if the options ask for them.
-    pub samples: Vec<Batch>,
     pub timings: Timings,
 }
 
@@ -68,7 +63,7 @@ impl<'a> Job<'a> {
             diagnostics: Vec::new(),
             findings: Findings::default(),
             quantized: Default::default(),
-            samples: Vec::new(),
+
             timings,
         })
     }
@@ -78,7 +73,7 @@ impl<'a> Job<'a> {
             module,
             diagnostics: self.diagnostics,
             quantized: self.quantized,
-            samples: self.samples,
+
             timings: self.timings,
         }
     }

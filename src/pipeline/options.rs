@@ -103,7 +103,7 @@ pub struct Options {
 pub(crate) struct Extras {
     pub recipe: bool,
     pub layer_effects: bool,
-    /// The first calibration samples, to verify on.
+    /// Some calibration samples, to verify on.
     pub samples: bool,
 }
 

@@ -225,10 +225,7 @@ fn check_floats(module: &mut Module, job: &mut Job) -> Result<()> {
 fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
     let samples = job.options.calibration.as_ref();
     let samples = samples.map(|own| own.source(module, job.options, &mut job.diagnostics));
-    let mut samples = samples.transpose()?;
-    if let Some(samples) = &mut samples {
-        samples.is_kept = job.options.extras.samples;
-    }
+    let samples = samples.transpose()?;
     let context = quantize::Context {
         settings: &job.quantization,
         platform: &job.platform,
@@ -241,10 +238,6 @@ fn quantize(module: &mut Module, job: &mut Job) -> Result<()> {
         },
     };
     job.quantized = quantize::quantize(module, &context, &mut job.diagnostics)?;
-
-    if let Some(samples) = samples.filter(|samples| samples.is_kept) {
-        job.samples = samples.opening()?;
-    }
     Ok(())
 }
 

@@ -76,6 +76,7 @@ pub fn quantization_for(options: &Options, platform: &Platform) -> Result<Settin
         max_size: options.max_size,
         effort: options.effort,
         rules: recipe.map(|own| own.rules).unwrap_or_default(),
+        keeps_samples: options.extras.samples,
         keeps_recipe: options.extras.recipe,
         ranks_layers: options.extras.layer_effects,
         keep_float: options.keep_float.clone(),

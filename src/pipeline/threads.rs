@@ -59,7 +59,7 @@ impl Threads {
     /// error.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T, Error> {
         let work = Mutex::new(Some(work));
-        let mut outcomes = self.pool.broadcast(|thread| {
+        let on_first_thread = |thread: rayon::BroadcastContext| {
             if thread.index() != 0 {
                 return None;
             }
@@ -68,12 +68,12 @@ impl Threads {
                 catch_unwind(AssertUnwindSafe(work))
                     .unwrap_or_else(|panic| Err(panic_error(&*panic))),
             )
-        });
+        };
+        // A file that has changed is the cause of whatever else went wrong.
+        let mut outcomes = self.inputs.guard(|| self.pool.broadcast(on_first_thread))?;
         let outcome = outcomes
             .swap_remove(0)
             .expect("the first thread has run the work");
-        // A file that has changed is the cause of whatever else went wrong.
-        self.inputs.check_unchanged()?;
         match (
             self.budget.take_refusal(),
             outcome.map_err(Error::from_internal),

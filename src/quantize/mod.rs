@@ -41,7 +41,7 @@ pub use mode::{Effort, Quantize};
 pub use recipe::RecipeFile;
 pub use settings::Settings;
 
-use crate::data::{Feedback, SampleSource};
+use crate::data::{Batch, Feedback, SampleSource};
 use crate::diagnostic::Diagnostic;
 use crate::ir::Module;
 use crate::kernels::Platform;
@@ -75,6 +75,8 @@ pub struct Findings {
     pub accuracy: Option<Accuracy>,
     /// If the settings ask for it.
     pub recipe: Option<RecipeFile>,
+    /// Likewise.
+    pub samples: Vec<Batch>,
 }
 
 /// Replaces `module` by its quantized form. With samples, it fails if no plan meets the goal.
@@ -108,6 +110,9 @@ pub fn quantize(
             let meter = Meter::new(module, samples, cx);
             let (attempt, raised) = search::reach_goal(&workshop, &meter, precisions, diagnostics)?;
             findings.accuracy = Some(meter.accuracy(&attempt.product, attempt.outputs, raised)?);
+            if settings.keeps_samples {
+                findings.samples = samples.as_batches(module);
+            }
             attempt.product
         }
         None => workshop.make_plain(&precisions, None)?,

@@ -36,6 +36,8 @@ pub struct Settings {
     pub feedback: Vec<(String, String)>,
     /// Whether the caller wants the recipe, and each layer's effect on the outputs.
     pub keeps_recipe: bool,
+    /// Whether to hand out the samples that are held, for a later check.
+    pub keeps_samples: bool,
     pub ranks_layers: bool,
 }
 

@@ -59,3 +59,9 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
         .filter(|&number| number > 0.0);
     Ok((number.ok_or(ADVICE)? * f64::from(unit)).round() as u64)
 }
+
+pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    text.trim_end_matches('%')
+        .parse()
+        .map_err(|_| "write it as 1.5 or 1.5%")
+}

@@ -26,7 +26,7 @@ fn skip_producer(graph: &mut Graph, id: OpId, mark: usize, platform: &Platform) 
         return;
     };
     let is_new = id.index().max(producer.index()) >= mark;
-    if !is_new || graph.is_state(result) {
+    if !is_new || graph.is_state(result) || first.is_opaque() || second.is_opaque() {
         return;
     }
 

@@ -4,7 +4,7 @@ use super::{Port, Preprocessing, Scaling};
 use crate::error::{error, printable};
 use crate::ir::Type;
 use crate::tensor::{DType, Tensor};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use std::io::Cursor;
@@ -68,6 +68,30 @@ impl Layout {
     }
 }
 
+/// Published constants are mostly for pixels from 0 to 1. Taken for 0 to 255, they would give a model that agrees with its
+/// source on the samples, and is useless on real input.
+fn check_scale([means, stds]: &[Vec<f32>; 2]) -> Result<()> {
+    let is_for_fractions = stds.iter().all(|&std| 0.0 < std && std < 1.0);
+    let scaled = |numbers: &[f32]| {
+        let texts: Vec<_> = numbers
+            .iter()
+            .map(|number| format!("{:.2}", 255.0 * number))
+            .collect();
+        texts.join(",")
+    };
+    ensure!(
+        !is_for_fractions,
+        error!(
+            InvalidOptions,
+            "the normalization is for pixels from 0 to 1, but pictures are read from 0 to 255\n\
+             multiply its numbers by 255: --normalize {}/{}",
+            scaled(means),
+            scaled(stds)
+        )
+    );
+    Ok(())
+}
+
 impl ImageInput {
     pub(super) fn new(port: Port, preprocessing: &Preprocessing) -> Result<ImageInput> {
         let layout = Layout::of(port.ty).ok_or_else(|| port.misfit("one image"))?;
@@ -80,6 +104,7 @@ impl ImageInput {
                 printable(port.name)
             )
         })?;
+        check_scale(&mean_and_std)?;
         Ok(ImageInput {
             scaling: Scaling::new(mean_and_std, layout.channels, port.ty.dtype)?,
             layout,

@@ -4,7 +4,7 @@ use super::held::{Held, Holder};
 use super::notes::{Notes, Notetaker};
 use super::player::{Player, play_apart, samples_together};
 use super::samples::{Sample, Samples};
-use crate::data::{Feedback, SampleSource};
+use crate::data::{Batch, Feedback, SampleSource};
 use crate::eval::Evaluator;
 use crate::ir::Module;
 use crate::progress::{Monitor, Phase};
@@ -25,6 +25,23 @@ pub struct TestSamples<'a> {
     pub held: Vec<Held>,
     /// For a model with state.
     pub sequence: Option<Sequence<'a>>,
+}
+
+impl TestSamples<'_> {
+    /// A batch for each held sample, or for each at the start of the sequence.
+    pub fn as_batches(&self, module: &Module) -> Vec<Batch> {
+        let as_batch =
+            |sample: &Sample| Batch::of_inputs(&module.entries[sample.entry], &sample.inputs);
+        match &self.sequence {
+            Some(sequence) => sequence.opening.iter().map(as_batch).collect(),
+            None => self
+                .held
+                .iter()
+                .flat_map(|held| &held.samples)
+                .map(as_batch)
+                .collect(),
+        }
+    }
 }
 
 /// All the samples, to be run in order.

@@ -183,6 +183,7 @@ fn to_sparse(b: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         bail!("it needs at least 2 inputs")
     };
     ensure!(!ragged.is_empty(), "it has no row partition");
+    ensure!(b.rank(values)? > 0, "its values must have an axis");
     let mut nested_splits: Vec<_> = ragged
         .iter()
         .map(|&splits| b.narrow_indices(splits))
