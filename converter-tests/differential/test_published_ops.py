@@ -145,12 +145,14 @@ def test_a_size_that_contradicts_a_declared_result_is_refused():
     assert "with these sizes" in refusal(saved(writer.model), "--shape", "5,3")
 
 
-def test_a_constant_with_far_too_many_paddings_is_no_internal_error():
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_far_too_many_paddings_are_no_internal_error(is_computed):
     writer = Writer()
     paddings = writer.weights(20, 2)
     writer.graph.tensors[paddings].type = schema.TensorType.INT32
-    writer.last_op(OPS.PAD, [writer.weights(3), paddings], [3])
-    assert "fault in tf2lite" not in tf2lite("convert", saved(writer.model), "-o", scratch_path(".tflite")).stderr
+    writer.last_op(OPS.PAD, [writer.input(3) if is_computed else writer.weights(3), paddings], [3])
+    done = tf2lite("convert", saved(writer.model), "--target", "micro", "-o", scratch_path(".tflite"))
+    assert "fault in tf2lite" not in done.stderr
 
 
 def test_a_convolution_without_a_bias_is_kept():
@@ -174,3 +176,14 @@ def test_transposes_do_not_cancel_across_an_op_that_contradicts_its_result():
     source = freeze(lambda x, y: swapped(tf.maximum(swapped(x), swapped(y))), normal(2, 3), normal(2, 3))
     damaged = edited(convert(*source, "--no-optimize").path, compare_instead)
     assert convert(damaged).ops == {"TRANSPOSE": 3, "GREATER": 1}
+
+
+def test_a_slice_with_far_too_many_starts_is_no_internal_error():
+    def lengthen(model):
+        (op,) = ops_named(model, "SLICE")
+        starts = model.subgraphs[0].tensors[op.inputs[1]]
+        starts.shape, model.buffers[starts.buffer].data = [40], np.full(40, -1, np.int32).view(np.uint8)
+
+    damaged = edited(convert(*freeze(lambda x: tf.slice(x, [1, 0], [2, 3]), normal(4, 3))).path, lengthen)
+    done = tf2lite("convert", damaged, "--target", "micro", "--minimize-arena", "-o", scratch_path(".tflite"))
+    assert "fault in tf2lite" not in done.stderr

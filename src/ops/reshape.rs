@@ -73,8 +73,7 @@ pub fn rows() -> Vec<Row> {
 
 fn infer_reshape(s: &Site) -> Result<Type> {
     let dtype = s.dtype(INPUT);
-    check_rank(s.ty(SHAPE).count().unwrap_or(0))?;
-    let Some(sizes) = s.integer_input(SHAPE)?.elements() else {
+    let Some(sizes) = s.axis_entries(SHAPE)? else {
         return Ok(Type::unranked(dtype));
     };
     let mismatch = || {

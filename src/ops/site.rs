@@ -122,10 +122,24 @@ impl<'a> Site<'a> {
             .transpose()
     }
 
+    /// What is known of an operand with an entry or two for each axis. A constant is read even if it is too long to be followed, so that it is checked.
+    pub fn axis_entries(&self, index: usize) -> Result<Option<Vec<Option<Dim>>>> {
+        check_rank(self.ty(index).count().unwrap_or(0))?;
+        let fact = self.integer_input(index)?;
+        let Some(values) = fact.ints() else {
+            return Ok(fact.elements());
+        };
+        Ok(Some(
+            values
+                .into_iter()
+                .map(|value| Some(Dim::known(value)))
+                .collect(),
+        ))
+    }
+
     /// The dims that a shape operand spells, or `None` if not even their number is known.
     pub fn extents(&self, index: usize) -> Result<Option<Vec<Dim>>> {
-        check_rank(self.ty(index).count().unwrap_or(0))?;
-        let Some(elements) = self.integer_input(index)?.elements() else {
+        let Some(elements) = self.axis_entries(index)? else {
             return Ok(None);
         };
         let dims: Vec<_> = elements

@@ -67,8 +67,8 @@ fn slice_limit(s: &Site) -> Option<Limit> {
 }
 
 fn infer_slice(s: &Site) -> Result<Type> {
-    let begins = s.integer_input(BEGIN)?.elements();
-    let sizes = s.integer_input(SIZE)?.elements();
+    let begins = s.axis_entries(BEGIN)?;
+    let sizes = s.axis_entries(SIZE)?;
     let (Some(begins), Some(sizes)) = (begins, sizes) else {
         return Ok(same_rank_type(s, INPUT));
     };

@@ -28,11 +28,30 @@ pub fn verify(module: &Module) -> Result<()> {
 pub fn first_contradiction(module: &Module) -> Option<String> {
     let contradiction = |graph: &Graph, op: &Op| {
         known_row(op.code)?;
-        let problem = check_against_row(graph, op).err()?;
+        let problem = check_against_row(graph, op)
+            .and(check_arguments(module, graph, op))
+            .err()?;
         Some(format!("{}: {problem:#}", op.origin))
     };
     let in_graph = |graph: &Graph| graph.ops().find_map(|op| contradiction(graph, op));
     module.graphs.iter().find_map(in_graph)
+}
+
+/// What a loop or a branch passes must be what its graphs take.
+fn check_arguments(module: &Module, graph: &Graph, op: &Op) -> Result<()> {
+    for (_, index) in op.callees() {
+        let callee = &module.graphs[index];
+        // From the end, since a branch keeps its condition to itself.
+        for (&given, &taken) in op.inputs.iter().rev().zip(callee.inputs.iter().rev()) {
+            let given = graph.ty(given);
+            let taken = callee.ty(taken);
+            ensure!(
+                given.merge(taken).is_some(),
+                "it passes {given} for {taken}"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn problems(module: &Module, graph: &Graph) -> Vec<String> {

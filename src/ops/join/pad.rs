@@ -49,18 +49,21 @@ fn infer_pad(s: &Site) -> Result<Type> {
         );
     }
 
+    if let (Some(count), Some(rank)) = (s.ty(PADDINGS).count(), s.rank(INPUT)) {
+        ensure!(
+            count == 2 * rank,
+            "the paddings {} do not match {}",
+            s.ty(PADDINGS),
+            s.ty(INPUT)
+        );
+    }
+
     let Some(amounts) = s.extents(PADDINGS)? else {
         return Ok(Type::of_rank(dtype, s.rank(INPUT)));
     };
     let Some(dims) = s.dims(INPUT) else {
         return Ok(Type::of_rank(dtype, Some(amounts.len() / 2)));
     };
-    ensure!(
-        amounts.len() == 2 * dims.len(),
-        "the paddings {} do not match {}",
-        s.ty(PADDINGS),
-        s.ty(INPUT)
-    );
 
     let (pairs, _) = amounts.as_chunks();
     let mut padded = Vec::new();
@@ -71,12 +74,10 @@ fn infer_pad(s: &Site) -> Result<Type> {
 }
 
 /// The constant amounts before and after each axis.
-fn paddings(s: &Site) -> Result<Vec<[i64; 2]>> {
-    // Inference has checked them only if it could tell the result's shape.
-    s.output_shape()?;
+fn paddings(s: &Site) -> Vec<[i64; 2]> {
     let amounts = s.tensor(PADDINGS).values::<i64>();
     let (pairs, _) = amounts.as_chunks();
-    Ok(pairs.to_vec())
+    pairs.to_vec()
 }
 
 fn eval_pad(s: &Site) -> Result<Tensor> {
@@ -87,7 +88,7 @@ fn eval_pad(s: &Site) -> Result<Tensor> {
     };
 
     let mut x = s.tensor(INPUT).clone();
-    for (axis, [before, after]) in paddings(s)?.into_iter().enumerate() {
+    for (axis, [before, after]) in paddings(s).into_iter().enumerate() {
         if before == 0 && after == 0 {
             continue;
         }
@@ -130,7 +131,7 @@ fn eval_mirror_pad(s: &Site) -> Result<Tensor> {
     let offset = mirror_offset(s);
 
     let mut x = s.tensor(INPUT).clone();
-    for (axis, [before, after]) in paddings(s)?.into_iter().enumerate() {
+    for (axis, [before, after]) in paddings(s).into_iter().enumerate() {
         let last = x.shape()[axis] as i64 - 1;
         let head = x.narrowed(axis, backwards(before - 1 + offset, before));
         let tail = x.narrowed(axis, backwards(last - offset, after));
