@@ -187,3 +187,13 @@ def test_a_slice_with_far_too_many_starts_is_no_internal_error():
     damaged = edited(convert(*freeze(lambda x: tf.slice(x, [1, 0], [2, 3]), normal(4, 3))).path, lengthen)
     done = tf2lite("convert", damaged, "--target", "micro", "--minimize-arena", "-o", scratch_path(".tflite"))
     assert "fault in tf2lite" not in done.stderr
+
+
+def test_the_least_of_strings_is_an_error_of_the_model():
+    def to_strings(model):
+        for tensor in model.subgraphs[0].tensors:
+            if tensor.type == schema.TensorType.FLOAT32:
+                tensor.type = schema.TensorType.STRING
+
+    damaged = edited(convert(*freeze(lambda x: tf.reduce_min(x, 1), normal(2, 3))).path, to_strings)
+    assert "it needs numbers" in tf2lite("diff", damaged, damaged, "--numeric").stderr

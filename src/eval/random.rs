@@ -93,7 +93,11 @@ impl Random {
 
 /// Whether these are valid operands of MULTINOMIAL.
 fn is_multinomial(logits: &Tensor, count: &Tensor) -> bool {
-    logits.rank() == 2 && !logits.is_empty() && count.len() == 1 && count.dtype() == DType::I32
+    logits.dtype().is_float()
+        && logits.rank() == 2
+        && !logits.is_empty()
+        && count.len() == 1
+        && count.dtype() == DType::I32
 }
 
 fn sizes(tensor: &Tensor) -> Vec<usize> {

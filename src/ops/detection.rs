@@ -5,7 +5,7 @@
 //! score, and sends it back into the queue. A box whose score has not changed is chosen.
 
 use super::Site;
-use super::operands::{check_scalars, single_extent};
+use super::operands::{check_numbers, check_scalars, single_extent};
 use super::row::Row;
 use super::shapes::may_equal;
 use crate::ir::{Dim, Type};
@@ -41,6 +41,7 @@ fn suppression(code: Code, arity: usize) -> Row {
 
 /// The results are the chosen indices, for V5 their scores, and their number.
 fn infer(s: &Site) -> Result<Vec<Type>> {
+    check_numbers(s)?;
     let [boxes, coordinates] = s.dims_of_rank(BOXES)?;
     let [scores] = s.dims_of_rank(SCORES)?;
     ensure!(

@@ -3,12 +3,20 @@
 use super::Site;
 use crate::ir::{Dim, Type};
 use crate::tensor::DType;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::ops::Range;
 
 /// Whether an operand can have exactly one element, at whatever rank.
 pub fn may_be_single(s: &Site, operand: usize) -> bool {
     s.ty(operand).count().is_none_or(|count| count == 1)
+}
+
+/// Strings and handles cannot be computed with.
+pub fn check_numbers(s: &Site) -> Result<()> {
+    for ty in s.types() {
+        ensure!(ty.dtype.size() > 0, "it needs numbers, but gets {ty}");
+    }
+    Ok(())
 }
 
 pub fn check_scalars(s: &Site, operands: Range<usize>) -> Result<()> {

@@ -5,6 +5,7 @@
 use super::Site;
 use super::dtypes::ARITHMETIC;
 use super::elementwise::extents;
+use super::operands::check_numbers;
 use super::row::Row;
 use super::shapes::{AroundAxis, axis_indices};
 use crate::error::unsupported;
@@ -57,6 +58,7 @@ fn reduced_axes(s: &Site) -> Result<Option<Vec<bool>>> {
 }
 
 fn infer_reduce(s: &Site) -> Result<Type> {
+    check_numbers(s)?;
     let (Some(input), Some(reduced)) = (s.dims(INPUT), reduced_axes(s)?) else {
         return Ok(Type::of_rank(s.dtype(INPUT), rank_for_unknown_axes(s)));
     };
@@ -138,9 +140,6 @@ fn reduce(
 /// Applies `f` to each run of elements that becomes one result.
 fn per_run<T: Element>(s: &Site, f: impl Fn(&[T]) -> T) -> Result<Tensor> {
     let dtype = s.dtype(INPUT);
-    if dtype.size() == 0 {
-        unsupported!("it cannot be evaluated for {dtype}");
-    }
 
     let reduced = reduced_axes(s)?.unwrap_or_default();
     let mut order: Vec<_> = (0..reduced.len()).collect();

@@ -113,6 +113,8 @@ pub fn check_plain(attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<()> {
 
 pub fn run(attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Run> {
     check_plain(attrs, operands)?;
+    let is_number = |operand: &Tensor| operand.dtype().size() > 0;
+    ensure!(operands.iter().flatten().all(is_number), "it needs numbers");
     let input = operand(operands, INPUT).context("it has no input")?;
     let sequence = Sequence::of(attrs, input)?;
     let Sequence { batch, depth, .. } = sequence;
