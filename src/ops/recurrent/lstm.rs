@@ -12,7 +12,7 @@ use crate::ir::Attrs;
 use crate::schema::Activation;
 use crate::schema::keys::{CELL_CLIP, FUSED_ACTIVATION_FUNCTION, TIME_MAJOR};
 use crate::tensor::{Tensor, checked_len};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::borrow::Cow;
 use std::ops::Range;
 
