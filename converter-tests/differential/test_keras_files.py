@@ -187,3 +187,13 @@ def test_an_input_that_names_an_inner_layer_is_refused():
 
     x = keras.Input([3])
     assert "no input layer" in refusal(rewritten(saved(keras.Model(x, keras.layers.Dense(2)(x))), edit))
+
+
+def test_a_normalization_of_a_scalar_is_refused():
+    def drop_axes(config):
+        source, norm = (layer["config"] for layer in config["config"]["layers"])
+        source["batch_shape"], norm["axis"] = [], None
+        return config
+
+    model = keras.Sequential([keras.Input([4]), keras.layers.BatchNormalization(name="norm")])
+    assert "norm" in refusal(rewritten(saved(model), drop_axes))

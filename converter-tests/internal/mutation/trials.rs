@@ -92,9 +92,14 @@ fn requested_duration() -> Option<Duration> {
 
 fn run_trial(trial: impl FnOnce() -> Result<(), Error> + Send + 'static) -> Outcome {
     let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(trial()));
+    let thread = std::thread::spawn(move || sender.send(trial()));
+    let answer = receiver.recv_timeout(PATIENCE);
+    // glibc can crash when a thread is detached just as it ends.
+    if !matches!(answer, Err(RecvTimeoutError::Timeout)) {
+        let _ = thread.join();
+    }
 
-    match receiver.recv_timeout(PATIENCE) {
+    match answer {
         Ok(Ok(())) => Outcome::Accepted,
         Ok(Err(error)) if error.kind() == ErrorKind::Internal => Outcome::Fault(error.to_string()),
         Ok(Err(_)) => Outcome::Refused,

@@ -116,7 +116,7 @@ fn statistics(layer: &Layer) -> Vec<&'static str> {
 
 fn last_by_default(b: &Builder, call: &Call, x: Value) -> Result<Vec<i64>> {
     if call.arg("axis").is_none() {
-        Ok(vec![b.rank(x)? as i64 - 1])
+        Ok(vec![axis_index(-1, b.rank(x)?)? as i64])
     } else {
         call.axes(b, "axis", x)
     }
