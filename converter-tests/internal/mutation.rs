@@ -3,18 +3,20 @@
 
 mod damage;
 mod graphs;
+mod jobs;
 mod keras;
 mod tflite;
 mod trials;
 
 use super::random::Random;
 use crate::data::Batch;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::flexbuffer::Flex;
 use crate::tf::{Located, proto};
-use crate::{CheckOptions, Options, Quantize, Source, Stage, Target, text};
+use crate::{Options, Source, text};
 use bytes::Bytes;
 use damage::damaged;
+use jobs::Job;
 use prost::Message;
 use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
@@ -23,9 +25,6 @@ use trials::fuzz;
 use zip::CompressionMethod;
 
 const LARGEST_SEED: u64 = 64 << 10;
-const LARGEST_STORED_MODEL: u64 = 16 << 20;
-/// An unoptimized build would take minutes to spend the whole budget on an endless loop.
-const SMALL_BUDGET: f64 = 0.002;
 const SEGNET: &str = "models/segnet";
 const SSD: &str = "models/ssd";
 const TEXT_GRAPH: &str = include_str!("mutation/seed.pbtxt");
@@ -103,13 +102,7 @@ fn masked_checksum(bytes: &[u8]) -> u32 {
 
 #[test]
 fn tflite_files() {
-    fuzz(
-        "tflite_files",
-        300,
-        &tflite_seeds(),
-        damaged,
-        convert_tflite,
-    );
+    fuzz("tflite_files", 300, &tflite_seeds(), damaged, convert_file);
 }
 
 #[test]
@@ -119,7 +112,7 @@ fn tflite_structure() {
         300,
         &tflite_seeds(),
         tflite::mutated,
-        convert_tflite,
+        convert_file,
     );
 }
 
@@ -131,33 +124,6 @@ fn tflite_seeds() -> Vec<Vec<u8>> {
         seeds.push(converted(Source::open(model).unwrap()));
     }
     seeds
-}
-
-/// What else is done with a file follows from its bytes, so that a kept input shows its fault again.
-fn convert_tflite(bytes: Vec<u8>) -> Result<(), Error> {
-    let variant = crc32fast::hash(&bytes) % 8;
-    let source = Source::from_bytes(bytes)?;
-    let mut options = Options::default();
-    source.graph_text(&options)?;
-    match variant {
-        0 => options.quantize = Some(Quantize::Dynamic),
-        1 => {
-            options.target = Some(Target::Micro);
-            options.minimize_arena = true;
-        }
-        2 => return source.inspect(&options).map(drop),
-        3 => {
-            options.budget = Some(SMALL_BUDGET);
-            let check = CheckOptions {
-                numeric: true,
-                source: options,
-                ..CheckOptions::default()
-            };
-            return crate::diff(&source, &source, &check).map(drop);
-        }
-        _ => {}
-    }
-    store(&source, &options)
 }
 
 #[test]
@@ -181,7 +147,7 @@ fn stablehlo_bytecode() {
 }
 
 fn convert_file(bytes: Vec<u8>) -> Result<(), Error> {
-    store(&Source::from_bytes(bytes)?, &Options::default())
+    Job::for_input(&bytes).run(&Source::from_bytes(bytes)?, Options::default())
 }
 
 #[test]
@@ -307,26 +273,7 @@ fn convert_graph(bytes: Vec<u8>) -> Result<(), Error> {
         allow_flex: bytes.len().is_multiple_of(4),
         ..Options::default()
     };
-    store(&Source::from_bytes(bytes)?, &options)
-}
-
-/// A model may rightly be huge, and computing its weights would then pass for a hang.
-fn store(source: &Source, options: &Options) -> Result<(), Error> {
-    let model = source.convert(options)?;
-    if model.report().bytes > LARGEST_STORED_MODEL {
-        return Ok(());
-    }
-
-    let stored = Source::from_bytes(model.to_bytes())?;
-    if let Err(error) = stored.dump(&Options::default(), Stage::Legalize) {
-        // Under a cap on memory, the threads of earlier trials may leave no room for new ones.
-        if error.kind() == ErrorKind::Io {
-            return Err(error);
-        }
-        let message = format!("the result does not read back: {error}");
-        return Err(Error::new(ErrorKind::Internal, message));
-    }
-    Ok(())
+    Job::for_input(&bytes).run(&Source::from_bytes(bytes)?, options)
 }
 
 /// Mutates one file of a SavedModel.
@@ -340,8 +287,8 @@ fn fuzz_part(
     let seeds = [fs::read(model.join(part)).unwrap()];
     fuzz(name, rounds, &seeds, mutate, move |bytes| {
         let copy = copy_of(model);
-        fs::write(copy.path().join(part), bytes).unwrap();
-        store(&Source::open(copy.path())?, &Options::default())
+        fs::write(copy.path().join(part), &bytes).unwrap();
+        Job::for_input(&bytes).run(&Source::open(copy.path())?, Options::default())
     });
 }
 

@@ -2,7 +2,8 @@
 
 use super::Report;
 use crate::data::Batch;
-use crate::error::{Error, error};
+use crate::diagnostic::diagnostic;
+use crate::error::{Error, ErrorKind, error};
 use crate::files::Delivery;
 use crate::firmware::CArray;
 use crate::ir::Graph;
@@ -111,7 +112,7 @@ impl Model {
                 fits,
                 error!(Unsupported, "--c-array: the model is larger than 1 GiB")
             );
-            CArray::new(self.to_bytes().into(), path)
+            CArray::new(self.in_memory()?.into(), path)
         })
     }
 
@@ -119,13 +120,26 @@ impl Model {
     ///
     /// # Panics
     ///
-    /// If one of the source's files has been written to since it was opened. [`write_to`](Self::write_to) returns an error instead.
+    /// If one of the source's files has been written to since it was opened, or memory is short.
+    /// [`write_to`](Self::write_to) returns an error instead.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.image.len() as usize);
-        if let Err(error) = self.write_to(&mut bytes) {
-            panic!("{error}");
+        self.in_memory().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub(super) fn in_memory(&self) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        if bytes.try_reserve_exact(self.image.len() as usize).is_err() {
+            let problem = diagnostic!(
+                OverBudget,
+                "there is no memory for a model of {} bytes",
+                self.image.len()
+            );
+            return Err(problem
+                .remedy("give the process more memory")
+                .error(ErrorKind::Unsupported));
         }
-        bytes
+        self.write_to(&mut bytes)?;
+        Ok(bytes)
     }
 }
 

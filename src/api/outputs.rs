@@ -199,9 +199,7 @@ impl Source {
             data: outputs.data.clone(),
             ..CheckOptions::default()
         };
-        let mut bytes = Vec::new();
-        model.write_to(&mut bytes)?;
-        let file = Source::from_bytes(bytes)?;
+        let file = Source::from_bytes(model.in_memory()?)?;
         let comparison = super::verify(self, &file, &check)?;
         if model.samples.is_empty() {
             return passed(comparison);

@@ -216,7 +216,7 @@ impl Source {
     pub(super) fn as_file(&self, options: &Options, threads: &Threads) -> Result<File> {
         match &self.form {
             Form::Tflite(bytes) => self.read(bytes),
-            Form::Original(_) => self.read(&self.model(options, threads)?.to_bytes().into()),
+            Form::Original(_) => self.read(&self.model(options, threads)?.in_memory()?.into()),
         }
     }
 

@@ -176,9 +176,7 @@ fn quantization_change(before: Option<&Quantization>, after: Option<&Quantizatio
         && before.axis == after.axis
         && before.scales.len() == after.scales.len()
     {
-        let differs = |&at: &usize| {
-            before.scales[at] != after.scales[at] || before.zero_points[at] != after.zero_points[at]
-        };
+        let differs = |&at: &usize| before.of_run(at) != after.of_run(at);
         let channels = before.scales.len();
         return format!(
             "{} of {channels} scales or zero points differ",

@@ -6,6 +6,7 @@
 use super::sizes::propagate;
 use crate::ir::{Dim, Graph, Module, Value};
 use crate::ops::{self, Site};
+use crate::tensor::checked_len;
 use rustc_hash::FxHashMap;
 
 const LARGEST_POWER: u32 = 10;
@@ -99,6 +100,6 @@ fn shapes_at(module: &Module, index: usize, size: i64) -> Option<FxHashMap<Value
     let shapes: FxHashMap<_, _> = values
         .filter_map(|&value| Some((value, graph.ty(value).shape()?)))
         .collect();
-    (graph.ops().all(|op| is_valid(op)) && shapes.values().all(|shape| !shape.contains(&0)))
-        .then_some(shapes)
+    let can_be_allocated = |shape: &Vec<usize>| checked_len(shape).is_ok_and(|len| len > 0);
+    (graph.ops().all(|op| is_valid(op)) && shapes.values().all(can_be_allocated)).then_some(shapes)
 }

@@ -5,6 +5,7 @@ use super::names::{input_array, is_labels};
 use super::stream::{self, Stream};
 use super::{Batch, fed_type};
 use crate::error::printable;
+use crate::files;
 use crate::ir::{Entry, Graph, Type};
 use crate::tensor::{DType, Span, Tensor};
 use anyhow::{Context, Result, bail};
@@ -115,6 +116,7 @@ fn samples_of_tensor(tensor: Tensor, Cut { count, shape }: Cut) -> Samples {
 
 impl Columns {
     pub fn open(path: &Path) -> Result<Columns> {
+        files::note_reading(path)?;
         let Some(streams) = stream::streams(path) else {
             return Batch::read(path).map(Columns::from);
         };

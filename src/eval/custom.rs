@@ -5,27 +5,28 @@ mod detection;
 mod image;
 mod signal;
 
+use super::meter::Meter;
 use crate::error::unsupported;
 use crate::flexbuffer::Flex;
 use crate::ir::{CUSTOM_OPTIONS, DETECTION, Op};
 use crate::tensor::{DType, Tensor};
 use anyhow::{Result, bail};
 
-pub fn evaluate(op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+pub fn evaluate(op: &Op, operands: &[Tensor], meter: &mut Meter) -> Result<Vec<Tensor>> {
     let name = op.name();
     let options = op.attrs.get(CUSTOM_OPTIONS);
     match (name.as_str(), operands) {
         (DETECTION, [encodings, scores, anchors]) => {
-            detection::post_process(&Flex::decode(&options)?, encodings, scores, anchors)
+            detection::post_process(&Flex::decode(&options)?, encodings, scores, anchors, meter)
         }
         ("MaxPoolWithArgmax", [image]) => {
-            image::max_pool_with_argmax(&Flex::decode(&options)?, image)
+            image::max_pool_with_argmax(&Flex::decode(&options)?, image, meter)
         }
         ("MaxUnpooling2D", [values, indices]) => {
-            Ok(vec![image::max_unpool(&options, values, indices)?])
+            Ok(vec![image::max_unpool(&options, values, indices, meter)?])
         }
         ("Convolution2DTransposeBias", [x, filter, bias]) => {
-            image::transpose_conv(&options, x, filter, bias)
+            image::transpose_conv(&options, x, filter, bias, meter)
         }
         ("SignalWindow", [frames, weights]) => Ok(vec![signal::window(
             &Flex::decode(&options)?,
@@ -36,12 +37,14 @@ pub fn evaluate(op: &Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
             Ok(vec![signal::energy(&Flex::decode(&options)?, spectrum)?])
         }
         ("DenseImageWarp", [image, flow]) => Ok(vec![image::warp(image, flow)?]),
-        ("AudioSpectrogram", [audio]) => {
-            Ok(vec![audio::spectrogram(&Flex::decode(&options)?, audio)?])
-        }
+        ("AudioSpectrogram", [audio]) => Ok(vec![audio::spectrogram(
+            &Flex::decode(&options)?,
+            audio,
+            meter,
+        )?]),
         ("Mfcc", [spectrogram, rate]) => {
             let options = Flex::decode(&options)?;
-            Ok(vec![audio::mfcc(&options, spectrogram, rate)?])
+            Ok(vec![audio::mfcc(&options, spectrogram, rate, meter)?])
         }
         _ => unsupported!("tf2lite has no kernel for the custom op {name}"),
     }

@@ -1,15 +1,15 @@
 //! The ops with which a loop fills a list. Each takes over its first operand's memory if it is that tensor's last reader.
 
 use super::Operands;
-use crate::ir::Op;
+use crate::ir::{Graph, Op};
 use crate::ops::{self, axis_index};
 use crate::schema::keys::{AXIS, FUSED_ACTIVATION_FUNCTION};
 use crate::schema::{Activation, Code};
 use crate::tensor::Tensor;
 use anyhow::{Context, Result};
 
-/// Whether [`evaluate`] can run the op, if that is not quantized.
-pub fn takes(op: &Op, operands: &Operands) -> bool {
+/// Whether [`evaluate`] can run the op.
+pub fn takes(graph: &Graph, op: &Op, operands: &Operands) -> bool {
     let Some(Some(list)) = operands.first() else {
         return false;
     };
@@ -19,6 +19,18 @@ pub fn takes(op: &Op, operands: &Operands) -> bool {
     };
     list.dtype().size() > 0
         && (op.code == Code::DynamicUpdateSlice || op.code == Code::Concatenation && appends())
+        && keeps_scale(graph, op)
+}
+
+/// Whether stored elements mean the same in the result.
+fn keeps_scale(graph: &Graph, op: &Op) -> bool {
+    let parts = if op.code == Code::Concatenation {
+        op.inputs.len()
+    } else {
+        2
+    };
+    let mut tensors = op.inputs.iter().take(parts).chain(&op.outputs);
+    tensors.all(|&value| graph.quantization(value) == graph.quantization(op.inputs[0]))
 }
 
 /// Returns the result, and how many of its elements were written.

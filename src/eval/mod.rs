@@ -11,6 +11,7 @@ mod frame;
 mod hybrid;
 mod in_place;
 mod integer;
+mod meter;
 mod random;
 mod resources;
 mod run;

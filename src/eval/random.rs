@@ -2,9 +2,10 @@
 //!
 //! The generator is linear congruential, with the constants of Knuth's MMIX.
 
+use super::meter::Meter;
 use crate::ir::{Graph, Op};
 use crate::schema::Code;
-use crate::tensor::{DType, Tensor, checked_len};
+use crate::tensor::{DType, Tensor};
 use anyhow::{Result, bail};
 use std::f32::consts::TAU;
 
@@ -56,23 +57,26 @@ impl Random {
         graph: &Graph,
         op: &Op,
         operands: &[Tensor],
+        meter: &mut Meter,
     ) -> Result<Tensor> {
         match (op.code, operands, &op.outputs[..]) {
             (Code::Multinomial, [logits, count], &[output]) if is_multinomial(logits, count) => {
-                let classes = self.multinomial(logits, sizes(count)[0])?;
+                let classes = self.multinomial(logits, sizes(count)[0], meter)?;
                 Ok(classes.cast(graph.dtype(output)))
             }
-            (code, [shape], _) if shape.dtype().is_integer() => self.fill(code, &sizes(shape)),
+            (code, [shape], _) if shape.dtype().is_integer() => {
+                self.fill(code, &sizes(shape), meter)
+            }
             _ => bail!("its operands are invalid"),
         }
     }
 
     /// Draws `count` classes for each row of `logits`.
-    fn multinomial(&mut self, logits: &Tensor, count: usize) -> Result<Tensor> {
+    fn multinomial(&mut self, logits: &Tensor, count: usize, meter: &mut Meter) -> Result<Tensor> {
         let shape = [logits.shape()[0], count];
         let classes = logits.shape()[1];
 
-        let mut draws = Vec::with_capacity(checked_len(&shape)?);
+        let mut draws = Vec::with_capacity(meter.admit::<i64>(&shape, classes)?);
         for row in logits.values::<f32>().chunks(classes) {
             for _ in 0..count {
                 draws.push(self.class(row));
@@ -81,12 +85,13 @@ impl Random {
         Ok(Tensor::from_vec(&shape, draws))
     }
 
-    fn fill(&mut self, code: Code, shape: &[usize]) -> Result<Tensor> {
+    fn fill(&mut self, code: Code, shape: &[usize], meter: &mut Meter) -> Result<Tensor> {
+        let len = meter.admit::<f32>(shape, 1)?;
         let draw = |_| match code {
             Code::RandomUniform => self.uniform(),
             _ => self.normal(),
         };
-        let draws = (0..checked_len(shape)?).map(draw).collect();
+        let draws = (0..len).map(draw).collect();
         Ok(Tensor::from_vec(shape, draws))
     }
 }

@@ -4,6 +4,7 @@
 //! op's operands or results, or copy a run to see where a change leads.
 
 use super::frame::Frame;
+use super::meter::Meter;
 use super::session::{real_outputs, stored_inputs};
 use super::{Observer, Session};
 use crate::ir::{Op, Value};
@@ -31,7 +32,7 @@ impl<'e> Run<'e> {
         let graph = &session.evaluator.module.graphs[index];
         let mut frame = Frame::new(session.evaluator, index);
         frame.store(&graph.inputs, stored_inputs(graph, inputs)?, observer)?;
-        session.steps = 0;
+        session.meter = Meter::default();
         Ok(Run {
             session,
             index,

@@ -1,9 +1,9 @@
 //! Runs a module's graphs op by op, and keeps what lasts from one run to the next.
 
 use super::frame::{Frame, as_real, as_stored};
+use super::meter::{Meter, admit_operands};
 use super::resources::Resources;
 use super::{Evaluator, Observer, Random, custom, hybrid, in_place, integer, lasts, steppers};
-use crate::budget;
 use crate::ir::{DECOMPOSITION_SUBGRAPH_INDEX, Graph, Op, Value};
 use crate::ops::{self, Class, Work, lstm};
 use crate::schema::Code;
@@ -40,8 +40,8 @@ pub struct Session<'e> {
     pub memory: Memory,
     random: Random,
     depth: usize,
-    /// What the run at hand has taken of its budget.
-    pub(super) steps: u64,
+    /// Of the run at hand.
+    pub(super) meter: Meter,
     /// By graph and value: the largest magnitude that each float LSTM's cell state has held, which no result shows.
     pub cell_peaks: FxHashMap<(usize, Value), f32>,
 }
@@ -53,7 +53,7 @@ impl<'e> Session<'e> {
             memory: Memory::default(),
             random: Random::new(0),
             depth: 0,
-            steps: 0,
+            meter: Meter::default(),
             cell_peaks: FxHashMap::default(),
         }
     }
@@ -66,7 +66,7 @@ impl<'e> Session<'e> {
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
         let graph = self.graph(index);
-        self.steps = 0;
+        self.meter = Meter::default();
         let results = self.run_stored(index, stored_inputs(graph, &inputs)?, observer)?;
         Ok(real_outputs(graph, &results))
     }
@@ -118,27 +118,24 @@ impl<'e> Session<'e> {
             return self.op(index, op, operands, observer);
         }
         let work = Work::of(op.code, &op.attrs, operands.iter().map(Option::as_ref));
-        let (results, written) =
-            if in_place::takes(op, &operands) && !self.graph(index).is_quantized(op) {
-                let (list, written) = in_place::evaluate(op, operands)?;
-                (vec![list], written)
-            } else {
-                let results = self.op(index, op, operands, observer)?;
-                // A view that is not a recipe shares its operand's memory.
-                let is_view = ops::known_row(op.code).is_some_and(|row| row.class == Class::View);
-                let new = results
-                    .iter()
-                    .filter(|result| !is_view || result.stored().is_none());
-                let written = new.map(Tensor::len).sum();
-                (results, written)
-            };
-        self.spend(STEPS_PER_OP + work.steps(written as u64))?;
-        Ok(results)
-    }
+        let least_steps = work.steps(0);
+        self.meter.spend(STEPS_PER_OP + least_steps)?;
 
-    fn spend(&mut self, steps: u64) -> Result<()> {
-        self.steps += steps;
-        budget::admit_run_steps(self.steps)
+        let (results, written) = if in_place::takes(self.graph(index), op, &operands) {
+            let (list, written) = in_place::evaluate(op, operands)?;
+            (vec![list], written)
+        } else {
+            let results = self.op(index, op, operands, observer)?;
+            // A view that is not a recipe shares its operand's memory.
+            let is_view = ops::known_row(op.code).is_some_and(|row| row.class == Class::View);
+            let new = results
+                .iter()
+                .filter(|result| !is_view || result.stored().is_none());
+            let written = new.map(Tensor::len).sum();
+            (results, written)
+        };
+        self.meter.spend(work.steps(written as u64) - least_steps)?;
+        Ok(results)
     }
 
     fn call(&mut self, index: i64, inputs: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
@@ -146,7 +143,7 @@ impl<'e> Session<'e> {
             self.depth < MAX_DEPTH,
             "subgraphs nest past the limit of {MAX_DEPTH} levels"
         );
-        self.spend(1)?;
+        self.meter.spend(1)?;
         self.depth += 1;
         let results = self.run_stored(index as usize, inputs, observer);
         self.depth -= 1;
@@ -231,6 +228,7 @@ impl<'e> Session<'e> {
             }
         }
 
+        admit_operands(operands.iter().flatten())?;
         let run = match integer::lstm(&self.integer_call(graph, op, &operands))? {
             Some(run) => run,
             None => lstm::run(&op.attrs, &real_operands(graph, op, &operands))?,
@@ -312,12 +310,14 @@ impl<'e> Session<'e> {
         operands: Vec<Option<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         match op.code {
-            Code::Custom => custom::evaluate(op, &present(operands)?),
+            Code::Custom => custom::evaluate(op, &present(operands)?, &mut self.meter),
             Code::RandomUniform | Code::RandomStandardNormal | Code::Multinomial => {
+                let operands = present(operands)?;
                 Ok(vec![self.random.evaluate(
                     graph,
                     op,
-                    &present(operands)?,
+                    &operands,
+                    &mut self.meter,
                 )?])
             }
             code => ops::evaluate(code, &op.attrs, &operands),
@@ -361,7 +361,9 @@ fn real_operands(graph: &Graph, op: &Op, stored: &[Option<Tensor>]) -> Vec<Optio
     operands
 }
 
+/// For an op that takes no optional operand, and that reads all of them.
 fn present(operands: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
+    admit_operands(operands.iter().flatten())?;
     operands
         .into_iter()
         .collect::<Option<_>>()

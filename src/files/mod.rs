@@ -1,6 +1,7 @@
 //! Reading files without copying them, and writing them without risk to what was there.
 
 mod reading;
+mod stamps;
 #[cfg(unix)]
 mod truncation;
 mod writing;
@@ -21,7 +22,8 @@ mod truncation {
     }
 }
 
+pub use reading::map;
 #[cfg(feature = "cli")]
-pub use reading::is_same_file;
-pub use reading::{Stamps, map};
+pub use stamps::is_same_file;
+pub use stamps::{Readings, Stamps, note_reading};
 pub use writing::Delivery;

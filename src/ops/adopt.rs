@@ -1,9 +1,8 @@
 //! Checks a file's ops against the rows. Those that a row describes fully become ops like any other. The rest are marked
 //! opaque, and stay as the file has them.
 
-use super::row::Row;
 use super::verify::check_quantized;
-use super::{Builder, RealOp, Site, fold, known_row};
+use super::{RealOp, Site, fold, known_row};
 use crate::ir::{Fact, Graph, INTERMEDIATES, KEPT, Module, OPAQUE, Op, OpId, STATED_VERSION, Type};
 use crate::schema::Code;
 use anyhow::{Result, bail, ensure};
@@ -98,28 +97,30 @@ fn fits_row_when_real(graph: &Graph, op: &Op) -> bool {
 }
 
 /// What is known of the results of a plain op that fits its row. A file's symbols say nothing; inferred ones do.
-fn inferred_facts(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
+fn inferred_facts(graph: &Graph, op: &Op) -> Option<Vec<Fact>> {
     let row = known_row(op.code)?;
-    let inferred = Builder::new(graph, op.origin.clone())
-        .result_facts(op.code, &op.inputs, &op.attrs)
-        .ok()?;
+    let site = Site::of(graph, op);
+    let operands: Vec<_> = site.inputs.iter().map(|fact| fact.map(folded)).collect();
+    let known = Site {
+        attrs: site.attrs,
+        inputs: operands.iter().map(Option::as_ref).collect(),
+        outputs: Vec::new(),
+    };
     let declared = || {
         op.outputs
             .iter()
             .map(|&output| graph.fact(output).clone())
             .collect()
     };
-    let facts = inferred.unwrap_or_else(declared);
+    let facts = fold::inferred_facts(row, &known)
+        .ok()?
+        .unwrap_or_else(declared);
 
-    let site = Site::of(graph, op);
     let has_declared_dtypes = facts
         .iter()
         .map(|fact| fact.ty.dtype)
         .eq(site.outputs.iter().map(|ty| ty.dtype));
-    if !has_declared_dtypes
-        || row.exceeded_limit(&site).is_some()
-        || !fits_row_when_folded(row, &site)
-    {
+    if !has_declared_dtypes || row.exceeded_limit(&site).is_some() {
         return None;
     }
     Some(
@@ -131,19 +132,12 @@ fn inferred_facts(graph: &mut Graph, op: &Op) -> Option<Vec<Fact>> {
     )
 }
 
-/// An operand such as an axis may be computed, and yet known. The row checks it only once it is a constant.
-fn fits_row_when_folded(row: &Row, site: &Site) -> bool {
-    let folded = |fact: &Fact| match &fact.partial {
+/// An operand such as an axis may be computed, and yet known. A row reads it only once it is a constant.
+fn folded(fact: &Fact) -> Fact {
+    match &fact.partial {
         Some(elements) => fold::fact_from(&fact.ty, Some(elements.clone())),
         None => fact.clone(),
-    };
-    let facts: Vec<_> = site.inputs.iter().map(|fact| fact.map(folded)).collect();
-    let site = Site {
-        attrs: site.attrs,
-        inputs: facts.iter().map(Option::as_ref).collect(),
-        outputs: site.outputs.clone(),
-    };
-    row.infer(&site).is_ok()
+    }
 }
 
 fn combined(inferred: &Fact, declared: &Type) -> Fact {

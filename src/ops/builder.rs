@@ -4,7 +4,7 @@ use super::{Site, fold, row};
 use crate::error::unsupported;
 use crate::ir::{Attr, Attrs, Dim, Fact, Graph, OpId, Origin, Type, Value};
 use crate::schema::{Code, Scalar};
-use crate::tensor::{DType, Tensor, checked_len};
+use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, ensure};
 use std::ops::{Deref, DerefMut};
 
@@ -101,19 +101,7 @@ impl<'g> Builder<'g> {
         inputs: &[Value],
         attrs: &Attrs,
     ) -> Result<Option<Vec<Fact>>> {
-        let row = row(code)?;
-        let site = Site::new(self, inputs, attrs);
-        let Some(types) = row.infer(&site)? else {
-            return Ok(None);
-        };
-        for dims in types.iter().flat_map(|ty| &ty.dims) {
-            let least_shape: Vec<_> = dims
-                .iter()
-                .map(|dim| dim.value().unwrap_or(1) as usize)
-                .collect();
-            checked_len(&least_shape)?;
-        }
-        fold::result_facts(row, &site, &types).map(Some)
+        fold::inferred_facts(row(code)?, &Site::new(self, inputs, attrs))
     }
 
     fn place(

@@ -24,6 +24,8 @@ use std::cmp::Ordering;
 
 /// Every broadcasting kernel of a current runtime stops here. Older ones stop at a row's `max_rank`.
 pub const MAX_BROADCAST_RANK: usize = 8;
+/// The same for MAXIMUM and MINIMUM.
+pub const MAX_EXTREMUM_RANK: usize = 5;
 
 pub fn rows() -> Vec<Row> {
     let groups = [
@@ -178,7 +180,7 @@ fn binary_rows() -> Vec<Row> {
 }
 
 fn extremum(code: Code) -> Row {
-    binary(code, 5)
+    binary(code, MAX_EXTREMUM_RANK)
         .dtypes(&[F32, I32, I64, I16, I8, U8])
         .dtype_versions(&[(I16, 4), (I8, 2)])
         .version(|s| version_if(broadcasts_above_rank_4(s), 3))

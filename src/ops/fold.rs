@@ -14,8 +14,23 @@ use anyhow::Result;
 const FREE_BYTES: usize = 64 << 10;
 const MAX_GROWTH: usize = 2;
 
+/// What is known of each result, or `None` for an op whose types are declared.
+pub fn inferred_facts(row: &Row, site: &Site) -> Result<Option<Vec<Fact>>> {
+    let Some(types) = row.infer(site)? else {
+        return Ok(None);
+    };
+    for dims in types.iter().flat_map(|ty| &ty.dims) {
+        let least_shape: Vec<_> = dims
+            .iter()
+            .map(|dim| dim.value().unwrap_or(1) as usize)
+            .collect();
+        checked_len(&least_shape)?;
+    }
+    result_facts(row, site, &types).map(Some)
+}
+
 /// A fact per result. The op need not run if all of them are constant.
-pub fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>> {
+fn result_facts(row: &Row, site: &Site, types: &[Type]) -> Result<Vec<Fact>> {
     // The integers of a quantized tensor are not its values.
     if site.types().any(Type::is_quantized) {
         return Ok(types.iter().cloned().map(Fact::from).collect());

@@ -43,7 +43,7 @@ pub use arithmetic_cost::multiply_adds;
 pub use builder::Builder;
 pub use control::Effects;
 pub use convolution::{Taps, Window, prepared_filter};
-pub use elementwise::activate;
+pub use elementwise::{MAX_EXTREMUM_RANK, activate};
 pub use fold::{evaluate, result_shape};
 pub use join::concat;
 pub use limit::Limit;

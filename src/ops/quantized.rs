@@ -22,8 +22,12 @@ pub fn rows() -> Vec<Row> {
 }
 
 fn conversion(code: Code) -> Row {
-    Row::new(code, 1..=1, |s| Ok(s.ty(0).with_dtype(DType::F32)))
-        .eval(|s| Ok(s.tensor(0).cast(DType::F32)))
+    Row::new(code, 1..=1, infer_conversion).eval(|s| Ok(s.tensor(0).cast(DType::F32)))
+}
+
+fn infer_conversion(s: &Site) -> Result<Type> {
+    ensure!(s.dtype(0).size() > 0, "it needs numbers, not {}", s.ty(0));
+    Ok(s.ty(0).with_dtype(DType::F32))
 }
 
 fn infer_fake_quant(s: &Site) -> Result<Type> {

@@ -122,12 +122,13 @@ impl<'a> Site<'a> {
             .transpose()
     }
 
-    /// What is known of an operand with an entry or two for each axis. A constant is read even if it is too long to be followed, so that it is checked.
+    /// What is known of an operand with an entry or two for each axis, even if it is too long to be followed.
     pub fn axis_entries(&self, index: usize) -> Result<Option<Vec<Option<Dim>>>> {
         check_rank(self.ty(index).count().unwrap_or(0))?;
         let fact = self.integer_input(index)?;
         let Some(values) = fact.ints() else {
-            return Ok(fact.elements());
+            let unknown = || Some(vec![None; fact.ty.count()?]);
+            return Ok(fact.elements().or_else(unknown));
         };
         Ok(Some(
             values

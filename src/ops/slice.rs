@@ -67,6 +67,8 @@ fn slice_limit(s: &Site) -> Option<Limit> {
 }
 
 fn infer_slice(s: &Site) -> Result<Type> {
+    s.dims_of_rank::<1>(BEGIN)?;
+    s.dims_of_rank::<1>(SIZE)?;
     let begins = s.axis_entries(BEGIN)?;
     let sizes = s.axis_entries(SIZE)?;
     let (Some(begins), Some(sizes)) = (begins, sizes) else {

@@ -3,7 +3,7 @@
 use super::Options;
 use crate::budget::Budget;
 use crate::error::{Error, ErrorKind, error};
-use crate::files::Stamps;
+use crate::files::{Readings, Stamps};
 use anyhow::Result;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use std::any::Any;
@@ -19,6 +19,8 @@ pub struct Threads {
     budget: Arc<Budget>,
     /// The files that the job reads its models from.
     pub inputs: Stamps,
+    /// All that it opens.
+    readings: Readings,
 }
 
 impl Threads {
@@ -37,16 +39,24 @@ impl Threads {
             options.cancellation.clone(),
         ));
 
-        let shared = budget.clone();
+        let readings = Readings::default();
+
+        let shared_budget = budget.clone();
+        let shared_readings = readings.clone();
+        let join_job = move |_| {
+            shared_budget.clone().bind_to_thread();
+            shared_readings.clone().bind_to_thread();
+        };
         let builder = ThreadPoolBuilder::new()
             .num_threads(options.threads.unwrap_or(0))
-            .start_handler(move |_| shared.clone().bind_to_thread())
+            .start_handler(join_job)
             .spawn_handler(spawn);
         match builder.build() {
             Ok(pool) => Ok(Threads {
                 pool: pool.into(),
                 budget,
                 inputs,
+                readings,
             }),
             Err(cause) => Err(Error::new(
                 ErrorKind::Io,
@@ -70,7 +80,9 @@ impl Threads {
             )
         };
         // A file that has changed is the cause of whatever else went wrong.
-        let mut outcomes = self.inputs.guard(|| self.pool.broadcast(on_first_thread))?;
+        let outcomes = self.inputs.guard(|| self.pool.broadcast(on_first_thread));
+        self.readings.finish()?;
+        let mut outcomes = outcomes?;
         let outcome = outcomes
             .swap_remove(0)
             .expect("the first thread has run the work");

@@ -2,7 +2,7 @@
 //!
 //! Its ops and values keep their ids, so all that is known of the original holds for them too.
 
-use super::observe::{Held, Notetaker, Ranges, play_apart, samples_together};
+use super::observe::{Focus, Held, Notetaker, Ranges, play_apart, samples_together};
 use super::precisions::{OpMode, Precisions};
 use super::sites::{Place, Places, floats, sites};
 use super::{Context, prepare};
@@ -10,7 +10,7 @@ use crate::eval::Evaluator;
 use crate::ir::{Module, Value};
 use crate::ops::Builder;
 use anyhow::Result;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 pub struct Draft {
     pub module: Module,
@@ -95,12 +95,12 @@ impl Draft {
 
     fn learn_ranges(&mut self, ops: &Places, held: &[Held]) -> Result<()> {
         let evaluator = Evaluator::new(&self.module);
-        let untracked = FxHashSet::default();
+        let focus = Focus::on_ranges(&self.module);
         let samples: Vec<_> = held.iter().flat_map(|own| &own.samples).collect();
 
         let mut ranges = Ranges::empty(&self.module);
         for group in samples.chunks(samples_together()) {
-            let notetaker = |_| Notetaker::new(&self.module, &untracked, 0);
+            let notetaker = |_| Notetaker::new(&self.module, &focus, 0);
             let mut notetakers: Vec<_> = group.iter().map(notetaker).collect();
             play_apart(&evaluator, group, &mut notetakers)?;
             for notetaker in notetakers {

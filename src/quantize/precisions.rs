@@ -109,8 +109,9 @@ fn is_fragile(site: OpSite) -> bool {
     match site.op.code {
         Code::Conv2d => true,
         Code::FullyConnected => {
-            let rows = site.graph.ty(site.op.inputs[1]).shape();
-            rows.is_some_and(|shape| shape[0] >= LEAST_VOCABULARY) && is_last_layer(site)
+            let shape = site.graph.ty(site.op.inputs[1]).shape();
+            matches!(shape.as_deref(), Some(&[rows, _]) if rows >= LEAST_VOCABULARY)
+                && is_last_layer(site)
         }
         _ => false,
     }

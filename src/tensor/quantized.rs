@@ -78,7 +78,7 @@ impl Quantization {
     }
 
     /// The scale and the zero point of the run with this number.
-    fn of_run(&self, number: usize) -> (f32, i64) {
+    pub fn of_run(&self, number: usize) -> (f32, i64) {
         (
             self.scales[number % self.scales.len()],
             self.zero_points[number % self.zero_points.len()],

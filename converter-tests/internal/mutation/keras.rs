@@ -3,7 +3,7 @@
 
 use super::damage::damaged;
 use super::trials::fuzz;
-use super::{Random, extra_seeds, pick, store};
+use super::{Job, Random, extra_seeds, pick};
 use crate::{Options, Source};
 use serde_json::{Value, json};
 use std::fs;
@@ -133,5 +133,5 @@ fn convert_folder(archive: &[u8], changed: &str, content: &[u8]) -> Result<(), c
         .unwrap();
     }
     fs::write(folder.path().join(changed), content).unwrap();
-    store(&Source::open(folder.path())?, &Options::default())
+    Job::for_input(content).run(&Source::open(folder.path())?, Options::default())
 }

@@ -7,7 +7,8 @@ use anyhow::Result;
 use bytes::Bytes;
 
 const WORD_BYTES: usize = 4;
-const SMALL_WORDS: [i32; 8] = [-1, 0, 1, 2, 3, 5, 64, -7];
+const WORDS: [i32; 12] = [-1, 0, 1, 1, 2, 3, 5, 64, -7, 1 << 16, i32::MAX, i32::MIN];
+const SCALES: [f32; 7] = [0.0, -1.0, 1e-40, 1e-12, 1e12, f32::INFINITY, f32::NAN];
 const TENSOR_TYPES: usize = 19;
 /// Constants up to this size are shapes, axes and the like.
 const SMALL_BUFFER_BYTES: usize = 32;
@@ -41,10 +42,10 @@ fn random_edits(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
     }
     let tensor = *pick(&tensors, random);
     let operator = *pick(&operators, random);
-    let word = *pick(&SMALL_WORDS, random);
+    let word = *pick(&WORDS, random);
     let tensor_index = random.below(tensors.len() + 1) as i32 - 1;
 
-    let edit = match random.below(12) {
+    let edit = match random.below(15) {
         0 | 1 => in_list(operator, slot::operator::INPUTS, tensor_index, random)?,
         2 => in_list(operator, slot::operator::OUTPUTS, tensor_index, random)?,
         3 | 4 => in_list(tensor, slot::tensor::SHAPE, word, random)?,
@@ -56,6 +57,8 @@ fn random_edits(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
         )?,
         7 => in_options(operator, word, random)?,
         8 => in_small_buffer(model, word, random)?,
+        9 | 10 => in_quantization(tensor, word, random)?,
+        11 => in_custom_options(operator, word, random)?,
         _ => return another_op(model, random),
     };
     Ok(Vec::from_iter(edit))
@@ -92,6 +95,27 @@ fn in_options(operator: Table, word: i32, random: &mut Random) -> Result<Option<
     match operator.table(slot::operator::BUILTIN_OPTIONS)? {
         Some(options) => in_field(options, *pick(&OPTION_SLOTS, random), &[word as u8]),
         None => Ok(None),
+    }
+}
+
+fn in_custom_options(operator: Table, word: i32, random: &mut Random) -> Result<Option<Edit>> {
+    let (start, len) = operator.span(slot::operator::CUSTOM_OPTIONS)?;
+    Ok((len > 0).then(|| Edit {
+        at: start + random.below(len),
+        bytes: vec![word as u8],
+    }))
+}
+
+fn in_quantization(tensor: Table, word: i32, random: &mut Random) -> Result<Option<Edit>> {
+    use slot::quantization_parameters::{QUANTIZED_DIMENSION, SCALE, ZERO_POINT};
+    let Some(parameters) = tensor.table(slot::tensor::QUANTIZATION)? else {
+        return Ok(None);
+    };
+    let scale = pick(&SCALES, random).to_bits() as i32;
+    match random.below(5) {
+        0 => in_field(parameters, QUANTIZED_DIMENSION, &word.to_le_bytes()),
+        1 | 2 => in_list(parameters, ZERO_POINT, word, random),
+        _ => in_list(parameters, SCALE, scale, random),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::schema::keys::{
 };
 use crate::schema::{Activation, Code};
 use crate::tensor::DType::{self, *};
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// A result larger than this is not worth storing in place of its op.
 const MOST_STORED_BYTES: usize = 16 << 20;
@@ -133,7 +133,7 @@ fn with_leading_rows(b: &mut Builder, bounds: Value, added: usize, filler: i64) 
         .map(|size| size as usize)
         .collect();
     let row_len: usize = shape.iter().skip(1).product();
-    shape[0] += added;
+    *shape.first_mut().context("the bounds must be a list")? += added;
 
     let mut values = vec![filler; added * row_len];
     values.extend(b.known_ints(bounds, "the bounds")?);

@@ -4,12 +4,12 @@
 //! Fourier transform. MFCC sums a frame's magnitudes in triangular bands that are evenly spaced on the mel scale, and
 //! takes the cosine transform of their logarithms.
 
-use super::{float_shape, number};
+use super::{Meter, float_shape, number};
 use crate::flexbuffer::Flex;
 use crate::ir::Attrs;
 use crate::ops;
 use crate::schema::Code;
-use crate::tensor::{DType, Tensor, checked_len};
+use crate::tensor::{DType, Tensor};
 use anyhow::{Result, ensure};
 use std::f64::consts::{PI, TAU};
 
@@ -25,7 +25,7 @@ const MEL_BREAK_HERTZ: f64 = 700.0;
 /// Keeps the logarithm of a silent band finite.
 const LEAST_ENERGY: f64 = 1e-12;
 
-pub fn spectrogram(options: &Flex, audio: &Tensor) -> Result<Tensor> {
+pub fn spectrogram(options: &Flex, audio: &Tensor, meter: &mut Meter) -> Result<Tensor> {
     let [samples, channels] = float_shape(audio)?;
     let window = number(options, "window_size") as usize;
     let stride = number(options, "stride") as usize;
@@ -40,6 +40,7 @@ pub fn spectrogram(options: &Flex, audio: &Tensor) -> Result<Tensor> {
 
     // RFFT2D transforms the last two axes, so each frame is an image of one row.
     let framed_shape = [channels, frames, 1, window];
+    let framed_len = meter.admit::<f64>(&framed_shape, 1)?;
     let audio = audio.values::<f64>();
     let tapered_sample = |at: usize| {
         let channel = at / window / frames;
@@ -47,7 +48,7 @@ pub fn spectrogram(options: &Flex, audio: &Tensor) -> Result<Tensor> {
         let offset = at % window;
         audio[(frame * stride + offset) * channels + channel] * hann(offset, window)
     };
-    let tapered = (0..checked_len(&framed_shape)?).map(tapered_sample);
+    let tapered = (0..framed_len).map(tapered_sample);
     let framed = Tensor::from_vec(&framed_shape, tapered.collect());
 
     let fft_length = window.next_power_of_two();
@@ -76,7 +77,12 @@ fn fourier_magnitudes(frames: Tensor, fft_length: usize) -> Result<Tensor> {
     Ok(magnitudes.remove(0))
 }
 
-pub fn mfcc(options: &Flex, spectrogram: &Tensor, rate: &Tensor) -> Result<Tensor> {
+pub fn mfcc(
+    options: &Flex,
+    spectrogram: &Tensor,
+    rate: &Tensor,
+    meter: &mut Meter,
+) -> Result<Tensor> {
     let [channels, frames, bins] = float_shape(spectrogram)?;
     let bands = number(options, "filterbank_channel_count") as usize;
     let coefficients = number(options, "dct_coefficient_count") as usize;
@@ -96,6 +102,10 @@ pub fn mfcc(options: &Flex, spectrogram: &Tensor, rate: &Tensor) -> Result<Tenso
         "its operands do not match its options"
     );
 
+    let shape = [channels, frames, coefficients];
+    meter.admit::<f32>(&shape, bands)?;
+    meter.admit::<(usize, f64)>(&[bins], 1)?;
+
     let filter_bank = FilterBank::new(bins, rate, low_hertz, high_hertz, bands);
     let mut values = Vec::new();
     for powers in spectrogram.values::<f64>().chunks(bins) {
@@ -104,7 +114,7 @@ pub fn mfcc(options: &Flex, spectrogram: &Tensor, rate: &Tensor) -> Result<Tenso
             values.push(cosine_coefficient(&log_energies, order));
         }
     }
-    Ok(Tensor::from_vec(&[channels, frames, coefficients], values))
+    Ok(Tensor::from_vec(&shape, values))
 }
 
 /// Overlapping triangular bands. Each bin of a spectrum is shared by the two whose peaks it lies between.

@@ -4,9 +4,9 @@
 //! one too much. The *regular* form does that for each class, and then takes the best of all classes. The *fast* form
 //! does it once, by each box's best score, and reports the best few classes of every box that it keeps.
 
-use super::{float_shape, number};
+use super::{Meter, float_shape, number};
 use crate::flexbuffer::Flex;
-use crate::tensor::{Tensor, checked_len};
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 
 /// How many numbers describe a box or an anchor.
@@ -63,6 +63,7 @@ pub fn post_process(
     encodings: &Tensor,
     scores: &Tensor,
     anchors: &Tensor,
+    meter: &mut Meter,
 ) -> Result<Vec<Tensor>> {
     let options = Options::read(options);
     let [batch, count, encoding_len] = float_shape(encodings)?;
@@ -78,6 +79,20 @@ pub fn post_process(
         shapes_fit && counts_fit,
         "its operands do not match its options"
     );
+
+    let slots = meter.admit::<Corners>(
+        &[options.max_detections, options.max_classes_per_detection],
+        0,
+    )?;
+    // Each candidate is compared with those that are kept.
+    if options.is_regular {
+        meter.admit::<Detection>(
+            &[count, options.classes],
+            options.detections_per_class.min(count),
+        )?;
+    } else {
+        meter.admit::<Detection>(&[count], options.max_detections.min(count))?;
+    }
 
     let boxes = encodings
         .values::<f32>()
@@ -97,7 +112,7 @@ pub fn post_process(
     } else {
         candidates.fast_suppression()
     };
-    to_results(&options, &candidates.boxes, &reports)
+    Ok(to_results(&options, slots, &candidates.boxes, &reports))
 }
 
 /// An anchor is a centre and a size. The encoding shifts the one by a share of the size, and scales the other.
@@ -214,9 +229,13 @@ fn area([top, left, bottom, right]: Corners) -> f32 {
 }
 
 /// The results have a fixed number of slots, and those that no report fills are zero.
-fn to_results(options: &Options, boxes: &[Corners], reports: &[Report]) -> Result<Vec<Tensor>> {
+fn to_results(
+    options: &Options,
+    slots: usize,
+    boxes: &[Corners],
+    reports: &[Report],
+) -> Vec<Tensor> {
     let per_box = options.max_classes_per_detection;
-    let slots = checked_len(&[options.max_detections, per_box, COORDINATES])? / COORDINATES;
     let slots_per_report = if options.is_regular { 1 } else { per_box };
 
     let mut corners = vec![[0f32; COORDINATES]; slots];
@@ -231,10 +250,10 @@ fn to_results(options: &Options, boxes: &[Corners], reports: &[Report]) -> Resul
         }
     }
 
-    Ok(vec![
+    vec![
         Tensor::from_vec(&[1, slots, COORDINATES], corners.concat()),
         Tensor::from_vec(&[1, slots], classes),
         Tensor::from_vec(&[1, slots], scores),
         Tensor::vector(vec![reports.len() as f32]),
-    ])
+    ]
 }

@@ -1,11 +1,11 @@
 //! Pooling that reports where each maximum was, its inverse, and warping. Images are NHWC.
 
-use super::float_shape;
+use super::{Meter, float_shape};
 use crate::flexbuffer::Flex;
 use crate::ir::{Dim, attrs};
-use crate::ops::Window;
+use crate::ops::{self, Window, Work};
 use crate::schema::{Code, Padding};
-use crate::tensor::{Tensor, checked_len};
+use crate::tensor::Tensor;
 use anyhow::{Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian};
 use std::ops::Range;
@@ -31,7 +31,11 @@ fn element_indices(
 }
 
 /// Gives the maxima, and the flat index of each within its own image of the batch.
-pub fn max_pool_with_argmax(options: &Flex, image: &Tensor) -> Result<Vec<Tensor>> {
+pub fn max_pool_with_argmax(
+    options: &Flex,
+    image: &Tensor,
+    meter: &mut Meter,
+) -> Result<Vec<Tensor>> {
     let [batch, height, width, channels] = float_shape(image)?;
     let (Flex::Ints(size), Flex::Ints(strides)) = (options.get("ksize"), options.get("strides"))
     else {
@@ -46,9 +50,13 @@ pub fn max_pool_with_argmax(options: &Flex, image: &Tensor) -> Result<Vec<Tensor
         _ => Padding::Valid,
     };
 
+    // An image without elements may have any number of rows.
+    meter.admit::<Range<usize>>(&[height + width], 1)?;
     let rows = window_spans(height, size[HEIGHT_AXIS], strides[HEIGHT_AXIS], padding)?;
     let columns = window_spans(width, size[WIDTH_AXIS], strides[WIDTH_AXIS], padding)?;
     let shape = [batch, rows.len(), columns.len(), channels];
+    let longest = |spans: &[Range<usize>]| spans.iter().map(Range::len).max().unwrap_or(0);
+    meter.admit::<(f32, i32)>(&shape, longest(&rows) * longest(&columns))?;
     let values = image.values::<f32>();
 
     let mut maxima = Vec::new();
@@ -102,7 +110,12 @@ fn window_spans(
 }
 
 /// Puts each value at its flat index, in images that are otherwise zero.
-pub fn max_unpool(options: &[u8], values: &Tensor, indices: &Tensor) -> Result<Tensor> {
+pub fn max_unpool(
+    options: &[u8],
+    values: &Tensor,
+    indices: &Tensor,
+    meter: &mut Meter,
+) -> Result<Tensor> {
     let pooled_shape @ [batch, height, width, channels] = float_shape(values)?;
     ensure!(
         options.len() >= UNPOOLING_FIELDS * size_of::<u32>()
@@ -129,7 +142,7 @@ pub fn max_unpool(options: &[u8], values: &Tensor, indices: &Tensor) -> Result<T
     let width = unpooled(width, stride_width, pool_width);
     let shape = [batch, height, width, channels];
 
-    let mut result = vec![0f32; checked_len(&shape)?];
+    let mut result = vec![0f32; meter.admit::<f32>(&shape, 0)?];
     let input_image_len = values.len() / batch.max(1);
     let output_image_len = result.len() / batch.max(1);
     let values = values.values::<f32>();
@@ -186,6 +199,7 @@ pub fn transpose_conv(
     x: &Tensor,
     filter: &Tensor,
     bias: &Tensor,
+    meter: &mut Meter,
 ) -> Result<Vec<Tensor>> {
     const SAME: i64 = 1;
 
@@ -196,7 +210,7 @@ pub fn transpose_conv(
         .map(|&word| i64::from(i32::from_le_bytes(word)))
         .collect();
     let [padding, across @ 1..1024, down @ 1..1024, ..] = numbers[..] else {
-        anyhow::bail!("its options must be a padding and two strides")
+        bail!("its options must be a padding and two strides")
     };
     let [batch, height, width, _] = float_shape(x)?.map(|size| size as i64);
     let [channels, rows, columns, _] = float_shape(filter)?.map(|size| size as i64);
@@ -220,9 +234,12 @@ pub fn transpose_conv(
         Padding::Valid
     };
     let attrs = attrs![PADDING = padding, STRIDE_H = down, STRIDE_W = across];
-    crate::ops::evaluate(
+    let operands = [shape, filter.clone(), x.clone(), bias.clone()].map(Some);
+    let work = Work::of(
         Code::TransposeConv,
         &attrs,
-        &[shape, filter.clone(), x.clone(), bias.clone()].map(Some),
-    )
+        operands.iter().map(Option::as_ref),
+    );
+    meter.spend(work.steps(0))?;
+    ops::evaluate(Code::TransposeConv, &attrs, &operands)
 }

@@ -106,17 +106,21 @@ impl Vocabulary {
         } else {
             DType::I64
         };
-        let token = |name| {
-            (!call.arg(name).is_none())
-                .then(|| call.arg(name).to_tensor(dtype))
-                .transpose()
+        let token = |name| -> Result<Option<Tensor>> {
+            if call.arg(name).is_none() {
+                return Ok(None);
+            }
+            let token = call.arg(name).to_tensor(dtype)?;
+            ensure!(token.len() == 1, "its '{name}' must be one token");
+            Ok(Some(token.reshaped(&[])))
         };
         let listed = match call.stored_weight("vocabulary") {
             Some(lines) => from_lines(lines, dtype)?,
             None if call.arg("vocabulary").text().is_some() => unsupported!(
                 "its vocabulary is a file outside the model\ngive the layer a list, and save the model again"
             ),
-            None => token("vocabulary")?.context("it has no vocabulary")?,
+            None if call.arg("vocabulary").is_none() => bail!("it has no vocabulary"),
+            None => call.arg("vocabulary").to_tensor(dtype)?,
         };
         let mask_token = token("mask_token")?;
         let unknown_token = token("oov_token")?.unwrap_or_else(|| Tensor::zeros(dtype, &[]));

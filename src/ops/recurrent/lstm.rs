@@ -7,6 +7,7 @@
 //! output = sigmoid(output gate) * tanh(cell)
 //! ```
 
+use crate::budget;
 use crate::error::unsupported;
 use crate::ir::Attrs;
 use crate::schema::Activation;
@@ -69,7 +70,8 @@ impl Sequence {
         } else {
             [self.batch, self.steps, units]
         };
-        checked_len(&shape)?;
+        let len = checked_len(&shape)?;
+        budget::admit_run_bytes(0, len as u64 * size_of::<f32>() as u64)?;
         Ok(shape)
     }
 

@@ -1,7 +1,8 @@
 //! The forms that one tensor of the float graph has in the new one, and the conversions between them.
 
 use super::Rebuilder;
-use crate::ir::{Attrs, Fact, RESCALED, Value};
+use crate::ir::{Attrs, Dim, Fact, RESCALED, Type, Value};
+use crate::ops::MAX_EXTREMUM_RANK;
 use crate::quantize::plan::{Bound, Operand, Storage};
 use crate::schema::Code;
 use crate::tensor::Tensor;
@@ -128,9 +129,29 @@ impl Rebuilder<'_> {
             .b
             .add_value(storage.fact_of(&Tensor::scalar(limit).into()));
         let ty = self.b.ty(stored).clone();
+        if ty.rank().is_none_or(|rank| rank <= MAX_EXTREMUM_RANK) {
+            return self.emit_typed(code, [stored, limit], ty);
+        }
+
+        let flat_type = Type {
+            dims: Some(vec![ty.count().map_or_else(Dim::fresh, Dim::from)]),
+            ..ty.clone()
+        };
+        let any_length = self.b.ints(&[-1]);
+        let flat = self.emit_typed(Code::Reshape, [stored, any_length], flat_type.clone())?;
+        let bounded = self.emit_typed(code, [flat, limit], flat_type)?;
+        let dims = self.b.dims(stored)?;
+        let shape = match self.b.constant_shape(&dims) {
+            Some(shape) => shape,
+            None => self.b.shape(stored)?,
+        };
+        self.emit_typed(Code::Reshape, [bounded, shape], ty)
+    }
+
+    fn emit_typed(&mut self, code: Code, operands: [Value; 2], ty: Type) -> Result<Value> {
         Ok(self
             .b
-            .emit_declared(code, &[stored, limit], Attrs::default(), vec![ty])?[0])
+            .emit_declared(code, &operands, Attrs::default(), vec![ty])?[0])
     }
 
     fn restored(&mut self, old: Value, storage: &Storage) -> Result<Value> {

@@ -1,16 +1,14 @@
 //! Runs the float model on every sample, takes notes of each tensor, and holds some samples for later.
 
 use super::held::{Held, Holder};
-use super::notes::{Notes, Notetaker};
+use super::notes::{Focus, Notes, Notetaker};
 use super::player::{Player, play_apart, samples_together};
 use super::samples::{Sample, Samples};
 use crate::data::{Batch, Feedback, SampleSource};
 use crate::eval::Evaluator;
 use crate::ir::Module;
 use crate::progress::{Monitor, Phase};
-use crate::quantize::sites::Located;
 use anyhow::Result;
-use rustc_hash::FxHashSet;
 
 /// Errors build up in a model's state, so a trial runs as many first samples as have this many elements, within these bounds.
 const OPENING_ELEMENTS: usize = 1 << 19;
@@ -54,8 +52,7 @@ pub struct Sequence<'a> {
 
 pub struct Calibrator<'a> {
     pub module: &'a Module,
-    /// The tensors whose channels are noted.
-    pub tracked: FxHashSet<Located>,
+    pub focus: Focus,
     pub monitor: &'a Monitor,
 }
 
@@ -103,7 +100,7 @@ impl Calibrator<'_> {
 
         while let Some(sample) = samples.next().transpose()? {
             let with_state = player.with_state(&sample)?;
-            let mut notetaker = Notetaker::new(self.module, &self.tracked, offered(holders));
+            let mut notetaker = Notetaker::new(self.module, &self.focus, offered(holders));
             player.run(&sample, &mut notetaker)?;
             notes.merge(notetaker.notes);
             if sample.is_part {
@@ -138,7 +135,7 @@ impl Calibrator<'_> {
                 return samples.finish();
             }
 
-            let notetaker = |turn| Notetaker::new(self.module, &self.tracked, turn);
+            let notetaker = |turn| Notetaker::new(self.module, &self.focus, turn);
             let own_turns = turns.by_ref().take(group.len());
             let mut notetakers: Vec<_> = own_turns.map(notetaker).collect();
             let listed: Vec<_> = group.iter().collect();

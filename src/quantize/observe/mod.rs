@@ -3,6 +3,7 @@
 mod calibrate;
 mod channels;
 mod held;
+mod lists;
 mod masks;
 mod notes;
 mod player;
@@ -12,7 +13,7 @@ mod samples;
 pub use calibrate::{Sequence, TestSamples};
 pub use channels::{Channels, quantile, spread};
 pub use held::{CHECKED_ONE_IN, Held};
-pub use notes::{Notes, Notetaker};
+pub use notes::{Focus, Notes, Notetaker};
 pub use player::{Player, Watcher, play_apart, samples_together};
 pub use ranges::{Range, Ranges};
 pub use samples::{Sample, Samples};
@@ -56,14 +57,16 @@ fn calibrate<'a>(
     cx: &Context,
     notes: &mut Notes,
 ) -> Result<TestSamples<'a>> {
-    let mut calibrator = Calibrator {
+    let focus = if cx.settings.tunes(module) {
+        Focus::on_channels_too(module)
+    } else {
+        Focus::on_ranges(module)
+    };
+    let calibrator = Calibrator {
         module,
-        tracked: Default::default(),
+        focus,
         monitor: cx.monitor,
     };
-    if cx.settings.tunes(module) {
-        calibrator.tracked = notes::with_channels(module);
-    }
     let feedback = Feedback::new(module, &cx.settings.feedback)?;
     let calibrated = calibrator.run(source, feedback, notes);
     calibrated.with_context(|| format!("calibration data {}", source.name()))

@@ -2,6 +2,7 @@
 
 use super::channels::Channels;
 use super::held;
+use super::lists::Lists;
 use super::player::Watcher;
 use super::ranges::{Range, Ranges};
 use crate::ir::{Graph, Module, Value};
@@ -62,8 +63,30 @@ impl Notes {
     }
 }
 
+/// What is noted of which tensor.
+pub struct Focus {
+    lists: Lists,
+    with_channels: FxHashSet<Located>,
+}
+
+impl Focus {
+    pub fn on_ranges(module: &Module) -> Focus {
+        Focus {
+            lists: Lists::of(module),
+            with_channels: FxHashSet::default(),
+        }
+    }
+
+    pub fn on_channels_too(module: &Module) -> Focus {
+        Focus {
+            with_channels: with_channels(module),
+            ..Focus::on_ranges(module)
+        }
+    }
+}
+
 /// The tensors whose channels could be balanced: those with a known number of them, in a module that has layers.
-pub fn with_channels(module: &Module) -> FxHashSet<Located> {
+fn with_channels(module: &Module) -> FxHashSet<Located> {
     let mut tracked = FxHashSet::default();
     if !sites(module).any(|site| Roles::of(site.op).as_layer().is_some()) {
         return tracked;
@@ -87,7 +110,7 @@ pub fn with_channels(module: &Module) -> FxHashSet<Located> {
 /// Takes the notes of one run.
 pub struct Notetaker<'a> {
     module: &'a Module,
-    tracked: &'a FxHashSet<Located>,
+    focus: &'a Focus,
     /// The number of the run.
     turn: usize,
     pub notes: Notes,
@@ -95,10 +118,10 @@ pub struct Notetaker<'a> {
 }
 
 impl<'a> Notetaker<'a> {
-    pub fn new(module: &'a Module, tracked: &'a FxHashSet<Located>, turn: usize) -> Self {
+    pub fn new(module: &'a Module, focus: &'a Focus, turn: usize) -> Self {
         Notetaker {
             module,
-            tracked,
+            focus,
             turn,
             notes: Notes::empty(module),
             work: 0,
@@ -106,7 +129,7 @@ impl<'a> Notetaker<'a> {
     }
 
     fn channels(&self, (index, value): Located, tensor: &Tensor) -> Option<Channels> {
-        if !self.tracked.contains(&(index, value)) {
+        if !self.focus.with_channels.contains(&(index, value)) {
             return None;
         }
         let graph = &self.module.graphs[index];
@@ -120,9 +143,16 @@ impl<'a> Notetaker<'a> {
 
 impl Watcher for Notetaker<'_> {
     fn see(&mut self, index: usize, value: Value, tensor: &Tensor) {
-        self.work += held::work(&self.module.graphs[index], value, tensor);
         let size = &mut self.notes.sizes[index][value.index()];
         *size = tensor.len().max(*size);
+        if self.focus.lists.contains((index, value)) {
+            if let Some(range) = self.focus.lists.range((index, value), &self.notes.ranges) {
+                self.notes.ranges.widen((index, value), range);
+            }
+            return;
+        }
+
+        self.work += held::work(&self.module.graphs[index], value, tensor);
         if tensor.dtype() != DType::F32 || tensor.is_empty() {
             return;
         }

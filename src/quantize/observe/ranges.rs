@@ -117,6 +117,11 @@ impl Ranges {
         (range.high - range.low).is_finite().then_some(range)
     }
 
+    /// What runs have shown so far.
+    pub fn seen(&self, (index, value): Located) -> Option<Range> {
+        self.0[index][value.index()]
+    }
+
     /// A constant has the range of its elements, unless one was set.
     pub fn with_infinities(&self, index: usize, graph: &Graph, value: Value) -> Option<Range> {
         let known = self.0[index].get(value.index()).copied().flatten();
