@@ -1,5 +1,6 @@
 //! The public interface. Everything that it exposes is a promise; the IR stays behind it.
 
+mod blame;
 mod checks;
 mod destinations;
 mod gates;

@@ -1,5 +1,6 @@
 //! A model that has been opened.
 
+use super::blame::blame_file;
 use super::{Model, interface};
 use crate::diagnostic::diagnostic;
 use crate::error::{Error, ErrorKind, kind_of};
@@ -139,11 +140,18 @@ impl Source {
     }
 
     pub(super) fn run(&self, options: &Options, until: Until) -> Result<Outcome> {
-        let input = match &self.form {
-            Form::Original(original) => Input::Original(original),
-            Form::Tflite(bytes) => Input::Tflite(self.read(bytes)?.contents),
+        let bytes = match &self.form {
+            Form::Original(original) => {
+                return pipeline::run(Input::Original(original), options, until);
+            }
+            Form::Tflite(bytes) => bytes,
         };
-        pipeline::run(input, options, until)
+        match pipeline::run(Input::Tflite(self.read(bytes)?.contents), options, until) {
+            Err(cause) if kind_of(&cause) == ErrorKind::Internal => {
+                Err(blame_file(cause, &self.read(bytes)?.contents.module))
+            }
+            outcome => outcome,
+        }
     }
 
     pub(super) fn model(&self, options: &Options, threads: &Threads) -> Result<Model> {

@@ -122,12 +122,7 @@ impl<'g> Builder<'g> {
     }
 
     pub fn scalar(&mut self, dtype: DType, value: f64) -> Value {
-        // No number is a string. The op that an invalid model gives one to refuses it by its dtype.
-        self.constant(if dtype == DType::String {
-            Tensor::zeros(dtype, &[])
-        } else {
-            Tensor::scalar(value).cast(dtype)
-        })
+        self.constant(Tensor::scalar(value).cast(dtype))
     }
 
     pub fn scalar_like(&mut self, like: Value, value: f64) -> Value {

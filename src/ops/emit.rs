@@ -236,7 +236,11 @@ impl Builder<'_> {
     }
 
     pub fn transpose(&mut self, x: Value, permutation: &[usize]) -> Result<Value> {
-        if permutation.iter().copied().eq(0..permutation.len()) {
+        let has_rank = self
+            .ty(x)
+            .rank()
+            .is_none_or(|rank| rank == permutation.len());
+        if has_rank && permutation.iter().copied().eq(0..permutation.len()) {
             return Ok(x);
         }
         let axes: Vec<_> = permutation.iter().map(|&axis| axis as i64).collect();

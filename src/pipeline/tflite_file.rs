@@ -4,7 +4,7 @@ use super::Job;
 use super::front_ends::check_signature_count;
 use super::passes::{Until, run_until};
 use crate::diagnostic::Diagnostic;
-use crate::error::{ErrorKind, error, kind_of, listed, unsupported};
+use crate::error::{ErrorKind, error, listed, unsupported};
 use crate::ir::{ETHOS_U, Graph, Module, Value};
 use crate::schema::Code;
 use crate::tflite::Contents;
@@ -38,7 +38,7 @@ pub fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Mo
         graph.arena_offsets.clear();
     }
     ops::check_operand_counts(&module)?;
-    let contradiction = ops::first_contradiction(&module);
+
     ops::adopt(&mut module);
     conform::fix_sizes(
         &mut module,
@@ -48,22 +48,9 @@ pub fn from_tflite(contents: Contents, job: &mut Job, until: Until) -> Result<Mo
     )?;
     job.timings.lap("read");
 
-    run_until(&mut module, job, until).map_err(|cause| blame_file(cause, contradiction))?;
+    run_until(&mut module, job, until)?;
     names.restore(&mut module);
     Ok(module)
-}
-
-/// The passes trust what the file declares. Where that is false, they may come upon it only later.
-fn blame_file(cause: anyhow::Error, contradiction: Option<String>) -> anyhow::Error {
-    match contradiction {
-        Some(contradiction) if kind_of(&cause) == ErrorKind::Internal => {
-            error!(
-                InvalidModel,
-                "{contradiction}\nconvert or download the model again"
-            )
-        }
-        _ => cause,
-    }
 }
 
 fn check_all_is_read(contents: &Contents) -> Result<()> {

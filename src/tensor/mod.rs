@@ -305,9 +305,12 @@ impl Tensor {
     }
 
     /// Converts between fixed-size types as a C cast does, except that floats saturate.
+    ///
+    /// No number is a string: each becomes the empty one. The op that an invalid model gives those to refuses them.
     pub fn cast(&self, dtype: DType) -> Tensor {
         match self.splat_element() {
             _ if dtype == self.dtype => self.clone(),
+            _ if dtype == DType::String => Tensor::zeros(dtype, &self.shape),
             Some(element) if self.len() != 1 => element.cast(dtype).broadcast(&self.shape),
             _ => Tensor::recipe(dtype, &self.shape, Data::Cast(self.clone())),
         }

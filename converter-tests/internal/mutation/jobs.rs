@@ -8,7 +8,7 @@ use crate::{
 };
 
 const LARGEST_STORED_MODEL: u64 = 16 << 20;
-const LARGEST_SAMPLE: usize = 1 << 16;
+const LARGEST_SAMPLE: usize = 1 << 12;
 const SAMPLES: u64 = 3;
 /// An unoptimized build would take minutes to spend the whole budget on an endless loop.
 const SMALL_BUDGET: f64 = 0.002;
@@ -88,7 +88,8 @@ fn calibrate(source: &Source, mut options: Options, mode: Quantize) -> Result<()
 
     options.calibration = Some(Calibration::from_fn(move || samples.clone().into_iter()));
     options.quantize = Some(mode);
-    options.budget = Some(SMALL_BUDGET);
+    // The search for precisions may run the model hundreds of times.
+    options.budget = Some(SMALL_BUDGET / 8.0);
     stored(&source.convert(&options)?).map(drop)
 }
 

@@ -1,7 +1,7 @@
 //! The forms that one tensor of the float graph has in the new one, and the conversions between them.
 
 use super::Rebuilder;
-use crate::ir::{Attrs, Dim, Fact, RESCALED, Type, Value};
+use crate::ir::{Attrs, Dim, Fact, Op, RESCALED, Type, Value};
 use crate::ops::MAX_EXTREMUM_RANK;
 use crate::quantize::plan::{Bound, Operand, Storage};
 use crate::schema::Code;
@@ -63,6 +63,19 @@ impl Rebuilder<'_> {
             Operand::Own(storage) => self.converted(old, storage),
             Operand::Restored(storage) => self.restored(old, storage),
         }
+    }
+
+    /// For SHAPE and RANK, which read no element: a form of the operand that needs no conversion. A float input of the
+    /// model is none, since an integer model reads that only to quantize it.
+    pub(super) fn measured_form(&self, op: &Op) -> Option<Value> {
+        let (Code::Shape | Code::Rank, [old]) = (op.code, &op.inputs[..]) else {
+            return None;
+        };
+        let forms = self.forms.get(old)?;
+        let is_model_input = self.is_entry && self.old.producer(*old).is_none();
+        forms
+            .first_stored()
+            .or(forms.plain.filter(|_| !is_model_input))
     }
 
     /// A constant of one op alone.

@@ -33,12 +33,12 @@ pub fn apply(module: &Module, plan: &Plan) -> Result<Quantized> {
         let mut graph = Graph::new(old.name.clone());
         let mut rebuilder = Rebuilder {
             old,
+            is_entry: module.entries.iter().any(|entry| entry.graph == index),
             b: Builder::new(&mut graph, Origin::default()),
             forms: FxHashMap::default(),
             sources: FxHashMap::default(),
         };
-        let is_entry = module.entries.iter().any(|entry| entry.graph == index);
-        rebuilder.graph(plan, is_entry)?;
+        rebuilder.graph(plan)?;
         sources.push(rebuilder.sources);
         graphs.push(graph);
     }
@@ -50,6 +50,7 @@ pub fn apply(module: &Module, plan: &Plan) -> Result<Quantized> {
 
 struct Rebuilder<'a> {
     old: &'a Graph,
+    is_entry: bool,
     /// Appends to the new graph.
     b: Builder<'a>,
     /// By old value.
@@ -58,16 +59,18 @@ struct Rebuilder<'a> {
 }
 
 impl Rebuilder<'_> {
-    fn graph(&mut self, plan: &GraphPlan, is_entry: bool) -> Result<()> {
+    fn graph(&mut self, plan: &GraphPlan) -> Result<()> {
         let old = self.old;
         for (&input, port) in old.inputs.iter().zip(&plan.inputs) {
             self.input(input, port.as_ref())?;
         }
         for id in old.op_ids() {
             self.b.origin = old.op(id).origin.clone();
-            match plan.ops.get(&id) {
-                Some(plan) => self.planned_op(old.op(id), plan)?,
-                None => self.unchanged_op(old.op(id))?,
+            let op = old.op(id);
+            match (self.measured_form(op), plan.ops.get(&id)) {
+                (Some(form), _) => self.copy_op(op, &[form]),
+                (None, Some(plan)) => self.planned_op(op, plan)?,
+                (None, None) => self.unchanged_op(op)?,
             }
         }
 
@@ -75,7 +78,7 @@ impl Rebuilder<'_> {
         let mut results = outputs
             .map(|(&output, port)| self.output(output, port.as_ref()))
             .collect::<Result<Vec<_>>>()?;
-        if !is_entry {
+        if !self.is_entry {
             self.separate_results(&mut results, &plan.outputs)?;
         }
         self.b.set_outputs(&results);
@@ -135,9 +138,13 @@ impl Rebuilder<'_> {
             .iter()
             .map(|&input| self.plain(input))
             .collect::<Result<Vec<_>>>()?;
-        let results = self.insert(op, &inputs, op.attrs.clone(), &[]);
-        self.bind_results(op, &results, &[]);
+        self.copy_op(op, &inputs);
         Ok(())
+    }
+
+    fn copy_op(&mut self, op: &Op, inputs: &[Value]) {
+        let results = self.insert(op, inputs, op.attrs.clone(), &[]);
+        self.bind_results(op, &results, &[]);
     }
 
     fn planned_op(&mut self, op: &Op, plan: &OpPlan) -> Result<()> {

@@ -36,7 +36,7 @@ impl Lists {
         let mut handovers: Vec<_> = sites(module)
             .flat_map(|site| passed_by(module, site))
             .collect();
-        handovers.extend(writes.iter().map(|site| written_from(site, 0)));
+        handovers.extend(writes.iter().map(|site| operand_to_result(site, 0)));
 
         let mut lists = Lists(FxHashMap::default());
         lists.add_connected(&entries, &writes, &handovers);
@@ -45,7 +45,7 @@ impl Lists {
         }
         for site in &writes {
             for operand in 1..site.op.inputs.len() {
-                lists.add_source(module, written_from(site, operand));
+                lists.add_source(module, operand_to_result(site, operand));
             }
         }
         lists
@@ -112,7 +112,9 @@ fn writes_to_list(graph: &Graph, op: &Op) -> bool {
         return false;
     }
     match graph.producer(op.inputs[0]).map(|id| graph.op(id)) {
-        Some(earlier) => writes_rows(earlier) || matches!(earlier.code, Code::If | Code::While),
+        Some(earlier) => {
+            writes_rows(earlier) || matches!(earlier.code, Code::If | Code::While | Code::Reshape)
+        }
         None => graph.as_constant(op.inputs[0]).is_none(),
     }
 }
@@ -122,14 +124,14 @@ fn writes_rows(op: &Op) -> bool {
         && op.attrs.get(FUSED_ACTIVATION_FUNCTION) == Activation::None
 }
 
-fn written_from(site: &OpSite, operand: usize) -> Handover {
+fn operand_to_result(site: &OpSite, operand: usize) -> Handover {
     Handover {
         from: (site.index, site.op.inputs[operand]),
         to: (site.index, site.op.output()),
     }
 }
 
-/// What a loop or a branch hands to its graphs, and gets from them.
+/// What a loop or a branch hands to its graphs and gets from them, and what a reshape hands on.
 fn passed_by(module: &Module, site: OpSite) -> Vec<Handover> {
     let inputs = |index: usize| (index, &module.graphs[index].inputs[..]);
     let outputs = |index: usize| (index, module.graphs[index].outputs());
@@ -151,6 +153,7 @@ fn passed_by(module: &Module, site: OpSite) -> Vec<Handover> {
                 handovers.extend(in_pairs(outputs(branch), results));
             }
         }
+        Code::Reshape => handovers.push(operand_to_result(&site, 0)),
         _ => {}
     }
     handovers
