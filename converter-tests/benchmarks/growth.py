@@ -25,6 +25,7 @@ def shapes() -> dict[str, tuple[Callable[[Path, int], list[Any]], int]]:
     return {
         "a loop that fills a list": (models.filling_loop, 5000),
         "a loop that appends to a list": (models.appending_loop, 5000),
+        "that loop, calibrated for int8": (models.calibrated_loop, 5000),
         "a long model as a C array": (models.long_firmware, 3000),
         "a wide model as a C array": (models.wide_firmware, 3000),
         "many signatures": (models.many_signatures, 1000),

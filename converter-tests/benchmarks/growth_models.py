@@ -1,6 +1,7 @@
 """The jobs of growth.py. Each function writes a model of a given size into a folder, and returns the arguments."""
 
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,18 @@ class Graph:
         return ["convert", folder / "model.pb", "-o", folder / "model.tflite"]
 
 
-def _verified_loop(folder: Path, count: int, **array_options: Any) -> list[Any]:
+def _write_loop(folder: Path, count: int, row: Callable[[Any], Any], **array_options: Any) -> None:
     def collect(x: Any) -> Any:
         start = (0, x, tf.TensorArray(tf.float32, element_shape=[256], **array_options))
-        end = tf.while_loop(lambda i, *_: i < count, lambda i, x, rows: (i + 1, tf.sin(x), rows.write(i, x)), start)
+        end = tf.while_loop(lambda i, *_: i < count, lambda i, x, rows: (i + 1, row(x), rows.write(i, x)), start)
         return end[2].stack()
 
     graph = tf.function(collect, autograph=False).get_concrete_function(tf.TensorSpec([256])).graph
     (folder / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
+
+
+def _verified_loop(folder: Path, count: int, **array_options: Any) -> list[Any]:
+    _write_loop(folder, count, tf.sin, **array_options)
     subprocess.run([BINARY, "convert", folder / "model.pb", "-q", "-o", folder / "model.tflite"], check=True)
     return ["verify", folder / "model.pb", folder / "model.tflite"]
 
@@ -57,6 +62,13 @@ def filling_loop(folder: Path, count: int) -> list[Any]:
 
 def appending_loop(folder: Path, count: int) -> list[Any]:
     return _verified_loop(folder, count, size=0, dynamic_size=True)
+
+
+def calibrated_loop(folder: Path, count: int) -> list[Any]:
+    _write_loop(folder, count, tf.negative, size=0, dynamic_size=True)
+    np.save(folder / "samples.npy", np.random.default_rng(0).normal(size=(2, 256)).astype(np.float32))
+    flags = ["--quantize", "int8", "--calibration", folder / "samples.npy"]
+    return ["convert", folder / "model.pb", "-q", "-o", folder / "model.tflite", *flags]
 
 
 def long_firmware(folder: Path, count: int) -> list[Any]:

@@ -1,12 +1,16 @@
 """Small files that ask for huge jobs, and loops that fill long lists."""
 
+import struct
 import subprocess
 
 import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
+from flatbuffers import flexbuffers
 from harness import BINARY, check, convert, freeze, normal, refusal, scratch_path, tf2lite, write_graph
+from tflite_files import saved
+from tflite_writer import OPS, TYPES, Writer
 
 
 def capped(megabytes, *arguments):
@@ -83,6 +87,66 @@ def test_huge_tensors_in_a_run(function, words):
     source = freeze(function, normal(1, 1))
     done = capped(2048, "verify", source[0], convert(*source).path, *source[1:])
     assert done.returncode == 2 and words in done.stderr, done.stderr
+
+
+def huge_unpooling(writer):
+    valid = 2
+    options = struct.pack("<5i", valid, 1, 1, 30_000, 30_000)
+    writer.custom_op("MaxUnpooling2D", options, [writer.input(1, 1, 1, 1), writer.ints([[[[0]]]])])
+
+
+def huge_pooling_window(writer):
+    options = {"ksize": [1, 1000, 1000, 1], "strides": [1, 1, 1, 1], "padding": "SAME"}
+    builder = flexbuffers.Builder()
+    with builder.Map():
+        for key, value in options.items():
+            builder.Key(key)
+            builder.String(value) if key == "padding" else builder.TypedVectorFromElements(value)
+    writer.custom_op("MaxPoolWithArgmax", builder.Finish(), [writer.input(1, 1000, 1000, 1)])
+
+
+def huge_spectrogram(writer):
+    options = flexbuffers.Dumps({"window_size": 30_000, "stride": 1})
+    writer.custom_op("AudioSpectrogram", options, [writer.input(60_000, 1)])
+
+
+def huge_cepstrum(writer):
+    options = {"filterbank_channel_count": 10**6, "dct_coefficient_count": 10**6, "upper_frequency_limit": 4000}
+    writer.custom_op("Mfcc", flexbuffers.Dumps(options), [writer.input(1, 1, 8), writer.ints(16000)])
+
+
+def countless_detections(writer):
+    options = {"max_detections": 400_000_000, "max_classes_per_detection": 1, "num_classes": 2}
+    operands = [writer.input(1, 3, 4), writer.input(1, 3, 2), writer.weights(3, 4)]
+    writer.custom_op("TFLite_Detection_PostProcess", flexbuffers.Dumps(options), operands)
+
+
+def countless_random_numbers(writer):
+    writer.last_op(OPS.RANDOM_UNIFORM, [writer.ints([30_000, 30_000])], [30_000, 30_000])
+
+
+def countless_draws(writer):
+    writer.last_op(OPS.MULTINOMIAL, [writer.input(1, 10**5), writer.ints(10**6)], [1, 10**6], TYPES.INT64)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        huge_unpooling,
+        huge_pooling_window,
+        huge_spectrogram,
+        huge_cepstrum,
+        countless_detections,
+        countless_random_numbers,
+        countless_draws,
+    ],
+)
+def test_custom_and_random_ops_ask_the_budget(write):
+    writer = Writer()
+    write(writer)
+    model = saved(writer.model)
+    done = capped(2048, "diff", model, model, "--numeric", "--json")
+    assert done.returncode == 2 and "over_budget" in done.stdout, done.stderr
 
 
 def test_one_huge_product_is_refused_before_it_starts():

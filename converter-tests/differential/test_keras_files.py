@@ -197,3 +197,14 @@ def test_a_normalization_of_a_scalar_is_refused():
 
     model = keras.Sequential([keras.Input([4]), keras.layers.BatchNormalization(name="norm")])
     assert "norm" in refusal(rewritten(saved(model), drop_axes))
+
+
+@pytest.mark.parametrize("token", [[], [1, 2]])
+def test_a_mask_that_is_not_one_token_is_refused(token):
+    def set_mask(config):
+        config["config"]["layers"][-1]["config"]["mask_token"] = token
+        return config
+
+    lookup = keras.layers.IntegerLookup(vocabulary=[5, 7], mask_token=0)
+    model = keras.Sequential([keras.Input([4], dtype="int64"), lookup])
+    assert "must be one token" in refusal(rewritten(saved(model), set_mask))

@@ -67,6 +67,18 @@ def test_outputs_appear_together(source, tmp_path):
     assert with_file_limit(2, f"convert {source} -o m.tflite {flags}", tmp_path).returncode == 0
 
 
+def test_a_side_file_that_is_rewritten_meanwhile_gives_no_file(source, tmp_path):
+    pipe, out, metadata = tmp_path / "samples.npz", tmp_path / "m.tflite", tmp_path / "metadata.json"
+    os.mkfifo(pipe)
+    metadata.write_text("{}")
+    flags = ["--quantize", "int8", "--calibration", pipe, "--metadata", metadata]
+    process = subprocess.Popen([BINARY, "convert", source, "-o", out, *flags], stderr=subprocess.PIPE, text=True)
+    with pipe.open("wb") as samples:
+        metadata.write_text("{ }")
+        samples.write(save_data(x0=normal(4, 8)).read_bytes())
+    assert "metadata.json has changed" in process.communicate()[1] and not out.exists()
+
+
 @pytest.mark.parametrize("part", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
 def test_an_input_that_is_rewritten_meanwhile_gives_no_file(tmp_path, part):
     weights = tf.Variable(normal(8, 8))

@@ -137,6 +137,19 @@ def test_a_small_dividend_over_a_large_divisor(sign):
     quantized(tf.divide, grid, "int8", "--integer-only", least=25, samples=1)
 
 
+@pytest.mark.parametrize("batch", [2, None])
+def test_a_divisor_of_six_axes_is_clamped(batch):
+    """MAXIMUM broadcasts over at most five."""
+    x = np.abs(normal(2, 2, 3, 2, 3, 2)) + np.float32(1)
+
+    def model(x):
+        return tf.reduce_sum(x / (x + 1), -1)
+
+    source = freeze(model, x, shapes=[[batch, *x.shape[1:]]])
+    converted = convert(*source, "--quantize", "int8", "--calibration", save_data(x0=x), "--integer-only")
+    assert converted.ops["MAXIMUM"] == 1 and worst_snr(converted.path, model, [[x]]) > 30
+
+
 def officially_quantized(function, x):
     path, traced = scratch_path(".tflite"), tf.function(function).get_concrete_function(tf.TensorSpec(x.shape))
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])

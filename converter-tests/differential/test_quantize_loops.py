@@ -9,7 +9,7 @@ import runtime
 import tensorflow as tf
 import tf_keras as keras
 from consumers import micro
-from harness import convert, export_keras, normal, save, save_data, tf2lite
+from harness import convert, export_keras, freeze, normal, save, save_data, tf2lite
 from harness import scratch_path as scratch
 from quantizing import (
     LSTM,
@@ -68,6 +68,29 @@ def test_a_long_list_is_filled_on_integers_alone(mode):
         return tf.scan(lambda h, row: tf.tanh(0.5 * h + row), x, initializer=tf.zeros([8]))
 
     assert quantized(model, lambda: normal(250, 8), mode, "--integer-only", least=30, samples=2).ops["WHILE"] == 2
+
+
+@pytest.mark.parametrize("options", [{"size": 300}, {"size": 0, "dynamic_size": True}], ids=["filled", "appended to"])
+def test_a_list_is_calibrated_and_measured_by_the_row(options):
+    def model(x):
+        def step(i, rows):
+            return i + 1, rows.write(i, tf.cond(i == 150, lambda: 4 * x, lambda: x))
+
+        start = (0, tf.TensorArray(tf.float32, element_shape=[1024], **options))
+        return tf.while_loop(lambda i, _: i < 300, step, start)[1].stack()
+
+    # Copying the list for each row would take over 45,000 steps. The one large row must set the list's range.
+    flags = ["--integer-only", "--budget", 0.002]
+    assert not quantized(model, lambda: np.sin(normal(1024)), "int16x8", *flags, least=60, samples=2).warnings
+
+
+def test_a_float_tensor_is_not_quantized_for_its_shape():
+    def model(x):
+        return [tf.tanh(x), tf.shape(tf.sin(x))]
+
+    source = freeze(model, normal(2, 8), shapes=[[None, 8]])
+    converted = convert(*source, *flags_for("int8", save_data(x0=normal(16, 8))))
+    assert converted.ops["QUANTIZE"] == 1 and worst_snr(converted.path, model, [[normal(3, 8) / 2]]) > 25
 
 
 def test_a_loop_has_its_weights_shrunk():

@@ -157,3 +157,13 @@ def test_int4_keeps_the_grid_that_weights_were_trained_on(flags, narrow):
 
     converted = quantized(model, lambda: normal(4, 64), "int4", *flags, least=38)
     assert operand_types(converted.path, "FULLY_CONNECTED")[0][1] == "int4"
+
+
+def test_files_with_scales_for_blocks_are_compared():
+    def in_blocks(weights):
+        return convert(*freeze(lambda x: x @ weights, normal(1, 64)), "--quantize", "int4", "--block-size", 32).path
+
+    weights = normal(64, 32)
+    changed = weights.copy()
+    changed[40, 5] = 9
+    assert "1 of 64 scales" in tf2lite("diff", in_blocks(weights), in_blocks(changed)).stdout

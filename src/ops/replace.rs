@@ -1,14 +1,16 @@
 //! The one way to replace an op: emit new ops, keep them if they fit, and else leave the graph as it was.
 
-use super::Builder;
-use crate::ir::{Graph, OpId, Value};
+use super::verify::check_types;
+use super::{Builder, Site};
+use crate::ir::{Graph, Op, OpId, Value};
+use crate::schema::Code;
 use anyhow::Result;
 
 impl Builder<'_> {
     /// Lets `replacement` emit ops in front of the op `id`, and give a value for each of its results. If it does, they take
     /// over the results' uses and the op is erased. If it gives `None` or an error, all that it has emitted is erased.
     ///
-    /// Returns whether the op was replaced. Values whose types conflict with the results' count as `None`.
+    /// Returns whether the op was replaced. Values that conflict with the results' types or readers count as `None`.
     pub fn try_replace(
         graph: &mut Graph,
         id: OpId,
@@ -16,7 +18,7 @@ impl Builder<'_> {
     ) -> Result<bool> {
         let mut b = Builder::before(graph, id);
         match replacement(&mut b) {
-            Ok(Some(results)) if b.can_stand_for(id, &results) => {
+            Ok(Some(results)) if b.can_stand_for(id, &results) && b.suit_readers(id, &results) => {
                 b.commit(id, &results);
                 Ok(true)
             }
@@ -32,6 +34,40 @@ impl Builder<'_> {
         let outputs = &self.op(id).outputs;
         let agrees = |(&old, &new): (&Value, &Value)| self.ty(old).merge(self.ty(new)).is_some();
         outputs.len() == results.len() && outputs.iter().zip(results).all(agrees)
+    }
+
+    /// A constant may show that a reader would fail, as in a branch that is never taken. That is left to the runtime, since
+    /// every pass relies on valid ops.
+    fn suit_readers(&self, id: OpId, results: &[Value]) -> bool {
+        /// Checking a longer list once for each of its operands would take quadratic time.
+        const MOST_OPERANDS: usize = 8;
+        let accepts = |reader: &Op, old: Value, new: Value| {
+            if reader.code == Code::Return
+                || reader.inputs.len() > MOST_OPERANDS
+                || !self.is_ordinary(reader)
+            {
+                return true;
+            }
+            let swap = |&input: &Value| if input == old { new } else { input };
+            let operands: Vec<_> = reader.inputs.iter().map(swap).collect();
+            let site = Site {
+                outputs: reader
+                    .outputs
+                    .iter()
+                    .map(|&output| self.ty(output))
+                    .collect(),
+                ..Site::new(self, &operands, &reader.attrs)
+            };
+            check_types(reader, &site).is_ok()
+        };
+
+        let mut pairs = self.op(id).outputs.iter().zip(results);
+        pairs.all(|(&old, &new)| {
+            self.as_constant(new).is_none()
+                || self
+                    .users(old)
+                    .all(|reader| accepts(self.op(reader), old, new))
+        })
     }
 
     /// The ops that have been created since this builder was, and are still there.

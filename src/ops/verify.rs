@@ -120,7 +120,7 @@ fn check_scales(ty: &Type) -> Result<()> {
     Ok(())
 }
 
-fn check_types(op: &Op, site: &Site) -> Result<()> {
+pub(super) fn check_types(op: &Op, site: &Site) -> Result<()> {
     let Some(inferred) = row(op.code)?.infer(site)? else {
         return Ok(());
     };
