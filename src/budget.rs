@@ -1,8 +1,8 @@
 //! Bounds on a whole job, beside the limits on each tensor.
 //!
 //! A file of a few kilobytes can stay under every single limit many times over. So a job counts the bytes of the constants
-//! that it holds, and the steps that it evaluates. Each run of a model counts its live tensors and its steps likewise. All
-//! bounds grow with the size of the source.
+//! that it holds, the parts of its graphs, and the steps that it evaluates. Each run of a model counts its live tensors and its
+//! steps likewise. All bounds grow with the size of the source.
 //!
 //! A job has threads of its own, and they carry its [`Budget`], so that code deep in a rewrite can spend from it. Rewrites
 //! and trials drop errors, so a refusal also sticks to the budget: every later check fails, and so does the job. Outside a
@@ -21,6 +21,9 @@ const CONSTANT_BYTES: u64 = 512 << 20;
 const RUN_BYTES: u64 = 4 << 30;
 /// int4 weights are eight times as large in float32, and the quantizer keeps several versions.
 const BYTES_PER_SOURCE_BYTE: u64 = 32;
+/// Ops and values, of some hundred bytes each. The quantizer holds several versions of a graph.
+const GRAPH_PARTS: u64 = 1_000_000;
+const GRAPH_PARTS_PER_SOURCE_BYTE: u64 = 1;
 const STEPS: u64 = 20_000_000;
 /// It lets a decoder read all of its weights some thousand times.
 const STEPS_PER_SOURCE_BYTE: u64 = 1;
@@ -35,10 +38,12 @@ pub struct Budget {
     factor: f64,
     most_constant_bytes: u64,
     most_run_bytes: u64,
+    most_graph_parts: u64,
     most_steps: u64,
     cancellation: Cancellation,
 
     constant_bytes: AtomicU64,
+    graph_parts: AtomicU64,
     folding_steps: AtomicU64,
     is_refused: AtomicBool,
     refusal: Mutex<Option<Error>>,
@@ -54,9 +59,11 @@ impl Budget {
             factor,
             most_constant_bytes: bound(CONSTANT_BYTES, BYTES_PER_SOURCE_BYTE),
             most_run_bytes: bound(RUN_BYTES, BYTES_PER_SOURCE_BYTE),
+            most_graph_parts: bound(GRAPH_PARTS, GRAPH_PARTS_PER_SOURCE_BYTE),
             most_steps: bound(STEPS, STEPS_PER_SOURCE_BYTE),
             cancellation,
             constant_bytes: AtomicU64::new(0),
+            graph_parts: AtomicU64::new(0),
             folding_steps: AtomicU64::new(0),
             is_refused: AtomicBool::new(false),
             refusal: Mutex::new(None),
@@ -145,6 +152,53 @@ impl Drop for Charge {
     }
 }
 
+/// The ops and values of one graph, erased ones too. They count until this is dropped, and again for each copy.
+pub struct GraphCharge {
+    budget: Option<Arc<Budget>>,
+    parts: u64,
+}
+
+impl GraphCharge {
+    pub fn new() -> GraphCharge {
+        GraphCharge {
+            budget: CURRENT.with(|current| current.get().cloned()),
+            parts: 0,
+        }
+    }
+
+    /// Past the bound, the job's next check fails.
+    pub fn add(&mut self, parts: u64) {
+        self.parts += parts;
+        if let Some(budget) = &self.budget {
+            let held = budget.graph_parts.fetch_add(parts, Relaxed) + parts;
+            if held > budget.most_graph_parts {
+                let _ = budget.limit(
+                    held,
+                    budget.most_graph_parts,
+                    "the model's graph grows",
+                    "ops and tensors",
+                );
+            }
+        }
+    }
+}
+
+impl Clone for GraphCharge {
+    fn clone(&self) -> GraphCharge {
+        let mut copy = GraphCharge::new();
+        copy.add(self.parts);
+        copy
+    }
+}
+
+impl Drop for GraphCharge {
+    fn drop(&mut self) {
+        if let Some(budget) = &self.budget {
+            budget.graph_parts.fetch_sub(self.parts, Relaxed);
+        }
+    }
+}
+
 /// Comes before `steps` are spent on `bytes` of new constants.
 pub fn admit_constants(bytes: u64, steps: u64) -> Result<()> {
     with_current(|budget| {
@@ -190,13 +244,18 @@ pub fn admit_run_bytes(held: u64, new: u64) -> Result<()> {
     admit_allocation(new)
 }
 
-/// An allocation that fails aborts the process, whose own limit may be below the budget. So a large one is tried first.
-pub fn admit_allocation(bytes: u64) -> Result<()> {
-    const LEAST_TRIED_BYTES: u64 = 32 << 20;
-    /// An evaluator may copy its operands and results, in a wider type too.
+fn admit_allocation(bytes: u64) -> Result<()> {
+    /// An evaluator may copy its operands and results.
     const COPIES: u64 = 3;
+    admit_scratch(bytes.saturating_mul(COPIES))
+}
 
-    let tried = usize::try_from(bytes.saturating_mul(COPIES)).unwrap_or(usize::MAX);
+/// Comes before up to `bytes` are taken for a moment. An allocation that fails aborts the process, whose own limit may be
+/// below the budget, so a large one is tried first.
+pub fn admit_scratch(bytes: u64) -> Result<()> {
+    const LEAST_TRIED_BYTES: u64 = 96 << 20;
+
+    let tried = usize::try_from(bytes).unwrap_or(usize::MAX);
     if bytes < LEAST_TRIED_BYTES
         || std::hint::black_box(&mut Vec::<u8>::new())
             .try_reserve_exact(tried)
@@ -206,7 +265,7 @@ pub fn admit_allocation(bytes: u64) -> Result<()> {
     }
     let problem = diagnostic!(
         OverBudget,
-        "there is no memory to compute with {bytes} bytes of tensors"
+        "there is no memory for a computation that may take {bytes} bytes"
     );
     let problem =
         problem.remedy("give the process more memory, or the model smaller inputs with --shape");

@@ -3,12 +3,13 @@
 import struct
 import subprocess
 
+import keras
 import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
 from flatbuffers import flexbuffers
-from harness import BINARY, check, convert, freeze, normal, refusal, scratch_path, tf2lite, write_graph
+from harness import BINARY, check, convert, freeze, integers, normal, refusal, scratch_path, tf2lite, write_graph
 from tflite_files import saved
 from tflite_writer import OPS, TYPES, Writer
 
@@ -87,6 +88,29 @@ def test_huge_tensors_in_a_run(function, words):
     source = freeze(function, normal(1, 1))
     done = capped(2048, "verify", source[0], convert(*source).path, *source[1:])
     assert done.returncode == 2 and words in done.stderr, done.stderr
+
+
+def test_an_op_that_widens_its_operand_asks_for_the_memory():
+    """The tensor has 300 MB, and its elements in eight bytes each would not fit."""
+    source = freeze(lambda x: tf.reduce_max(tf.tile(x, [20_000, 15_000])), integers(0, 9, 1, 1, dtype=np.int8))
+    done = capped(2048, "verify", source[0], convert(*source).path, *source[1:])
+    assert done.returncode == 2 and "there is no memory" in done.stderr, done.stderr
+
+
+def test_the_patches_of_a_huge_filter_count():
+    def convolve(x):
+        return tf.nn.conv2d(x, tf.tile(x[0, :1, :1, :, None], [3000, 3000, 1, 1]), 1, "SAME")
+
+    source = freeze(convolve, normal(1, 16, 16, 1))
+    done = capped(2048, "verify", source[0], convert(*source).path, *source[1:])
+    assert done.returncode == 2 and "grow past the budget" in done.stderr, done.stderr
+
+
+def test_a_graph_that_is_spelled_out_counts():
+    path = scratch_path(".keras")
+    keras.Sequential([keras.Input([60, 2]), keras.layers.GRU(2, unroll=True)]).save(path)
+    assert "the model's graph grows past the budget" in refusal(path, "--budget", 0.001)
+    assert convert(path, "--budget", 0.02).ops["FULLY_CONNECTED"] >= 60
 
 
 def huge_unpooling(writer):

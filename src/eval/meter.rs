@@ -29,7 +29,10 @@ impl Meter {
 }
 
 /// Comes before a kernel without a row reads its operands, since a few bytes may describe a huge constant.
-pub fn admit_operands<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-    let recipes = operands.into_iter().filter(|own| own.stored().is_none());
+pub fn admit_operands(operands: &[Option<Tensor>]) -> Result<()> {
+    let recipes = operands
+        .iter()
+        .flatten()
+        .filter(|own| own.stored().is_none());
     budget::admit_run_bytes(0, recipes.map(|recipe| recipe.byte_len() as u64).sum())
 }

@@ -4,11 +4,12 @@ use super::frame::{Frame, as_real, as_stored};
 use super::meter::{Meter, admit_operands};
 use super::resources::Resources;
 use super::{Evaluator, Observer, Random, custom, hybrid, in_place, integer, lasts, steppers};
+use crate::budget;
 use crate::ir::{DECOMPOSITION_SUBGRAPH_INDEX, Graph, Op, Value};
 use crate::ops::{self, Class, Work, lstm};
 use crate::schema::Code;
 use crate::schema::keys::*;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
@@ -228,7 +229,7 @@ impl<'e> Session<'e> {
             }
         }
 
-        admit_operands(operands.iter().flatten())?;
+        admit_operands(&operands)?;
         let run = match integer::lstm(&self.integer_call(graph, op, &operands))? {
             Some(run) => run,
             None => lstm::run(&op.attrs, &real_operands(graph, op, &operands))?,
@@ -310,7 +311,11 @@ impl<'e> Session<'e> {
         operands: Vec<Option<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         match op.code {
-            Code::Custom => custom::evaluate(op, &present(operands)?, &mut self.meter),
+            Code::Custom => {
+                let work = Work::of(op.code, &op.attrs, operands.iter().map(Option::as_ref));
+                budget::admit_scratch(work.scratch(0, DType::F64))?;
+                custom::evaluate(op, &present(operands)?, &mut self.meter)
+            }
             Code::RandomUniform | Code::RandomStandardNormal | Code::Multinomial => {
                 let operands = present(operands)?;
                 Ok(vec![self.random.evaluate(
@@ -363,7 +368,7 @@ fn real_operands(graph: &Graph, op: &Op, stored: &[Option<Tensor>]) -> Vec<Optio
 
 /// For an op that takes no optional operand, and that reads all of them.
 fn present(operands: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
-    admit_operands(operands.iter().flatten())?;
+    admit_operands(&operands)?;
     operands
         .into_iter()
         .collect::<Option<_>>()

@@ -5,6 +5,7 @@
 //! so inserting an op, erasing one or changing an operand does not depend on the graph's size.
 
 use super::{Attrs, Fact, Origin, Type};
+use crate::budget::GraphCharge;
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization, Tensor};
 use smallvec::SmallVec;
@@ -113,6 +114,7 @@ pub struct Graph {
     pub arena_offsets: rustc_hash::FxHashMap<Value, u64>,
     values: Vec<ValueEntry>,
     entries: Vec<OpEntry>,
+    charge: GraphCharge,
 }
 
 /// One operand of one op.
@@ -132,6 +134,7 @@ impl Graph {
             arena_offsets: Default::default(),
             values: Vec::new(),
             entries: Vec::new(),
+            charge: GraphCharge::new(),
         };
 
         // These take the ids of `Value::ABSENT` and `OpId::RETURN`.
@@ -152,6 +155,7 @@ impl Graph {
         if let Some(constant) = &fact.constant {
             constant.charge();
         }
+        self.charge.add(1);
         self.values.push(ValueEntry {
             fact,
             producer: None,
@@ -199,6 +203,7 @@ impl Graph {
             attrs,
             origin,
         });
+        self.charge.add(1);
         self.entries.push(OpEntry {
             op,
             use_positions: SmallVec::new(),

@@ -1,6 +1,7 @@
 //! Emits ops into a graph, inferring their types and folding what is known.
 
 use super::{Site, fold, row};
+use crate::budget;
 use crate::error::unsupported;
 use crate::ir::{Attr, Attrs, Dim, Fact, Graph, OpId, Origin, Type, Value};
 use crate::schema::{Code, Scalar};
@@ -50,6 +51,7 @@ impl<'g> Builder<'g> {
         inputs: &[Value],
         attrs: Attrs,
     ) -> Result<Vec<Value>> {
+        budget::check()?;
         check_ranges(code, &attrs)?;
         let facts = self.result_facts(code, inputs, &attrs)?;
         let mut facts = facts.with_context(|| format!("{code} needs declared types"))?;
@@ -78,6 +80,7 @@ impl<'g> Builder<'g> {
         attrs: Attrs,
         types: Vec<Type>,
     ) -> Result<Vec<Value>> {
+        budget::check()?;
         check_ranges(code, &attrs)?;
         let site = Site::new(self, inputs, &attrs);
         // A quantized op mixes dtypes. The verifier checks it as the op on real numbers that it stands for.

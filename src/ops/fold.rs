@@ -159,6 +159,7 @@ fn with_site<T>(
     let cost = Cost::of(row, &site);
     budget::admit_run_steps(cost.steps)?;
     budget::admit_run_bytes(0, cost.bytes)?;
+    budget::admit_scratch(cost.scratch_bytes)?;
     f(row, &site)
 }
 
@@ -178,6 +179,7 @@ fn compute(row: &Row, site: &Site) -> Result<Vec<Tensor>> {
 struct Cost {
     /// Of its results, and of the operands that it has to compute first.
     bytes: u64,
+    scratch_bytes: u64,
     steps: u64,
 }
 
@@ -189,7 +191,8 @@ impl Cost {
         }
         let operands = site.inputs.iter().map(|fact| (*fact)?.constant.as_ref());
         let written: usize = site.outputs.iter().filter_map(|ty| ty.count()).sum();
-        let steps = Work::of(row.code, site.attrs, operands.clone()).steps(written as u64);
+        let work = Work::of(row.code, site.attrs, operands.clone());
+        let scratch = |ty: &&Type| work.scratch(written as u64, ty.dtype);
 
         let recipes = operands
             .flatten()
@@ -198,7 +201,8 @@ impl Cost {
         let result_bytes: usize = site.outputs.iter().map(|ty| expanded_bytes(ty)).sum();
         Cost {
             bytes: (operand_bytes + result_bytes) as u64,
-            steps,
+            scratch_bytes: site.outputs.iter().map(scratch).max().unwrap_or(0),
+            steps: work.steps(written as u64),
         }
     }
 }

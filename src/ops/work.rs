@@ -4,15 +4,28 @@ use super::{Class, Roles, known_row};
 use crate::ir::Attrs;
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, FILTER_HEIGHT, FILTER_WIDTH};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 // A step is about a microsecond.
 const ELEMENTS_PER_STEP: u64 = 1 << 10;
+/// For an op on anything but float32, whose evaluator is not vectorized.
+const WIDENED_ELEMENTS_PER_STEP: u64 = 1 << 7;
 const MULTIPLY_ADDS_PER_STEP: u64 = 1 << 16;
+
+/// An evaluator may hold three copies of an element. It widens all but float32 to 8 bytes, or to 16.
+const FLOAT_SCRATCH_BYTES: u64 = 12;
+const WIDENED_SCRATCH_BYTES: u64 = 24;
+const LARGEST_SCRATCH_BYTES: u64 = 48;
+/// A smaller operand holds sizes or axes, and says nothing of how the op computes.
+const LEAST_DATA_ELEMENTS: usize = 64;
 
 /// What the operands tell of an op's cost.
 pub struct Work {
     read_elements: u64,
+    /// Those that may be copied: no weights, and no table that only some are picked from.
+    copied_elements: u64,
+    /// What a copied element of any operand may take.
+    scratch_bytes: u64,
     /// Multiply-adds for each element of the result, and those that do not depend on it.
     depth: u64,
     multiply_adds: u64,
@@ -80,11 +93,34 @@ impl Work {
         } else {
             0
         };
+        let is_picked_from = |index: &usize| {
+            row.is_some_and(|row| {
+                matches!(row.class, Class::View | Class::Move) && row.data.contains(index)
+            }) || matches!(code, Code::Shape | Code::Rank)
+                || (code == Code::EmbeddingLookup && *index > 0)
+        };
+        let copied = (0..operands.len())
+            .filter(|index| !roles.weights.contains(index) && !is_picked_from(index));
+        let data = operands
+            .iter()
+            .flatten()
+            .filter(|operand| operand.len() >= LEAST_DATA_ELEMENTS);
         Work {
+            copied_elements: copied.map(count).sum(),
+            scratch_bytes: data
+                .map(|operand| scratch_bytes(operand.dtype()))
+                .max()
+                .unwrap_or(0),
             read_elements,
             depth,
             multiply_adds,
         }
+    }
+
+    /// The most memory that the op takes while it writes `written` elements of `dtype`.
+    pub fn scratch(&self, written: u64, dtype: DType) -> u64 {
+        let elements = self.copied_elements.saturating_add(written);
+        elements.saturating_mul(self.scratch_bytes.max(scratch_bytes(dtype)))
     }
 
     /// The steps beyond the one that every op takes, if it writes `written` elements.
@@ -93,6 +129,19 @@ impl Work {
             .depth
             .saturating_mul(written)
             .saturating_add(self.multiply_adds);
-        (self.read_elements + written) / ELEMENTS_PER_STEP + multiply_adds / MULTIPLY_ADDS_PER_STEP
+        let mut element_steps = (self.read_elements + written) / ELEMENTS_PER_STEP;
+        if self.scratch_bytes > FLOAT_SCRATCH_BYTES {
+            element_steps =
+                element_steps.max((self.copied_elements + written) / WIDENED_ELEMENTS_PER_STEP);
+        }
+        element_steps + multiply_adds / MULTIPLY_ADDS_PER_STEP
+    }
+}
+
+fn scratch_bytes(dtype: DType) -> u64 {
+    match dtype {
+        DType::F32 => FLOAT_SCRATCH_BYTES,
+        DType::String | DType::C64 | DType::C128 => LARGEST_SCRATCH_BYTES,
+        _ => WIDENED_SCRATCH_BYTES,
     }
 }

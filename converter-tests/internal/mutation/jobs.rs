@@ -12,6 +12,9 @@ const LARGEST_SAMPLE: usize = 1 << 12;
 const SAMPLES: u64 = 3;
 /// An unoptimized build would take minutes to spend the whole budget on an endless loop.
 const SMALL_BUDGET: f64 = 0.002;
+/// The search for precisions may rightly make and run a model hundreds of times.
+const CALIBRATION_BUDGET: f64 = SMALL_BUDGET / 8.0;
+const MOST_CALIBRATED_OPS: usize = 200;
 
 /// One of the things that users do with a model.
 pub struct Job(u32);
@@ -82,14 +85,20 @@ fn verify(source: &Source, options: Options) -> Result<(), Error> {
 }
 
 fn calibrate(source: &Source, mut options: Options, mode: Quantize) -> Result<(), Error> {
-    let signatures = source.convert(&options)?.report().signatures.clone();
-    let inputs: Vec<_> = signatures.into_iter().flat_map(|own| own.inputs).collect();
+    let float = source.convert(&options)?.report().clone();
+    if float.ops.values().sum::<usize>() > MOST_CALIBRATED_OPS {
+        return Ok(());
+    }
+    let inputs: Vec<_> = float
+        .signatures
+        .into_iter()
+        .flat_map(|own| own.inputs)
+        .collect();
     let samples: Vec<_> = (0..SAMPLES).map(|seed| sample(&inputs, seed)).collect();
 
     options.calibration = Some(Calibration::from_fn(move || samples.clone().into_iter()));
     options.quantize = Some(mode);
-    // The search for precisions may run the model hundreds of times.
-    options.budget = Some(SMALL_BUDGET / 8.0);
+    options.budget = Some(CALIBRATION_BUDGET);
     stored(&source.convert(&options)?).map(drop)
 }
 

@@ -25,6 +25,7 @@ mod tables;
 pub use lstm::run as lstm;
 
 use super::Runtime;
+use crate::budget;
 use crate::ir::{Graph, Op, Value};
 use crate::ops;
 use crate::schema::Code;
@@ -49,6 +50,8 @@ pub fn evaluate(call: &Call) -> Result<Option<Vec<Tensor>>> {
     let Some(kernel) = kernel(call) else {
         return Ok(None);
     };
+    // A kernel whose result may be larger than its input asks for its shape.
+    call.admit(0)?;
     Ok(Some(vec![kernel(call)?]))
 }
 
@@ -146,6 +149,19 @@ impl Call<'_> {
             _ => operand.clone(),
         };
         let operands: Vec<_> = self.operands.iter().enumerate().map(as_float).collect();
-        ops::result_shape(self.op.code, &self.op.attrs, &operands)
+        let shape = ops::result_shape(self.op.code, &self.op.attrs, &operands)?;
+        self.admit(shape.iter().product())?;
+        Ok(shape)
+    }
+
+    /// Comes before a kernel writes that many elements.
+    fn admit(&self, written: usize) -> Result<()> {
+        let work = ops::Work::of(
+            self.op.code,
+            &self.op.attrs,
+            self.operands.iter().map(Option::as_ref),
+        );
+        budget::admit_run_steps(work.steps(written as u64))?;
+        budget::admit_scratch(work.scratch(written as u64, DType::I64))
     }
 }

@@ -6,6 +6,7 @@
 
 use super::taps::Taps;
 use super::{BIAS, FILTER, INPUT, TRANSPOSED_BIAS, TRANSPOSED_INPUT};
+use crate::budget;
 use crate::ops::Site;
 use crate::ops::elementwise::bounds;
 use crate::ops::matmul::{Matrix, floats, multiply, repeated_bias};
@@ -133,6 +134,15 @@ pub fn conv_3d(s: &Site) -> Result<Tensor> {
     convolve(s, &shape[..3], &[weights])
 }
 
+/// Comes before patches are made for the pixels of an image of `shape`, up to `together` at a time.
+fn admit_patches(shape: &[usize], together: usize, patch_len: usize) -> Result<()> {
+    let pixels: usize = shape[..shape.len() - 1].iter().product();
+    budget::admit_run_bytes(
+        0,
+        pixels.min(together) as u64 * patch_len as u64 * size_of::<f32>() as u64,
+    )
+}
+
 /// Multiplies the patches of each group of channels by that group's weights.
 fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
     let x = floats(s.tensor(INPUT))?;
@@ -144,6 +154,11 @@ fn convolve(s: &Site, size: &[usize], groups: &[Matrix]) -> Result<Tensor> {
     let outputs = channels(&output_shape);
     let depth = inputs / groups.len();
     let patch_len = taps.count() * depth;
+    admit_patches(
+        &output_shape,
+        BLOCK * rayon::current_num_threads(),
+        patch_len,
+    )?;
 
     by_blocks(s, |first, out| {
         let pixels = out.len() / outputs;
@@ -283,6 +298,7 @@ fn transposed(s: &Site, filter: &Tensor) -> Result<Tensor> {
     let inputs = channels(input_shape);
     let outputs = channels(&output_shape);
     let patch_len = taps.count() * outputs;
+    admit_patches(input_shape, TRANSPOSED_BLOCK, patch_len)?;
 
     let mut out = repeated_bias(s, TRANSPOSED_BIAS)?;
     for (index, block) in x.chunks(TRANSPOSED_BLOCK * inputs.max(1)).enumerate() {
