@@ -201,8 +201,9 @@ def test_maximum_of_a_constant_nan_is_folded_to_nan():
     check_finite(lambda x: x + kind(tf.reduce_max(tf.constant([1.0, NAN, 2.0]))), normal(2))
 
 
-def test_converting_again_adds_nothing():
-    first = check_finite(GUARDS["is_finite"], *pairs(ORDINARY))
+@pytest.mark.parametrize("function", [GUARDS["is_finite"], lambda a, b: zero_unless_finite(m.log(a)) + b])
+def test_converting_again_adds_nothing(function):
+    first = check_finite(function, *pairs(ORDINARY))
     assert convert(first.path).ops.total() <= first.ops.total()
 
 

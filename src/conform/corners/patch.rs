@@ -16,6 +16,7 @@ const QUARTER_OF_LARGEST: f64 = f32::MAX as f64 / 4.0;
 const SECOND_LARGEST: f64 = f32::MAX.next_down() as f64;
 /// XNNPACK's SQRT is wrong from about 8.5e37 on, and its LOG from about 2.4e38.
 const LARGEST_SAFE_ARGUMENT: f32 = 8e37;
+const SIXTEENTH: f64 = 0.0625;
 
 pub enum Patch {
     /// The kernel clamps this infinity to the largest float.
@@ -59,9 +60,11 @@ pub fn choose(candidate: &Candidate) -> Option<Vec<Patch>> {
         _ => {}
     }
     match op.code {
+        Sqrt | Log if is_rescaled(candidate.graph, op) => {}
         Sqrt | Log if candidate.operand(0).peak > LARGEST_SAFE_ARGUMENT => {
             patches.push(Patch::HugeArgument)
         }
+        Log if must_stay_finite(candidate) => patches.push(Patch::HugeArgument),
         Log if must_pass_infinity(candidate) => patches.push(Patch::InfiniteArgument),
         _ => {}
     }
@@ -78,6 +81,26 @@ fn clamps(candidate: &Candidate) -> bool {
         BatchMatmul => false,
         code => is_layer(code),
     }
+}
+
+/// With AVX-512, XNNPACK's LOG of a huge number is infinite. An operand that may be infinite may be huge too.
+fn must_stay_finite(candidate: &Candidate) -> bool {
+    let operand = candidate.operand(0);
+    let attention = candidate.result_attention();
+    attention.infinity.covers(operand.infinite) && operand.high == f32::INFINITY
+}
+
+/// Whether the op is one of the two in a patch for huge arguments, in a file that is converted again.
+fn is_rescaled(graph: &Graph, op: &Op) -> bool {
+    let has_number = |op: &Op, code: Code, value: f64| {
+        op.code == code && number(graph, op.inputs[1]) == Some(value)
+    };
+    let x = match producer(graph, op.inputs[0]) {
+        Some(scaling) if has_number(scaling, Code::Mul, SIXTEENTH) => scaling.inputs[0],
+        _ => op.inputs[0],
+    };
+    let mut readers = graph.users(x).map(|id| graph.op(id));
+    readers.any(|test| has_number(test, Code::Greater, LARGEST_SAFE_ARGUMENT.into()))
 }
 
 /// Without AVX-512, XNNPACK's LOG of infinity is 88.4.
@@ -250,7 +273,7 @@ fn has_nan_among_many(b: &mut Builder, op: &Op) -> Result<Value> {
 /// Takes the root or the logarithm of a huge number from that of a sixteenth of it.
 fn rescale_huge(b: &mut Builder, op: &Op, result: Value) -> Result<Value> {
     let x = op.inputs[0];
-    let sixteenth = b.mul(x, 0.0625)?;
+    let sixteenth = b.mul(x, SIXTEENTH)?;
     let partial = b.apply(op.code, &[sixteenth])?;
     let rescaled = if op.code == Code::Sqrt {
         b.mul(partial, 4.0)?
