@@ -10,6 +10,7 @@
 
 mod attention;
 mod contents;
+mod huge;
 mod patch;
 mod replace;
 
@@ -146,6 +147,13 @@ fn producer(graph: &Graph, value: Value) -> Option<&Op> {
     let op = graph.op(graph.producer(value)?);
     // An opaque op may even lack operands.
     (!op.is_opaque()).then_some(op)
+}
+
+/// The op that reads the first result, if nothing else does.
+fn sole_reader<'g>(graph: &'g Graph, op: &Op) -> Option<&'g Op> {
+    let mut readers = graph.users(*op.outputs.first()?);
+    let reader = graph.op(readers.next()?);
+    (readers.next().is_none() && !reader.is_opaque()).then_some(reader)
 }
 
 /// A constant, also one that is stored in float16.

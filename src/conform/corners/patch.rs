@@ -5,18 +5,14 @@
 //! *witness* exceeds a quarter of the largest float exactly where the true result is infinite.
 
 use super::contents::Contents;
-use super::{Candidate, is_layer, number, producer};
+use super::{Candidate, huge, is_layer, number, producer, sole_reader};
 use crate::ir::{Graph, Op, Value};
 use crate::ops::Builder;
 use crate::schema::Code;
 use anyhow::Result;
-use std::f64::consts::LN_2;
 
 const QUARTER_OF_LARGEST: f64 = f32::MAX as f64 / 4.0;
 const SECOND_LARGEST: f64 = f32::MAX.next_down() as f64;
-/// XNNPACK's SQRT is wrong from about 8.5e37 on, and its LOG from about 2.4e38.
-const LARGEST_SAFE_ARGUMENT: f32 = 8e37;
-const SIXTEENTH: f64 = 0.0625;
 
 pub enum Patch {
     /// The kernel clamps this infinity to the largest float.
@@ -55,20 +51,22 @@ pub fn choose(candidate: &Candidate) -> Option<Vec<Patch>> {
     // These come last, since XNNPACK's average of a NaN looks like a clamped infinity.
     let loses_nan = || attention.nan.covers(candidate.operand(0).nan);
     match op.code {
-        Maximum | Minimum | Exp | Log if loses_nan() => patches.push(Patch::Nan),
+        Maximum | Minimum | Exp | Log if loses_nan() && !restores_nan(candidate.graph, op) => {
+            patches.push(Patch::Nan)
+        }
         ReduceMax | ReduceMin | AveragePool2d if loses_nan() => patches.push(Patch::NanAmongMany),
         _ => {}
     }
     match op.code {
-        Sqrt | Log if is_rescaled(candidate.graph, op) => {}
-        Sqrt | Log if candidate.operand(0).peak > LARGEST_SAFE_ARGUMENT => {
+        Sqrt | Log if huge::is_rescaled(candidate.graph, op) => {}
+        Sqrt | Log if candidate.operand(0).peak > huge::LARGEST_SAFE_ARGUMENT => {
             patches.push(Patch::HugeArgument)
         }
         Log if must_stay_finite(candidate) => patches.push(Patch::HugeArgument),
         Log if must_pass_infinity(candidate) => patches.push(Patch::InfiniteArgument),
         _ => {}
     }
-    (!patches.is_empty()).then_some(patches)
+    (!patches.is_empty() && !huge::is_step_of_patch(candidate.graph, op)).then_some(patches)
 }
 
 fn clamps(candidate: &Candidate) -> bool {
@@ -90,19 +88,6 @@ fn must_stay_finite(candidate: &Candidate) -> bool {
     attention.infinity.covers(operand.infinite) && operand.high == f32::INFINITY
 }
 
-/// Whether the op is one of the two in a patch for huge arguments, in a file that is converted again.
-fn is_rescaled(graph: &Graph, op: &Op) -> bool {
-    let has_number = |op: &Op, code: Code, value: f64| {
-        op.code == code && number(graph, op.inputs[1]) == Some(value)
-    };
-    let x = match producer(graph, op.inputs[0]) {
-        Some(scaling) if has_number(scaling, Code::Mul, SIXTEENTH) => scaling.inputs[0],
-        _ => op.inputs[0],
-    };
-    let mut readers = graph.users(x).map(|id| graph.op(id));
-    readers.any(|test| has_number(test, Code::Greater, LARGEST_SAFE_ARGUMENT.into()))
-}
-
 /// Without AVX-512, XNNPACK's LOG of infinity is 88.4.
 fn must_pass_infinity(candidate: &Candidate) -> bool {
     let operand = candidate.operand(0);
@@ -117,6 +102,17 @@ fn must_pass_infinity(candidate: &Candidate) -> bool {
 fn passes_infinity(graph: &Graph, op: &Op) -> bool {
     let mut readers = graph.users(op.output()).map(|id| graph.op(id));
     readers.any(|choice| choice.code == Code::SelectV2 && choice.inputs[1] == op.inputs[0])
+}
+
+/// The same for the patch of a NaN.
+fn restores_nan(graph: &Graph, op: &Op) -> bool {
+    let x = op.inputs[0];
+    let tests_operand = |test: &Op| test.code == Code::NotEqual && test.inputs[..] == [x, x];
+    sole_reader(graph, op).is_some_and(|choice| {
+        choice.code == Code::SelectV2
+            && producer(graph, choice.inputs[0]).is_some_and(tests_operand)
+            && number(graph, choice.inputs[1]).is_some_and(f64::is_nan)
+    })
 }
 
 fn may_be_empty(candidate: &Candidate) -> bool {
@@ -176,7 +172,7 @@ pub fn emit(b: &mut Builder, op: &Op, patches: Vec<Patch>) -> Result<Value> {
                 let is_infinite = b.greater(x, f64::from(f32::MAX))?;
                 b.select(is_infinite, x, result)?
             }
-            Patch::HugeArgument => rescale_huge(b, op, result)?,
+            Patch::HugeArgument => huge::rescale(b, op, result)?,
         };
     }
     Ok(result)
@@ -268,20 +264,4 @@ fn has_nan_among_many(b: &mut Builder, op: &Op) -> Result<Value> {
         let found = repeat(b, op, marks);
         b.greater(found, 0.0)
     }
-}
-
-/// Takes the root or the logarithm of a huge number from that of a sixteenth of it.
-fn rescale_huge(b: &mut Builder, op: &Op, result: Value) -> Result<Value> {
-    let x = op.inputs[0];
-    let sixteenth = b.mul(x, SIXTEENTH)?;
-    let partial = b.apply(op.code, &[sixteenth])?;
-    let rescaled = if op.code == Code::Sqrt {
-        b.mul(partial, 4.0)?
-    } else {
-        b.add(partial, 4.0 * LN_2)?
-    };
-    let is_finite = b.less_equal(x, f64::from(f32::MAX))?;
-    let of_huge = b.select(is_finite, rescaled, x)?;
-    let is_huge = b.greater(x, f64::from(LARGEST_SAFE_ARGUMENT))?;
-    b.select(is_huge, of_huge, result)
 }
