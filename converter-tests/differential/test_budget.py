@@ -113,6 +113,25 @@ def test_a_graph_that_is_spelled_out_counts():
     assert convert(path, "--budget", 0.02).ops["FULLY_CONNECTED"] >= 60
 
 
+LONG = 700_000_000
+LISTS_OF_PLACES = {
+    "reverse": (lambda x: x[::-1], [LONG]),
+    "stride": (lambda x: x[::2], [LONG]),
+    "mirror": (lambda x: tf.pad(x, [[1, 1]], "REFLECT"), [LONG]),
+    "one_hot": (lambda x: tf.one_hot(tf.cast(x, tf.int32), LONG), [1]),
+    "planes": (lambda x: tf.nn.conv3d(x, normal(2, 1, 1, 1, 1), [1] * 5, "VALID"), [1, LONG, 1, 1, 1]),
+}
+
+
+@pytest.mark.parametrize("target", ["gpu", "micro"])
+@pytest.mark.parametrize("name", LISTS_OF_PLACES)
+def test_a_list_of_places_along_a_huge_axis_counts(name, target):
+    function, shape = LISTS_OF_PLACES[name]
+    source = freeze(function, normal(*np.minimum(shape, 4)), shapes=[shape])
+    done = capped(2048, "convert", *source, "--target", target, "-o", scratch_path(".tflite"))
+    assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
+
+
 def huge_unpooling(writer):
     valid = 2
     options = struct.pack("<5i", valid, 1, 1, 30_000, 30_000)

@@ -165,6 +165,10 @@ def test_atan2_broadcasts(shapes):
     check(lambda y, x: [tf.atan2(y, x), tf.atan2(y, 2.0), tf.atan2(y, y)], normal(3, 1), normal(4), shapes=shapes)
 
 
+def test_two_atan2_that_flatten_one_operand_of_unknown_rank():
+    check(lambda y, x: [tf.atan2(y, x), tf.atan2(y, 2.0)], normal(3, 2), normal(), shapes=[None, []])
+
+
 def test_zero_decides():
     def function(x, y):
         return [op(x, y) for op in (tf.math.xdivy, tf.math.xlogy, tf.math.xlog1py)] + [

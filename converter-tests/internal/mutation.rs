@@ -305,3 +305,8 @@ fn copy_of(model: &Path) -> tempfile::TempDir {
 fn pick<'a, T>(choices: &'a [T], random: &mut Random) -> &'a T {
     &choices[random.below(choices.len())]
 }
+
+/// An extent that leaves a tensor near the limit of its elements, or past it.
+fn huge_size(random: &mut Random) -> i32 {
+    3 << (12 + random.below(18))
+}

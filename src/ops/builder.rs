@@ -5,7 +5,7 @@ use crate::budget;
 use crate::error::unsupported;
 use crate::ir::{Attr, Attrs, Dim, Fact, Graph, OpId, Origin, Type, Value};
 use crate::schema::{Code, Scalar};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, checked_len};
 use anyhow::{Context, Result, ensure};
 use std::ops::{Deref, DerefMut};
 
@@ -140,6 +140,19 @@ impl<'g> Builder<'g> {
         } else {
             DType::I64
         }))
+    }
+
+    /// An index tensor as large as some extent of the model, which may be huge. `index_at` gives each element by its number.
+    pub fn listed_indices(
+        &mut self,
+        shape: &[i64],
+        index_at: impl Fn(i64) -> i64,
+    ) -> Result<Value> {
+        let shape: Vec<_> = shape.iter().map(|&size| size as usize).collect();
+        let len = checked_len(&shape)?;
+        budget::admit_constants(len as u64 * size_of::<i64>() as u64, 0)?;
+        let values: Vec<_> = (0..len as i64).map(index_at).collect();
+        Ok(self.indices(&shape, &values))
     }
 
     pub fn ints(&mut self, values: &[i64]) -> Value {

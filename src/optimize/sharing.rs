@@ -1,6 +1,7 @@
 //! Computes equal values once.
 
 use crate::ir::{Attrs, Graph, Module, Op, Value};
+use crate::kernels::runtime_limit;
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization};
@@ -18,7 +19,14 @@ pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
     for id in ids {
         let computation = Computation::of(graph, graph.op(id));
         if let Some(first) = computed.get(&computation) {
-            for (&old, &new) in computation.op.outputs.iter().zip(&first.op.outputs) {
+            let pairs = computation.op.outputs.iter().zip(&first.op.outputs);
+            if !pairs
+                .clone()
+                .all(|(&old, &new)| readers_still_run(graph, old, new))
+            {
+                continue;
+            }
+            for (&old, &new) in pairs {
                 graph.replace_uses(old, new);
             }
             graph.erase(id);
@@ -28,6 +36,23 @@ pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
         }
     }
     has_merged
+}
+
+/// Equal values may have other symbols for their sizes. A kernel that cannot broadcast relies on those of its operand.
+fn readers_still_run(graph: &Graph, old: Value, new: Value) -> bool {
+    /// No such kernel takes more.
+    const MOST_OPERANDS: usize = 3;
+    let still_runs = |reader: &Op| {
+        let mut changed = reader.clone();
+        for input in changed.inputs.iter_mut().filter(|input| **input == old) {
+            *input = new;
+        }
+        runtime_limit(graph, &changed).is_none() || runtime_limit(graph, reader).is_some()
+    };
+
+    let readers = graph.users(old).map(|id| graph.op(id));
+    let mut short_readers = readers.filter(|reader| reader.inputs.len() <= MOST_OPERANDS);
+    graph.ty(old).dims == graph.ty(new).dims || short_readers.all(|reader| still_runs(reader))
 }
 
 fn merge_equal_constants(graph: &mut Graph) {

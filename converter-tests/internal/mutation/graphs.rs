@@ -1,6 +1,6 @@
 //! Changes to a decoded graph that leave it a valid protobuf, so that they reach the lowerings.
 
-use super::{Random, pick};
+use super::{Random, huge_size, pick};
 use crate::tf::proto::attr_value::Value;
 use crate::tf::proto::{self};
 use prost::Message;
@@ -37,6 +37,9 @@ const DTYPES: usize = 24;
 static FAMILIES: LazyLock<Vec<crate::OpFamily>> = LazyLock::new(crate::supported_ops);
 
 pub fn mutate(graph: &mut proto::Graph, random: &mut Random) {
+    if random.below(5) == 0 {
+        return enlarge(&mut graph.node, random);
+    }
     for _ in 0..1 + random.below(3) {
         let functions = graph
             .library
@@ -56,6 +59,26 @@ pub fn mutate(graph: &mut proto::Graph, random: &mut Random) {
             _ => nodes(&mut function.node_def, random),
         }
         *encoded = function.encode_to_vec().into();
+    }
+}
+
+/// Makes one size huge in all inputs, so that the model mostly stays valid.
+fn enlarge(nodes: &mut [proto::Node], random: &mut Random) {
+    let attributes = nodes.iter_mut().flat_map(|node| &mut node.attr);
+    let mut extents = Vec::new();
+    for holder in attributes.filter_map(|entry| entry.value.as_mut()) {
+        if let Some(Value::Shape(shape)) = &mut holder.value {
+            extents.extend(&mut shape.dim);
+        }
+    }
+    if extents.is_empty() {
+        return;
+    }
+
+    let old = pick(&extents, random).size;
+    let new = huge_size(random);
+    for extent in extents.into_iter().filter(|extent| extent.size == old) {
+        extent.size = new.into();
     }
 }
 

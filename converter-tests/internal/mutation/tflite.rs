@@ -1,6 +1,6 @@
 //! Changes to a `.tflite` file that leave it a valid flatbuffer, so that they reach the passes.
 
-use super::{Random, pick};
+use super::{Random, huge_size, pick};
 use crate::schema::{Code, slot};
 use crate::tflite::table::{File, Table};
 use anyhow::Result;
@@ -45,7 +45,7 @@ fn random_edits(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
     let word = *pick(&WORDS, random);
     let tensor_index = random.below(tensors.len() + 1) as i32 - 1;
 
-    let edit = match random.below(15) {
+    let edit = match random.below(18) {
         0 | 1 => in_list(operator, slot::operator::INPUTS, tensor_index, random)?,
         2 => in_list(operator, slot::operator::OUTPUTS, tensor_index, random)?,
         3 | 4 => in_list(tensor, slot::tensor::SHAPE, word, random)?,
@@ -59,9 +59,44 @@ fn random_edits(model: Table, random: &mut Random) -> Result<Vec<Edit>> {
         8 => in_small_buffer(model, word, random)?,
         9 | 10 => in_quantization(tensor, word, random)?,
         11 => in_custom_options(operator, word, random)?,
+        12..=14 => return enlarged(subgraph, random),
         _ => return another_op(model, random),
     };
     Ok(Vec::from_iter(edit))
+}
+
+/// Makes one size huge in all tensors but constants, so that the model may stay valid.
+fn enlarged(subgraph: Table, random: &mut Random) -> Result<Vec<Edit>> {
+    let tensors = subgraph.tables(slot::sub_graph::TENSORS)?;
+    let mut computed = subgraph.ints(slot::sub_graph::INPUTS)?;
+    for operator in subgraph.tables(slot::sub_graph::OPERATORS)? {
+        computed.extend(operator.ints(slot::operator::OUTPUTS)?);
+    }
+
+    // Each size, and its position in the file.
+    let mut sizes = Vec::new();
+    for tensor in computed
+        .iter()
+        .filter_map(|&index| tensors.get(index as usize))
+    {
+        for list in [slot::tensor::SHAPE, slot::tensor::SHAPE_SIGNATURE] {
+            let (start, _) = tensor.span(list)?;
+            sizes.extend(
+                tensor
+                    .ints(list)?
+                    .into_iter()
+                    .zip((start..).step_by(WORD_BYTES)),
+            );
+        }
+    }
+    if sizes.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    let (old, _) = *pick(&sizes, random);
+    let new = huge_size(random);
+    sizes.retain(|&(size, _)| size == old);
+    Ok(sizes.iter().map(|&(_, at)| word_at(at, new)).collect())
 }
 
 /// Sets one word of a list, or shortens it.

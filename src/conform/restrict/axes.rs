@@ -26,9 +26,8 @@ pub fn around_axis(shape: &[i64], axis: usize) -> [i64; 3] {
 }
 
 /// The constant 0, 1, ... of length `len`, along one of three axes.
-pub fn numbers_along(b: &mut Builder, axis: usize, len: i64) -> Value {
+pub fn numbers_along(b: &mut Builder, axis: usize, len: i64) -> Result<Value> {
     let mut shape = [1; 3];
-    shape[axis] = len as usize;
-    let numbers: Vec<_> = (0..len).collect();
-    b.indices(&shape, &numbers)
+    shape[axis] = len;
+    b.listed_indices(&shape, |number| number)
 }

@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 use anyhow::{Result, ensure};
 
 /// More slices than this are no fair price for one gather.
-const MOST_RUNS: usize = 64;
+pub const MOST_RUNS: usize = 64;
 
 pub fn expand(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
     one(match op.code {
@@ -114,8 +114,7 @@ fn gather_rows(b: &mut Builder, op: &Op) -> Result<Value> {
     }
 
     // All items go into one table, and each index is offset to its item's rows.
-    let offsets: Vec<_> = (0..batch * outer).map(|block| block * len).collect();
-    let offsets = b.indices(&[batch as usize, outer as usize, 1], &offsets);
+    let offsets = b.listed_indices(&[batch, outer, 1], |block| block * len)?;
     let indices = b.reshape_to(indices, &[batch, 1, -1])?;
     let places = b.add(indices, offsets)?;
 
@@ -164,7 +163,7 @@ fn one_hot(b: &mut Builder, op: &Op) -> Result<Value> {
     let [outer, depth, inner] = around_axis(&shape, axis);
 
     let indices = b.reshape_to(indices, &[outer, 1, inner])?;
-    let classes = numbers_along(b, 1, depth);
+    let classes = numbers_along(b, 1, depth)?;
     let is_on = b.equal(indices, classes)?;
 
     let on_value = reshaped(b, op.inputs[2], &[])?;
@@ -200,7 +199,7 @@ fn by_segment(b: &mut Builder, op: &Op, reduction: Code, neutral: f32) -> Result
 
     let x = b.reshape_to(op.inputs[0], &[1, slices, width])?;
     let ids = b.reshape_to(op.inputs[1], &[1, slices, 1])?;
-    let numbers = numbers_along(b, 0, segments);
+    let numbers = numbers_along(b, 0, segments)?;
     let is_member = b.equal(ids, numbers)?;
     let members = b.select(is_member, x, f64::from(neutral))?;
     let result = b.reduce(reduction, members, &[1], false)?;
@@ -225,8 +224,8 @@ fn set_diagonal(b: &mut Builder, op: &Op) -> Result<Value> {
         b.reshape_to(diagonal, &[-1, 1, columns])?
     };
 
-    let row = numbers_along(b, 1, rows);
-    let column = numbers_along(b, 2, columns);
+    let row = numbers_along(b, 1, rows)?;
+    let column = numbers_along(b, 2, columns)?;
     let is_diagonal = b.equal(row, column)?;
     let result = b.select(is_diagonal, diagonal, background)?;
     shaped_as(b, result, op.output())

@@ -219,11 +219,11 @@ fn dilate_filter(
     ensure!(dilation <= MOST_PIECES, "the dilation is too large");
 
     let zero_tap = taps;
-    let mut sources = vec![zero_tap; ((taps - 1) * dilation + 1) as usize];
-    for tap in 0..taps {
-        sources[(tap * dilation) as usize] = tap;
-    }
-    let sources = b.ints(&sources);
+    let source_of = |place| match place % dilation {
+        0 => place / dilation,
+        _ => zero_tap,
+    };
+    let sources = b.listed_indices(&[(taps - 1) * dilation + 1], source_of)?;
 
     let mut amounts = [[0, 0]; IMAGE_RANK];
     amounts[axis] = [0, 1];
@@ -256,8 +256,7 @@ fn plane_by_plane(b: &mut Builder, op: &Op) -> Result<Value> {
     for tap in 0..taps {
         // The planes that this tap meets become a batch of images.
         let place_at = |step| step * stride + tap * dilation;
-        let places: Vec<_> = (0..result_depth).map(place_at).collect();
-        let places = b.ints(&places);
+        let places = b.listed_indices(&[result_depth], place_at)?;
         let picked = b.gather(planes, places, 1)?;
         let images = b.reshape_to(picked, &[-1, height, width, channels])?;
 

@@ -190,7 +190,9 @@ fn reverse(b: &mut Builder, op: &Op) -> Result<Value> {
     if let [axis] = axes[..] {
         let shape = sizes(b, x)?;
         let axis = axis_index(axis, shape.len())?;
-        return gather(b, x, axis, (0..shape[axis]).rev().collect());
+        let len = shape[axis];
+        let places = b.listed_indices(&[len], |place| len - 1 - place)?;
+        return b.gather(x, places, axis as i64);
     }
 
     for axis in axes {
@@ -202,11 +204,6 @@ fn reverse(b: &mut Builder, op: &Op) -> Result<Value> {
 fn reverse_axis(b: &mut Builder, x: Value, axis: i64) -> Result<Value> {
     let axes = b.ints(&[axis]);
     b.apply(Code::ReverseV2, &[x, axes])
-}
-
-fn gather(b: &mut Builder, x: Value, axis: usize, places: Vec<i64>) -> Result<Value> {
-    let places = b.ints(&places);
-    b.gather(x, places, axis as i64)
 }
 
 /// The amounts that a pad adds before and after each axis.
@@ -227,8 +224,9 @@ fn mirror(b: &mut Builder, op: &Op) -> Result<Value> {
             continue;
         }
         let len = shape[axis];
-        let sources = (-before..len + after).map(|place| mirrored_place(place, len, mode));
-        x = gather(b, x, axis, sources.collect())?;
+        let source_of = |place| mirrored_place(place - before, len, mode);
+        let sources = b.listed_indices(&[before + len + after], source_of)?;
+        x = b.gather(x, sources, axis as i64)?;
     }
     Ok(x)
 }

@@ -208,8 +208,8 @@ fn top_k_by_ranking(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
 
     let x = b.reshape_to(op.inputs[0], &[-1, 1, len])?;
     let rival = b.reshape_to(op.inputs[0], &[-1, len, 1])?;
-    let place = numbers_along(b, 2, len);
-    let rival_place = numbers_along(b, 1, len);
+    let place = numbers_along(b, 2, len)?;
+    let rival_place = numbers_along(b, 1, len)?;
 
     let is_earlier = b.less(rival_place, place)?;
     let is_tie = b.equal(rival, x)?;
@@ -228,7 +228,7 @@ fn top_k_by_ranking(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
 
 /// A mask of `[rows, k, len]`, whose row `i` marks the element of rank `i`.
 fn match_ranks(b: &mut Builder, ranks: Value, k: i64) -> Result<Value> {
-    let wanted = numbers_along(b, 1, k);
+    let wanted = numbers_along(b, 1, k)?;
     let wanted = b.cast(wanted, DType::F32)?;
 
     // Not an equality: a quantized sum may be a step off.

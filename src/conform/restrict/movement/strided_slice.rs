@@ -4,7 +4,7 @@
 //! the end adds and drops the axes of size 1.
 
 use super::reverse_axis;
-use crate::conform::restrict::indexing::pick;
+use crate::conform::restrict::indexing::{MOST_RUNS, pick};
 use crate::conform::restrict::{joined, part, shaped_as, sizes};
 use crate::ir::{Op, Value};
 use crate::ops::{Builder, Site, Step, slice_steps};
@@ -171,6 +171,11 @@ fn computed_start(b: &mut Builder, op: &Op, entry: usize, size: i64, len: i64) -
 pub fn by_picking(b: &mut Builder, op: &Op) -> Result<Value> {
     let mut x = op.inputs[0];
     for (axis, run) in runs(b, op)?.into_iter().enumerate() {
+        if run.stride == 1 {
+            x = part(b, x, axis, run.first, run.len)?;
+            continue;
+        }
+        ensure!(run.len <= MOST_RUNS as i64, "it takes too many pieces");
         let places: Vec<_> = (0..run.len).map(|step| run.place(step)).collect();
         x = pick(b, x, axis, &places)?;
     }
