@@ -114,21 +114,26 @@ def test_a_graph_that_is_spelled_out_counts():
 
 
 LONG = 700_000_000
-LISTS_OF_PLACES = {
+# By name: a function whose conversion makes constants as long as an axis, and the shape of its input.
+LONG_CONSTANTS = {
     "reverse": (lambda x: x[::-1], [LONG]),
     "stride": (lambda x: x[::2], [LONG]),
     "mirror": (lambda x: tf.pad(x, [[1, 1]], "REFLECT"), [LONG]),
     "one_hot": (lambda x: tf.one_hot(tf.cast(x, tf.int32), LONG), [1]),
     "planes": (lambda x: tf.nn.conv3d(x, normal(2, 1, 1, 1, 1), [1] * 5, "VALID"), [1, LONG, 1, 1, 1]),
+    "twiddles": (lambda x: tf.abs(tf.signal.rfft(x, [1 << 29])), [1 << 29]),
+    "diagonal": (lambda x: tf.linalg.set_diag(x, x[0]), [50_000_000, 12]),
+    "many_offsets": (lambda x: [tf.linalg.inv(x + number) for number in range(4)], [4_000_000, 12, 12]),
+    "strings": (lambda x: tf.raw_ops.ZerosLike(x=tf.broadcast_to("a", tf.shape(x))), [LONG]),
 }
 
 
-@pytest.mark.parametrize("target", ["gpu", "micro"])
-@pytest.mark.parametrize("name", LISTS_OF_PLACES)
-def test_a_list_of_places_along_a_huge_axis_counts(name, target):
-    function, shape = LISTS_OF_PLACES[name]
-    source = freeze(function, normal(*np.minimum(shape, 4)), shapes=[shape])
-    done = capped(2048, "convert", *source, "--target", target, "-o", scratch_path(".tflite"))
+@pytest.mark.parametrize("platform", ["--target=gpu", "--target=micro", "--min-runtime=2.3"])
+@pytest.mark.parametrize("name", LONG_CONSTANTS)
+def test_constants_as_long_as_a_huge_axis_count(name, platform):
+    function, shape = LONG_CONSTANTS[name]
+    source = freeze(function, normal(*np.minimum(shape, 12)), shapes=[shape])
+    done = capped(2048, "convert", *source, platform, "-o", scratch_path(".tflite"))
     assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
 
 

@@ -5,7 +5,7 @@ use super::names::input_array;
 use super::{Columns, fed_type};
 use crate::error::{error, listed, printable, suggestion};
 use crate::ir::{Entry, Graph, Module, Type};
-use crate::tensor::{Tensor, checked_len};
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
@@ -135,8 +135,7 @@ fn first_state(name: &str, ty: &Type) -> Result<Tensor> {
         .iter()
         .map(|size| size.unsigned_abs() as usize)
         .collect();
-    checked_len(&shape)?;
-    Ok(Tensor::zeros(ty.dtype, &shape))
+    Tensor::checked_zeros(ty.dtype, &shape)
 }
 
 impl Carried<'_> {

@@ -84,7 +84,7 @@ impl Inventor {
             .into_iter()
             .find_map(|(graph, input)| quantized_range(graph, input));
         let [mut low, high] = match dtype {
-            DType::String => return Ok(Tensor::zeros(dtype, shape)),
+            DType::String => return Tensor::checked_zeros(dtype, shape),
             DType::Resource | DType::Variant => bail!("a {dtype} input cannot be invented"),
             DType::U8 => [0.0, 256.0],
             _ if dtype.is_float() => quantized.unwrap_or([-1.0, 1.0]),

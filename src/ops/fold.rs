@@ -111,6 +111,7 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
     }
     let cost = Cost::of(row, &site);
     budget::admit_constants(cost.bytes, cost.steps)?;
+    budget::admit_scratch(cost.scratch_bytes)?;
     match compute(row, &site) {
         Err(error) if kind_of(&error) == ErrorKind::Unsupported => Ok(None),
         results => results.map(Some),

@@ -1,6 +1,8 @@
 //! Typed access to a tensor's elements, and conversion between element types.
 
-use super::{DType, Data, Tensor};
+use super::{DType, Data, Tensor, checked_len};
+use crate::budget;
+use anyhow::Result;
 use bytemuck::Pod;
 use byteorder::{ByteOrder, LittleEndian};
 use bytes::Bytes;
@@ -46,6 +48,15 @@ impl Tensor {
             _ => Tensor::scalar(0u8).cast(dtype),
         };
         zero.broadcast(shape)
+    }
+
+    /// The same in a shape that a model asks for. Unlike a number, a string takes memory each time that it is repeated.
+    pub fn checked_zeros(dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let len = checked_len(shape)?;
+        if dtype == DType::String {
+            budget::admit_constants(len as u64 * size_of::<Bytes>() as u64, 0)?;
+        }
+        Ok(Tensor::zeros(dtype, shape))
     }
 
     /// The elements as `T`, converted if the dtype differs. The dtype must have a fixed size.

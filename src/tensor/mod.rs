@@ -163,21 +163,26 @@ impl Tensor {
 
     /// Frees what running the recipe has left in the views below it.
     fn forget_bases(&self) {
-        for tensor in std::iter::successors(Some(self), |tensor| tensor.content.data.base()) {
+        for tensor in self.with_bases() {
             if let Data::Strided(view) = &tensor.content.data {
                 view.forget_base();
             }
         }
     }
 
-    /// Counts the tensor against the job's budget, for as long as it lives.
+    /// Counts the tensor and what it is made from against the job's budget, for as long as they live.
     pub fn charge(&self) {
-        let content = &self.content;
-        if content.own_bytes > 0 {
-            content
-                .charge
-                .get_or_init(|| Charge::new(content.own_bytes as u64));
+        for Tensor { content, .. } in self.with_bases() {
+            if content.own_bytes > 0 {
+                content
+                    .charge
+                    .get_or_init(|| Charge::new(content.own_bytes as u64));
+            }
         }
+    }
+
+    fn with_bases(&self) -> impl Iterator<Item = &Tensor> {
+        std::iter::successors(Some(self), |tensor| tensor.content.data.base())
     }
 
     /// `listed` has fewer elements than `shape`, and its last one fills the rest.

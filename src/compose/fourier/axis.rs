@@ -10,7 +10,9 @@
 //!
 //! The inverse transforms are rearrangements of the forward ones.
 
+use crate::budget;
 use crate::compose::prelude::*;
+use crate::tensor::checked_len;
 use std::f64::consts::{PI, TAU};
 
 /// The matrices of a longer transform would pass 2 MiB.
@@ -148,7 +150,7 @@ pub fn half_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts>
         }
         Method::Matrix { len } => {
             let cropped = crop(b, x, length.extent)?;
-            let matrix = dft_matrix(b, b.dtype(x), [len / 2 + 1, len], len);
+            let matrix = dft_matrix(b, b.dtype(x), [len / 2 + 1, len], len)?;
             map_parts(matrix, |part| apply_matrix(b, cropped, part))
         }
         Method::Factors { .. } | Method::Convolution => {
@@ -235,15 +237,19 @@ fn whole_spectrum(b: &mut Builder, x: Value, length: Length) -> Result<Parts> {
 }
 
 fn by_matrix(b: &mut Builder, z: Parts, len: usize) -> Result<Parts> {
-    let matrix = dft_matrix(b, b.dtype(z[0]), [len, len], len);
+    let matrix = dft_matrix(b, b.dtype(z[0]), [len, len], len)?;
     b.multiply_parts(z, matrix, apply_matrix)
 }
 
 /// The matrix `exp(-2πi row column / len)`.
-pub fn dft_matrix(b: &mut Builder, dtype: DType, shape: [usize; 2], len: usize) -> Parts {
+pub fn dft_matrix(b: &mut Builder, dtype: DType, shape: [usize; 2], len: usize) -> Result<Parts> {
+    // Both parts, and the period that they are picked from.
+    let numbers = 2 * checked_len(&shape)? as u64 + len as u64;
+    budget::admit_constants(numbers * size_of::<f64>() as u64, 0)?;
+
     let real = b.constant(wave_matrix(libm::cos, shape, len).cast(dtype));
     let imaginary = b.constant(wave_matrix(libm::sin, shape, len).cast(dtype));
-    [real, imaginary]
+    Ok([real, imaginary])
 }
 
 /// The matrix `wave(-2π row column / len)`.
@@ -275,7 +281,7 @@ pub fn apply_matrix(b: &mut Builder, x: Value, matrix: Value) -> Result<Value> {
 /// transforms the rows.
 fn by_factors(b: &mut Builder, z: Parts, rows: usize, columns: usize) -> Result<Parts> {
     let shape = b.shape(z[0])?;
-    let twiddles = dft_matrix(b, b.dtype(z[0]), [columns, rows], rows * columns);
+    let twiddles = dft_matrix(b, b.dtype(z[0]), [columns, rows], rows * columns)?;
     let grid_shape = [-1, rows as i64, columns as i64];
     let grid = map_parts(z, |part| b.reshape_to(part, &grid_shape))?;
 

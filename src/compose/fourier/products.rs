@@ -14,7 +14,7 @@ pub fn half_spectrum_by_products(b: &mut Builder, signals: Value, len: usize) ->
     let dtype = b.dtype(signals);
     let bin_count = len / 2 + 1;
     if len <= LONGEST_BY_MATRIX {
-        let matrix = dft_matrix(b, dtype, [bin_count, len], len);
+        let matrix = dft_matrix(b, dtype, [bin_count, len], len)?;
         return map_parts(matrix, |part| apply_matrix(b, signals, part));
     }
 
@@ -22,15 +22,15 @@ pub fn half_spectrum_by_products(b: &mut Builder, signals: Value, len: usize) ->
     let columns = len / rows;
     let grid = b.reshape_to(signals, &[-1, rows as i64, columns as i64])?;
     let by_column = b.transpose(grid, &[0, 2, 1])?;
-    let matrix = dft_matrix(b, dtype, [rows, rows], rows);
+    let matrix = dft_matrix(b, dtype, [rows, rows], rows)?;
     let transformed = map_parts(matrix, |part| apply_matrix(b, by_column, part))?;
     let by_frequency = map_parts(transformed, |part| b.transpose(part, &[0, 2, 1]))?;
-    let twiddles = dft_matrix(b, dtype, [rows, columns], len);
+    let twiddles = dft_matrix(b, dtype, [rows, columns], len)?;
     let turned = b.multiply_parts(by_frequency, twiddles, |b, x, y| b.mul(x, y))?;
 
     // The frequencies count down the columns, so only half of those are needed.
     let kept = columns / 2 + 1;
-    let matrix = dft_matrix(b, dtype, [kept, columns], columns);
+    let matrix = dft_matrix(b, dtype, [kept, columns], columns)?;
     let spectrum = b.multiply_parts(turned, matrix, apply_matrix)?;
     map_parts(spectrum, |part| {
         let in_order = b.transpose(part, &[0, 2, 1])?;

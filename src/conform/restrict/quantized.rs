@@ -47,7 +47,9 @@ pub fn move_as_stored(b: &mut Builder, op: &Op, limit: Limit) -> Replacement {
             b.set_quantization(output, parameters.clone());
         }
     }
-    Ok(results)
+    // An empty result is a constant, which is no piece's.
+    let has_parameters = |&result: &Value| b.quantization(result).is_some();
+    Ok(results.filter(|results| results.iter().all(has_parameters)))
 }
 
 /// The one scale and zero point of all that an op moves, if it does nothing else and none of that is constant.

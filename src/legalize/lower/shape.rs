@@ -133,7 +133,7 @@ fn empty(b: &mut Builder, n: &Node) -> Result<Value> {
 fn zeros_like(b: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input()?;
     match b.ty(x).shape() {
-        Some(shape) => Ok(b.constant(Tensor::zeros(b.dtype(x), &shape))),
+        Some(shape) => Ok(b.constant(Tensor::checked_zeros(b.dtype(x), &shape)?)),
         None => b.apply(Code::ZerosLike, &[x]),
     }
 }
