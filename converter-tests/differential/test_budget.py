@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import runtime
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 from harness import BINARY, check, convert, freeze, integers, normal, refusal, scratch_path, tf2lite, write_graph
 from tflite_files import saved
@@ -122,8 +123,8 @@ LONG_CONSTANTS = {
     "one_hot": (lambda x: tf.one_hot(tf.cast(x, tf.int32), LONG), [1]),
     "planes": (lambda x: tf.nn.conv3d(x, normal(2, 1, 1, 1, 1), [1] * 5, "VALID"), [1, LONG, 1, 1, 1]),
     "twiddles": (lambda x: tf.abs(tf.signal.rfft(x, [1 << 29])), [1 << 29]),
-    "diagonal": (lambda x: tf.linalg.set_diag(x, x[0]), [50_000_000, 12]),
-    "many_offsets": (lambda x: [tf.linalg.inv(x + number) for number in range(4)], [4_000_000, 12, 12]),
+    "diagonal": (lambda x: tf.linalg.set_diag(x, x[:, 0]), [5, 10_000_000]),
+    "many_offsets": (lambda x: [tf.linalg.inv(x), tf.linalg.det(x)], [4_166_664, 12, 12]),
     "strings": (lambda x: tf.raw_ops.ZerosLike(x=tf.broadcast_to("a", tf.shape(x))), [LONG]),
 }
 
@@ -134,6 +135,16 @@ def test_constants_as_long_as_a_huge_axis_count(name, platform):
     function, shape = LONG_CONSTANTS[name]
     source = freeze(function, normal(*np.minimum(shape, 12)), shapes=[shape])
     done = capped(2048, "convert", *source, platform, "-o", scratch_path(".tflite"))
+    assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
+
+
+def test_a_long_quantized_axis_is_not_reversed_slice_by_slice():
+    writer, shape = Writer(), [1, 40_000_000, 4]
+    x = writer.input(*shape, dtype=TYPES.INT8)
+    for tensor in (x, writer.result(OPS.REVERSE_V2, [x, writer.ints([1])], shape, TYPES.INT8)):
+        parameters = writer.graph.tensors[tensor].quantization = schema.QuantizationParametersT()
+        parameters.scale, parameters.zeroPoint = [0.5], [0]
+    done = capped(2048, "convert", saved(writer.model), "--target", "gpu", "-o", scratch_path(".tflite"))
     assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
 
 

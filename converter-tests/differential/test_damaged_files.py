@@ -124,6 +124,21 @@ def test_open_sizes_start_below_the_limit_of_elements():
     assert tf2lite("inspect", convert(saved(writer.model)).path).returncode == 0
 
 
+def test_a_loop_that_writes_rows_longer_than_its_list_is_not_spelled_out():
+    def fill(x):
+        start = (0, x, tf.TensorArray(tf.float32, 600, element_shape=x.shape))
+        end = tf.while_loop(lambda i, *_: i < 600, lambda i, y, rows: (i + 1, tf.sin(y), rows.write(i, y)), start)
+        return end[2].stack()
+
+    def lengthen(model):
+        for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+            if model.buffers[tensor.buffer].data is None and tensor.shape is not None:
+                tensor.shape = [2 * size if size == 1024 else size for size in tensor.shape]
+
+    damaged = edited(convert(*freeze(fill, normal(1024))).path, lengthen)
+    assert "fault in tf2lite" not in refusal(damaged, "--target", "gpu")
+
+
 def edited_graph(function, *inputs, edit):
     path, *flags = freeze(function, *inputs)
     graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())

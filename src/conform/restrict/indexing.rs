@@ -86,7 +86,8 @@ pub fn gather_by_product(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
 
 /// One slice for each run of neighbouring places.
 pub fn pick(b: &mut Builder, x: Value, axis: usize, places: &[i64]) -> Result<Value> {
-    let runs: Vec<_> = places.chunk_by(|place, next| place + 1 == *next).collect();
+    let runs = places.chunk_by(|place, next| place + 1 == *next);
+    let runs: Vec<_> = runs.take(MOST_RUNS + 1).collect();
     ensure!(runs.len() <= MOST_RUNS, "the indices are too scattered");
 
     let mut parts = Vec::new();
@@ -235,6 +236,14 @@ fn set_diagonal(b: &mut Builder, op: &Op) -> Result<Value> {
 pub fn overwrite(b: &mut Builder, x: Value, update: Value, starts: &[i64]) -> Result<Value> {
     let shape = sizes(b, x)?;
     let update_shape = sizes(b, update)?;
+    let fits = update_shape
+        .iter()
+        .zip(&shape)
+        .all(|(part, whole)| part <= whole);
+    ensure!(
+        fits && update_shape.len() == shape.len() && starts.len() == shape.len(),
+        "the update does not fit"
+    );
     let Some(axis) = (0..shape.len()).find(|&axis| shape[axis] != update_shape[axis]) else {
         return Ok(update);
     };
