@@ -11,6 +11,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 from harness import BINARY, check, convert, freeze, integers, normal, refusal, scratch_path, tf2lite, write_graph
+from test_composite_bodies import unpooling
 from tflite_files import saved
 from tflite_writer import OPS, TYPES, Writer
 
@@ -146,6 +147,13 @@ def test_a_long_quantized_axis_is_not_reversed_slice_by_slice():
         parameters.scale, parameters.zeroPoint = [0.5], [0]
     done = capped(2048, "convert", saved(writer.model), "--target", "gpu", "-o", scratch_path(".tflite"))
     assert done.returncode in (0, 1) and "fault in tf2lite" not in done.stderr, done.stderr
+
+
+def test_the_samples_that_try_a_fusion_ask_for_their_memory():
+    unpool = unpooling([1, 32768, 32768, 1], 2, 2, "SAME")
+    source = freeze(lambda x: unpool(x, tf.cast(x, tf.int32)), normal(1, 2, 2, 1), shapes=[[1, 16384, 16384, 1]])
+    done = capped(2048, "convert", *source, "-o", scratch_path(".tflite"))
+    assert done.returncode == 1 and "there is no memory" in done.stderr, done.stderr
 
 
 def huge_unpooling(writer):

@@ -170,3 +170,11 @@ def test_an_op_that_no_kernel_takes_goes_to_flex():
     model = freeze(lambda x: tf.concat([x, x], 0), np.array([b"a"]))
     assert "string" in refusal(*model)
     assert convert(*model, "--allow-flex").ops == {"FlexConcatV2": 1}
+
+
+def test_a_spectrogram_with_too_many_elements_is_refused():
+    def spectrogram(audio):
+        return tf.raw_ops.AudioSpectrogram(input=audio, window_size=200, stride=80)
+
+    source = freeze(spectrogram, normal(400, 1), shapes=[[1_600_000_000, 1]])
+    assert "past the limit of 2147483647 elements" in refusal(*source)

@@ -82,6 +82,7 @@ impl<'g> Builder<'g> {
     ) -> Result<Vec<Value>> {
         budget::check()?;
         check_ranges(code, &attrs)?;
+        fold::check_lengths(&types)?;
         let site = Site::new(self, inputs, &attrs);
         // A quantized op mixes dtypes. The verifier checks it as the op on real numbers that it stands for.
         if site.types().any(Type::is_quantized) {

@@ -19,6 +19,12 @@ pub fn inferred_facts(row: &Row, site: &Site) -> Result<Option<Vec<Fact>>> {
     let Some(types) = row.infer(site)? else {
         return Ok(None);
     };
+    check_lengths(&types)?;
+    result_facts(row, site, &types).map(Some)
+}
+
+/// Refuses a type with too many elements even where its open sizes are 1.
+pub fn check_lengths(types: &[Type]) -> Result<()> {
     for dims in types.iter().flat_map(|ty| &ty.dims) {
         let least_shape: Vec<_> = dims
             .iter()
@@ -26,7 +32,7 @@ pub fn inferred_facts(row: &Row, site: &Site) -> Result<Option<Vec<Fact>>> {
             .collect();
         checked_len(&least_shape)?;
     }
-    result_facts(row, site, &types).map(Some)
+    Ok(())
 }
 
 /// A fact per result. The op need not run if all of them are constant.

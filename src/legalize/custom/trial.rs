@@ -5,6 +5,7 @@
 //! follows where sizes are open, or the contract has values on which a body is free to fail, such as an id out of range.
 
 use super::contracts::{Call, Contract, Draw};
+use crate::budget;
 use crate::error::{ErrorKind, kind_of};
 use crate::eval::{Evaluator, Random};
 use crate::ir::{Graph, Type, Value, dims_of};
@@ -78,13 +79,13 @@ impl Sampler<'_> {
     }
 
     pub fn uniform(&mut self, shape: &[usize], [low, high]: [f32; 2]) -> Result<Tensor> {
-        let draws = (0..bounded_len(shape)?).map(|_| low + (high - low) * self.random.uniform());
+        let draws = (0..drawn_len(shape)?).map(|_| low + (high - low) * self.random.uniform());
         Ok(Tensor::from_vec(shape, draws.collect()))
     }
 
     /// Scores between 0 and 1. No two are equal, since the order of equal ones is not defined.
     pub fn scores(&mut self, shape: &[usize]) -> Result<Tensor> {
-        let count = bounded_len(shape)?;
+        let count = drawn_len(shape)?;
         let steps = (0..count).map(|step| (step as f32 + 0.5) / count as f32);
         let mut scores: Vec<_> = steps.collect();
         for last in 1..count {
@@ -92,6 +93,18 @@ impl Sampler<'_> {
         }
         Ok(Tensor::from_vec(shape, scores))
     }
+}
+
+/// Comes before a sample of this shape is drawn.
+pub fn drawn_len(shape: &[usize]) -> Result<usize> {
+    /// A contract may add a copy, and an int64 index for each element.
+    const BYTES_PER_ELEMENT: u64 = 24;
+    const DRAWS_PER_STEP: u64 = 128;
+
+    let len = bounded_len(shape)?;
+    budget::admit_constants(0, len as u64 / DRAWS_PER_STEP)?;
+    budget::admit_scratch(len as u64 * BYTES_PER_ELEMENT)?;
+    Ok(len)
 }
 
 fn bounded_len(shape: &[usize]) -> Result<usize> {

@@ -140,7 +140,7 @@ pub fn draw_unpooling(sampler: &mut Sampler) -> Result<Vec<Tensor>> {
     let values = sampler.uniform(&shape, [-2.0, 2.0])?;
     let unpooled_width = pooling.unpooled(1, width.into()).value().unwrap_or(0);
 
-    let mut indices = Vec::new();
+    let mut indices = Vec::with_capacity(values.len());
     for at in 0..values.len() {
         let pixel = at / channels;
         let y = pooling.draw_place(sampler, 0, pixel / width % height);

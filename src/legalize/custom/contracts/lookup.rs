@@ -2,7 +2,7 @@
 
 use super::Call;
 use crate::ir::Value;
-use crate::legalize::custom::trial::Sampler;
+use crate::legalize::custom::trial::{Sampler, drawn_len};
 use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::{DType, Tensor};
@@ -29,7 +29,7 @@ pub fn draw_embedding(sampler: &mut Sampler) -> Result<Vec<Tensor>> {
     let shape @ [row_count, _] = sampler.shape(&[table]);
     let [id_count] = sampler.shape(&[ids]);
 
-    let mut drawn: Vec<_> = (0..id_count)
+    let mut drawn: Vec<_> = (0..drawn_len(&[id_count])?)
         .map(|_| sampler.below(row_count) as i64)
         .collect();
     if sampler.may_be_invalid() {
