@@ -139,6 +139,21 @@ def test_a_loop_that_writes_rows_longer_than_its_list_is_not_spelled_out():
     assert "fault in tf2lite" not in refusal(damaged, "--target", "gpu")
 
 
+def test_a_loop_that_declares_other_results_than_it_gives_is_not_spelled_out():
+    def repeat(x):
+        _, y = tf.while_loop(lambda i, _: i < 100, lambda i, y: (i + 1, tf.sin(y)), (0, x))
+        return tf.cos(y)
+
+    def lengthen(model):
+        main = model.subgraphs[0]
+        for index in (index for op in main.operators for index in op.outputs):
+            if main.tensors[index].type == TYPES.FLOAT32:
+                main.tensors[index].shape = [7]
+
+    damaged = edited(convert(*freeze(repeat, normal(3))).path, lengthen)
+    assert "WHILE" in refusal(damaged, "--target", "gpu")
+
+
 def edited_graph(function, *inputs, edit):
     path, *flags = freeze(function, *inputs)
     graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())

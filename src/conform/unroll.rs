@@ -79,6 +79,7 @@ fn iterate(module: &Module, graph: &mut Graph, id: OpId, op_limit: usize) -> Res
             .uniform_value(goes_on)
             .context("the number of iterations depends on data")?;
         if truth == 0.0 {
+            check_results(&b, &op, &variables)?;
             return Ok(variables);
         }
 
@@ -86,6 +87,16 @@ fn iterate(module: &Module, graph: &mut Graph, id: OpId, op_limit: usize) -> Res
         ensure!(b.op_capacity() <= op_limit, "the loop is too long");
     }
     bail!("the loop is too long")
+}
+
+/// The ops that read a loop's results rely on the types that a file declares for them, which may be false.
+fn check_results(graph: &Graph, op: &Op, results: &[Value]) -> Result<()> {
+    for (&declared, &found) in op.outputs.iter().zip(results) {
+        let is_read = graph.users(declared).any(|reader| reader != OpId::RETURN);
+        let agrees = graph.ty(declared).merge(graph.ty(found)).is_some();
+        ensure!(agrees || !is_read, "it gives another type than it declares");
+    }
+    Ok(())
 }
 
 /// Copies one graph into another, any number of times.

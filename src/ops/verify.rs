@@ -3,6 +3,7 @@
 use super::{RealOp, Site, known_row, row};
 use crate::error::error;
 use crate::ir::{Graph, Module, Op, OpId, Type, Value};
+use crate::schema::Code;
 use anyhow::{Result, ensure};
 
 const MOST_PROBLEMS: usize = 10;
@@ -29,7 +30,7 @@ pub fn first_contradiction(module: &Module) -> Option<String> {
     let contradiction = |graph: &Graph, op: &Op| {
         known_row(op.code)?;
         let problem = check_against_row(graph, op)
-            .and(check_arguments(module, graph, op))
+            .and(check_call(module, graph, op))
             .err()?;
         Some(format!("{}: {problem:#}", op.origin))
     };
@@ -37,8 +38,8 @@ pub fn first_contradiction(module: &Module) -> Option<String> {
     module.graphs.iter().find_map(in_graph)
 }
 
-/// What a loop or a branch passes must be what its graphs take.
-fn check_arguments(module: &Module, graph: &Graph, op: &Op) -> Result<()> {
+/// What a loop or a branch passes must be what its graphs take, and its results what they give.
+fn check_call(module: &Module, graph: &Graph, op: &Op) -> Result<()> {
     for (_, index) in op.callees() {
         let callee = &module.graphs[index];
         // From the end, since a branch keeps its condition to itself.
@@ -48,6 +49,18 @@ fn check_arguments(module: &Module, graph: &Graph, op: &Op) -> Result<()> {
             ensure!(
                 given.merge(taken).is_some(),
                 "it passes {given} for {taken}"
+            );
+        }
+
+        if op.code == Code::While && index != op.loop_parts()[1] {
+            continue;
+        }
+        for (&declared, &given) in op.outputs.iter().zip(callee.outputs()) {
+            let declared = graph.ty(declared);
+            let given = callee.ty(given);
+            ensure!(
+                declared.merge(given).is_some(),
+                "a result is declared {declared}, but is {given}"
             );
         }
     }
