@@ -108,6 +108,15 @@ def test_the_patches_of_a_huge_filter_count():
     assert done.returncode == 2 and "grow past the budget" in done.stderr, done.stderr
 
 
+def test_the_pairs_of_boxes_in_a_suppression_count():
+    def suppress(boxes, scores):
+        return tf.image.non_max_suppression(boxes, scores, 200_000)
+
+    source = freeze(suppress, normal(5, 4), normal(5), shapes=[[200_000, 4], [200_000]])
+    done = tf2lite("verify", source[0], convert(*source).path, *source[1:])
+    assert done.returncode == 2 and "steps" in done.stderr, done.stderr
+
+
 def test_a_graph_that_is_spelled_out_counts():
     path = scratch_path(".keras")
     keras.Sequential([keras.Input([60, 2]), keras.layers.GRU(2, unroll=True)]).save(path)

@@ -16,9 +16,9 @@ use anyhow::{Result, ensure};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-const BOXES: usize = 0;
+pub const BOXES: usize = 0;
 const SCORES: usize = 1;
-const MAX_OUTPUT_SIZE: usize = 2;
+pub const MAX_OUTPUT_SIZE: usize = 2;
 const IOU_THRESHOLD: usize = 3;
 const SCORE_THRESHOLD: usize = 4;
 /// Only V5 has this operand, and only V5 returns scores.

@@ -1,5 +1,6 @@
 //! What evaluating an op costs, in the units of a job's budget.
 
+use super::detection::{BOXES, MAX_OUTPUT_SIZE};
 use super::{Class, Roles, known_row};
 use crate::ir::Attrs;
 use crate::schema::Code;
@@ -11,6 +12,8 @@ const ELEMENTS_PER_STEP: u64 = 1 << 10;
 /// For an op on anything but float32, whose evaluator is not vectorized.
 const WIDENED_ELEMENTS_PER_STEP: u64 = 1 << 7;
 const MULTIPLY_ADDS_PER_STEP: u64 = 1 << 16;
+/// What takes as long as the overlap of two boxes.
+const MULTIPLY_ADDS_PER_OVERLAP: u64 = 1 << 8;
 
 /// An evaluator may hold three copies of an element. It widens all but float32 to 8 bytes, or to 16.
 const FLOAT_SCRATCH_BYTES: u64 = 12;
@@ -82,6 +85,13 @@ impl Work {
             ) => {
                 let positions = count(input) / from_last(input, 0);
                 positions.saturating_mul(roles.weights.clone().map(count).sum())
+            }
+            // Each box may be compared with every chosen one.
+            (Code::NonMaxSuppressionV4 | Code::NonMaxSuppressionV5, _) => {
+                let limit = operands.get(MAX_OUTPUT_SIZE).copied().flatten();
+                let most_chosen = limit.and_then(|limit| limit.splat_element()?.uniform_value());
+                let chosen = first(BOXES).min(most_chosen.unwrap_or(0.0) as u64);
+                (first(BOXES) * chosen).saturating_mul(MULTIPLY_ADDS_PER_OVERLAP)
             }
             _ => 0,
         };
