@@ -12,18 +12,26 @@ use crate::ir::{Graph, Op, OpId, Value};
 use crate::ops::{Builder, axis_index};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, KEEP_DIMS};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
 /// Returns whether any region was reordered.
 pub fn cancel_transposes(graph: &mut Graph) -> bool {
-    let regions = gaining_regions(graph);
-    for region in &regions {
+    let mut regions = gaining_regions(graph);
+    if regions.is_empty() {
+        return false;
+    }
+
+    // In the order of execution, each op finds its operands reordered already. The new ops then also lie in memory as
+    // later passes walk them.
+    let positions: FxHashMap<OpId, usize> = graph.op_ids().zip(0..).collect();
+    for region in &mut regions {
+        region.ops.sort_unstable_by_key(|id| positions[id]);
         for &id in &region.ops {
             reorder(graph, id, &region.order);
         }
     }
-    !regions.is_empty()
+    true
 }
 
 fn gaining_regions(graph: &Graph) -> Vec<Region> {
