@@ -127,6 +127,11 @@ fn constant_results(row: &Row, site: &Site) -> Result<Option<Vec<Tensor>>> {
 /// Runs one op. `None` is an absent operand.
 pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
     with_site(code, attrs, operands, |row, site| {
+        let cost = Cost::of(row, site);
+        budget::admit_run_steps(cost.steps)?;
+        budget::admit_run_bytes(0, cost.bytes)?;
+        budget::admit_scratch(cost.scratch_bytes)?;
+
         let empty: Option<Vec<_>> = site.outputs.iter().map(|ty| empty_tensor(ty)).collect();
         match empty {
             Some(empty) if !empty.is_empty() => Ok(empty),
@@ -135,7 +140,8 @@ pub fn evaluate(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Resul
     })
 }
 
-/// The shape that [`evaluate`] would give the first result. It fails on the same invalid operands.
+/// The shape that [`evaluate`] would give the first result. It fails on the same invalid operands, and takes nothing of the
+/// budget.
 pub fn result_shape(code: Code, attrs: &Attrs, operands: &[Option<Tensor>]) -> Result<Vec<usize>> {
     with_site(code, attrs, operands, |_, site| site.output_shape())
 }
@@ -163,10 +169,6 @@ fn with_site<T>(
     }
 
     site.outputs = types.iter().collect();
-    let cost = Cost::of(row, &site);
-    budget::admit_run_steps(cost.steps)?;
-    budget::admit_run_bytes(0, cost.bytes)?;
-    budget::admit_scratch(cost.scratch_bytes)?;
     f(row, &site)
 }
 

@@ -1,6 +1,8 @@
 //! Changes to a tensor that reuse its memory if nothing else holds it. A loop that fills a list is then linear.
 
 use super::{Tensor, row_major_strides};
+use crate::budget;
+use anyhow::Result;
 use bytes::{Bytes, BytesMut};
 use std::sync::Arc;
 
@@ -29,13 +31,19 @@ impl Tensor {
     }
 
     /// The elements, followed by those of each of `parts`, as `shape`. The dtype must have a fixed size.
-    pub fn extended(self, parts: &[Tensor], shape: &[usize]) -> Tensor {
+    pub fn extended(self, parts: &[Tensor], shape: &[usize]) -> Result<Tensor> {
         let dtype = self.dtype;
         let mut bytes = self.into_editable();
+
+        // The room doubles when it runs out, so most calls allocate nothing.
+        let byte_len = shape.iter().product::<usize>() * dtype.size();
+        if bytes.capacity() < byte_len {
+            budget::admit_run_bytes(0, byte_len as u64)?;
+        }
         for part in parts {
             bytes.extend_from_slice(&part.bytes());
         }
-        Tensor::computed(dtype, shape, bytes.freeze())
+        Ok(Tensor::computed(dtype, shape, bytes.freeze()))
     }
 
     /// Whether a change would need no copy.
