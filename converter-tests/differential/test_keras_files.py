@@ -208,3 +208,9 @@ def test_a_mask_that_is_not_one_token_is_refused(token):
     lookup = keras.layers.IntegerLookup(vocabulary=[5, 7], mask_token=0)
     model = keras.Sequential([keras.Input([4], dtype="int64"), lookup])
     assert "must be one token" in refusal(rewritten(saved(model), set_mask))
+
+
+def test_a_count_of_repeats_for_each_element():
+    x = keras.Input((4, 2))
+    model = keras.Model(x, keras.ops.repeat(x, [2, 0, 1, 3], axis=1))
+    check(model, saved(model), normal(1, 4, 2))

@@ -220,17 +220,20 @@ fn repeat_elements(b: &mut Builder, call: &Call, x: Value) -> Result<Value> {
     if let [count] = counts[..] {
         return repeat(b, x, axis, count);
     }
-    let total: i64 = counts.iter().sum();
     ensure!(
         counts.iter().all(|&count| count >= 0) && b.dims(x)?[axis].is(counts.len() as i64),
         "it needs a count for each element"
     );
-    crate::budget::admit_constants(total as u64 * size_of::<i64>() as u64, 0)?;
-    let places: Vec<_> = (0..)
-        .zip(counts)
-        .flat_map(|(place, count)| std::iter::repeat_n(place, count as usize))
-        .collect();
-    let places = b.ints(&places);
+
+    // Where each element's copies end in the result.
+    let mut ends = Vec::new();
+    let mut total = 0i64;
+    for count in counts {
+        total = total.saturating_add(count);
+        ends.push(total);
+    }
+    let source_of = |place| ends.partition_point(|&end| end <= place) as i64;
+    let places = b.listed_indices(&[total], source_of)?;
     b.gather(x, places, axis as i64)
 }
 
