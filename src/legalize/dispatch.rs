@@ -128,7 +128,10 @@ impl Scope<'_, '_> {
     ) -> Result<Vec<Item>> {
         let mut values = Vec::new();
         if !lowering.is_structural() {
-            if definition.attr("T").ok() == Some(crate::tensor::DType::Variant) {
+            if matches!(
+                definition.optional_attr("T"),
+                Ok(Some(crate::tensor::DType::Variant))
+            ) {
                 return self.apply_to_variants(definition, items);
             }
             for item in items {

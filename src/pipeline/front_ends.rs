@@ -4,11 +4,12 @@ use super::original::{Original, load_keras};
 use super::passes::{Until, run_until};
 use super::tflite_file::from_tflite;
 use super::{Job, Options, Outcome, single_entry};
+use crate::diagnostic::Diagnostic;
 use crate::error::{ErrorKind, error, kind_of, listed};
 use crate::ir::Module;
 use crate::kernels::Platform;
 use crate::optimize::Steps;
-use crate::tf::{Located, Program, Selection, Shape};
+use crate::tf::{Checksums, Located, Program, Selection, Shape};
 use crate::tflite::Contents;
 use crate::{conform, legalize};
 use anyhow::{Result, ensure};
@@ -45,28 +46,33 @@ pub fn check_signature_count(keys: Vec<&Option<String>>, platform: &Platform) ->
     Ok(())
 }
 
-/// Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or to the app. So where the
-/// options allow that, the conversion starts again for as long as it finds new such nodes.
 fn from_tensorflow(located: &Located, job: &mut Job, until: Until) -> Result<Module> {
     let options = job.options;
     let program = load(located, job)?;
     job.timings.lap("read");
+    if options.allow_flex || options.allow_custom_ops {
+        return with_foreign_nodes(&program, job, until);
+    }
 
-    let mut settings = legalize_settings(options);
+    let draft = Draft::of(&program, &legalize_settings(options), job);
+    // The passes can reuse its memory. Freeing a large graph takes a while, and they need not wait for that.
+    rayon::spawn(move || drop(program));
+    draft.finish(job, until)
+}
+
+/// Only `conform` knows which ops cannot run, and only `legalize` can hand their nodes to Flex or to the app. So the
+/// conversion starts again for as long as it finds new such nodes.
+fn with_foreign_nodes(program: &Program, job: &mut Job, until: Until) -> Result<Module> {
+    let mut settings = legalize_settings(job.options);
     loop {
-        job.diagnostics = program.warnings.clone();
-        job.optimizer.steps = Steps::new(options.max_rewrites);
-        let outcome = attempt(&program, &settings, job, until);
+        job.optimizer.steps = Steps::new(job.options.max_rewrites);
+        let outcome = Draft::of(program, &settings, job).finish(job, until);
 
         let known = settings.foreign_nodes.len();
         settings
             .foreign_nodes
             .extend(job.findings.refused.drain(..));
-        if settings.foreign_nodes.len() == known
-            || !(options.allow_flex || options.allow_custom_ops)
-        {
-            // Freeing a large graph takes a while, and nothing has to wait for that.
-            rayon::spawn(move || drop(program));
+        if settings.foreign_nodes.len() == known {
             return outcome;
         }
     }
@@ -152,30 +158,39 @@ fn load(located: &Located, job: &Job) -> Result<Program> {
     Ok(program)
 }
 
-/// Legalizes the program and runs the passes, while other threads test the checksums of its weights.
-fn attempt(
-    program: &Program,
-    settings: &legalize::Settings,
-    job: &mut Job,
-    until: Until,
-) -> Result<Module> {
-    let legalized =
-        legalize::legalize(program, settings).map_err(|cause| blame_shapes(cause, job.options));
-    let checksums = program.take_checksums();
-    job.timings.lap("legalize");
+/// What legalizing a program gives.
+struct Draft {
+    legalized: Result<(Module, Vec<Diagnostic>)>,
+    /// Of the weights that it has read.
+    checksums: Checksums,
+}
 
-    let mut verified = Ok(());
-    let outcome = rayon::in_place_scope(|scope| {
-        scope.spawn(|_| verified = checksums.verify());
-        let (mut module, warnings) = legalized?;
-        job.diagnostics.extend(warnings);
-        conform::fix_sizes(&mut module, &[], &job.platform, &mut job.diagnostics)?;
-        run_until(&mut module, job, until)?;
-        Ok(module)
-    });
-    job.timings.lap("checksums");
-    // Damaged weights may be what made a pass fail, so they are reported first.
-    verified.and(outcome)
+impl Draft {
+    fn of(program: &Program, settings: &legalize::Settings, job: &mut Job) -> Draft {
+        job.diagnostics = program.warnings.clone();
+        let legalized = legalize::legalize(program, settings);
+        job.timings.lap("legalize");
+        Draft {
+            legalized: legalized.map_err(|cause| blame_shapes(cause, job.options)),
+            checksums: program.take_checksums(),
+        }
+    }
+
+    /// Runs the passes, while other threads test the checksums.
+    fn finish(self, job: &mut Job, until: Until) -> Result<Module> {
+        let mut verified = Ok(());
+        let outcome = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| verified = self.checksums.verify());
+            let (mut module, warnings) = self.legalized?;
+            job.diagnostics.extend(warnings);
+            conform::fix_sizes(&mut module, &[], &job.platform, &mut job.diagnostics)?;
+            run_until(&mut module, job, until)?;
+            Ok(module)
+        });
+        job.timings.lap("checksums");
+        // Damaged weights may be what made a pass fail, so they are reported first.
+        verified.and(outcome)
+    }
 }
 
 /// A graph that TensorFlow has run is consistent, so a conflict most likely comes from the sizes that were given.

@@ -5,6 +5,7 @@ mod checkpoint;
 mod effects;
 mod equivalence;
 mod function;
+mod index;
 mod library;
 mod locate;
 mod meta_graph;
@@ -23,6 +24,7 @@ mod tensor;
 mod text;
 
 pub use attr::{FromAttr, FunctionRef, Shape, find as find_attr, require as require_attr};
+pub use checkpoint::Checksums;
 pub use function::{Function, Node, Port, split_tensor_name};
 pub use locate::Located;
 pub use outline::{Outline, outline};

@@ -1,29 +1,27 @@
 //! Looks up the tensors of a top-level graph by name.
 
+use super::index::NodeIndex;
 use super::shapes::ShapeTrust;
 use super::{Feed, Function, Port, Shape, split_tensor_name};
 use crate::error::{error, printable, suggestion};
 use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
 
 /// Up to this version of GraphDef, a placeholder's empty shape means an unknown rank.
 const LAST_AMBIGUOUS_SCALAR_VERSION: i32 = 21;
 
 pub struct Names<'a> {
     pub graph: &'a Function,
-    indices: FxHashMap<&'a str, usize>,
+    indices: NodeIndex,
     /// That of the GraphDef.
     version: i32,
 }
 
 impl<'a> Names<'a> {
     pub fn new(graph: &'a Function, version: i32) -> Self {
-        let indices = graph
-            .nodes
-            .iter()
-            .enumerate()
-            .map(|(index, node)| (&*node.name, index))
-            .collect();
+        let mut indices = NodeIndex::with_capacity(graph.nodes.len());
+        for position in 0..graph.nodes.len() {
+            indices.add(&graph.nodes, position);
+        }
         Names {
             graph,
             indices,
@@ -34,7 +32,7 @@ impl<'a> Names<'a> {
     pub fn find(&self, name: &str) -> Option<Port> {
         let (node, output) = split_tensor_name(name);
         Some(Port {
-            node: *self.indices.get(node)?,
+            node: self.indices.find(&self.graph.nodes, node)?,
             output,
         })
     }
@@ -42,7 +40,7 @@ impl<'a> Names<'a> {
     pub fn port(&self, name: &str) -> Result<Port> {
         self.find(name).with_context(|| {
             let (node, _) = split_tensor_name(name);
-            let hint = suggestion(node, self.indices.keys().copied());
+            let hint = suggestion(node, self.graph.nodes.iter().map(|own| &*own.name));
             format!("the graph has no node '{}'{hint}", printable(node))
         })
     }

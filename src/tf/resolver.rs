@@ -1,5 +1,6 @@
 //! Turns the names by which nodes refer to each other into indices.
 
+use super::index::NodeIndex;
 use super::library::Library;
 use super::{Node, Port, proto, split_tensor_name};
 use crate::error::printable;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 pub struct Resolver<'a> {
     /// One for each argument, then the others.
     pub nodes: Vec<Node>,
-    indices: FxHashMap<Arc<str>, usize>,
+    indices: NodeIndex,
     /// A node may share its name with an argument; a bare name then means the argument.
     arguments: FxHashMap<Arc<str>, usize>,
     library: &'a Library,
@@ -25,7 +26,7 @@ impl<'a> Resolver<'a> {
     ) -> Result<Self> {
         let mut resolver = Resolver {
             nodes: Vec::with_capacity(arguments.len() + definitions.len()),
-            indices: FxHashMap::with_capacity_and_hasher(definitions.len(), Default::default()),
+            indices: NodeIndex::with_capacity(definitions.len()),
             arguments: FxHashMap::default(),
             library,
         };
@@ -44,10 +45,7 @@ impl<'a> Resolver<'a> {
         let mut input_names = Vec::with_capacity(definitions.len());
         for definition in definitions {
             let name: Arc<str> = definition.name.into();
-            let is_new = resolver
-                .indices
-                .insert(name.clone(), resolver.nodes.len())
-                .is_none();
+            let is_new = resolver.indices.find(&resolver.nodes, &name).is_none();
             ensure!(is_new, "two nodes are named '{}'", printable(&name));
             resolver.nodes.push(Node {
                 name,
@@ -55,6 +53,9 @@ impl<'a> Resolver<'a> {
                 attrs: definition.attr,
                 ..Node::default()
             });
+            resolver
+                .indices
+                .add(&resolver.nodes, resolver.nodes.len() - 1);
             input_names.push(definition.input);
         }
 
@@ -81,9 +82,9 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn node(&self, name: &str) -> Result<usize> {
-        let found = self.indices.get(name).or_else(|| self.arguments.get(name));
+        let found = self.indices.find(&self.nodes, name);
         found
-            .copied()
+            .or_else(|| self.arguments.get(name).copied())
             .with_context(|| format!("it reads '{name}', but no node has that name"))
     }
 

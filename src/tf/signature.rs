@@ -106,7 +106,7 @@ fn choose<'a>(
     let mut all: Vec<_> = usable
         .filter_map(|entry| Some((entry.key.as_str(), entry.value.as_ref()?)))
         .collect();
-    all.sort_by_key(|(key, _)| (*key != "serving_default", natural_order(key)));
+    all.sort_by_cached_key(|(key, _)| (*key != "serving_default", natural_order(key)));
     if keys.is_empty() {
         return Ok(all);
     }
