@@ -7,7 +7,7 @@ use crate::check::{self, OpCost};
 use crate::error::{Error, ErrorKind, error};
 use crate::files::Delivery;
 use crate::ir::Module;
-use crate::kernels::{Blocked, Obstacle, Platform, Target};
+use crate::kernels::{Blocked, Obstacle, Platform, Release, Target};
 use crate::memory::Memory;
 use crate::pipeline::{self, Options, Original, Outcome, Threads, Until};
 use crate::tf::Outline;
@@ -117,7 +117,8 @@ impl Source {
         );
         let file = self.read(bytes)?;
         let module = &file.contents.module;
-        let report = Report::new(module, file.bytes, file.contents.all_warnings());
+        let mut report = Report::new(module, file.contents.all_warnings());
+        report.add_file(file.bytes, Release::oldest_for(module));
         let mut inspection = Inspection {
             costs: check::op_costs(module),
             ..Inspection::new(Format::Tflite, Ok(report), Outline::default())

@@ -45,11 +45,11 @@ impl Model {
         } = outcome;
         let (image, mut report) = rayon::join(
             || tflite::write(&module),
-            || Report::new(&module, 0, diagnostics),
+            || Report::new(&module, diagnostics),
         );
         let image = image?;
         crate::budget::admit_file(image.len())?;
-        report.bytes = image.len();
+        report.add_file(image.len(), image.min_runtime);
         if let Some(accuracy) = quantized.accuracy {
             report.add_accuracy(accuracy);
         }

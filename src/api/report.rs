@@ -133,7 +133,8 @@ impl CustomOpUse {
 }
 
 impl Report {
-    pub(super) fn new(module: &Module, bytes: u64, mut warnings: Vec<Diagnostic>) -> Report {
+    /// [`Report::add_file`] completes it.
+    pub(super) fn new(module: &Module, mut warnings: Vec<Diagnostic>) -> Report {
         let metadata = StoredMetadata::read(module).unwrap_or_else(|damage| {
             warnings.push(diagnostic!(DamagedMetadata, "{damage:#}"));
             None
@@ -162,9 +163,9 @@ impl Report {
                 .collect(),
             ops,
             custom_ops: custom_names.into_iter().map(CustomOpUse::new).collect(),
-            min_runtime: Release::oldest_for(module).map(Release::in_full),
+            min_runtime: None,
             metadata,
-            bytes,
+            bytes: 0,
             accuracy: None,
             calibration_samples: 0,
             measured_samples: 0,
@@ -172,6 +173,11 @@ impl Report {
             timings: Vec::new(),
             warnings,
         }
+    }
+
+    pub(super) fn add_file(&mut self, bytes: u64, min_runtime: Option<Release>) {
+        self.bytes = bytes;
+        self.min_runtime = min_runtime.map(Release::in_full);
     }
 
     pub(super) fn add_accuracy(&mut self, accuracy: Accuracy) {

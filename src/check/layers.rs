@@ -167,7 +167,7 @@ impl Layers {
                 ..Agreement::new(&label(second, op), *self.noises.get(result)?)
             })
         };
-        second.ops().filter_map(|op| agreement(op)).collect()
+        second.ops().filter_map(agreement).collect()
     }
 }
 

@@ -15,6 +15,12 @@ use anyhow::Result;
 
 /// The runtime never works in place on a tensor this small.
 const SCALAR_BYTES: usize = 4;
+const VIEWS: &[Code] = &[
+    Code::Reshape,
+    Code::ExpandDims,
+    Code::Squeeze,
+    Code::Bitcast,
+];
 
 pub fn guard_shared_memory(module: &mut Module, platform: &Platform) -> Result<()> {
     if !platform.has_quirk(Quirk::OverwritesBehindViews) {
@@ -30,6 +36,10 @@ pub fn guard_shared_memory(module: &mut Module, platform: &Platform) -> Result<(
 
 /// The ops that may overwrite a tensor that has other readers, each with the operand in whose memory it would do so.
 fn harmful_writes(graph: &Graph) -> Vec<(OpId, Value)> {
+    if !graph.may_have(VIEWS) {
+        return Vec::new();
+    }
+
     // A tensor is exposed if it, or one that it is a view of, has several readers and lives in another's memory.
     let mut is_exposed = vec![false; graph.value_capacity()];
     let mut writes = Vec::new();
@@ -53,10 +63,7 @@ fn harmful_writes(graph: &Graph) -> Vec<(OpId, Value)> {
 }
 
 fn is_view(op: &Op) -> bool {
-    matches!(
-        op.code,
-        Code::Reshape | Code::ExpandDims | Code::Squeeze | Code::Bitcast
-    )
+    VIEWS.contains(&op.code)
 }
 
 /// The operands that only `op` reads, and whose memory its result may take.

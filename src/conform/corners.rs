@@ -49,21 +49,18 @@ impl Survey {
     fn of(module: &Module) -> Survey {
         let contents = contents::analyze(module);
         let attention = attention::analyze(module, &contents);
-        let rounds = |graph: &Graph| {
-            graph.ops().any(|op| {
-                op.code == Code::Dequantize
-                    && op
-                        .inputs
-                        .iter()
-                        .any(|&input| graph.as_constant(input).is_none())
-            })
-        };
         Survey {
             contents,
             attention,
             is_rounded: module.graphs.iter().any(rounds),
         }
     }
+}
+
+fn rounds(graph: &Graph) -> bool {
+    let conversions = graph.ops_with(&[Code::Dequantize]);
+    let mut operands = conversions.iter().flat_map(|&id| &graph.op(id).inputs);
+    operands.any(|&input| graph.as_constant(input).is_none())
 }
 
 /// An op with one float32 result, and what the analyses say of it.

@@ -82,12 +82,8 @@ fn is_window_around(outer_body: &Graph, body: &Graph) -> bool {
 fn calls_by_callee(module: &Module) -> Vec<Vec<Call>> {
     let mut calls = vec![Vec::new(); module.graphs.len()];
     for (index, graph) in module.graphs.iter().enumerate() {
-        for id in graph.op_ids() {
-            let op = graph.op(id);
-            if !matches!(op.code, Code::If | Code::While) {
-                continue;
-            }
-            for (_, callee) in op.callees() {
+        for id in graph.ops_with(&[Code::If, Code::While]) {
+            for (_, callee) in graph.op(id).callees() {
                 calls[callee].push(Call {
                     graph: index,
                     op: id,

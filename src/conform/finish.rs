@@ -4,6 +4,7 @@ use crate::ir::{Attrs, Graph, Module, Op, OpId, Value};
 use crate::kernels::Platform;
 use crate::ops::{self, Builder};
 use crate::schema::Code;
+use crate::tensor::Tensor;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
@@ -26,7 +27,19 @@ pub fn finish(module: &mut Module, platform: &Platform) -> Result<()> {
 
 fn fill_large_splats(graph: &mut Graph) -> Result<()> {
     let mut filled = FxHashMap::default();
-    for id in graph.op_ids().chain([OpId::RETURN]).collect::<Vec<_>>() {
+    let reads_one = |&id: &OpId| {
+        graph
+            .op(id)
+            .inputs
+            .iter()
+            .any(|&input| large_constant(graph, input).is_some())
+    };
+    let readers: Vec<_> = graph
+        .op_ids()
+        .chain([OpId::RETURN])
+        .filter(reads_one)
+        .collect();
+    for id in readers {
         let op = graph.op(id).clone();
         if needs_stored_operands(graph, &op) {
             continue;
@@ -60,12 +73,15 @@ fn needs_stored_operands(graph: &Graph, op: &Op) -> bool {
     is_delegated_layer || (op.code != Code::Return && !graph.is_ordinary(op))
 }
 
-/// A FILL that gives `value`, if that is a large splat.
-fn fill(b: &mut Builder, value: Value) -> Result<Option<Value>> {
-    let Some(tensor) = b
+fn large_constant(graph: &Graph, value: Value) -> Option<&Tensor> {
+    graph
         .as_constant(value)
         .filter(|tensor| tensor.byte_len() > MOST_SPLAT_BYTES)
-    else {
+}
+
+/// A FILL that gives `value`, if that is a large splat.
+fn fill(b: &mut Builder, value: Value) -> Result<Option<Value>> {
+    let Some(tensor) = large_constant(b, value) else {
         return Ok(None);
     };
     let is_fillable =

@@ -11,8 +11,9 @@ use anyhow::Result;
 use rustc_hash::FxHashSet;
 
 pub fn prepare(module: &mut Module, platform: &Platform) -> Result<()> {
+    let codes = [Code::While, Code::If, Code::UnidirectionalSequenceLstm];
     for index in 0..module.graphs.len() {
-        for id in module.graphs[index].op_ids().collect::<Vec<_>>() {
+        for id in module.graphs[index].ops_with(&codes) {
             prepare_op(module, index, id, platform)?;
         }
     }

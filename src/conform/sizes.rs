@@ -63,6 +63,9 @@ pub fn fix_sizes(
     platform: &Platform,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<()> {
+    if shapes.is_empty() && platform.device.is_none() {
+        return Ok(());
+    }
     let names = shapes
         .iter()
         .map(|(name, _)| input_name(module, name))

@@ -9,7 +9,6 @@ use crate::ops::Builder;
 use crate::schema::Code;
 use crate::schema::keys::{ADJ_X, ADJ_Y};
 use anyhow::Result;
-use std::sync::Arc;
 
 /// It must come after every stage that merges equal ops.
 pub fn separate_factors(module: &mut Module, platform: &Platform) -> Result<()> {
@@ -17,7 +16,7 @@ pub fn separate_factors(module: &mut Module, platform: &Platform) -> Result<()> 
         return Ok(());
     }
     for graph in &mut module.graphs {
-        for id in graph.op_ids().collect::<Vec<_>>() {
+        for id in graph.ops_with(&[Code::BatchMatmul]) {
             if let Some(transpose) = squared_transpose(graph, graph.op(id)) {
                 transpose_again(graph, id, &transpose)?;
             }
@@ -27,7 +26,7 @@ pub fn separate_factors(module: &mut Module, platform: &Platform) -> Result<()> 
 }
 
 /// The TRANSPOSE whose result `op` multiplies by itself.
-fn squared_transpose(graph: &Graph, op: &Op) -> Option<Arc<Op>> {
+fn squared_transpose(graph: &Graph, op: &Op) -> Option<Op> {
     let (Code::BatchMatmul, &[left, right]) = (op.code, &op.inputs[..]) else {
         return None;
     };

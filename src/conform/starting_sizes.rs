@@ -101,5 +101,5 @@ fn shapes_at(module: &Module, index: usize, size: i64) -> Option<FxHashMap<Value
         .filter_map(|&value| Some((value, graph.ty(value).shape()?)))
         .collect();
     let can_be_allocated = |shape: &Vec<usize>| checked_len(shape).is_ok_and(|len| len > 0);
-    (graph.ops().all(|op| is_valid(op)) && shapes.values().all(can_be_allocated)).then_some(shapes)
+    (graph.ops().all(is_valid) && shapes.values().all(can_be_allocated)).then_some(shapes)
 }

@@ -74,7 +74,7 @@ fn may_mix_rows(op: &Op, reached: &FxHashSet<Value>) -> bool {
         Code::Cumsum | Code::ReverseV2 | Code::ReverseSequence => true,
         Code::Gather | Code::GatherNd => reached.contains(&op.inputs[0]),
         Code::UnidirectionalSequenceLstm => op.attrs.get(TIME_MAJOR),
-        _ => op.callees().next().is_some(),
+        _ => op.is_caller(),
     }
 }
 

@@ -1,14 +1,17 @@
 //! One subgraph: an ordered list of ops over an arena of values, with use lists kept current.
 //!
-//! Ops and values are never moved or freed, so their ids stay valid through rewrites. The order of execution is a circular,
+//! Ops and values are never renumbered or freed, so their ids stay valid through rewrites. The order of execution is a circular,
 //! doubly linked list through [`OpId::RETURN`]. Each value lists its uses, and each operand knows its place in that list,
-//! so inserting an op, erasing one or changing an operand does not depend on the graph's size.
+//! so inserting an op, erasing one or changing an operand does not depend on the graph's size. Ops lie in place, so a
+//! rewrite that holds one while it changes the graph takes a copy.
 
+use super::kinds::Kinds;
 use super::{Attrs, Fact, Origin, Type};
 use crate::budget::GraphCharge;
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization, Tensor};
 use smallvec::SmallVec;
+use std::hint::black_box;
 use std::num::NonZeroU8;
 use std::sync::Arc;
 
@@ -93,8 +96,7 @@ struct ValueEntry {
 
 #[derive(Clone)]
 struct OpEntry {
-    /// Shared, so that a rewrite can hold an op while it changes the graph.
-    op: Arc<Op>,
+    op: Op,
     /// Where each operand's use list mentions this op, so that removing a use takes constant time.
     use_positions: SmallVec<[u32; 4]>,
     previous: OpId,
@@ -114,6 +116,7 @@ pub struct Graph {
     pub arena_offsets: rustc_hash::FxHashMap<Value, u64>,
     values: Vec<ValueEntry>,
     entries: Vec<OpEntry>,
+    kinds: Kinds,
     charge: GraphCharge,
 }
 
@@ -134,6 +137,7 @@ impl Graph {
             arena_offsets: Default::default(),
             values: Vec::new(),
             entries: Vec::new(),
+            kinds: Kinds::default(),
             charge: GraphCharge::new(),
         };
 
@@ -196,13 +200,14 @@ impl Graph {
             .entries
             .get(before.index())
             .map_or(id, |entry| entry.previous);
-        let op = Arc::new(Op {
+        let op = Op {
             code,
             inputs: Values::new(),
             outputs,
             attrs,
             origin,
-        });
+        };
+        self.kinds.add(&op);
         self.charge.add(1);
         self.entries.push(OpEntry {
             op,
@@ -245,6 +250,7 @@ impl Graph {
 
     pub fn set_attrs(&mut self, id: OpId, attrs: Attrs) {
         self.op_mut(id).attrs = attrs;
+        self.kinds.add(&self.entries[id.index()].op);
     }
 
     pub fn set_outputs(&mut self, outputs: &[Value]) {
@@ -282,10 +288,10 @@ impl Graph {
     }
 
     fn op_mut(&mut self, id: OpId) -> &mut Op {
-        Arc::make_mut(&mut self.entries[id.index()].op)
+        &mut self.entries[id.index()].op
     }
 
-    pub fn op(&self, id: OpId) -> &Arc<Op> {
+    pub fn op(&self, id: OpId) -> &Op {
         &self.entries[id.index()].op
     }
 
@@ -300,12 +306,54 @@ impl Graph {
 
     /// In the order of execution.
     pub fn op_ids(&self) -> impl Iterator<Item = OpId> {
+        self.read_ahead();
         std::iter::successors(Some(self.next(OpId::RETURN)), |&id| Some(self.next(id)))
             .take_while(|&id| id != OpId::RETURN)
     }
 
-    pub fn ops(&self) -> impl Iterator<Item = &Arc<Op>> {
+    /// Brings a small graph into the processor's cache. These reads wait for memory together, where those of a walk would
+    /// wait in turn. The processor reads ahead by itself only in a long walk.
+    fn read_ahead(&self) {
+        const COUNT: usize = 16;
+        for entry in self.entries.iter().take(COUNT) {
+            black_box((entry.op.code, entry.op.inputs.len(), entry.next));
+        }
+        for value in self.values.iter().take(COUNT) {
+            black_box((
+                value.fact.ty.dtype,
+                value.fact.constant.is_some(),
+                value.uses.len(),
+            ));
+        }
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.op_ids().map(|id| self.op(id))
+    }
+
+    /// `false` is certain, and takes no walk over the ops.
+    pub fn may_have(&self, codes: &[Code]) -> bool {
+        codes.iter().any(|&code| self.kinds.has(code))
+    }
+
+    /// The ops with one of `codes`, in the order of execution.
+    pub fn ops_with(&self, codes: &[Code]) -> Vec<OpId> {
+        if !self.may_have(codes) {
+            return Vec::new();
+        }
+        self.op_ids()
+            .filter(|&id| codes.contains(&self.op(id).code))
+            .collect()
+    }
+
+    /// The ops that run other graphs, in the order of execution.
+    pub fn callers(&self) -> Vec<OpId> {
+        if !self.kinds.has_callers() {
+            return Vec::new();
+        }
+        self.op_ids()
+            .filter(|&id| self.op(id).is_caller())
+            .collect()
     }
 
     /// One more than the largest op index so far.

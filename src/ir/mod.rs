@@ -2,7 +2,9 @@
 
 mod attrs;
 mod dim;
+mod dims;
 mod graph;
+mod kinds;
 mod module;
 mod origin;
 mod types;
@@ -13,6 +15,7 @@ pub use attrs::{
     INTERMEDIATES, KEPT, OPAQUE, STATED_VERSION,
 };
 pub use dim::Dim;
+pub use dims::Dims;
 pub use graph::{DETECTION, ETHOS_U, Graph, Op, OpId, RESCALED, Value};
 pub use module::{Entry, Module};
 pub use origin::Origin;

@@ -41,6 +41,10 @@ impl Op {
             _ => None,
         })
     }
+
+    pub fn is_caller(&self) -> bool {
+        self.callees().next().is_some()
+    }
 }
 
 impl Module {
@@ -60,6 +64,19 @@ impl Module {
             entries[entry.graph].push(entry);
         }
         entries
+    }
+
+    /// For each graph, how many ops run it.
+    pub fn call_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.graphs.len()];
+        for graph in &self.graphs {
+            for id in graph.callers() {
+                for (_, callee) in graph.op(id).callees() {
+                    counts[callee] += 1;
+                }
+            }
+        }
+        counts
     }
 
     /// The same entries and metadata around other graphs.
@@ -88,14 +105,15 @@ impl Module {
         for entry in &mut self.entries {
             entry.graph = order.new_index(entry.graph);
         }
+        let mut unplaced: Vec<_> = self.graphs.drain(..).map(Some).collect();
         // The order grows as each kept graph names its callees.
-        let mut kept = Vec::new();
-        while let Some(&old_index) = order.old_indices.get(kept.len()) {
-            let mut graph = std::mem::replace(&mut self.graphs[old_index], Graph::new(""));
+        while let Some(&old_index) = order.old_indices.get(self.graphs.len()) {
+            let mut graph = unplaced[old_index]
+                .take()
+                .expect("the order has each graph once");
             order.renumber_callees(&mut graph);
-            kept.push(graph);
+            self.graphs.push(graph);
         }
-        self.graphs = kept;
     }
 }
 
@@ -114,11 +132,7 @@ impl GraphOrder {
     }
 
     fn renumber_callees(&mut self, graph: &mut Graph) {
-        let callers: Vec<_> = graph
-            .op_ids()
-            .filter(|&id| graph.op(id).callees().next().is_some())
-            .collect();
-        for id in callers {
+        for id in graph.callers() {
             let mut attrs = graph.op(id).attrs.clone();
             for (option, callee) in graph.op(id).callees() {
                 attrs.insert(option, Attr::Int(self.new_index(callee) as i64));

@@ -1,7 +1,8 @@
 //! What is known about a value before the model runs.
 
-use super::Dim;
+use super::{Dim, Dims};
 use crate::tensor::{DType, Quantization, Tensor};
+use smallvec::SmallVec;
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ const MAX_LISTED_SPLAT: usize = 1 << 20;
 pub struct Type {
     pub dtype: DType,
     /// `None` if even the rank is unknown.
-    pub dims: Option<Vec<Dim>>,
+    pub dims: Option<Dims>,
     /// How the integers stand for real numbers. Whoever emits an op declares this for its results; it is never inferred.
     pub quantization: Option<Arc<Quantization>>,
 }
@@ -24,17 +25,16 @@ pub fn dims_of(shape: &[usize]) -> Vec<Dim> {
 }
 
 impl Type {
-    pub fn new(dtype: DType, dims: impl Into<Vec<Dim>>) -> Type {
-        Type::with_dims(dtype, Some(dims.into()))
+    pub fn new(dtype: DType, dims: impl AsRef<[Dim]>) -> Type {
+        Type {
+            dims: Some(Dims::new(dims.as_ref())),
+            ..Type::unranked(dtype)
+        }
     }
 
     /// `None` leaves the rank unknown.
     pub fn with_dims(dtype: DType, dims: Option<Vec<Dim>>) -> Type {
-        Type {
-            dtype,
-            dims,
-            quantization: None,
-        }
+        dims.map_or_else(|| Type::unranked(dtype), |dims| Type::new(dtype, dims))
     }
 
     /// From sizes as files declare them. Each -1 gets a new symbol.
@@ -48,7 +48,11 @@ impl Type {
     }
 
     pub fn unranked(dtype: DType) -> Type {
-        Type::with_dims(dtype, None)
+        Type {
+            dtype,
+            dims: None,
+            quantization: None,
+        }
     }
 
     /// Every extent is unknown, and so may be the rank.
@@ -59,7 +63,10 @@ impl Type {
 
     /// The same shape, with plain elements of another dtype.
     pub fn with_dtype(&self, dtype: DType) -> Type {
-        Type::with_dims(dtype, self.dims.clone())
+        Type {
+            dims: self.dims.clone(),
+            ..Type::unranked(dtype)
+        }
     }
 
     /// The same shape, with elements that stand for real numbers.
@@ -76,7 +83,7 @@ impl Type {
     }
 
     pub fn rank(&self) -> Option<usize> {
-        self.dims.as_ref().map(Vec::len)
+        self.dims.as_deref().map(<[Dim]>::len)
     }
 
     /// The extents, if all are known.
@@ -112,7 +119,7 @@ impl Type {
             (Some(own), Some(other)) if own.len() != other.len() => return None,
             (Some(own), Some(other)) => {
                 let merged = own.iter().zip(other).map(|(own, other)| own.merge(*other));
-                Some(merged.collect::<Option<_>>()?)
+                Some(Dims::new(&merged.collect::<Option<Vec<_>>>()?))
             }
             (own, other) => own.as_ref().or(other.as_ref()).cloned(),
         };
@@ -131,7 +138,8 @@ impl Type {
         let common = |(own, other): (&Dim, &Dim)| if own == other { *own } else { Dim::fresh() };
         let dims = match (&self.dims, &other.dims) {
             (Some(own), Some(other)) if own.len() == other.len() => {
-                Some(own.iter().zip(other).map(common).collect())
+                let joined: Vec<_> = own.iter().zip(other).map(common).collect();
+                Some(Dims::new(&joined))
             }
             _ => None,
         };
@@ -208,8 +216,9 @@ impl From<Type> for Fact {
 
 impl From<Tensor> for Fact {
     fn from(tensor: Tensor) -> Fact {
+        let dims: SmallVec<[Dim; 4]> = tensor.shape().iter().map(|&extent| extent.into()).collect();
         Fact {
-            ty: Type::new(tensor.dtype(), dims_of(tensor.shape())),
+            ty: Type::new(tensor.dtype(), dims),
             constant: Some(tensor),
             partial: None,
         }

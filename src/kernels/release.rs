@@ -156,11 +156,13 @@ impl Release {
 
     /// The first that has every op at its version, and none of the limits that the module exceeds. `None` without builtins.
     pub fn oldest_for(module: &Module) -> Option<Release> {
-        let since = |usage: Usage| Release::first_with(usage.op.code, true_version(&usage));
-        let by_versions = usages(module).filter_map(since).max()?;
-        let suffices =
-            |release: &Release| usages(module).all(|usage| release.kernel_limit(&usage).is_none());
-        let candidates = [by_versions, TRIED.max(by_versions)];
+        usages(module).filter_map(Release::oldest_for_op).max()
+    }
+
+    fn oldest_for_op(usage: Usage) -> Option<Release> {
+        let by_version = Release::first_with(usage.op.code, true_version(&usage))?;
+        let suffices = |release: &Release| release.kernel_limit(&usage).is_none();
+        let candidates = [by_version, TRIED.max(by_version)];
         Some(candidates.into_iter().find(suffices).unwrap_or(*NEWEST))
     }
 

@@ -96,7 +96,7 @@ fn offer(schedule: &Schedule, positions: Range<usize>, count: usize) -> Offer {
     let share = |value| bytes_of(graph, [value]) * channels.div_ceil(count as u64) / channels;
     let result = ops[ops.len() - 1].output();
 
-    let alive_in_group = |op: &Arc<Op>| {
+    let alive_in_group = |op: &Op| {
         share(op.output())
             + if sharing::replaceable_operands(graph, op).next().is_some() {
                 0
@@ -128,7 +128,7 @@ fn offer(schedule: &Schedule, positions: Range<usize>, count: usize) -> Offer {
     }
 }
 
-pub fn emit(copier: &mut Copier, ops: &[Arc<Op>], count: usize) {
+pub fn emit(copier: &mut Copier, ops: &[Op], count: usize) {
     let graph = copier.old;
     let channels = channel_count(graph, &ops[0]);
     let mut parts = Vec::new();

@@ -2,11 +2,10 @@
 
 use super::{aligned, is_activation, kernels, sharing, stored_bytes};
 use crate::ir::{Graph, Op, Value};
-use std::sync::Arc;
 
 pub struct Schedule<'g> {
     pub graph: &'g Graph,
-    pub ops: Vec<Arc<Op>>,
+    pub ops: Vec<Op>,
     /// By value: the position of its op, if it has one.
     producers: Vec<Option<usize>>,
     /// By value: the position of its last reader. That of an output is past the ops.
@@ -22,7 +21,7 @@ impl<'g> Schedule<'g> {
         Schedule::in_order(graph, graph.ops().cloned().collect())
     }
 
-    pub fn in_order(graph: &'g Graph, ops: Vec<Arc<Op>>) -> Schedule<'g> {
+    pub fn in_order(graph: &'g Graph, ops: Vec<Op>) -> Schedule<'g> {
         let mut producers = vec![None; graph.value_capacity()];
         let mut last_uses = producers.clone();
         for (position, op) in ops.iter().enumerate() {

@@ -70,7 +70,7 @@ impl<'a> Run<'a> {
         let ops: Vec<(&Op, _)> = schedule.ops[positions.clone()]
             .iter()
             .zip(rules)
-            .map(|(op, rule)| Some((&**op, rule.as_ref()?)))
+            .map(|(op, rule)| Some((op, rule.as_ref()?)))
             .collect::<Option<_>>()?;
         let mut lanes: Vec<_> = ops
             .iter()

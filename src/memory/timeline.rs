@@ -47,7 +47,7 @@ impl Timeline {
     pub fn of(module: &Module) -> Result<Timeline> {
         let mut ops: Vec<Vec<&Op>> = Vec::new();
         for graph in &module.graphs {
-            ops.push(graph.ops().map(|op| &**op).collect());
+            ops.push(graph.ops().collect());
         }
 
         let mut timeline = Timeline::default();

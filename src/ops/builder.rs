@@ -167,7 +167,7 @@ impl<'g> Builder<'g> {
     /// The dims of a value whose rank has to be known.
     pub fn dims(&self, value: Value) -> Result<Vec<Dim>> {
         match &self.ty(value).dims {
-            Some(dims) => Ok(dims.clone()),
+            Some(dims) => Ok(dims.to_vec()),
             None => unsupported!(
                 "the rank of an operand is unknown\ngive the model's inputs a shape with --shape"
             ),

@@ -21,15 +21,20 @@ pub struct Effects {
 
 impl Effects {
     pub fn of(module: &Module) -> Effects {
+        // Only a graph that is called can give an op an effect. The others are not read, and count as writers.
+        let is_uncalled: Vec<_> = module
+            .call_counts()
+            .iter()
+            .map(|&count| count == 0)
+            .collect();
         let mut effects = Effects {
-            graph_writes: vec![false; module.graphs.len()],
+            graph_writes: is_uncalled,
         };
         loop {
             let writes = |op: &Op| effects.purity(op) == Purity::Writes;
-            let graph_writes: Vec<_> = module
-                .graphs
-                .iter()
-                .map(|graph| graph.ops().any(|op| writes(op)))
+            let graphs = module.graphs.iter().zip(&effects.graph_writes);
+            let graph_writes: Vec<_> = graphs
+                .map(|(graph, &is_writer)| is_writer || graph.ops().any(writes))
                 .collect();
             if graph_writes == effects.graph_writes {
                 return effects;

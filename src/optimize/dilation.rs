@@ -130,6 +130,6 @@ impl Reshaping {
         if let Some(axis) = self.added_axis {
             dims.insert(axis, Dim::ONE);
         }
-        b.ty(inner).dims == Some(dims)
+        b.ty(inner).dims.as_deref() == Some(&dims)
     }
 }

@@ -30,7 +30,7 @@ impl Division {
     /// Matches `x - x / divisor * divisor`.
     fn of_remainder(b: &Builder, remainder: Value) -> Option<Division> {
         let difference = b.made_by(remainder, Code::Sub)?;
-        let (quotient, divisor) = b.with_number(&*b.made_by(difference.inputs[1], Code::Mul)?)?;
+        let (quotient, divisor) = b.with_number(&b.made_by(difference.inputs[1], Code::Mul)?)?;
         Division::of_quotient(b, quotient).filter(|&own| {
             own == Division {
                 x: difference.inputs[0],
@@ -48,7 +48,7 @@ fn combined_with(b: &Builder, value: Value, code: Code, number: f64) -> Option<V
 
 /// `test` and `r` where `value` is `test && r != 0`.
 fn and_inexact(b: &Builder, value: Value) -> Option<(Value, Value)> {
-    both_orders(&*b.made_by(value, Code::LogicalAnd)?).find_map(|(test, other)| {
+    both_orders(&b.made_by(value, Code::LogicalAnd)?).find_map(|(test, other)| {
         let remainder = combined_with(b, other, Code::NotEqual, 0.0)?;
         Division::of_remainder(b, remainder).map(|_| (test, remainder))
     })

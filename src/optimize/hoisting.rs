@@ -10,7 +10,6 @@ use crate::ops::Builder;
 use crate::schema::Code;
 use crate::tensor::Tensor;
 use std::ops::Range;
-use std::sync::Arc;
 
 pub const RULES: &[Rule] = rules![
     activate_before_moving: Relu | Relu6 | ReluN1To1,
@@ -31,7 +30,7 @@ const MOVABLE_SCALES: Range<f64> = 1e-6..1e6;
 /// A chain of reshapes and transposes, each of which has one user. It may be empty.
 struct Moves {
     start: Value,
-    last_first: Vec<Arc<Op>>,
+    last_first: Vec<Op>,
 }
 
 impl Moves {

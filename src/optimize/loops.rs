@@ -6,7 +6,6 @@
 use super::pattern::require;
 use crate::ir::{Graph, Module, Op, OpId, Value};
 use crate::schema::Code;
-use std::sync::Arc;
 
 /// Where an op that runs other graphs is in a module.
 #[derive(Clone, Copy)]
@@ -16,7 +15,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn op(self, module: &Module) -> Arc<Op> {
+    pub fn op(self, module: &Module) -> Op {
         module.graphs[self.graph].op(self.id).clone()
     }
 }
@@ -27,12 +26,9 @@ pub fn sole_callers(module: &Module, code: Code) -> Vec<Caller> {
 
     let mut callers = Vec::new();
     for (index, graph) in module.graphs.iter().enumerate() {
-        for id in graph.op_ids() {
+        for id in graph.ops_with(&[code]) {
             let op = graph.op(id);
-            if op.code == code
-                && graph.is_ordinary(op)
-                && op.callees().all(|(_, callee)| calls[callee] == 1)
-            {
+            if graph.is_ordinary(op) && op.callees().all(|(_, callee)| calls[callee] == 1) {
                 callers.push(Caller { graph: index, id });
             }
         }
@@ -42,12 +38,7 @@ pub fn sole_callers(module: &Module, code: Code) -> Vec<Caller> {
 
 /// For each graph, how many ops and entry points run it.
 fn count_calls(module: &Module) -> Vec<usize> {
-    let mut calls = vec![0; module.graphs.len()];
-    for op in module.graphs.iter().flat_map(Graph::ops) {
-        for (_, callee) in op.callees() {
-            calls[callee] += 1;
-        }
-    }
+    let mut calls = module.call_counts();
     for entry in &module.entries {
         calls[entry.graph] += 1;
     }

@@ -46,15 +46,6 @@ pub struct Optimizer {
     pub rounding: Rounding,
 }
 
-/// What a rewrite may emit.
-#[derive(Clone, Copy, PartialEq)]
-enum Ops {
-    /// Ops of any rank and dtype.
-    Ideal,
-    /// Only ops within their kernels' limits.
-    Runnable,
-}
-
 /// What a graph has to share. A walk over a large graph is slow, so those that would find nothing are left out.
 #[derive(Clone, Copy, Default)]
 struct Contents {
@@ -79,7 +70,7 @@ impl Optimizer {
     /// Simplifies ideal ops.
     pub fn optimize(&self, module: &mut Module) {
         loop {
-            self.simplify(module, Ops::Ideal);
+            self.simplify(module);
             // Each of these leaves fewer loops or fewer carried values, so this ends.
             let effects = Effects::of(module);
             let changed = self
@@ -100,7 +91,7 @@ impl Optimizer {
         if self.steps.pass("fill_through_windows", || {
             windows::fill_through_windows(module, &effects)
         }) {
-            self.simplify(module, Ops::Ideal);
+            self.simplify(module);
         }
     }
 
@@ -108,12 +99,14 @@ impl Optimizer {
     ///
     /// Fusion comes last so that no other rule has to look out for an activation hidden in an op.
     pub fn tidy(&self, module: &mut Module) {
-        self.simplify(module, Ops::Runnable);
         let effects = Effects::of(module);
+        let simplifier = Rewriter::new(&self.simplifications(module), &effects, true, &self.steps);
         let fuser = Rewriter::new(&[fusion::RULES], &effects, true, &self.steps);
         for graph in &mut module.graphs {
+            self.settle(graph, &simplifier, &effects);
             fuser.run(graph);
         }
+        module.compact();
     }
 
     /// Where several rules share a root, the earlier one is tried first.
@@ -145,20 +138,14 @@ impl Optimizer {
         ]
     }
 
-    fn simplify(&self, module: &mut Module, ops: Ops) {
+    fn simplify(&self, module: &mut Module) {
         let effects = Effects::of(module);
-        let rewriter = Rewriter::new(
-            &self.simplifications(module),
-            &effects,
-            ops == Ops::Runnable,
-            &self.steps,
-        );
+        let rewriter = Rewriter::new(&self.simplifications(module), &effects, false, &self.steps);
         for graph in &mut module.graphs {
             self.settle(graph, &rewriter, &effects);
-            if ops == Ops::Ideal
-                && self
-                    .steps
-                    .pass("cancel_transposes", || layout::cancel_transposes(graph))
+            if self
+                .steps
+                .pass("cancel_transposes", || layout::cancel_transposes(graph))
             {
                 self.settle(graph, &rewriter, &effects);
             }

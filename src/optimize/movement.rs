@@ -39,8 +39,7 @@ fn drop_empty_parts(b: &mut Builder, op: &Op) -> Option<Value> {
 ///
 /// All the pieces must be joined, in order, along the axis that they were cut on.
 fn rejoin_pieces(b: &mut Builder, op: &Op) -> Option<Value> {
-    let cut = b.source(op.inputs[0])?;
-    require(cut.outputs == op.inputs)?;
+    let cut = b.source_if(op.inputs[0], |cut| cut.outputs == op.inputs)?;
     let (whole, cut_axis) = match (cut.code, op.code) {
         (Code::Split, Code::Concatenation) => (cut.inputs[1], b.fact(cut.inputs[0]).int()?),
         (Code::SplitV, Code::Concatenation) => (cut.inputs[0], b.fact(cut.inputs[2]).int()?),

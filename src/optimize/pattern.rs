@@ -5,7 +5,6 @@ use crate::ops::{self, Builder, Class, axis_index};
 use crate::schema::keys::FUSED_ACTIVATION_FUNCTION;
 use crate::schema::{Activation, Code};
 use crate::tensor::{DType, Tensor};
-use std::sync::Arc;
 
 /// Lets a rule give up with `?`.
 pub fn require(condition: bool) -> Option<()> {
@@ -37,24 +36,32 @@ pub fn is_near(value: f64, wanted: f64) -> bool {
 }
 
 impl Graph {
-    /// The op that computes `value`, if a rule may match it.
-    pub(super) fn source(&self, value: Value) -> Option<Arc<Op>> {
-        Some(self.op(self.producer(value)?))
-            .filter(|op| is_matchable(self, op))
-            .cloned()
+    /// The op that computes `value`, if a rule may match it. It leaves out one that splits or joins a long list, since
+    /// looking at that from each of its readers would take quadratic time.
+    pub(super) fn source(&self, value: Value) -> Option<Op> {
+        const MOST_TENSORS: usize = 64;
+        self.source_if(value, |op| {
+            op.inputs.len() + op.outputs.len() <= MOST_TENSORS
+        })
     }
 
-    /// The same, where nothing else reads `value`, so that the op disappears when it is fused.
-    pub(super) fn sole_source(&self, value: Value) -> Option<Arc<Op>> {
+    /// The same for a list of any length. `is_wanted` should be quick.
+    pub(super) fn source_if(&self, value: Value, is_wanted: impl Fn(&Op) -> bool) -> Option<Op> {
+        let op = self.op(self.producer(value)?);
+        (is_wanted(op) && is_matchable(self, op)).then(|| op.clone())
+    }
+
+    /// Its [`Graph::source`], where nothing else reads `value`, so that the op disappears when it is fused.
+    pub(super) fn sole_source(&self, value: Value) -> Option<Op> {
         require(self.users(value).len() == 1).and_then(|()| self.source(value))
     }
 
-    pub(super) fn made_by(&self, value: Value, code: Code) -> Option<Arc<Op>> {
-        self.source(value).filter(|op| op.code == code)
+    pub(super) fn made_by(&self, value: Value, code: Code) -> Option<Op> {
+        self.source_if(value, |op| op.code == code)
     }
 
-    pub(super) fn solely_made_by(&self, value: Value, code: Code) -> Option<Arc<Op>> {
-        self.sole_source(value).filter(|op| op.code == code)
+    pub(super) fn solely_made_by(&self, value: Value, code: Code) -> Option<Op> {
+        require(self.users(value).len() == 1).and_then(|()| self.made_by(value, code))
     }
 
     pub(super) fn is_f32(&self, value: Value) -> bool {
@@ -139,7 +146,7 @@ impl Graph {
             .source(value)
             .filter(|op| matches!(op.code, Sum | Mean))
             .map_or(value, |op| op.inputs[0]);
-        let has_no_sign = |op: Arc<Op>| {
+        let has_no_sign = |op: Op| {
             matches!(
                 op.code,
                 Abs | Exp | Logistic | Relu | Relu6 | SquaredDifference

@@ -1,41 +1,75 @@
 //! Computes equal values once.
 
-use crate::ir::{Attrs, Graph, Module, Op, Value};
+use crate::ir::{Attrs, Graph, Module, Op, OpId, Value};
 use crate::kernels::runtime_limit;
 use crate::ops::{Effects, Purity};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use hashbrown::HashTable;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
-use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::hash::BuildHasher;
 
 /// Merges equal constants, and pure ops with equal operands and options. Returns whether any op was merged.
 pub fn merge_equal_ops(graph: &mut Graph, effects: &Effects) -> bool {
     merge_equal_constants(graph);
     let ids: Vec<_> = graph.op_ids().collect();
-    let mut computed = FxHashSet::<Computation>::with_capacity_and_hasher(ids.len(), FxBuildHasher);
+    // An op's operands are final once it is here, since all that it reads came before it.
+    let mut computed = HashTable::with_capacity(ids.len());
     let mut has_merged = false;
     for id in ids {
-        let computation = Computation::of(graph, graph.op(id));
-        if let Some(first) = computed.get(&computation) {
-            let pairs = computation.op.outputs.iter().zip(&first.op.outputs);
-            if !pairs
-                .clone()
-                .all(|(&old, &new)| readers_still_run(graph, old, new))
-            {
-                continue;
-            }
-            for (&old, &new) in pairs {
-                graph.replace_uses(old, new);
-            }
-            graph.erase(id);
-            has_merged = true;
-        } else if effects.purity(&computation.op) == Purity::Pure {
-            computed.insert(computation);
+        let hash_of = |&id: &OpId| FxBuildHasher.hash_one(Computation::of(graph, id));
+        let is_equal =
+            |&earlier: &OpId| Computation::of(graph, earlier) == Computation::of(graph, id);
+        let hash = hash_of(&id);
+        if let Some(&first) = computed.find(hash, is_equal) {
+            has_merged |= merge(graph, id, first);
+        } else if effects.purity(graph.op(id)) == Purity::Pure {
+            computed.insert_unique(hash, id, hash_of);
         }
     }
     has_merged
+}
+
+/// What decides an op's results.
+#[derive(PartialEq, Hash)]
+struct Computation<'g> {
+    code: Code,
+    inputs: &'g [Value],
+    attrs: &'g Attrs,
+    /// How each result is stored. That is declared, so equal ops on equal operands may differ in it.
+    storages: SmallVec<[Option<(DType, &'g Quantization)>; 1]>,
+}
+
+impl Computation<'_> {
+    fn of(graph: &Graph, id: OpId) -> Computation<'_> {
+        let op = graph.op(id);
+        let storage = |&output: &Value| Some((graph.dtype(output), &**graph.quantization(output)?));
+        Computation {
+            code: op.code,
+            inputs: &op.inputs,
+            attrs: &op.attrs,
+            storages: op.outputs.iter().map(storage).collect(),
+        }
+    }
+}
+
+/// Returns whether `first` has taken the place of `repeat`.
+fn merge(graph: &mut Graph, repeat: OpId, first: OpId) -> bool {
+    let old_results = graph.op(repeat).outputs.clone();
+    let new_results = graph.op(first).outputs.clone();
+    let pairs = old_results.iter().zip(&new_results);
+    if !pairs
+        .clone()
+        .all(|(&old, &new)| readers_still_run(graph, old, new))
+    {
+        return false;
+    }
+    for (&old, &new) in pairs {
+        graph.replace_uses(old, new);
+    }
+    graph.erase(repeat);
+    true
 }
 
 /// Equal values may have other symbols for their sizes. A kernel that cannot broadcast relies on those of its operand.
@@ -52,7 +86,7 @@ fn readers_still_run(graph: &Graph, old: Value, new: Value) -> bool {
 
     let readers = graph.users(old).map(|id| graph.op(id));
     let mut short_readers = readers.filter(|reader| reader.inputs.len() <= MOST_OPERANDS);
-    graph.ty(old).dims == graph.ty(new).dims || short_readers.all(|reader| still_runs(reader))
+    graph.ty(old).dims == graph.ty(new).dims || short_readers.all(still_runs)
 }
 
 fn merge_equal_constants(graph: &mut Graph) {
@@ -72,59 +106,6 @@ fn merge_equal_constants(graph: &mut Graph) {
     }
     for (id, inputs) in changes {
         graph.set_inputs(id, &inputs);
-    }
-}
-
-/// How a result is stored. That is declared, so equal ops on equal operands may differ in it.
-type Storage = Option<(DType, Arc<Quantization>)>;
-
-/// An op, compared by what it computes.
-struct Computation {
-    op: Arc<Op>,
-    /// Empty unless a result is quantized.
-    storages: Vec<Storage>,
-}
-
-impl Computation {
-    fn of(graph: &Graph, op: &Arc<Op>) -> Computation {
-        let storage =
-            |&output: &Value| Some((graph.dtype(output), graph.quantization(output)?.clone()));
-        let is_quantized = op
-            .outputs
-            .iter()
-            .any(|&output| graph.quantization(output).is_some());
-        let storages = if is_quantized {
-            op.outputs.iter().map(storage).collect()
-        } else {
-            Vec::new()
-        };
-        Computation {
-            op: op.clone(),
-            storages,
-        }
-    }
-
-    fn key(&self) -> (Code, &[Value], &Attrs, &[Storage]) {
-        (
-            self.op.code,
-            &self.op.inputs,
-            &self.op.attrs,
-            &self.storages,
-        )
-    }
-}
-
-impl PartialEq for Computation {
-    fn eq(&self, other: &Computation) -> bool {
-        self.key() == other.key()
-    }
-}
-
-impl Eq for Computation {}
-
-impl Hash for Computation {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each blob of weights is cut into chunks. A chunk is computed, written at its final offset and released, so the weights
 //! are never all in memory, and chunks can be written in any order.
 
+use crate::kernels::Release;
 use crate::tensor::{Tensor, release};
 use rayon::prelude::*;
 use std::fs::File;
@@ -19,6 +20,8 @@ pub struct Image {
     /// In file order.
     pub(super) blobs: Vec<Blob>,
     pub(super) len: u64,
+    /// What its metadata names.
+    pub min_runtime: Option<Release>,
 }
 
 pub(super) struct Blob {

@@ -135,6 +135,7 @@ pub fn analyze(module: &Module, contents: &[GraphContents]) -> Vec<Vec<Attention
         contents,
         attention: module.graphs.iter().map(blank).collect(),
         pending: Vec::new(),
+        passed_on: FxHashMap::default(),
     };
     for (index, graph) in module.graphs.iter().enumerate() {
         for op in graph.ops() {
@@ -145,10 +146,12 @@ pub fn analyze(module: &Module, contents: &[GraphContents]) -> Vec<Vec<Attention
     // A value's attention can rise only a few times, so this takes linear time.
     let sources = sources_across_borders(module);
     while let Some(place) = spread.pending.pop() {
-        if let Some(op) = producer(&module.graphs[place.graph], place.value) {
+        let attention = spread.attention[place.graph][place.value.index()];
+        if let Some(op) = producer(&module.graphs[place.graph], place.value)
+            && spread.tells_more(place.graph, op, attention)
+        {
             spread.reach_operands(place.graph, op);
         }
-        let attention = spread.attention[place.graph][place.value.index()];
         for &source in sources.get(&place).into_iter().flatten() {
             spread.raise(source, attention);
         }
@@ -162,6 +165,8 @@ struct Spread<'a> {
     attention: Vec<Vec<Attention>>,
     /// The values whose attention has risen since it was last passed on.
     pending: Vec<Place>,
+    /// For an op with several results, by the first: what their readers have made it pass on.
+    passed_on: FxHashMap<Place, Attention>,
 }
 
 impl Spread<'_> {
@@ -174,8 +179,22 @@ impl Spread<'_> {
         }
     }
 
+    /// Whether the `attention` of one result adds to that of the op's others. A long split then takes few visits.
+    fn tells_more(&mut self, index: usize, op: &Op, attention: Attention) -> bool {
+        if op.outputs.len() == 1 {
+            return true;
+        }
+        let first = Place {
+            graph: index,
+            value: op.output(),
+        };
+        let known = self.passed_on.entry(first).or_default();
+        let raised = known.union(attention);
+        std::mem::replace(known, raised) != raised
+    }
+
     fn reach_operands(&mut self, index: usize, op: &Op) {
-        if op.callees().next().is_some() {
+        if op.is_caller() {
             return;
         }
         let graph = &self.module.graphs[index];
@@ -220,13 +239,14 @@ fn sources_across_borders(module: &Module) -> FxHashMap<Place, Vec<Place>> {
     let outputs = |graph: usize| places(graph, module.graphs[graph].outputs());
 
     for (index, graph) in module.graphs.iter().enumerate() {
-        for op in graph.ops() {
-            if op.code == Code::ReadVariable {
-                link(places(index, &op.outputs), vec![Place::VARIABLES]);
-            }
-            if op.code == Code::AssignVariable {
-                link(vec![Place::VARIABLES], places(index, &op.inputs));
-            }
+        for id in graph.ops_with(&[Code::ReadVariable]) {
+            link(places(index, &graph.op(id).outputs), vec![Place::VARIABLES]);
+        }
+        for id in graph.ops_with(&[Code::AssignVariable]) {
+            link(vec![Place::VARIABLES], places(index, &graph.op(id).inputs));
+        }
+        for id in graph.callers() {
+            let op = graph.op(id);
             if op.code == Code::While {
                 let [cond, body] = op.loop_parts();
                 for copies in [inputs(cond), inputs(body), places(index, &op.outputs)] {
@@ -384,7 +404,7 @@ fn readers(graph: &Graph, value: Value) -> Vec<&Op> {
     let mut found = Vec::new();
     let mut views = vec![value];
     while let Some(view) = views.pop() {
-        for op in graph.users(view).map(|id| graph.op(id).as_ref()) {
+        for op in graph.users(view).map(|id| graph.op(id)) {
             match op.code {
                 Code::Reshape | Code::Squeeze => views.push(op.output()),
                 Code::Shape => {}

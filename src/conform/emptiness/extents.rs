@@ -10,8 +10,24 @@ use crate::ir::{Dim, Graph, Module, Op, Value};
 use crate::schema::Code;
 use rustc_hash::FxHashSet;
 
+const SIZED_BY_OPERANDS: &[Code] = &[
+    Code::Slice,
+    Code::StridedSlice,
+    Code::Range,
+    Code::Fill,
+    Code::Tile,
+    Code::BroadcastTo,
+    Code::TopkV2,
+    Code::OneHot,
+];
+
 pub fn decided_by_data(module: &Module) -> FxHashSet<Dim> {
     let mut found = FxHashSet::default();
+    let may_choose =
+        |graph: &Graph| graph.may_have(&[Code::Where]) || graph.may_have(SIZED_BY_OPERANDS);
+    if !module.graphs.iter().any(may_choose) {
+        return found;
+    }
     loop {
         let count = found.len();
         for graph in &module.graphs {
@@ -52,15 +68,14 @@ fn walk(module: &Module, graph: &Graph, found: &mut FxHashSet<Dim>) {
 
 /// Whether the values of the op's operands, and not only their shapes, can make its result empty.
 fn chooses_extent(graph: &Graph, op: &Op, from_shapes: &FxHashSet<Value>) -> bool {
-    use Code::*;
     let is_data = |&value: &Value| {
         let elements = graph.fact(value).elements();
         let are_extents = elements.is_some_and(|all| all.iter().all(Option::is_some));
         !are_extents && !from_shapes.contains(&value)
     };
     match op.code {
-        Where => true,
-        Slice | StridedSlice | Range | Fill | Tile | BroadcastTo | TopkV2 | OneHot => {
+        Code::Where => true,
+        code if SIZED_BY_OPERANDS.contains(&code) => {
             let sizes = op.inputs.get(size_operands(op.code));
             sizes.is_some_and(|sizes| sizes.iter().any(is_data))
         }

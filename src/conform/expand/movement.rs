@@ -60,7 +60,7 @@ fn unpack_by_split(b: &mut Builder, op: &Op) -> Result<Vec<Value>> {
 fn split_merged_axes(b: &mut Builder, op: &Op) -> Replacement {
     let x = op.inputs[0];
     let count = op.attrs.get(NUM);
-    let Some(mut dims) = b.ty(x).dims.clone() else {
+    let Some(mut dims) = b.ty(x).dims.as_deref().map(<[_]>::to_vec) else {
         return Ok(None);
     };
     if dims.len() <= 1 || count <= 1 {

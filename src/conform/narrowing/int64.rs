@@ -92,7 +92,7 @@ pub fn overflows(graph: &Graph, ranges: &Ranges, platform: &Platform) -> Vec<Los
         ),
     };
     // What an IF or a WHILE gives is blamed inside its graphs.
-    blamed.retain(|&id| graph.op(id).callees().next().is_none());
+    blamed.retain(|&id| !graph.op(id).is_caller());
     blamed.into_iter().map(loss).collect()
 }
 

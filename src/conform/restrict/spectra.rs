@@ -42,7 +42,7 @@ pub fn compute_by_products(graph: &mut Graph, platform: &Platform) {
     }
 }
 
-fn transform_behind(graph: &Graph, mut value: Value) -> Option<std::sync::Arc<Op>> {
+fn transform_behind(graph: &Graph, mut value: Value) -> Option<Op> {
     loop {
         let op = graph.op(graph.producer(value)?);
         match op.code {

@@ -115,7 +115,7 @@ fn never_starts(s: &mut Scope, condition: &Function, given: &[Item]) -> Result<b
         .graph
         .as_constant(predicate)
         .and_then(Tensor::uniform_value);
-    Ok(known == Some(0.0) && !has_failed && first.graph.ops().all(|op| is_pure(op)))
+    Ok(known == Some(0.0) && !has_failed && first.graph.ops().all(is_pure))
 }
 
 fn is_pure(op: &Op) -> bool {

@@ -50,7 +50,7 @@ fn float_dims<const N: usize>(b: &Builder, value: Value, what: &str) -> Result<[
     let ty = b.ty(value);
     let required = Type::of_rank(DType::F32, Some(N));
     ty.merge(&required)
-        .and_then(|merged| merged.dims?.try_into().ok())
+        .and_then(|merged| merged.dims.as_deref()?.try_into().ok())
         .with_context(|| format!("{what} must be float32 with {N} axes, but is {ty}"))
 }
 

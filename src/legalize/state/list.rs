@@ -248,7 +248,7 @@ impl List {
         };
 
         let mut extents = vec![self.len(b)?];
-        for (first, second) in first_choices.into_iter().zip(second_choices) {
+        for (&first, &second) in first_choices.iter().zip(&second_choices) {
             let found = b.find_extent(first)?.or(b.find_extent(second)?);
             extents.push(found.unwrap_or_else(|| b.int(1)));
         }

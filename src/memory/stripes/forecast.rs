@@ -52,7 +52,7 @@ impl<'a> Offers<'a> {
             },
             replaceable: sharing::replaceable_operands(graph, op).collect(),
         };
-        let costs = schedule.ops.iter().map(|op| cost(op)).collect();
+        let costs = schedule.ops.iter().map(cost).collect();
         Offers {
             schedule,
             rules,

@@ -30,7 +30,7 @@ fn infer_bitcast(s: &Site) -> Result<Type> {
         from.size() > 0 && to.size() > 0,
         "{from} cannot be read as {to}"
     );
-    let Some(mut dims) = s.ty(0).dims.clone() else {
+    let Some(mut dims) = s.dims(0).map(<[_]>::to_vec) else {
         return Ok(Type::unranked(to));
     };
 

@@ -66,7 +66,7 @@ impl Cell {
         };
         require(rows == GATES * units)?;
 
-        let layer_biases = layers.iter().filter_map(|layer| bias_of(layer));
+        let layer_biases = layers.iter().filter_map(bias_of);
         let biases: Vec<_> = layer_biases.chain(constants).collect();
         Some(Cell {
             x: input.inputs[0],

@@ -1,7 +1,7 @@
 //! The forms that one tensor of the float graph has in the new one, and the conversions between them.
 
 use super::Rebuilder;
-use crate::ir::{Attrs, Dim, Fact, Op, RESCALED, Type, Value};
+use crate::ir::{Attrs, Dim, Dims, Fact, Op, RESCALED, Type, Value};
 use crate::ops::MAX_EXTREMUM_RANK;
 use crate::quantize::plan::{Bound, Operand, Storage};
 use crate::schema::Code;
@@ -147,7 +147,7 @@ impl Rebuilder<'_> {
         }
 
         let flat_type = Type {
-            dims: Some(vec![ty.count().map_or_else(Dim::fresh, Dim::from)]),
+            dims: Some(Dims::new(&[ty.count().map_or_else(Dim::fresh, Dim::from)])),
             ..ty.clone()
         };
         let any_length = self.b.ints(&[-1]);

@@ -2,6 +2,7 @@
 
 use super::{Table, table};
 use crate::error::{error, unsupported};
+use crate::kernels::Release;
 use crate::schema::slot;
 use crate::tensor::Tensor;
 use crate::tflite::archive;
@@ -83,7 +84,7 @@ impl Buffers {
     }
 
     /// Gives each buffer its position after the flatbuffer, the small ones first, and points its table there.
-    pub fn lay_out(self, flatbuffer: Vec<u8>) -> Result<Image> {
+    pub fn lay_out(self, flatbuffer: Vec<u8>, min_runtime: Option<Release>) -> Result<Image> {
         let mut buffers: Vec<_> = self.tensors.into_iter().zip(self.placeholders).collect();
         buffers.sort_by_key(|(tensor, _)| is_streamed(tensor));
 
@@ -127,6 +128,7 @@ impl Buffers {
             head,
             blobs,
             len: end + TAIL_BYTES,
+            min_runtime,
         })
     }
 }

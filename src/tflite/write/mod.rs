@@ -56,7 +56,8 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
         writer.subgraph_and_signatures(graph, entries, &mut lists)?;
     }
     let is_large = writer.buffers.bytes_at_most() > most_inline_bytes;
-    lists.metadata = writer.all_metadata(module, is_large);
+    let min_runtime = Release::oldest_for(module);
+    lists.metadata = writer.all_metadata(module, min_runtime, is_large);
     lists.opcodes = versions
         .iter()
         .map(|(opcode, &version)| writer.opcode(opcode, version))
@@ -66,7 +67,7 @@ pub fn write_with_limit(module: &Module, most_inline_bytes: u64) -> Result<Image
 
     let mut image = writer
         .buffers
-        .lay_out(writer.out.finished_data().to_vec())?;
+        .lay_out(writer.out.finished_data().to_vec(), min_runtime)?;
     if let Some(archive) = &module.archive {
         buffers::append_archive(&mut image, archive)?;
     }
@@ -250,8 +251,13 @@ impl Writer {
         self.out.create_vector(&ports)
     }
 
-    fn all_metadata(&mut self, module: &Module, is_large: bool) -> Vec<Table> {
-        let oldest = Release::oldest_for(module).map(Release::in_full);
+    fn all_metadata(
+        &mut self,
+        module: &Module,
+        min_runtime: Option<Release>,
+        is_large: bool,
+    ) -> Vec<Table> {
+        let oldest = min_runtime.map(Release::in_full);
         let runtime = format!("{:\0<16}", oldest.unwrap_or_default());
         let mut tables = vec![self.metadata("min_runtime_version", runtime.as_bytes())];
         if is_large {
