@@ -30,6 +30,7 @@ def shapes() -> dict[str, tuple[Callable[[Path, int], list[Any]], int]]:
         "a wide model as a C array": (models.wide_firmware, 3000),
         "many signatures": (models.many_signatures, 1000),
         "many transposed branches": (models.transposed_branches, 1000),
+        "a split into many branches": (models.split_branches, 1000),
     }
 
 
@@ -43,7 +44,9 @@ def write_jobs(scratch: Path) -> None:
 
 def measure(arguments: list[str]) -> tuple[float, float]:
     """The processor's seconds and the peak megabytes."""
-    process = subprocess.Popen([BINARY, *arguments], stdout=subprocess.DEVNULL)
+    # A backtrace for each error that a pass drops would add a cost that hides growth.
+    environment = os.environ | {"RUST_BACKTRACE": "0"}
+    process = subprocess.Popen([BINARY, *arguments], stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"tf2lite {' '.join(arguments)} failed")

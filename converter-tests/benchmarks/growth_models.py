@@ -117,3 +117,16 @@ def transposed_branches(folder: Path, count: int) -> list[Any]:
         total = graph.op("AddV2", total, graph.op("Tanh", graph.op("Mul", moved, graph.constant(2.0 + number))))
     graph.op("Transpose", total, graph.constant([0, 2, 3, 1]))
     return graph.conversion(folder)
+
+
+def split_branches(folder: Path, count: int) -> list[Any]:
+    """As in an unrolled recurrent layer, one op gives every branch its row, and one takes all their results."""
+    graph = Graph()
+    rows = graph.op("Unpack", graph.input(count, 16))
+    graph.proto.node[-1].attr["num"].i = count
+    results = []
+    for number in range(count):
+        results.append(graph.op("Tanh", graph.op("Mul", f"{rows}:{number}", graph.constant(2.0 + number))))
+    graph.op("Pack", *results)
+    graph.proto.node[-1].attr["N"].i = count
+    return graph.conversion(folder)

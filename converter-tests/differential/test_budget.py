@@ -1,4 +1,4 @@
-"""Small files that ask for huge jobs, and loops that fill long lists."""
+"""Small files that ask for huge jobs, and long lists."""
 
 import struct
 import subprocess
@@ -269,3 +269,13 @@ def test_a_list_that_is_read_again_is_not_changed_in_place():
 
 def test_a_budget_must_be_positive():
     assert "--budget must be above 0" in refusal(*freeze(tf.tanh, normal(2)), "--budget", 0)
+
+
+def test_long_lists_are_still_rejoined_and_picked_from():
+    rejoined = check(lambda x: tf.tanh(tf.stack(tf.unstack(x))), normal(100, 3))
+    assert rejoined.ops == {"TANH": 1}
+
+    def pick(x):
+        return tf.stack([tf.sin(x * (place + 2.0)) for place in range(100)])[70]
+
+    assert check(pick, np.float32(0.01)).ops == {"MUL": 1, "SIN": 1}

@@ -311,3 +311,12 @@ def test_a_concatenation_with_an_absent_operand_is_refused():
 
     whole = convert(*freeze(lambda x: tf.concat([x, tf.sin(x)], 0), normal(4))).path
     assert "CONCATENATION lacks operand 1" in refusal(tflite_files.edited(whole, leave_out_operand))
+
+
+@pytest.mark.parametrize("tested", [0, 50, 99])
+def test_a_nan_is_seen_in_one_piece_of_a_long_split(tested):
+    def test_one(x):
+        pieces = tf.unstack(tf.maximum(x, 1.0))
+        return tf.stack([kind(y) if place == tested else tf.zeros_like(y) for place, y in enumerate(pieces)])
+
+    check_finite(test_one, np.tile(SPECIAL, (100, 1)))

@@ -3,7 +3,7 @@
 use super::operands::is_reshape;
 use super::pattern::require;
 use super::rewriter::{Rule, rules};
-use crate::ir::{Dim, Graph, MAX_TRACKED_ELEMENTS, Op, Value};
+use crate::ir::{Dim, Graph, KEPT, MAX_TRACKED_ELEMENTS, Op, Value};
 use crate::ops::{Builder, Site, Step, axis_index, slice_steps};
 use crate::schema::Code;
 use crate::schema::keys::{AXIS, BATCH_DIMS};
@@ -130,8 +130,12 @@ fn transpose_as_reshape(b: &mut Builder, op: &Op) -> Option<Value> {
 
 /// `pack(x, y, z)[1]` → `y`
 fn pick_packed_element(b: &mut Builder, op: &Op) -> Option<Value> {
-    let pack = b.made_by(op.inputs[0], Code::Pack)?;
-    Some(pack.inputs[picked_index(b, op)?])
+    let pack = b.op(b.producer(op.inputs[0])?);
+    require(pack.code == Code::Pack && !pack.is_opaque() && !pack.attrs.get(KEPT))?;
+
+    // Only this operand is looked at, since a long list may have a slice for each.
+    let element = pack.inputs[picked_index(b, op)?];
+    (!b.ty(element).is_quantized()).then_some(element)
 }
 
 /// The index of the one element that a strided slice takes from a vector of known length.
