@@ -176,3 +176,19 @@ def test_the_gradient_of_an_image_without_its_axes_is_refused():
         del nodes["x0"].attr["shape"].shape.dim[1:]
 
     assert "DepthwiseConv2dNativeBackpropInput" in refusal(*edited_graph(gradient, normal(1, 3, 3, 1), edit=to_vector))
+
+
+def test_a_window_of_the_lowest_size_is_refused():
+    path, *flags = freeze(lambda x: tf.nn.max_pool2d(x, 2, 1, "VALID"), np.zeros((1, 4, 4, 1), np.int32))
+    graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())
+    (pool,) = (node for node in graph.node if node.op == "MaxPool")
+    pool.attr["ksize"].list.i[1] = np.iinfo(np.int64).min
+    assert "a window must span from 1" in refusal(write_graph(graph), *flags)
+
+
+@pytest.mark.parametrize("target", ["micro", "gpu"])
+def test_the_highest_index_is_no_internal_error(target):
+    indices = np.int64([np.iinfo(np.int64).max, 0, 1])
+    source = freeze(lambda x: tf.gather(x, indices, axis=1), normal(1, 2, 5))
+    done = tf2lite("convert", *source, "--target", target, "-o", scratch_path(".tflite"))
+    assert "fault in tf2lite" not in done.stderr

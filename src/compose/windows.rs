@@ -146,7 +146,10 @@ impl<const N: usize> Sliding<N> {
     ) -> Result<AxisGeometry> {
         let stride = self.strides[axis];
         let dilation = self.dilations[axis];
-        let span = (size - 1).saturating_mul(dilation).saturating_add(1);
+        let span = size
+            .saturating_sub(1)
+            .saturating_mul(dilation)
+            .saturating_add(1);
         ensure!(
             size > 0 && span <= i32::MAX.into(),
             "a window must span from 1 to 2^31 - 1 pixels"

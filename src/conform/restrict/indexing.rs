@@ -86,7 +86,7 @@ pub fn gather_by_product(b: &mut Builder, op: &Op, _: Limit) -> Replacement {
 
 /// One slice for each run of neighbouring places.
 pub fn pick(b: &mut Builder, x: Value, axis: usize, places: &[i64]) -> Result<Value> {
-    let runs = places.chunk_by(|place, next| place + 1 == *next);
+    let runs = places.chunk_by(|place, next| place.checked_add(1) == Some(*next));
     let runs: Vec<_> = runs.take(MOST_RUNS + 1).collect();
     ensure!(runs.len() <= MOST_RUNS, "the indices are too scattered");
 
