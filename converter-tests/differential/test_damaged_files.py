@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import runtime
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from harness import convert, freeze, normal, refusal, scratch_path, tf2lite, write_graph
@@ -192,3 +193,17 @@ def test_the_highest_index_is_no_internal_error(target):
     source = freeze(lambda x: tf.gather(x, indices, axis=1), normal(1, 2, 5))
     done = tf2lite("convert", *source, "--target", target, "-o", scratch_path(".tflite"))
     assert "fault in tf2lite" not in done.stderr
+
+
+def test_equal_values_are_not_merged_where_an_unknown_rank_hides_a_wrong_size():
+    writer = Writer()
+    steps = writer.input(4, 8, dtype=TYPES.INT8)
+    quantization = writer.graph.tensors[steps].quantization = schema.QuantizationParametersT()
+    quantization.scale, quantization.zeroPoint = [0.5], [0]
+    ranked = writer.result(OPS.DEQUANTIZE, [steps], [4, 8])
+    unranked = writer.result(OPS.DEQUANTIZE, [steps], [])
+    writer.last_op(OPS.FULLY_CONNECTED, [ranked, unranked, ABSENT], [4, 6])
+
+    x = np.arange(-16, 16, dtype=np.int8).reshape(4, 8)
+    (got,) = runtime.run(convert(saved(writer.model)).path, [(None, {"0": x})])
+    np.testing.assert_allclose(got["0"], (x / 2) @ (x / 2).T)

@@ -1,9 +1,7 @@
 //! The one way to replace an op: emit new ops, keep them if they fit, and else leave the graph as it was.
 
-use super::verify::check_types;
-use super::{Builder, Site};
-use crate::ir::{Graph, Op, OpId, Value};
-use crate::schema::Code;
+use super::{Builder, readers_stay_valid};
+use crate::ir::{Graph, OpId, Value};
 use anyhow::Result;
 
 impl Builder<'_> {
@@ -36,38 +34,9 @@ impl Builder<'_> {
         outputs.len() == results.len() && outputs.iter().zip(results).all(agrees)
     }
 
-    /// A constant may show that a reader would fail, as in a branch that is never taken. That is left to the runtime, since
-    /// every pass relies on valid ops.
     fn suit_readers(&self, id: OpId, results: &[Value]) -> bool {
-        /// Checking a longer list once for each of its operands would take quadratic time.
-        const MOST_OPERANDS: usize = 8;
-        let accepts = |reader: &Op, old: Value, new: Value| {
-            if reader.code == Code::Return
-                || reader.inputs.len() > MOST_OPERANDS
-                || !self.is_ordinary(reader)
-            {
-                return true;
-            }
-            let swap = |&input: &Value| if input == old { new } else { input };
-            let operands: Vec<_> = reader.inputs.iter().map(swap).collect();
-            let site = Site {
-                outputs: reader
-                    .outputs
-                    .iter()
-                    .map(|&output| self.ty(output))
-                    .collect(),
-                ..Site::new(self, &operands, &reader.attrs)
-            };
-            check_types(reader, &site).is_ok()
-        };
-
         let mut pairs = self.op(id).outputs.iter().zip(results);
-        pairs.all(|(&old, &new)| {
-            self.as_constant(new).is_none()
-                || self
-                    .users(old)
-                    .all(|reader| accepts(self.op(reader), old, new))
-        })
+        pairs.all(|(&old, &new)| readers_stay_valid(self, old, new))
     }
 
     /// The ops that have been created since this builder was, and are still there.

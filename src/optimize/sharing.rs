@@ -2,7 +2,7 @@
 
 use crate::ir::{Attrs, Graph, Module, Op, OpId, Value};
 use crate::kernels::runtime_limit;
-use crate::ops::{Effects, Purity};
+use crate::ops::{Effects, Purity, readers_keep, readers_stay_valid};
 use crate::schema::Code;
 use crate::tensor::{DType, Quantization};
 use hashbrown::HashTable;
@@ -59,10 +59,10 @@ fn merge(graph: &mut Graph, repeat: OpId, first: OpId) -> bool {
     let old_results = graph.op(repeat).outputs.clone();
     let new_results = graph.op(first).outputs.clone();
     let pairs = old_results.iter().zip(&new_results);
-    if !pairs
-        .clone()
-        .all(|(&old, &new)| readers_still_run(graph, old, new))
-    {
+    let suits = |(&old, &new): (&Value, &Value)| {
+        readers_stay_valid(graph, old, new) && readers_still_run(graph, old, new)
+    };
+    if !pairs.clone().all(suits) {
         return false;
     }
     for (&old, &new) in pairs {
@@ -74,19 +74,8 @@ fn merge(graph: &mut Graph, repeat: OpId, first: OpId) -> bool {
 
 /// Equal values may have other symbols for their sizes. A kernel that cannot broadcast relies on those of its operand.
 fn readers_still_run(graph: &Graph, old: Value, new: Value) -> bool {
-    /// No such kernel takes more.
-    const MOST_OPERANDS: usize = 3;
-    let still_runs = |reader: &Op| {
-        let mut changed = reader.clone();
-        for input in changed.inputs.iter_mut().filter(|input| **input == old) {
-            *input = new;
-        }
-        runtime_limit(graph, &changed).is_none() || runtime_limit(graph, reader).is_some()
-    };
-
-    let readers = graph.users(old).map(|id| graph.op(id));
-    let mut short_readers = readers.filter(|reader| reader.inputs.len() <= MOST_OPERANDS);
-    graph.ty(old).dims == graph.ty(new).dims || short_readers.all(still_runs)
+    let runs = |reader: &Op| runtime_limit(graph, reader).is_none();
+    graph.ty(old).dims == graph.ty(new).dims || readers_keep(graph, old, new, runs)
 }
 
 fn merge_equal_constants(graph: &mut Graph) {
